@@ -1,0 +1,72 @@
+"""Sampling from finite distributions in constant time, by Walker's alias method.
+
+Probabilities become integers that sum to 2^32, so all that follows is exact: a rare outcome
+keeps its share wherever it stands in the row, and an impossible one is never drawn.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular.structs import Struct
+
+
+class Categorical(Struct):
+    """A table of distributions, each resolved to 2^-32."""
+
+    # [..., 2^b] uint32. The top b bits of a draw choose a column. The top b bits of its entry
+    # are its alias, and the others the threshold below which the draw stays with the column.
+    columns: Array
+
+    @staticmethod
+    @jax.jit
+    def of(probability: Array) -> "Categorical":
+        """From probabilities that sum to 1 over the last axis."""
+        *batch, size = probability.shape
+        if size == 1:
+            return Categorical(columns=jnp.zeros(probability.shape, jnp.uint32))
+        columns = jax.vmap(_alias_columns)(probability.reshape(-1, size))
+        return Categorical(columns=columns.reshape(*batch, -1))
+
+    def sample(self, key: Array, *index: Array) -> Array:
+        """Draw from the distribution at `index`, with one 32-bit word of `key`."""
+        if self.columns.shape[-1] == 1:
+            return jnp.int32(0)
+        shift = _threshold_bits(self.columns.shape[-1])
+        low = np.uint32((1 << shift) - 1)
+        draw = jax.random.bits(key, dtype=jnp.uint32)
+        column = (draw >> shift).astype(jnp.int32)
+        entry = self.columns[(*index, column)]
+        return jnp.where(draw & low < entry & low, column, (entry >> shift).astype(jnp.int32))
+
+
+def _threshold_bits(size: int) -> int:
+    return 32 - (size - 1).bit_length()
+
+
+def _alias_columns(probability: Array) -> Array:
+    """Lay the light columns' deficits end to end, and let the heavy ones cover them in turn."""
+    shift = _threshold_bits(len(probability))
+    count, capacity = 1 << (32 - shift), np.uint32(1 << shift)
+    probability = jnp.pad(probability, (0, count - len(probability)))
+    index = jnp.arange(count, dtype=jnp.uint32)
+
+    # The likeliest outcome takes what is left of 2^32. All of it wraps to 0, which is harmless.
+    likeliest = index == jnp.argmax(probability).astype(jnp.uint32)
+    weight = jnp.round(jnp.where(likeliest, 0, probability) * 2.0**32).astype(jnp.uint32)
+    weight = jnp.where(likeliest, -weight.sum(dtype=jnp.uint32), weight)
+    light = (weight < capacity) & ~(likeliest & (weight == 0))
+
+    deficit = jnp.where(light, capacity - weight, 0)
+    deficit_end = jnp.cumsum(deficit, dtype=jnp.uint32)
+    surplus = jnp.where(light, 0, weight - capacity)
+    surplus_end = jnp.cumsum(surplus, dtype=jnp.uint32)
+    # A heavy column finishes the deficit that it began, and the next one repays the overdraft.
+    overdraft = deficit_end[jnp.searchsorted(deficit_end, surplus_end)] - surplus_end
+    overdraft = jnp.where(surplus > 0, overdraft, 0)
+    covered_from = jnp.where(light, deficit_end - deficit, surplus_end)
+    alias = jnp.searchsorted(surplus_end, covered_from, side="right").astype(jnp.uint32)
+
+    threshold = jnp.where(light, weight, capacity - overdraft)
+    return jnp.where(threshold == capacity, index << shift, alias << shift | threshold)

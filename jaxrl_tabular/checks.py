@@ -1,0 +1,89 @@
+"""Checks of users' numbers. Traced values cannot be seen, so they pass."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_tabular.numerics import float_type
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def first_index(mask: np.ndarray) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
+
+
+def numeric_array(name: str, value: Any) -> Any:
+    """`value` as a NumPy array, or as a JAX array if any of it is traced."""
+    if is_traced(value):
+        return jax.numpy.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {value!r:.60}")
+    return array
+
+
+def fraction(name: str, value: Any) -> Any:
+    """One number from 0 to 1, as a float so that 1 and 0.5 share a compilation."""
+    number = numeric_array(name, value)
+    if number.shape:
+        raise ValueError(
+            f"{name} must be one number, but has shape {number.shape}; "
+            "for several, use a sweep or jax.vmap"
+        )
+    if is_traced(number):
+        return number.astype(float_type())
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, not {value}")
+    return float(number)
+
+
+def whole_number(name: str, value: Any, *, least: int, most: int) -> int:
+    """A concrete integer in range. A float such as 1e6 counts as one."""
+    if is_traced(value):
+        raise TypeError(f"{name} must be a Python integer; under jax.jit, make it static")
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    number = operator.index(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    if number > most:
+        raise ValueError(f"{name} must be at most {most}, not {number}")
+    return number
+
+
+def distributions(
+    rows: np.ndarray, describe: Callable[..., str], used: np.ndarray | bool = True
+) -> np.ndarray:
+    """Check that each used row of the last axis is a distribution, and return them as floats.
+
+    A row that sums to 1 only roughly, as numbers typed with six digits do, is rescaled.
+    `describe` names a row from its index.
+    """
+    invalid = ~(np.isfinite(rows) & (rows >= 0)).all(axis=-1) & used
+    if invalid.any():
+        row = first_index(invalid)
+        raise ValueError(
+            f"the probabilities of {describe(*row)} must be finite and not negative: {rows[row]}"
+        )
+    with np.errstate(invalid="ignore"):
+        total = np.where(used, rows.sum(axis=-1, dtype=np.float64), 1)
+    excess, length = np.abs(total - 1), rows.shape[-1]
+    if (wrong := excess > 2e-6 * length**0.5).any():
+        row = first_index(wrong)
+        raise ValueError(f"the probabilities of {describe(*row)} sum to {total[row]:.9g}, not 1")
+    # Rows that only rounding keeps from 1 stay as they are, so checking twice changes nothing.
+    rough = excess > np.finfo(float_type()).eps + length * np.finfo(np.float64).eps
+    if rough.any():
+        rows = rows / np.where(rough, total, 1)[..., None]
+    return rows.astype(float_type(), copy=False)

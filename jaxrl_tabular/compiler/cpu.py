@@ -1,0 +1,103 @@
+"""Turns a loop's IR into machine code for this CPU."""
+
+import ctypes
+import functools
+import os
+import threading
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from jaxrl_tabular.compiler.ir import Unsupported
+
+_VARIABLE = "JAXRL_TABULAR_CPU"
+_LLVM_LOCK = threading.Lock()
+
+# XLA flushes denormals to zero, so the kernel does too, and then restores the thread's mode.
+_ENTRY_POINTS = {
+    "x86_64": """
+        %mode = alloca i32
+        call void @llvm.x86.sse.stmxcsr(ptr %mode)
+        %usual = load i32, ptr %mode
+        %flushing = or i32 %usual, u0x8040
+        store i32 %flushing, ptr %mode
+        call void @llvm.x86.sse.ldmxcsr(ptr %mode)
+        call void @loop(ptr %pointers, ptr %origins, i32 %count)
+        store i32 %usual, ptr %mode
+        call void @llvm.x86.sse.ldmxcsr(ptr %mode)
+    """,
+    "aarch64": """
+        %usual = call i64 @llvm.aarch64.get.fpcr()
+        %flushing = or i64 %usual, u0x1000000
+        call void @llvm.aarch64.set.fpcr(i64 %flushing)
+        call void @loop(ptr %pointers, ptr %origins, i32 %count)
+        call void @llvm.aarch64.set.fpcr(i64 %usual)
+    """,
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What to generate code for."""
+
+    triple: str
+    cpu: str
+    features: str
+    width: int  # Lanes. Several registers' worth hides the wait for one lane's loads.
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.split("-")[0].replace("arm64", "aarch64")
+
+
+def host_target() -> Target:
+    """This CPU, or the lesser one that the environment asks for."""
+    return _target(os.environ.get(_VARIABLE) or "native")
+
+
+@functools.cache
+def _target(setting: str) -> Target:
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    width = 32 if features.get("avx512f") else 16 if features.get("avx2") else 8
+    width = int(os.environ.get("W", width))
+    targets = {
+        "native": Target(triple, llvm.get_host_cpu_name(), features.flatten(), width),
+        "scalar": Target(triple, "generic", "", 1),
+    }
+    if features.get("avx2"):
+        targets["avx2"] = Target(triple, "generic", "+avx2", 16)
+    if setting not in targets:
+        raise ValueError(f"{_VARIABLE} must be one of {', '.join(targets)} here, not {setting!r}")
+    if targets[setting].architecture not in _ENTRY_POINTS:
+        raise Unsupported(f"code for {triple}")
+    return targets[setting]
+
+
+def optimised_module(loop: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    """No instruction carries a fast-math flag, so LLVM neither reorders nor contracts any."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=3, jit=True
+    )
+    entry_point = _ENTRY_POINTS[target.architecture]
+    module = llvm.parse_assembly(
+        f"{loop}\ndefine void @kernel(ptr %pointers, ptr %origins, i32 %count) "
+        f"{{{entry_point}ret void\n}}"
+    )
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+    builder.getModulePassManager().run(module, builder)
+    return module, machine
+
+
+class MachineCode:
+    """A compiled loop. `call(pointers, origins, count)` releases the GIL."""
+
+    def __init__(self, loop: str, target: Target) -> None:
+        with _LLVM_LOCK:
+            self._engine = llvm.create_mcjit_compiler(*optimised_module(loop, target))
+            self._engine.finalize_object()
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
+        self.call = signature(self._engine.get_function_address("kernel"))

@@ -1,0 +1,62 @@
+"""Runs a compiled loop over a batch of NumPy arrays, a vector of runs at a time."""
+
+import functools
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl_tabular.compiler.cpu import MachineCode, Target
+from jaxrl_tabular.compiler.loop import LARGEST_ARRAY, loop_function
+from jaxrl_tabular.machine import run_in_parallel
+
+_FEWEST_FOR_VECTORS = 8
+_machine_code = functools.lru_cache(maxsize=256)(MachineCode)
+
+
+class Kernel:
+    """Repeats `state = jaxpr(fixed, state)` in place.
+
+    Raises:
+        Unsupported: At once, if the jaxpr cannot be lowered. Machine code is made on first use.
+    """
+
+    def __init__(self, jaxpr: Any, target: Target) -> None:
+        self._target = target
+        self._shapes = [variable.aval.shape for variable in jaxpr.invars]
+        self._loops = {width: loop_function(jaxpr, width) for width in {1, target.width}}
+        self._compiling = threading.Lock()
+
+    def __call__(self, arrays: Sequence[np.ndarray], count: int, active: np.ndarray) -> None:
+        """Repeat the step `count` times for the runs that `active` marks.
+
+        Each array is contiguous, with batch axes before those of its input. Those of the state
+        are `active`'s, and those of the others broadcast to them.
+        """
+        runs = np.flatnonzero(active)
+        if count < 1 or not len(runs):
+            return
+        origins = np.empty((len(arrays), len(runs)), np.int64)
+        for origin, array, shape in zip(origins, arrays, self._shapes, strict=True):
+            batch = array.shape[: array.ndim - len(shape)]
+            places = np.arange(math.prod(batch)).reshape(batch) * math.prod(shape)
+            origin[:] = np.broadcast_to(places, active.shape).ravel()[runs]
+
+        vectors = len(runs) >= _FEWEST_FOR_VECTORS and max(a.size for a in arrays) <= LARGEST_ARRAY
+        width = self._target.width if vectors else 1
+        # Spare lanes repeat the last run, so they write the very values that it does.
+        lanes = np.minimum(np.arange(-(-len(runs) // width) * width), len(runs) - 1)
+        origins = origins[:, lanes].reshape(len(arrays), -1, width).swapaxes(0, 1)
+        nearest = origins.min(axis=2)
+        addresses, sizes = np.array([(array.ctypes.data, array.itemsize) for array in arrays]).T
+        pointers = np.ascontiguousarray(addresses + nearest * sizes)
+        origins = np.ascontiguousarray(origins - nearest[..., None], np.int32)
+
+        with self._compiling:
+            code = _machine_code(self._loops[width], self._target)
+        run_in_parallel(
+            lambda block: code.call(pointers[block].ctypes.data, origins[block].ctypes.data, count),
+            range(len(pointers)),
+        )

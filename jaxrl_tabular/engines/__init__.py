@@ -1,0 +1,57 @@
+"""Two ways to repeat `state = step(fixed, state)`. Both serve one run, and batch under `vmap`."""
+
+import functools
+import logging
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxrl_tabular.compiler.ir import Unsupported
+from jaxrl_tabular.engines import fused, scan
+from jaxrl_tabular.engines.scan import Step
+
+ENGINES = ("auto", "scan", "fused")
+_log = logging.getLogger("jaxrl_tabular")
+
+
+def choose(engine: str, step: Step, fixed: Any, state: Any, subject: str) -> fused.Target | None:
+    """The CPU to fuse for, or None for `scan`. `fixed` and `state` need only shapes and types."""
+    if engine == "scan":
+        return None
+    try:
+        return fused.prepare(step, fixed, state)
+    except Unsupported as reason:
+        problem = f"the fused engine cannot run {subject}: it does not support {reason}"
+        if engine == "fused":
+            raise Unsupported(f'{problem}; use engine="auto" or "scan"') from None
+        _log.warning("Using the scan engine, since %s", problem)
+        return None
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def repeat(
+    target: fused.Target | None,
+    step: Step,
+    longest: int,
+    fixed: Any,
+    state: Any,
+    count: Array,
+    active: Array,
+) -> Any:
+    """Take `count` steps, the same number for the whole batch.
+
+    `longest` bounds `count` for differentiation. A run that is not `active` only pads its batch,
+    so the engine may skip it.
+    """
+    if target is None:
+        return scan.repeat(step, fixed, state, count)
+    return fused.repeat(step, fixed, state, count, active, target)
+
+
+@repeat.defjvp
+def _repeat_jvp(_: Any, step: Step, longest: int, primals: Any, tangents: Any) -> Any:
+    def run(fixed: Any, state: Any) -> Any:
+        return scan.repeat_differentiably(step, fixed, state, primals[2], longest)
+
+    return jax.jvp(run, primals[:2], tangents[:2])

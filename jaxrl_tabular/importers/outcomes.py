@@ -1,0 +1,77 @@
+"""A model from nested lists of outcomes."""
+
+from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from jaxrl_tabular.machine import require_memory
+from jaxrl_tabular.mdp import MDP
+
+
+def from_outcomes(P: Any, *, discount: Any, start: Any = None, time_limit: Any = None) -> MDP:
+    """Build an MDP from `P[s][a]`, a list of `(probability, next_state, reward, terminated)`.
+
+    Both levels may be lists or dictionaries. An empty or missing list is an illegal action.
+    Outcomes stay apart, so a next state may occur twice, with different rewards too.
+    """
+    states = dict(_numbered(P, "P"))
+    if missing := set(range(len(states))) - set(states):
+        raise ValueError(f"P must number its states from 0, but lacks state {min(missing)}")
+    rows = {
+        (state, action): _outcome_list(outcomes, state, action)
+        for state, actions in states.items()
+        for action, outcomes in _numbered(actions, f"P[{state}]")
+    }
+    if not any(rows.values()):
+        raise ValueError("P has no state with a legal action")
+
+    longest = max(rows, key=lambda pair: len(rows[pair]))
+    shape = len(states), 1 + max(action for _, action in rows), len(rows[longest])
+    require_memory(
+        64 * shape[0] * shape[1] * shape[2],
+        f"a model of {shape[0]} states and {shape[1]} actions, each padded to the "
+        f"{shape[2]} outcomes of state {longest[0]}, action {longest[1]},",
+    )
+    table = np.zeros((*shape, 4))
+    legal = np.zeros(shape[:2], bool)
+    for pair, outcomes in rows.items():
+        if outcomes:
+            table[pair][: len(outcomes)] = outcomes
+            legal[pair] = True
+    probability, next_state, reward, terminated = np.moveaxis(table, -1, 0)
+    return MDP(
+        next_state=next_state,
+        probability=probability,
+        reward=reward,
+        terminated=terminated,
+        legal=legal,
+        start=start,
+        discount=discount,
+        time_limit=time_limit,
+    )
+
+
+def _numbered(container: Any, name: str) -> Iterator[tuple[int, Any]]:
+    if not isinstance(container, Mapping | list | tuple | np.ndarray):
+        raise TypeError(f"{name} must be a list or a dictionary, not {container!r:.60}")
+    for key, item in container.items() if isinstance(container, Mapping) else enumerate(container):
+        if not isinstance(key, Integral) or int(key) < 0:
+            raise ValueError(f"the keys of {name} must be numbers from 0, not {key!r}")
+        yield int(key), item
+
+
+def _outcome_list(outcomes: Any, state: int, action: int) -> list[Any]:
+    listed = [outcome for _, outcome in _numbered(outcomes, f"P[{state}][{action}]")]
+    for outcome in listed:
+        if not (
+            isinstance(outcome, tuple | list | np.ndarray)
+            and len(outcome) == 4
+            and all(isinstance(field, Real | np.bool_) for field in outcome)
+        ):
+            raise ValueError(
+                f"state {state}, action {action} must list outcomes of four numbers, "
+                f"(probability, next_state, reward, terminated), not {outcome!r:.60}"
+            )
+    return listed

@@ -1,0 +1,1 @@
+"""Learning rules, each written once, for one run and one transition."""

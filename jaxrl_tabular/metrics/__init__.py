@@ -1,0 +1,1 @@
+"""Exact scores of a run, computed from the model."""

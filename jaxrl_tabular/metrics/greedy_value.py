@@ -1,0 +1,4 @@
+
+
+def greedy_values(mdp, q, guess, tolerance):
+    return guess

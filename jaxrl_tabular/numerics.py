@@ -1,0 +1,86 @@
+"""Arithmetic whose rounding is known: exact sums and products, and totals that never stall."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxrl_tabular.structs import Struct
+
+
+def float_type() -> np.dtype:
+    """float32, or float64 when JAX's x64 mode is on."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def unit_roundoff(array: Array) -> float:
+    """The largest relative error of one rounding to the array's type."""
+    return float(jnp.finfo(array.dtype).eps) / 2
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum and, exactly, what the rounding lost (Knuth)."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
+
+
+def split_product(a: Array, b: Array) -> tuple[Array, Array]:
+    """An exact head of a * b, and the rounded rest, which is under 2^-10 of the product."""
+    head_a, head_b = _leading_half(a), _leading_half(b)
+    return head_a * head_b, head_a * (b - head_b) + (a - head_a) * b
+
+
+def _leading_half(x: Array) -> Array:
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(x, np.dtype(f"uint{info.bits}"))
+    dropped = (info.nmant + 2) // 2
+    return lax.bitcast_convert_type(bits >> dropped << dropped, x.dtype)
+
+
+def pairwise_sum(terms: Array) -> Array:
+    """Sum over the first axis; no term is rounded more than `pairwise_depth` times."""
+    while (count := len(terms)) > 1:
+        half = count // 2
+        terms = jnp.concatenate([terms[:half] + terms[half : 2 * half], terms[2 * half :]])
+    return terms[0]
+
+
+def pairwise_depth(count: int) -> int:
+    return (count - 1).bit_length()
+
+
+class RunningSum(Struct):
+    """A compensated sum: small terms still count after billions of additions."""
+
+    total: Array
+    lost: Array
+
+    @classmethod
+    def zero(cls) -> Self:
+        return cls(total=jnp.zeros((), float_type()), lost=jnp.zeros((), float_type()))
+
+    def add(self, term: Array) -> Self:
+        total, lost = two_sum(self.total, term + self.lost)
+        return self.replace(total=total, lost=jnp.where(jnp.isfinite(lost), lost, 0))
+
+
+class Counter(Struct):
+    """A 64-bit count in two words, since JAX has no 64-bit integers by default."""
+
+    low: Array
+    high: Array
+
+    @classmethod
+    def zero(cls) -> Self:
+        return cls(low=jnp.uint32(0), high=jnp.uint32(0))
+
+    def add(self, amount: ArrayLike) -> Self:
+        low = self.low + jnp.asarray(amount, jnp.uint32)
+        return self.replace(low=low, high=self.high + (low < self.low).astype(jnp.uint32))
+
+    def to_numpy(self) -> np.ndarray:
+        return np.asarray(self.high, np.int64) << 32 | np.asarray(self.low, np.int64)

@@ -1,0 +1,1 @@
+"""Exact answers from the model, each with a bound on its error."""

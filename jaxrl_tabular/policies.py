@@ -1,0 +1,59 @@
+"""Policies as users give them: one action for each state, or a row of probabilities."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular import checks
+from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.numerics import float_type
+
+
+def checked_policy(policy: Any, mdp: MDP | None = None) -> Any:
+    """[S] int32 actions or [S, A] probabilities, checked against `mdp` if there is one."""
+    policy = checks.numeric_array("policy", policy)
+    if policy.ndim not in (1, 2):
+        raise ValueError(
+            f"policy must be [S] actions or [S, A] probabilities, but has shape {policy.shape}"
+        )
+    if mdp is not None and policy.shape != mdp.legal.shape[: policy.ndim]:
+        raise ValueError(
+            f"policy has shape {policy.shape}, but the MDP has {mdp.num_states} states "
+            f"and {mdp.num_actions} actions"
+        )
+    if not checks.is_traced(policy):
+        if policy.ndim == 2:
+            policy = checks.distributions(policy, "the policy in state {}".format)
+        elif (wrong := ~((policy >= 0) & (policy < 2**31) & (policy == np.floor(policy)))).any():
+            state = np.argmax(wrong)
+            raise ValueError(f"policy gives {policy[state]} in state {state}, which is no action")
+        if mdp is not None and not checks.is_traced(available := mdp.available):
+            _require_legal(policy, np.asarray(available))
+    return policy.astype(np.int32 if policy.ndim == 1 else float_type())
+
+
+def _require_legal(policy: np.ndarray, available: np.ndarray) -> None:
+    actions = np.arange(available.shape[1])
+    if policy.ndim == 1 and (wrong := policy >= len(actions)).any():
+        state = np.argmax(wrong)
+        raise ValueError(
+            f"policy takes action {policy[state]} in state {state}, "
+            f"but the actions are 0 to {len(actions) - 1}"
+        )
+    taken = policy[:, None] == actions[None] if policy.ndim == 1 else policy > 0
+    if (wrong := taken & ~available & available.any(axis=1, keepdims=True)).any():
+        raise ValueError(
+            "in state {}, policy takes action {}, which is illegal".format(
+                *checks.first_index(wrong)
+            )
+        )
+
+
+def action_probabilities(policy: Array, num_actions: int) -> Array:
+    """Either form of a policy as [S, A] probabilities."""
+    if policy.ndim == 1:
+        return jax.nn.one_hot(policy, num_actions, dtype=float_type())
+    return jnp.asarray(policy, float_type())

@@ -1,0 +1,74 @@
+"""An MDP made ready for runs, and what can be known of a run before it starts."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxrl_tabular import engines, interaction
+from jaxrl_tabular.compiler.cpu import Target as Cpu
+from jaxrl_tabular.interaction import Agent, World
+from jaxrl_tabular.learners.protocol import Learner, PolicyValues, Target
+from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.metrics.references import Reference, optimum, reference, regret_table
+from jaxrl_tabular.planning.solvers import Evaluation
+from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.sampler import Sampler
+from jaxrl_tabular.structs import Struct
+
+begin = jax.jit(interaction.begin, static_argnames="metrics")
+
+
+class Problem(Struct):
+    mdp: MDP
+    world: World
+    optimal: Evaluation | None
+
+    @classmethod
+    def of(cls, mdp: MDP, settings: Settings) -> Self:
+        optimal = optimum(mdp) if settings.needs_planning else None
+        gap = regret_table(optimal) if "regret" in settings.metrics else None
+        return cls(mdp=mdp, world=World(sampler=Sampler.of(mdp), gap=gap), optimal=optimal)
+
+    def reference(self, target: Target) -> Reference | None:
+        return self.optimal and reference(self.mdp, self.optimal, target)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How the runs of one learner class on MDPs of one shape are carried out."""
+
+    cpu: Cpu | None  # What the fused engine compiles for; None means scan.
+    table: jax.ShapeDtypeStruct
+    bytes_per_run: int
+
+    @classmethod
+    def of(cls, problem: Problem, learner: Learner, settings: Settings) -> Self:
+        name = type(learner).__name__
+        agent = Agent(learner=learner, seed=np.zeros(2, np.uint32))  # type: ignore[arg-type]
+        run = begin.eval_shape(problem.world, agent, metrics=settings.metrics)
+        table = _table.eval_shape(learner, run.memory)
+        predicts = isinstance(learner.target(), PolicyValues)
+        expected = problem.mdp.legal.shape[: 1 if predicts else 2]
+        if getattr(table, "shape", None) != expected or not np.issubdtype(table.dtype, np.floating):
+            raise TypeError(
+                f"{name}.table must give floats of shape {expected} for the target "
+                f"{learner.target().name!r}, not {table}"
+            )
+        cpu = engines.choose(settings.engine, interaction.step, (problem.world, agent), run, name)
+        return cls(cpu, table, size_in_bytes((run, agent)))
+
+    @property
+    def engine(self) -> str:
+        return "fused" if self.cpu else "scan"
+
+
+@jax.jit
+def _table(learner: Learner, memory: Any) -> Any:
+    return learner.table(memory)
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,71 @@
+"""The arguments that `train` and `sweep` share, checked."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_tabular import checks
+from jaxrl_tabular.engines import ENGINES
+from jaxrl_tabular.learners.protocol import Learner, PolicyValues
+from jaxrl_tabular.mdp import MDP, require_one_mdp
+from jaxrl_tabular.metrics.scores import FROM_PLANNING, checked_metrics
+from jaxrl_tabular.policies import checked_policy
+from jaxrl_tabular.randomness import is_key
+
+MOST_LOG_POINTS = 10_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    log_steps: tuple[int, ...]  # Increasing; the last is the length of the run.
+    metrics: tuple[str, ...]
+    engine: str
+
+    @classmethod
+    def checked(cls, steps: Any, log_points: Any, metrics: Any, engine: str) -> Self:
+        if engine not in ENGINES:
+            raise ValueError(f"engine must be one of {', '.join(ENGINES)}, not {engine!r}")
+        steps = checks.whole_number("steps", steps, least=1, most=2**63 - 1)
+        return cls(_log_steps(steps, log_points), checked_metrics(metrics), engine)
+
+    @property
+    def needs_planning(self) -> bool:
+        return any(name in FROM_PLANNING for name in self.metrics)
+
+    @property
+    def stretches(self) -> list[int]:
+        """The number of steps up to each log point from the one before."""
+        return [end - start for start, end in itertools.pairwise((0, *self.log_steps))]
+
+
+def _log_steps(steps: int, log_points: Any) -> tuple[int, ...]:
+    if np.ndim(log_points) == 0:
+        count = checks.whole_number("log_points", log_points, least=1, most=MOST_LOG_POINTS)
+        count = min(count, steps)
+        return tuple(steps * point // count for point in range(1, count + 1))
+    chosen = {checks.whole_number("each of log_points", n, least=0, most=steps) for n in log_points}
+    return tuple(sorted(chosen | {steps}))
+
+
+def checked_learner(mdp: MDP, learner: Any) -> Learner:
+    """The learner with arrays for leaves, once it and the MDP are known to suit each other."""
+    require_one_mdp(mdp)
+    if not isinstance(learner, Learner):
+        raise TypeError(f"expected a learner such as QLearning(step_size=0.1), not {learner!r}")
+    if isinstance(target := learner.target(), PolicyValues):
+        checked_policy(target.policy, mdp)
+
+    def as_array(path: Any, leaf: Any) -> Any:
+        if is_key(leaf):
+            return leaf
+        if checks.is_traced(leaf):
+            return jnp.asarray(leaf, leaf.dtype)
+        name = type(learner).__name__ + jax.tree_util.keystr(path)
+        array = checks.numeric_array(f"{name}, unless it is declared with static(),", leaf)
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+    return jax.tree.map_with_path(as_array, learner)

@@ -1,0 +1,45 @@
+"""The frozen record that models, learners and results are built from."""
+
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a hashable field that is no leaf: a new value means a new compilation."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
+class Struct:
+    """A frozen, keyword-only dataclass that is a JAX pytree.
+
+    JAX rebuilds it without calling `__post_init__`, so checks there see only what users pass.
+    """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, kw_only=True, eq=False)(cls))  # type: ignore[arg-type]
+        fixed = tuple(field.name for field in fields if field.metadata.get("static"))
+        leaves = tuple(field.name for field in fields if field.name not in fixed)
+
+        def flatten(record: Struct) -> tuple[list[Any], tuple[Any, ...]]:
+            children = [getattr(record, name) for name in leaves]
+            return children, tuple(getattr(record, name) for name in fixed)
+
+        def flatten_with_keys(record: Struct) -> tuple[list[Any], tuple[Any, ...]]:
+            children, settings = flatten(record)
+            return list(zip(map(jax.tree_util.GetAttrKey, leaves), children, strict=True)), settings
+
+        def unflatten(settings: tuple[Any, ...], children: Any) -> Struct:
+            record = object.__new__(cls)
+            vars(record).update(zip(fixed + leaves, (*settings, *children), strict=True))
+            return record
+
+        # Not `register_dataclass`: jit can confuse two such classes that have the same fields.
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, checked like a new one."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]

@@ -1,0 +1,134 @@
+"""The points of a sweep, and their labels."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxrl_tabular import checks
+from jaxrl_tabular.metrics.scores import METRICS
+
+_RESERVED = (
+    *METRICS,
+    "seed",
+    "step",
+    "state",
+    "action",
+    "point",
+    "q",
+    "values",
+    "diverged",
+    "target",
+)
+
+
+@dataclass(frozen=True)
+class Grid:
+    axes: dict[str, list[dict[str, Any]]]  # For each dimension, the keywords at each place
+    coordinates: dict[str, tuple[str, np.ndarray]]  # For each name, its dimension and labels
+
+    @classmethod
+    def of(cls, grid: Any) -> Self:
+        if isinstance(grid, Mapping):
+            axes = {_checked_name(name): _labelled(name, axis) for name, axis in grid.items()}
+            return cls(
+                {name: [{name: value} for value in axis.values()] for name, axis in axes.items()},
+                {name: (name, _label_array(list(axis))) for name, axis in axes.items()},
+            )
+        points = list(grid) if isinstance(grid, Iterable) else [grid]
+        if not all(isinstance(point, Mapping) for point in points):
+            raise TypeError(
+                f"the grid must be a dictionary of axes or a list of points, not {grid!r:.60}"
+            )
+        if not points:
+            raise ValueError("the list of points is empty")
+        coordinates = {"point": ("point", np.arange(len(points)))}
+        for name in dict.fromkeys(name for point in points for name in point):
+            labels = [_label(point.get(name, math.nan)) for point in points]
+            _checked_name(name)
+            if not any(label is _UNLABELLED for label in labels):
+                coordinates[name] = "point", _label_array(labels)
+        return cls({"point": [dict(point) for point in points]}, coordinates)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.axes.values()))
+
+    def points(self) -> Iterator[dict[str, Any]]:
+        """The keywords of each point, with the last axis changing fastest."""
+        for parts in itertools.product(*self.axes.values()):
+            yield {name: value for part in parts for name, value in part.items()}
+
+
+def checked_seeds(seeds: Any) -> range | list[int]:
+    if not isinstance(seeds, Iterable) or getattr(seeds, "ndim", 1) == 0:
+        return range(checks.whole_number("seeds", seeds, least=1, most=2**63 - 1))
+    if isinstance(seeds, range) and seeds and min(seeds[0], seeds[-1]) >= 0:
+        return seeds  # Not listed, so that far too many are refused quickly.
+    listed = seeds.tolist() if hasattr(seeds, "tolist") else seeds
+    numbers = [checks.whole_number("each seed", seed, least=0, most=2**63 - 1) for seed in listed]
+    if not numbers:
+        raise ValueError("the list of seeds is empty")
+    _require_distinct("seeds", numbers)
+    return numbers
+
+
+_UNLABELLED = object()
+
+
+def _label(value: Any) -> Any:
+    """A plain value as itself, and a class or function by its name."""
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and not value.shape:
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return getattr(value, "__name__", _UNLABELLED)
+
+
+def _label_array(labels: list[Any]) -> np.ndarray:
+    kinds = {float if type(label) is int else type(label) for label in labels}
+    if kinds in ({float}, {str}, {bool}):
+        return np.array(labels)
+    return np.fromiter(labels, object)  # NumPy would turn mixed labels into text.
+
+
+def _checked_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"the name of an axis must be a keyword of setup, not {name!r}")
+    if name in _RESERVED:
+        raise ValueError(f"the result uses the name {name!r} itself; give the axis another")
+    return name
+
+
+def _labelled(name: str, axis: Any) -> dict[Any, Any]:
+    if (
+        isinstance(axis, str | bytes | Set)
+        or not isinstance(axis, Iterable)
+        or getattr(axis, "ndim", 1) == 0
+    ):
+        raise TypeError(
+            f"axis {name!r} must be a list of values or a {{label: object}} mapping, "
+            f"not {axis!r:.60}"
+        )
+    values = list(axis.values() if isinstance(axis, Mapping) else axis)
+    labels = [_label(value) for value in (axis if isinstance(axis, Mapping) else values)]
+    if not values:
+        raise ValueError(f"axis {name!r} is empty")
+    if any(label is _UNLABELLED for label in labels):
+        raise TypeError(
+            f"axis {name!r} needs numbers or text for labels; give it as {{label: object}}"
+        )
+    _require_distinct(f"axis {name!r}", labels)
+    return dict(zip(labels, values, strict=True))
+
+
+def _require_distinct(subject: str, labels: list[Any]) -> None:
+    seen = set()
+    for label in labels:
+        if label in seen:
+            raise ValueError(f"{subject} must not repeat {label!r}")
+        seen.add(label)

@@ -1,0 +1,94 @@
+"""Sorts a sweep's runs into batches that share their compiled code."""
+
+import hashlib
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_tabular import machine
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.metrics.references import Reference
+from jaxrl_tabular.runs.batch import Point, batch_width
+from jaxrl_tabular.runs.problem import Plan, Problem, size_in_bytes
+from jaxrl_tabular.runs.settings import Settings
+
+_MOST_STACKED_BYTES = 2**26
+
+
+@dataclass
+class Group:
+    """The points with one tree structure and one set of shapes."""
+
+    plan: Plan
+    problem_bytes: int
+    points_by_mdp: dict[int, list[int]] = field(default_factory=dict)
+
+    def batches(self, seeds: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The numbers of the point and of the seed of each run, batch by batch."""
+        width, lists = batch_width(self.plan), list(self.points_by_mdp.values())
+        runs = seeds * sum(map(len, lists))
+        # A batch holds one MDP once. Where that leaves it mostly padding, each run gets a copy.
+        if runs / len(lists) < width / 4 and width * self.problem_bytes <= _MOST_STACKED_BYTES:
+            lists = [[point for points in lists for point in points]]
+        size = min(width, -(-runs // machine.thread_count()))
+        for points in map(np.array, lists):
+            for first in range(0, len(points) * seeds, size):
+                place, seed = np.divmod(
+                    np.arange(first, min(first + size, len(points) * seeds)), seeds
+                )
+                yield points[place], seed
+
+
+class Schedule:
+    """The points of a sweep. Equal MDPs are kept, prepared and solved once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.points: list[Point] = []
+        self.groups: dict[Hashable, Group] = {}
+        self._settings = settings
+        self._problems: dict[Hashable, Problem] = {}
+        self._references: dict[Hashable, Reference | None] = {}
+        self._last: tuple[MDP, Problem] | None = None
+
+    def add(self, mdp: MDP, learner: Learner) -> None:
+        problem, target = self._problem(mdp), learner.target()
+        if (form := _form((mdp, learner))) not in self.groups:
+            self.groups[form] = Group(
+                Plan.of(problem, learner, self._settings), size_in_bytes(problem)
+            )
+        self.groups[form].points_by_mdp.setdefault(id(problem), []).append(len(self.points))
+        if (key := (id(problem), _content(target))) not in self._references:
+            self._references[key] = problem.reference(target)
+        self.points.append(Point(problem, learner, self._references[key]))
+
+    def working_bytes(self, runs: int) -> int:
+        """A generous estimate of what the batches in flight hold, copies and scratch included."""
+        batch = max(
+            16 * batch_width(group.plan) * group.plan.bytes_per_run
+            for group in self.groups.values()
+        )
+        return min(runs, machine.thread_count()) * batch
+
+    def _problem(self, mdp: MDP) -> Problem:
+        if self._last is None or self._last[0] is not mdp:
+            if (content := _content(mdp)) not in self._problems:
+                machine.require_memory(8 * size_in_bytes(mdp), "preparing one more distinct MDP")
+                self._problems[content] = Problem.of(mdp, self._settings)
+            self._last = mdp, self._problems[content]
+        return self._last[1]
+
+
+def _form(tree: Any) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+def _content(tree: Any) -> Hashable:
+    arrays, digest = jax.tree.map(np.asarray, tree), hashlib.sha256()
+    for array in jax.tree.leaves(arrays):
+        digest.update(np.ascontiguousarray(array).data)
+    return _form(arrays), digest.digest()
