@@ -4,6 +4,8 @@ Probabilities become integers that sum to 2^32, so all that follows is exact: a 
 keeps its share wherever it stands in the row, and an impossible one is never drawn.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,15 +60,16 @@ def _alias_columns(probability: Array) -> Array:
     weight = jnp.where(likeliest, -weight.sum(dtype=jnp.uint32), weight)
     light = (weight < capacity) & ~(likeliest & (weight == 0))
 
+    search = functools.partial(jnp.searchsorted, method="compare_all" if count <= 8 else "scan")
     deficit = jnp.where(light, capacity - weight, 0)
     deficit_end = jnp.cumsum(deficit, dtype=jnp.uint32)
     surplus = jnp.where(light, 0, weight - capacity)
     surplus_end = jnp.cumsum(surplus, dtype=jnp.uint32)
     # A heavy column finishes the deficit that it began, and the next one repays the overdraft.
-    overdraft = deficit_end[jnp.searchsorted(deficit_end, surplus_end)] - surplus_end
+    overdraft = deficit_end[search(deficit_end, surplus_end)] - surplus_end
     overdraft = jnp.where(surplus > 0, overdraft, 0)
     covered_from = jnp.where(light, deficit_end - deficit, surplus_end)
-    alias = jnp.searchsorted(surplus_end, covered_from, side="right").astype(jnp.uint32)
+    alias = search(surplus_end, covered_from, side="right").astype(jnp.uint32)
 
     threshold = jnp.where(light, weight, capacity - overdraft)
     return jnp.where(threshold == capacity, index << shift, alias << shift | threshold)

@@ -39,6 +39,7 @@ class Progress(Struct):
     action: Array  # Chosen already, so that the table is written before it is read
     time: Array
     steps: Counter
+    words: tuple[Array, ...]  # The next step's main block, which has no input to wait for
     reward: RunningSum | None
     regret: RunningSum | None
     episodes: Counter | None
@@ -57,6 +58,7 @@ def begin(world: World, agent: Agent, metrics: tuple[str, ...]) -> Progress:
         action=_act(learner, memory, observation, key_from_words(*words[2:])),
         time=observation.time,
         steps=Counter.zero(),
+        words=philox(agent.seed, 0, 0, _MAIN, 0),
         reward=RunningSum.zero() if "reward" in metrics else None,
         regret=RunningSum.zero() if "regret" in metrics else None,
         episodes=Counter.zero() if "episodes" in metrics else None,
@@ -67,7 +69,9 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
     """Execute the chosen action, learn from the outcome, and choose the next action."""
     world, agent = fixed
     sampler, learner = world.sampler, agent.learner
-    main = philox(agent.seed, run.steps.low, run.steps.high, _MAIN, 0)
+    main = run.words
+    steps = run.steps.add(1)
+    words = philox(agent.seed, steps.low, steps.high, _MAIN, 0)
     extra = philox(agent.seed, run.steps.low, run.steps.high, _EXTRA, 0)
 
     transition = sampler.step(
@@ -96,7 +100,8 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
         state=observation.state,
         action=action,
         time=observation.time,
-        steps=run.steps.add(1),
+        steps=steps,
+        words=words,
         reward=run.reward and run.reward.add(transition.reward),
         regret=regret,
         episodes=run.episodes and run.episodes.add(done),

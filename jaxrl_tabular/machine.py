@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import psutil
@@ -70,6 +70,17 @@ def run_in_parallel(work: Callable[[Job], None], jobs: Iterable[Job]) -> None:
     finally:
         stop.set()
         pool.shutdown(wait=False)
+
+
+def concurrently(*calls: Callable[[], Any]) -> list[Any]:
+    """The results of the calls, made as jobs of `run_in_parallel`."""
+    results: list[Any] = [None] * len(calls)
+
+    def call(number: int) -> None:
+        results[number] = calls[number]()
+
+    run_in_parallel(call, range(len(calls)))
+    return results
 
 
 def raise_if_cancelled() -> None:

@@ -18,7 +18,7 @@ _BITS, _SPLIT, _FOLD_IN = range(3)
 
 
 def philox(key: Array, *counter: ArrayLike) -> tuple[Array, Array, Array, Array]:
-    """Philox4x32-10 (Salmon et al., 2011): four random words from two key and four counter words."""
+    """Philox4x32-10 (Salmon et al., 2011): four words from a key and a counter."""
     k0, k1 = key[0], key[1]
     x0, x1, x2, x3 = jnp.broadcast_arrays(*(jnp.asarray(word, jnp.uint32) for word in counter))
     m0, m1 = _MULTIPLIERS

@@ -43,7 +43,7 @@ class Target:
     triple: str
     cpu: str
     features: str
-    width: int  # Lanes. Several registers' worth hides the wait for one lane's loads.
+    width: int  # Lanes: four registers' worth, so that one works while another waits for loads
 
     @property
     def architecture(self) -> str:
@@ -58,14 +58,13 @@ def host_target() -> Target:
 @functools.cache
 def _target(setting: str) -> Target:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
-    width = 32 if features.get("avx512f") else 16 if features.get("avx2") else 8
-    width = int(os.environ.get("W", width))
+    width = 64 if features.get("avx512f") else 32 if features.get("avx2") else 16
     targets = {
         "native": Target(triple, llvm.get_host_cpu_name(), features.flatten(), width),
         "scalar": Target(triple, "generic", "", 1),
     }
     if features.get("avx2"):
-        targets["avx2"] = Target(triple, "generic", "+avx2", 16)
+        targets["avx2"] = Target(triple, "generic", "+avx2", 32)
     if setting not in targets:
         raise ValueError(f"{_VARIABLE} must be one of {', '.join(targets)} here, not {setting!r}")
     if targets[setting].architecture not in _ENTRY_POINTS:

@@ -12,8 +12,14 @@ from jaxrl_tabular.compiler.cpu import MachineCode, Target
 from jaxrl_tabular.compiler.loop import LARGEST_ARRAY, loop_function
 from jaxrl_tabular.machine import run_in_parallel
 
-_FEWEST_FOR_VECTORS = 8
 _machine_code = functools.lru_cache(maxsize=256)(MachineCode)
+
+
+def _width_for(runs: int, target: Target) -> int:
+    """The full width, one register or one lane: a spare lane costs as much as a run."""
+    if runs > target.width // 2:
+        return target.width
+    return target.width // 4 if runs > target.width // 16 else 1
 
 
 class Kernel:
@@ -26,7 +32,8 @@ class Kernel:
     def __init__(self, jaxpr: Any, target: Target) -> None:
         self._target = target
         self._shapes = [variable.aval.shape for variable in jaxpr.invars]
-        self._loops = {width: loop_function(jaxpr, width) for width in {1, target.width}}
+        self._loop = functools.cache(functools.partial(loop_function, jaxpr))
+        self._loop(target.width)
         self._compiling = threading.Lock()
 
     def __call__(self, arrays: Sequence[np.ndarray], count: int, active: np.ndarray) -> None:
@@ -44,8 +51,8 @@ class Kernel:
             places = np.arange(math.prod(batch)).reshape(batch) * math.prod(shape)
             origin[:] = np.broadcast_to(places, active.shape).ravel()[runs]
 
-        vectors = len(runs) >= _FEWEST_FOR_VECTORS and max(a.size for a in arrays) <= LARGEST_ARRAY
-        width = self._target.width if vectors else 1
+        small = max(array.size for array in arrays) <= LARGEST_ARRAY
+        width = _width_for(len(runs), self._target) if small else 1
         # Spare lanes repeat the last run, so they write the very values that it does.
         lanes = np.minimum(np.arange(-(-len(runs) // width) * width), len(runs) - 1)
         origins = origins[:, lanes].reshape(len(arrays), -1, width).swapaxes(0, 1)
@@ -55,7 +62,7 @@ class Kernel:
         origins = np.ascontiguousarray(origins - nearest[..., None], np.int32)
 
         with self._compiling:
-            code = _machine_code(self._loops[width], self._target)
+            code = _machine_code(self._loop(width), self._target)
         run_in_parallel(
             lambda block: code.call(pointers[block].ctypes.data, origins[block].ctypes.data, count),
             range(len(pointers)),

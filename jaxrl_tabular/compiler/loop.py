@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxrl_tabular.compiler import memory
 from jaxrl_tabular.compiler.arrays import Operand, Table, from_elements, require_small, unrolled
-from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
+from jaxrl_tabular.compiler.ir import INDEX, Builder, Unsupported, Value
 from jaxrl_tabular.compiler.lowering import lower
 
 LARGEST_ARRAY = 2**31 - 1  # Indices are 32 bits wide.
@@ -49,16 +49,15 @@ def loop_function(jaxpr: Any, width: int) -> str:
     for i in sorted(in_registers):
         pairs = zip(unrolled(b, inputs[i]).flat, unrolled(b, outputs[i]).flat, strict=True)
         for offset, (old, new) in enumerate(pairs):
-            first = memory.load_before_loop(b, buffers[i], offset)
+            first = memory.load_initial(b, buffers[i], offset)
             carried.append(
                 f"{old.name} = phi {old.type} [{first.name}, %entry], [{new.name}, %body]"
             )
-            after.append(memory.store_after_loop(b, buffers[i], offset, new))
+            after.append(memory.store(b, buffers[i], b.constant(offset, INDEX), new))
     stores = [
-        instruction
+        memory.store(b, table.buffer, index, value)
         for table in tables.values()
         for index, value in table.writes
-        for instruction in memory.store(b, table.buffer, index, value)
     ]
     before, body = b.definitions(carried + stores + after)
 

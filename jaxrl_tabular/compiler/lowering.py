@@ -49,7 +49,7 @@ def _apply(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> list[Oper
     if name == "cond":  # Lanes may part ways, so every branch runs. None has a side effect.
         branches = [lower(b, branch, operands[1:]) for branch in params["branches"]]
         return [select_case(b, operands[0], cases) for cases in zip(*branches, strict=True)]
-    if name in _KEY_METHODS:
+    if name in _KEY_METHODS and len(equation.outvars) == 1:
         return [_key_method(b, equation, operands)]
     if name not in RULES:
         raise Unsupported(f"the primitive '{name}'")
@@ -95,11 +95,11 @@ def _on_each_element(rule: scalars.Rule) -> Callable[..., Operand]:
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
 
 _KEY_METHODS: dict[str, Callable[..., Any]] = {
-    "random_bits": lambda generator, key, bit_width, shape: generator.random_bits(
+    "random_bits": lambda generator, key, bit_width, shape, **_: generator.random_bits(
         key, bit_width, shape
     ),
     "random_fold_in": lambda generator, key, data: generator.fold_in(key, data),
-    "random_split": lambda generator, key, shape: generator.split(key, shape),
+    "random_split": lambda generator, key, shape, **_: generator.split(key, shape),
 }
 
 RULES: dict[str, Callable[..., Any]] = {

@@ -1,11 +1,11 @@
 """Loads and stores at an address of each lane's own.
 
-Hardware gathers are slow, and fetch one element. A lane's neighbouring elements, such as a row of
-a table, come in one ordinary load instead, and a few shuffles turn the rows into vectors of lanes.
+A gather fetches one element, slowly. So a lane's neighbouring elements, such as a row of a table,
+come in one ordinary load, and a few shuffles turn the rows into vectors of lanes.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -57,69 +57,44 @@ def load(b: Builder, buffer: Buffer, start: Value, offsets: Sequence[int]) -> li
     return [convert(b, value, buffer.dtype) for value in values]
 
 
-def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> list[str]:
-    """Instructions that must follow every load, since the builder takes loads to be pure."""
-    elements = _lanes(b, convert(b, value, buffer.stored_dtype))
-    addresses = _addresses(b, buffer, index)
-    return [f"store {x}, {address}" for x, address in zip(elements, addresses, strict=True)]
+def load_initial(b: Builder, buffer: Buffer, offset: int) -> Value:
+    """An element as it is before the loop."""
+    unchanged = replace(buffer, writable=False)
+    return load(b, unchanged, b.constant(0, INDEX), [offset])[0]
 
 
-def load_before_loop(b: Builder, buffer: Buffer, offset: int) -> Value:
-    addresses, stored = _address_vector(b, buffer, offset), buffer.stored_dtype
-    everywhere, type = b.constant(True, BOOL), b.vector_type(stored)
-    gather = f"call {type} @llvm.masked.gather({addresses}, {everywhere}, {type} poison)"
-    return convert(b, b.emit(stored, gather), buffer.dtype)
-
-
-def store_after_loop(b: Builder, buffer: Buffer, offset: int, value: Value) -> str:
-    value, addresses = convert(b, value, buffer.stored_dtype), _address_vector(b, buffer, offset)
+def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> str:
+    """An instruction that must follow every load, since the builder takes loads to be pure."""
+    value, addresses = convert(b, value, buffer.stored_dtype), _addresses(b, buffer, index)
     return f"call void @llvm.masked.scatter({value}, {addresses}, {b.constant(True, BOOL)})"
 
 
-def _address_vector(b: Builder, buffer: Buffer, offset: int) -> Value:
-    element, index = scalar_type(buffer.stored_dtype), add(b, buffer.origin, offset)
+def _addresses(b: Builder, buffer: Buffer, index: Value) -> Value:
+    element, index = scalar_type(buffer.stored_dtype), add(b, buffer.origin, index)
     instruction = f"getelementptr {element}, {buffer.pointer}, {index}"
-    return b.emit(INDEX, instruction, type=f"<{b.width} x ptr>")
+    return b.emit(INDEX, instruction, index, type=f"<{b.width} x ptr>")
 
 
-def _lanes(b: Builder, vector: Value) -> list[Value]:
-    """Each lane as a scalar, by way of the stack, which beats extracting them from a register."""
-    element = scalar_type(vector.dtype)
-    if b.width == 1:
-        return [b.emit(vector.dtype, f"extractelement {vector}, i32 0", vector, type=element)]
-    slot = b.emit(INDEX, f"alloca {vector.type}, align 64 ; for {vector.name}", type="ptr")
-    spill = f"getelementptr i8, {slot}, i64 0\nstore volatile {vector}, {slot}"
-    filled = b.emit(INDEX, spill, vector, type="ptr")
-    places = (
-        b.emit(INDEX, f"getelementptr {element}, {filled}, i64 {lane}", filled, type="ptr")
-        for lane in range(b.width)
-    )
-    return [
-        b.emit(vector.dtype, f"load volatile {element}, {place}", vector, type=element)
-        for place in places
-    ]
-
-
-def _addresses(b: Builder, buffer: Buffer, index: Value) -> list[Value]:
-    element, addresses = scalar_type(buffer.stored_dtype), []
-    for lane in _lanes(b, add(b, buffer.origin, index)):
-        wide = b.emit(INDEX, f"zext {lane} to i64", lane, type="i64")
-        instruction = f"getelementptr {element}, {buffer.pointer}, {wide}"
-        addresses.append(b.emit(INDEX, instruction, wide, type="ptr"))
-    return addresses
+def _gather(b: Builder, buffer: Buffer, index: Value) -> Value:
+    addresses, type = _addresses(b, buffer, index), b.vector_type(buffer.stored_dtype)
+    call = f"call {type} @llvm.masked.gather({addresses}, {b.constant(True, BOOL)}, {type} poison)"
+    return b.emit(buffer.stored_dtype, call, addresses, varying=buffer.writable)
 
 
 def _load_rows(b: Builder, buffer: Buffer, start: Value, offset: int, count: int) -> list[Value]:
     """`count` neighbouring elements, a power of two, for each lane."""
-    dtype = buffer.stored_dtype
+    if count == 1:
+        return [_gather(b, buffer, add(b, start, offset))]
+    dtype, starts = buffer.stored_dtype, add(b, buffer.origin, start)
     element, rows = scalar_type(dtype), []
     row_type = f"<{count} x {element}>"
-    for address in _addresses(b, buffer, start):
-        place = b.emit(
-            INDEX, f"getelementptr {element}, {address}, i64 {offset}", address, type="ptr"
-        )
-        instruction = f"load {row_type}, {place}, align {dtype.itemsize}"
-        rows.append(b.emit(dtype, instruction, place, type=row_type, varying=buffer.writable))
+    for number in range(b.width):
+        index = b.emit(INDEX, f"extractelement {starts}, i32 {number}", starts, type="i32")
+        index = b.emit(INDEX, f"zext {index} to i64", index, type="i64")
+        place = f"getelementptr [1 x {element}], {buffer.pointer}, {index}, i64 {offset}"
+        address = b.emit(INDEX, place, index, type="ptr")
+        instruction = f"load {row_type}, {address}, align {dtype.itemsize}"
+        rows.append(b.emit(dtype, instruction, address, type=row_type, varying=buffer.writable))
 
     # Each group of `count` lanes now forms a square, which log2(count) zips transpose.
     vectors = [_concatenate(b, rows[i::count], count) for i in range(count)]

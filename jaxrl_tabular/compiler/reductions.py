@@ -1,4 +1,4 @@
-"""Reductions of unrolled arrays. Each takes its elements in order, first to last."""
+"""Reductions of unrolled arrays. Sums and products go in order, first to last."""
 
 import itertools
 import math
@@ -25,6 +25,23 @@ def _along(
 
 def _reduce(combine: scalars.Rule, b: Builder, x: Operand, *, axes: Any, **_: Any) -> np.ndarray:
     return _along(b, x, axes, lambda row: reduce(partial(combine, b), row))
+
+
+def _extreme(largest: bool, b: Builder, x: Operand, *, axes: Any, **_: Any) -> np.ndarray:
+    """Comparisons alone find the size. NaN and the sign of a zero are settled once, at the end."""
+
+    def pick(row: np.ndarray) -> Value:
+        dtype = row[0].dtype
+        if dtype.kind != "f":
+            return reduce(partial(scalars.maximum if largest else scalars.minimum, b), row)
+        relation, integer = "gt" if largest else "lt", np.dtype(f"i{dtype.itemsize}")
+        best = reduce(lambda x, y: b.select(b.compare(relation, x, y), x, y), row)
+        bits = (b.cast("bitcast", value, integer) for value in row)
+        sign = b.cast("bitcast", reduce(partial(b.binary, "and" if largest else "or"), bits), dtype)
+        any_nan = reduce(partial(b.binary, "or"), (b.compare("ne", value, value) for value in row))
+        return b.select(any_nan, np.nan, b.intrinsic("copysign", best, sign))
+
+    return _along(b, x, axes, pick)
 
 
 def _index_of_best(
@@ -82,10 +99,9 @@ RULES: dict[str, Callable[..., Operand]] = {
     "dot_general": _dot,
     "reduce_sum": partial(_reduce, scalars.add),
     "reduce_prod": partial(_reduce, scalars.multiply),
-    **{
-        f"reduce_{name}": partial(_reduce, scalars.RULES[name])
-        for name in ("max", "min", "and", "or", "xor")
-    },
+    **{f"reduce_{name}": partial(_reduce, scalars.RULES[name]) for name in ("and", "or", "xor")},
+    "reduce_max": partial(_extreme, True),
+    "reduce_min": partial(_extreme, False),
     "cumsum": partial(_accumulate, scalars.add),
     "cumprod": partial(_accumulate, scalars.multiply),
     "cummax": partial(_accumulate, scalars.maximum),

@@ -50,7 +50,7 @@ class Bellman(Struct):
         return jnp.where(self.terminated, 0, reached)
 
     def expect(self, per_outcome: Array) -> Array:
-        return (self.probability * per_outcome).sum(axis=0)
+        return pairwise_sum(self.probability * per_outcome)
 
     def action_values(self, values: Array) -> Array:
         """[A, S]: Q from V. Illegal actions hold 0."""

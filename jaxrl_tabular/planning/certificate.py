@@ -45,7 +45,7 @@ class Residual(Struct):
         change, lost_in_change = two_sum(head, -base[None, None])
         surprise, lost_in_surprise = two_sum(change, bellman.reward)
         surprise += rest + lost_in_change + lost_in_surprise
-        advantage = pairwise_sum(bellman.probability * surprise)
+        advantage = bellman.expect(surprise)
 
         # The bound also holds if rows that miss 1 by a rounding are taken at their word.
         excess = _distance_from_one(bellman.probability)
@@ -60,7 +60,7 @@ class Residual(Struct):
         )
         blending = 0 if bellman.policy is None else 7 + pairwise_depth(actions)
         noise += (3 + blending) * roundoff * jnp.abs(advantage)
-        ending = pairwise_sum(bellman.probability * bellman.terminated)
+        ending = bellman.expect(bellman.terminated)
         return cls(
             bellman=bellman,
             at_base=bellman.blend(advantage),
@@ -85,7 +85,7 @@ class Residual(Struct):
         outcomes, actions, _ = self.bellman.probability.shape
         depth = pairwise_depth(outcomes) + pairwise_depth(actions)
         residual = self.at(offset)
-        arithmetic = (outcomes + 2 * depth + 24) * unit_roundoff(offset)
+        arithmetic = (2 * depth + 24) * unit_roundoff(offset)
         noise = self.noise + (self.drift + 2 * self.roundoff + arithmetic) * jnp.abs(offset).max()
 
         # The shift is an offset too, which meets the uncertainty of the leak.
@@ -108,8 +108,8 @@ def _distance_from_one(probability: Array) -> Array:
     """|sum - 1| over the first axis. Multiples of 2^-20 add up without rounding."""
     coarse = jnp.round(probability * 2.0**20) / 2.0**20
     fine = probability - coarse
-    rounding = pairwise_depth(len(fine)) * unit_roundoff(fine) * jnp.abs(fine).sum(axis=0)
-    return jnp.abs(coarse.sum(axis=0) - 1 + pairwise_sum(fine)) + rounding
+    rounding = pairwise_depth(len(fine)) * unit_roundoff(fine) * pairwise_sum(jnp.abs(fine))
+    return jnp.abs(pairwise_sum(coarse) - 1 + pairwise_sum(fine)) + rounding
 
 
 def _discount_error(discount: Array, roundoff: float) -> Array:

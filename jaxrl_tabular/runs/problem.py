@@ -8,9 +8,11 @@ import jax
 import numpy as np
 
 from jaxrl_tabular import engines, interaction
+from jaxrl_tabular.checks import is_traced
 from jaxrl_tabular.compiler.cpu import Target as Cpu
 from jaxrl_tabular.interaction import Agent, World
 from jaxrl_tabular.learners.protocol import Learner, PolicyValues, Target
+from jaxrl_tabular.machine import concurrently
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.references import Reference, optimum, reference, regret_table
 from jaxrl_tabular.planning.solvers import Evaluation
@@ -28,9 +30,11 @@ class Problem(Struct):
 
     @classmethod
     def of(cls, mdp: MDP, settings: Settings) -> Self:
-        optimal = optimum(mdp) if settings.needs_planning else None
+        parts = lambda: optimum(mdp) if settings.needs_planning else None, lambda: Sampler.of(mdp)
+        # Each takes about a second to compile. Tracers must stay in their own thread.
+        optimal, sampler = [part() for part in parts] if is_traced(mdp) else concurrently(*parts)
         gap = regret_table(optimal) if "regret" in settings.metrics else None
-        return cls(mdp=mdp, world=World(sampler=Sampler.of(mdp), gap=gap), optimal=optimal)
+        return cls(mdp=mdp, world=World(sampler=sampler, gap=gap), optimal=optimal)
 
     def reference(self, target: Target) -> Reference | None:
         return self.optimal and reference(self.mdp, self.optimal, target)

@@ -64,11 +64,11 @@ def train(
     settings = Settings.checked(steps, log_points, metrics, engine)
     agent = Agent(learner=checked_learner(mdp, learner), seed=seed_words(seed))
     problem, target = Problem.of(mdp, settings), agent.learner.target()
-    plan = Plan.of(problem, agent.learner, settings)
-    carry_out = _in_one_computation if checks.is_traced(problem, agent) else _in_slices
-    table, diverged, memory, scores = carry_out(
-        plan, settings, problem, agent, problem.reference(target)
-    )
+    plan, reference = Plan.of(problem, agent.learner, settings), problem.reference(target)
+    # The sum is traced inside any jit, even one whose arguments the run does not depend on.
+    traced = checks.is_traced(problem, agent, jnp.add(0, 0))
+    carry_out = _in_one_computation if traced else _in_slices
+    table, diverged, memory, scores = carry_out(plan, settings, problem, agent, reference)
     return Run(
         q=table if table.ndim == 2 else None,
         values=_state_values(table, mdp) if table.ndim == 2 else table,
@@ -89,19 +89,17 @@ def _state_values(q: Array, mdp: MDP) -> Array:
 def _in_slices(
     plan: Plan, settings: Settings, problem: Problem, agent: Agent, reference: Reference | None
 ) -> _Outcome:
-    outcomes: list[_Outcome] = []
-
-    def work(point: Point) -> None:
+    def work() -> _Outcome:
+        point = Point(problem, agent.learner, reference)
         batch, scores = Batch(plan, settings, [point], np.asarray(agent.seed)[None]), []
         for stretch in settings.stretches if settings.metrics else settings.log_steps[-1:]:
             list(batch.advance(stretch))
             scores.append(batch.scores())
         table, diverged = (jnp.asarray(array[0]) for array in batch.tables())
         curves = jax.tree.map(lambda *parts: np.concatenate(parts), *scores)
-        outcomes.append((table, diverged, batch.first_memory(), curves))
+        return table, diverged, batch.first_memory(), curves
 
-    machine.run_in_parallel(work, [Point(problem, agent.learner, reference)])
-    return outcomes[0]
+    return machine.concurrently(work)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "settings"))
