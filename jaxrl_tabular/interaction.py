@@ -28,7 +28,7 @@ class Agent(Struct):
     """What is fixed for one run."""
 
     learner: Learner
-    seed: Array  # [2] uint32
+    seed: Any  # [2] uint32
 
 
 class Progress(Struct):

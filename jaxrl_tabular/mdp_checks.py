@@ -131,7 +131,7 @@ def _start_with_actions(
     stuck = ~available.any(axis=-1)
     if not stuck.any():
         return start
-    states = np.arange(len(stuck))
+    states = np.arange(len(available))
     if start is None:
         start = ~(stuck & np.isin(states, next_state[possible & terminated]))
         start = start / start.sum()

@@ -81,6 +81,12 @@ def _write(b: Builder, operand: Operand, window: _Window, values: np.ndarray) ->
     return flat.reshape(operand.shape)
 
 
+def _at(array: np.ndarray, index: Sequence[Any]) -> np.ndarray:
+    """A view, even of a single element."""
+    whole: Any = (*index, ...)
+    return array[whole]
+
+
 def _corners(
     indices: np.ndarray,
     rank: int,
@@ -123,7 +129,7 @@ def _gather(
         if mode == GatherScatterMode.FILL_OR_DROP:
             outside = b.binary("xor", window.inside, True)
             values = elementwise(b, partial(b.select, outside, fill_value), values)
-        result[(*position, ...)] = values
+        _at(result, position)[...] = values
     dropped = (*axes.collapsed_slice_dims, *axes.operand_batching_dims)
     result = result.squeeze(tuple(indices.ndim - 1 + axis for axis in dropped))
     return np.moveaxis(result, range(indices.ndim - 1, result.ndim), axes.offset_dims)
@@ -154,7 +160,7 @@ def _scatter(
         axes.operand_batching_dims,
         axes.scatter_indices_batching_dims,
     ):
-        new = updates[(*position, ...)]
+        new = _at(updates, position)
         window = _window(b, operand.shape, corner, new.shape)
         old = _read(b, operand, window)
         if combine is not None:
@@ -184,7 +190,7 @@ def _slice(
 ) -> np.ndarray:
     sizes = [limit - start for start, limit in zip(start_indices, limit_indices, strict=True)]
     box = _read(b, operand, _window(b, operand.shape, start_indices, sizes))
-    return box[(*(slice(None, None, stride) for stride in strides or ()), ...)]
+    return _at(box, [slice(None, None, stride) for stride in strides or ()])
 
 
 RULES: dict[str, Callable[..., Operand]] = {

@@ -55,15 +55,15 @@ class Kernel:
         width = _width_for(len(runs), self._target) if small else 1
         # Spare lanes repeat the last run, so they write the very values that it does.
         lanes = np.minimum(np.arange(-(-len(runs) // width) * width), len(runs) - 1)
-        origins = origins[:, lanes].reshape(len(arrays), -1, width).swapaxes(0, 1)
-        nearest = origins.min(axis=2)
+        blocks = origins[:, lanes].reshape(len(arrays), -1, width).swapaxes(0, 1)
+        nearest = blocks.min(axis=2)
         addresses, sizes = np.array([(array.ctypes.data, array.itemsize) for array in arrays]).T
         pointers = np.ascontiguousarray(addresses + nearest * sizes)
-        origins = np.ascontiguousarray(origins - nearest[..., None], np.int32)
+        offsets = np.ascontiguousarray(blocks - nearest[..., None], np.int32)
 
         with self._compiling:
             code = _machine_code(self._loop(width), self._target)
         run_in_parallel(
-            lambda block: code.call(pointers[block].ctypes.data, origins[block].ctypes.data, count),
+            lambda block: code.call(pointers[block].ctypes.data, offsets[block].ctypes.data, count),
             range(len(pointers)),
         )

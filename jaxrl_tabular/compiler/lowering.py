@@ -32,9 +32,8 @@ def lower(b: Builder, jaxpr: Any, operands: Sequence[Operand]) -> list[Operand]:
         environment[variable] = constants(b, const, variable.aval.dtype)
 
     def read(atom: Any) -> Operand:
-        if isinstance(atom, Literal):
-            return constants(b, atom.val, atom.aval.dtype)
-        return environment[atom]
+        dtype = atom.aval.dtype
+        return constants(b, atom.val, dtype) if isinstance(atom, Literal) else environment[atom]
 
     for equation in jaxpr.eqns:
         results = _apply(b, equation, [read(atom) for atom in equation.invars])

@@ -79,8 +79,6 @@ def _divide(b: Builder, x: Value, y: Value) -> Value:
     if x.dtype.kind != "f":
         quotient = b.binary(_by_kind(x, "", "sdiv", "udiv"), x, _safe_divisor(b, x, y))
         return b.select(b.compare("eq", y, 0), -1, quotient)
-    if y.constant is not None:  # XLA multiplies by the reciprocal, which rounds differently.
-        return multiply(b, x, _reciprocal(b, y))
     return b.binary("fdiv", x, y)
 
 

@@ -58,7 +58,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "pad": _on_unrolled(_pad),
     "reshape": _reshape,
     "rev": _on_unrolled(
-        lambda x, dimensions: np.flip(x[None], [1 + d for d in dimensions])[0, ...]
+        lambda x, dimensions: np.flip(x[None], tuple(1 + d for d in dimensions))[0, ...]
     ),
     "split": _on_unrolled(lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis)),
     "squeeze": _on_unrolled(lambda x, dimensions: x.squeeze(dimensions)),

@@ -43,7 +43,7 @@ def repeat(step: Step, fixed: Any, state: Any, count: Array, active: Array, targ
     results = buffer_callback(run, types, vmap_method="expand_dims")(
         count, active, constants, initial
     )
-    return structure.unflatten(map(_like, results, leaves))
+    return jax.tree.unflatten(structure, map(_like, results, leaves))
 
 
 def _signature(fixed: Any, state: Any) -> tuple[Any, tuple[Any, ...], bool]:

@@ -1,7 +1,8 @@
-"""Keeps XLA from merging a product and a sum into one fused multiply-add.
+"""Makes XLA round each operation of a function as it is written.
 
-Whether it does depends on the CPU and on the code around them. One last bit can break a tie
-between two actions, after which two runs that should be the same have nothing in common.
+Left alone, XLA merges a product into a sum, regroups constants, and divides by multiplying,
+depending on the CPU and on the code nearby. One last bit can break a tie between two actions,
+after which two runs that should be the same have nothing in common.
 """
 
 from collections.abc import Callable
@@ -10,16 +11,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
-_PRODUCTS = {"mul", "div", "square", "integer_pow"}  # XLA divides by a constant by multiplying.
+_ARITHMETIC = {"add", "sub", "mul", "div", "square", "integer_pow"}
 
 
-def with_rounded_products(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
-    """`function`, for arguments shaped like `example`, with every product rounded."""
+def rounded_as_written(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
+    """`function`, for arguments shaped like `example`."""
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*example)
     flat, structure = jaxpr_as_fun(_rewritten(jaxpr)), jax.tree.structure(result)
-    return lambda *arguments: structure.unflatten(flat(*jax.tree.leaves(arguments)))
+    return lambda *arguments: jax.tree.unflatten(structure, flat(*jax.tree.leaves(arguments)))
 
 
 def _rewritten(node: Any) -> Any:
@@ -30,17 +31,19 @@ def _rewritten(node: Any) -> Any:
     return tuple(map(_rewritten, node)) if type(node) is tuple else node
 
 
-def _rewritten_equation(equation: JaxprEqn) -> JaxprEqn:
+def _rewritten_equation(equation: Any) -> Any:
     primitive, params = equation.primitive, equation.params
-    if primitive.name not in _PRODUCTS or not jnp.issubdtype(
-        equation.outvars[0].aval.dtype, jnp.floating
-    ):
+    if primitive.name not in _ARITHMETIC or equation.outvars[0].aval.dtype.kind != "f":
         return equation.replace(params={name: _rewritten(param) for name, param in params.items()})
 
+    # The selections change no value, but XLA cannot see through them.
     @jax.jit
-    def rounded(*operands: Array) -> Array:
-        product = primitive.bind(*operands, **params)
-        return jnp.where(jnp.isnan(product), jnp.nan, product)  # No merge reaches through this.
+    def opaque(*operands: Array) -> Array:
+        if primitive.name == "div":
+            dividend, divisor = operands
+            operands = dividend, jnp.where(jnp.isnan(dividend), 1, divisor)
+        result = primitive.bind(*operands, **params)
+        return jnp.where(jnp.isnan(result), jnp.nan, result)
 
-    (call,) = jax.make_jaxpr(rounded)(*(atom.aval for atom in equation.invars)).eqns
+    (call,) = jax.make_jaxpr(opaque)(*(atom.aval for atom in equation.invars)).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)

@@ -6,20 +6,20 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.engines.rounding import with_rounded_products
+from jaxrl_tabular.engines.rounding import rounded_as_written
 
 Step = Callable[[Any, Any], Any]
 
 
 def repeat(step: Step, fixed: Any, state: Any, count: Array) -> Any:
     """A loop of traced length, so that one compilation serves every number of steps."""
-    step = with_rounded_products(step, fixed, state)
+    step = rounded_as_written(step, fixed, state)
     return lax.fori_loop(0, count, lambda _, state: step(fixed, state), state)
 
 
 def repeat_differentiably(step: Step, fixed: Any, state: Any, count: Array, longest: int) -> Any:
     """Reverse mode needs a static length, so this skips the steps from `count` to `longest`."""
-    step = with_rounded_products(step, fixed, state)
+    step = rounded_as_written(step, fixed, state)
 
     def maybe_step(state: Any, index: Array) -> tuple[Any, None]:
         return lax.cond(

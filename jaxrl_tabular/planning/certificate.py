@@ -52,19 +52,22 @@ class Residual(Struct):
         discount_error = _discount_error(bellman.discount, roundoff)
         size = jnp.abs(base)[None]
         noise = (
-            ((4 + pairwise_depth(outcomes)) * roundoff + excess) * bellman.expect(jnp.abs(surprise))
+            ((3 + pairwise_depth(outcomes)) * roundoff + excess) * bellman.expect(jnp.abs(surprise))
             + roundoff * bellman.expect(jnp.abs(bellman.reward))
             + (discount_error + roundoff / 128) * bellman.expect(jnp.abs(successors))
             + (excess + roundoff / 128) * size
             + 8 * outcomes * jnp.finfo(base.dtype).tiny  # Denormals are flushed to zero.
         )
-        blending = 0 if bellman.policy is None else 7 + pairwise_depth(actions)
-        noise += (3 + blending) * roundoff * jnp.abs(advantage)
+        if bellman.policy is not None:
+            blending = pairwise_depth(actions) + (2 if bellman.share is None else 7)
+            noise += blending * roundoff * jnp.abs(advantage)
+        at_base = bellman.blend(advantage)
         ending = bellman.expect(bellman.terminated)
         return cls(
             bellman=bellman,
-            at_base=bellman.blend(advantage),
-            noise=1.01 * bellman.blend(noise),  # The margin covers the rounding of these very sums.
+            at_base=at_base,
+            # The margins cover the rounding of these very sums, and of those in `enclose`.
+            noise=1.01 * bellman.blend(noise) + 6 * roundoff * jnp.abs(at_base),
             leak=bellman.blend(1 - bellman.discount + bellman.discount * ending),
             drift=bellman.blend(excess) + discount_error,
             roundoff=roundoff,

@@ -1,5 +1,7 @@
 """Bellman backups until the fixed point is known well enough."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -65,7 +67,7 @@ def _refine(bellman: Bellman, goal: Goal, roundoff: float, last: _Round) -> _Rou
     done_before = last.estimate.iterations
     limit = done_before + jnp.minimum(length, goal.max_iterations - done_before).astype(jnp.int32)
 
-    def backup(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def backup(carry: Any) -> Any:
         offset, iterations, *_ = carry
         gaps = residual.at(offset)
         low, high = residual.shifts(gaps, gaps)

@@ -6,6 +6,7 @@ true residual ends the search, and sweeps take over where BiCGSTAB has had its t
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ from jaxrl_tabular.planning.bellman import Bellman
 
 _KRYLOV_ROUNDS, _KRYLOV_STEPS, _MOST_ROUNDS = 16, 128, 100
 Operator = Callable[[Array], Array]
-Carry = tuple[Array, ...]
+Carry = Any
 
 
 def evaluate_many(model: Bellman, policies: Array, guess: Array, tolerance: Array) -> Array:
@@ -107,7 +108,7 @@ def _bicgstab(
 ) -> Array:
     """The iterate with the smallest residual, which is 0 if none helped."""
     # Any vector serves that is not orthogonal to what matters, so take one without a pattern.
-    shadow = np.random.default_rng(0).random((len(diagonal), 1)).astype(diagonal.dtype)
+    shadow = jnp.asarray(np.random.default_rng(0).random((len(diagonal), 1)), diagonal.dtype)
     # Scaled, so that products of residuals stay in range.
     scale = jnp.maximum(_largest(right_side), jnp.finfo(diagonal.dtype).tiny)
     enough = enough / scale

@@ -30,14 +30,17 @@ class Problem(Struct):
 
     @classmethod
     def of(cls, mdp: MDP, settings: Settings) -> Self:
-        parts = lambda: optimum(mdp) if settings.needs_planning else None, lambda: Sampler.of(mdp)
+        parts: Any = (
+            lambda: optimum(mdp) if settings.needs_planning else None,
+            lambda: Sampler.of(mdp),
+        )
         # Each takes about a second to compile. Tracers must stay in their own thread.
         optimal, sampler = [part() for part in parts] if is_traced(mdp) else concurrently(*parts)
         gap = regret_table(optimal) if "regret" in settings.metrics else None
         return cls(mdp=mdp, world=World(sampler=sampler, gap=gap), optimal=optimal)
 
     def reference(self, target: Target) -> Reference | None:
-        return self.optimal and reference(self.mdp, self.optimal, target)
+        return None if self.optimal is None else reference(self.mdp, self.optimal, target)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Plan:
     @classmethod
     def of(cls, problem: Problem, learner: Learner, settings: Settings) -> Self:
         name = type(learner).__name__
-        agent = Agent(learner=learner, seed=np.zeros(2, np.uint32))  # type: ignore[arg-type]
+        agent = Agent(learner=learner, seed=np.zeros(2, np.uint32))
         run = begin.eval_shape(problem.world, agent, metrics=settings.metrics)
         table = _table.eval_shape(learner, run.memory)
         predicts = isinstance(learner.target(), PolicyValues)

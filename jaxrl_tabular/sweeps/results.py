@@ -56,7 +56,8 @@ class Results:
 
     def record(self, runs: Runs, name: str, values: np.ndarray, *log_point: int) -> None:
         """Store a row for each run. One from a smaller MDP leaves the rest NaN."""
-        self._arrays[name][(*runs, *log_point, *map(slice, values.shape[1:]))] = values
+        place: Any = (*runs, *log_point, *map(slice, values.shape[1:]))
+        self._arrays[name][place] = values
 
     def record_tables(self, runs: Runs, tables: np.ndarray, *log_point: int) -> None:
         self.record(runs, _TABLE_NAMES[tables.ndim - 1], tables, *log_point)

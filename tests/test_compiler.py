@@ -1,0 +1,317 @@
+"""Each lowered primitive against JAX, on seeded inputs full of edge cases."""
+
+import operator
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+from jaxrl_tabular.compiler import cpu, lowering
+from jaxrl_tabular.compiler.kernel import Kernel
+from jaxrl_tabular.compiler.loop import loop_function
+from jaxrl_tabular.randomness import key_from_words
+
+RUNS = 611  # No multiple of any width
+FLOATS = "float32", "float64"
+INTEGERS = "int8", "int32", "uint32", "int64"
+TYPES = (*FLOATS, *INTEGERS, "bool")
+NARROW = cpu.Target(**vars(cpu.host_target()) | {"width": 8})  # It compiles faster.
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def sample(rng, dtype, shape=()):
+    shape = (RUNS, *shape)
+    if dtype == "bool":
+        return rng.random(shape) < 0.5
+    if dtype == "index":
+        extremes = rng.choice([2**31 - 1, -(2**31), 2**30, 1000], shape)
+        return np.where(rng.random(shape) < 0.1, extremes, rng.integers(-9, 9, shape)).astype(
+            "int32"
+        )
+    if dtype == "whole":  # Floats whose sums and products are exact in any order
+        return np.where(
+            rng.random(shape) < 0.03, rng.choice([np.nan, np.inf], shape), rng.integers(1, 5, shape)
+        )
+    if dtype in FLOATS:
+        edges = [
+            0.0,
+            -0.0,
+            np.nan,
+            np.inf,
+            -np.inf,
+            1,
+            -1,
+            0.5,
+            -2.5,
+            2**31,
+            -(2**31),
+            2**32,
+            2**63,
+            3e38,
+        ]
+        ordinary = rng.normal(size=shape) * 5
+    else:
+        limits = np.iinfo(dtype)
+        edges = np.array([0, 1, -1, 2, 7, 8, 31, 32, 63, 64, limits.min, limits.max]).astype(dtype)
+        ordinary = rng.integers(limits.min, limits.max, shape, dtype)
+    return np.where(rng.random(shape) < 0.6, rng.choice(edges, shape), ordinary).astype(dtype)
+
+
+def each(*functions):
+    return lambda *inputs: [function(*inputs) for function in functions]
+
+
+def comparisons(x, y):
+    return each(lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge, lax.max, lax.min)(x, y)
+
+
+def arithmetic(x, y):
+    unary = each(lax.neg, lax.sign, jnp.abs, lax.square, lambda x: x**3, lambda x: x**0)(x)
+    return [*unary, *each(lax.add, lax.sub, lax.mul, lax.div, lax.rem)(x, y), lax.clamp(y, x, -y)]
+
+
+def floating(x, y):
+    rounded = each(lax.floor, lax.ceil, lax.round, jnp.round, lax.is_finite, lax.sqrt)(x)
+    bits = lax.bitcast_convert_type(jnp.where(x == x, x, 0), f"int{8 * x.dtype.itemsize}")
+    return [
+        *rounded,
+        bits,
+        x**-1,
+        lax.stop_gradient(y),
+        jnp.copy(y),
+        jax.grad(lambda z: z * x + z)(y * 0 + 1) > 3,
+    ]
+
+
+def bitwise(x, y):
+    shifts = lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic
+    binary = each(operator.and_, operator.or_, operator.xor, *shifts)(x, y)
+    return [*binary, ~x, lax.clz(x), lax.population_count(x)]
+
+
+def transcendental(x, y):
+    return [*each(lax.exp, lax.log, lax.tanh, lax.logistic, lax.rsqrt)(x), lax.pow(x, y)]
+
+
+def extremes(x):
+    axes = [
+        partial(f, axis=axis)
+        for f in (jnp.max, jnp.min, jnp.argmax, jnp.argmin)
+        for axis in (0, 1, None)
+    ]
+    return each(*axes, partial(lax.cummax, axis=1), partial(lax.cummin, axis=0, reverse=True))(x)
+
+
+def sums(x):
+    products = x @ x.T, jnp.einsum("ij,ij->i", x, x), x[0] @ x[1], jnp.einsum("i,j->ij", x[0], x[1])
+    return [x.sum(), x.sum(0), x.prod(1), x.cumsum(1), x.cumprod(0), *products]
+
+
+def movements(x):
+    return [
+        x.T,
+        x[::-1, 1::2],
+        lax.reshape(x, (4, 3), (1, 0)),
+        jnp.broadcast_to(x[:, None, :1], (3, 2, 2)),
+        jnp.concatenate([x, x[:1]]),
+        jnp.stack([x[0], x[2]], 1),
+        *jnp.split(x, [1], 1),
+        *jnp.unstack(x, axis=1),
+        jnp.tile(x[0], 2),
+        lax.pad(x, x[0, 0], [(1, -1, 1), (-1, 2, 0)]),
+        lax.broadcasted_iota(jnp.int32, (2, 3), 1),
+    ]
+
+
+def reads(x, i):
+    modes = [x.at[i[0], i[1:]].get(mode=mode) for mode in ("clip", "fill", "promise_in_bounds")]
+    return [
+        *modes,
+        x[i[0]],
+        x[i[0], i[1]],
+        x[:3, i[1]],
+        x[i[:2]],
+        x[i[0].astype("int8")],
+        x[i[0].astype("uint32")],
+        x[i[0].astype("int64") << 32],
+        x.reshape(-1)[i[2]],
+        lax.dynamic_slice(x, (i[0], i[1]), (2, 3)),
+        jnp.take_along_axis(x[:3], i[:, None], 1),
+        jnp.asarray(np.arange(300) ** 2)[i[0] * 50],
+    ]
+
+
+def writes(x, i, v):
+    before = x
+    x = x.at[i[0], i[1]].set(v[0]).at[i[1], i[2]].add(v[1]).at[i[2]].max(v[2])
+    x = x.at[i, i[::-1]].add(v).at[i[0], :3].multiply(v).at[i[2], i[0]].min(v[0], mode="clip")
+    x = x.at[i[1], i[1]].subtract(v[1], mode="promise_in_bounds")
+    x = lax.dynamic_update_slice(x, v[None, :2] + before[i[0], i[1]], (i[1], i[0]))
+    x = jnp.where(i[0] > 0, x.at[i[2], 0].set(x[i[1], i[2]]), x)
+    return [
+        lax.switch(i[1], [lambda: x, lambda: before.at[i[0]].set(7), lambda: x.at[0, 0].add(1)])
+    ]
+
+
+def calls(x, i):
+    smooth = jax.custom_vjp(jnp.abs)
+    smooth.defvjp(lambda x: (jnp.abs(x), None), lambda _, g: (g,))
+    return [
+        jax.nn.relu(x),
+        smooth(x),
+        jax.checkpoint(jnp.negative)(x),
+        lax.select_n(i[0] & 1, x, -x),
+    ]
+
+
+def random_numbers(words):
+    key = key_from_words(*words)
+    keys = jax.random.split(key, 3)
+    return [
+        jax.random.uniform(key),
+        jax.random.bits(keys[0], (5,), "uint8"),
+        jax.random.randint(keys[1], (), 0, 7, "int32"),
+        jax.random.key_data(jax.random.fold_in(keys[words[0] % 3], words[1])),
+    ]
+
+
+def case(function, *inputs):
+    return pytest.param(function, inputs, id=f"{function.__name__}-{'-'.join(map(str, inputs))}")
+
+
+def conversions(x):
+    return [x.astype(dtype) for dtype in TYPES]
+
+
+def high_product(x, y):
+    return [lax.mulhi(x, y)]
+
+
+def logic(x):
+    return [x.all(0), x.any(), jnp.logical_xor.reduce(x, 1), ~x, x[0] ^ x[1]]
+
+
+INDICES = "index", (3,)
+CASES = [
+    *(case(comparisons, t, t) for t in TYPES),
+    *(case(conversions, t) for t in TYPES),
+    *(case(arithmetic, t, t) for t in FLOATS + INTEGERS),
+    *(case(floating, t, t) for t in FLOATS),
+    *(case(transcendental, t, t) for t in FLOATS),
+    *(case(bitwise, t, t) for t in INTEGERS),
+    *(case(high_product, t, t) for t in ("int32", "uint32")),
+    *(case(extremes, (t, (3, 4))) for t in (*FLOATS, "int32", "uint32")),
+    *(case(sums, (t, (3, 4))) for t in ("whole", "int32")),
+    case(logic, ("bool", (3, 4))),
+    case(movements, ("float32", (3, 4))),
+    *(case(reads, (t, (40, 7)), INDICES) for t in ("float32", "float64", "int8", "bool")),
+    *(case(writes, (t, (40, 5)), INDICES, (t, (3,))) for t in ("whole", "int32")),
+    case(calls, "float32", INDICES),
+    case(random_numbers, ("uint32", (2,))),
+]
+
+
+def arguments(inputs):
+    rng = np.random.default_rng(0)
+    return [sample(rng, *([spec] if isinstance(spec, str) else spec)) for spec in inputs]
+
+
+def fenced(array):
+    """A copy with a margin on both sides, and a check that the margins are untouched."""
+    whole = np.full(array.size + 2048, 77).astype(array.dtype)
+    inner = whole[1024:-1024].reshape(array.shape)
+    inner[...] = array
+    return inner, lambda: (
+        np.r_[whole[:1024], whole[-1024:]] == np.array(77).astype(array.dtype)
+    ).all()
+
+
+def assert_matches_jax(function, values, target=NARROW, in_place=False):
+    expected = [
+        np.asarray(x) for x in jax.jit(partial(lax.map, lambda row: function(*row)))(values)
+    ]
+    if in_place:  # The first argument is the state.
+        arrays, step = [*values[1:], values[0]], lambda *a: function(a[-1], *a[:-1])
+    else:
+        arrays, step = (
+            [*values, *map(np.zeros_like, expected)],
+            lambda *a: function(*a[: len(values)]),
+        )
+    arrays, fences = zip(*map(fenced, arrays), strict=True)
+    Kernel(jax.make_jaxpr(step)(*(x[0] for x in arrays)), target)(arrays, 1, np.ones(RUNS, bool))
+
+    assert all(intact() for intact in fences)
+    for number, (found, right) in enumerate(zip(arrays[-len(expected) :], expected, strict=True)):
+        if function is transcendental:
+            np.testing.assert_allclose(found, right, 1e-5, 1e-37, err_msg=f"output {number}")
+        else:
+            np.testing.assert_array_equal(found, right, f"output {number}", strict=True)
+            assert (np.signbit(found) == np.signbit(right))[right == 0].all(), f"output {number}"
+
+
+@pytest.mark.parametrize(("function", "inputs"), CASES)
+def test_lowered_primitives_match_jax(function, inputs):
+    assert_matches_jax(function, arguments(inputs), in_place=function is writes)
+
+
+@pytest.mark.parametrize("width", [1, 2, 16, 64])
+def test_rows_are_read_correctly_at_every_width(width):
+    def rows(i, *tables):
+        return [table[i] for table in tables]
+
+    values = arguments(["index", *((t, (6, 7)) for t in ("float32", "float64", "int8"))])
+    assert_matches_jax(rows, values, cpu.Target(**vars(NARROW) | {"width": width}))
+
+
+def test_indices_into_an_unrolled_array_behave_like_those_into_memory():
+    def unrolled(x, i, v):
+        return [*reads(x + 1, i), *writes(x + 1, i, v)]
+
+    assert_matches_jax(unrolled, arguments([("int32", (4, 4)), INDICES, ("int32", (3,))]))
+
+
+def test_every_rule_is_compared_above():
+    def names(jaxpr):
+        for equation in jaxpr.eqns:
+            yield equation.primitive.name
+            for inner in jaxprs_in_params(equation.params):
+                yield from names(inner)
+
+    seen = set()
+    for function, inputs in (case.values for case in CASES):
+        seen.update(names(jax.make_jaxpr(function)(*(x[0] for x in arguments(inputs))).jaxpr))
+    assert set(lowering.RULES) - seen == set()
+
+
+def test_state_is_carried_between_iterations_and_only_active_runs_move():
+    def step(table, a, b):
+        return table.at[a % 200].add(1), b, a + b
+
+    table, a, b = np.zeros((9, 200), "int32"), np.arange(9), np.ones(9, int)
+    expected = [np.zeros((9, 200), "int32"), a.copy(), b.copy()]
+    for _ in range(20):
+        expected[0][np.arange(8), expected[1][:8] % 200] += 1
+        expected[1][:8], expected[2][:8] = expected[2][:8].copy(), (expected[1] + expected[2])[:8]
+    Kernel(jax.make_jaxpr(step)(table[0], a[0], b[0]), NARROW)([table, a, b], 20, np.arange(9) < 8)
+    for found, right in zip([table, a, b], expected, strict=True):
+        np.testing.assert_array_equal(found, right)
+
+
+@pytest.mark.parametrize(
+    ("target", "present", "absent"),
+    [
+        (cpu.Target("x86_64-unknown-linux-gnu", "generic", "+avx512f", 64), "zmm", "fmadd"),
+        (cpu.Target("x86_64-unknown-linux-gnu", "haswell", "", 32), "ymm", "fmadd"),
+        (cpu.Target("x86_64-unknown-linux-gnu", "generic", "+avx2", 32), "ymm", "zmm"),
+        (cpu.Target("aarch64-unknown-linux-gnu", "generic", "", 16), ".4s", "fmla"),
+    ],
+)
+def test_the_code_uses_the_targets_vectors_and_contracts_nothing(target, present, absent):
+    jaxpr = jax.make_jaxpr(lambda x: [x * x + x])(np.float32(0))
+    module, machine = cpu.optimised_module(loop_function(jaxpr, target.width), target)
+    assembly = machine.emit_assembly(module)
+    assert present in assembly and absent not in assembly

@@ -1,0 +1,169 @@
+from dataclasses import replace
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracles import Model, loop
+
+import jaxrl_tabular as jt
+
+
+def assert_within_bound(result, expected):
+    assert result.converged
+    assert np.abs(np.float64(result.values) - expected).max() <= result.error_bound
+
+
+def swap(discount):
+    return jt.from_outcomes([[[(1, 1, 100, False)]], [[(1, 0, -100, False)]]], discount=discount)
+
+
+@pytest.mark.parametrize("shape", [(7, 3, 3), (40, 5, 20)])
+@pytest.mark.parametrize("discount", [0.0, 0.5, 0.9, 0.99, 0.999])
+def test_the_bound_holds_on_random_models(shape, discount):
+    for seed in range(12):
+        model = Model.random(seed, discount, shape, ending=[0, 0.01, 0.3][seed % 3])
+        model.reward *= 10.0 ** (4 * (seed % 4) - 6)
+        mdp, optimal, uniform = model.mdp(), model.optimal_values(), model.uniform_policy()
+        solution = jt.solve(mdp)
+
+        assert_within_bound(solution, optimal)
+        assert solution.error_bound <= 1e-3 * np.abs(optimal).max()
+        scale = np.abs(model.reward).max() + np.abs(optimal).max()
+        allowed = solution.error_bound + 1e-6 * scale
+        np.testing.assert_allclose(solution.q, model.q_of(optimal), rtol=0, atol=allowed)
+        chosen = np.eye(shape[1])[solution.policy]
+        assert_within_bound(jt.evaluate(mdp, solution.policy), model.values_of(chosen))
+        assert_within_bound(jt.evaluate(mdp, uniform), model.values_of(uniform))
+        loose = jt.value_iteration(mdp, tolerance=0.05 * scale)
+        assert_within_bound(loose, optimal)
+        assert loose.error_bound <= 0.05 * scale
+
+
+@pytest.mark.parametrize("discount", [0.3, 0.9, 0.999])
+def test_the_bound_holds_at_the_rounding_floor(discount, precision):
+    to_the_floor = jax.jit(lambda mdp: jt.solve(mdp, tolerance=1e-300))
+    for seed in range(20):
+        model = Model.random(seed, discount, ending=0.1 * (seed % 2))
+        solution = to_the_floor(model.mdp())
+        exact = model.exact_values_of(model.q_of(model.optimal_values()).argmax(1))
+
+        errors = [abs(Fraction(float(v)) - e) for v, e in zip(solution.values, exact, strict=True)]
+        assert not solution.converged
+        assert max(errors) <= Fraction(float(solution.error_bound))
+        assert solution.error_bound <= 10 * np.finfo(precision).eps * max(2, *map(abs, exact)) / (
+            1 - discount
+        )
+
+
+def test_the_bound_holds_when_stopped_early():
+    model = Model.random(1, 0.99, ending=0.02)
+    for limit in 1, 2, 5, 10:
+        solution = jax.jit(jt.solve, static_argnames="max_iterations")(
+            model.mdp(), max_iterations=limit
+        )
+        assert not solution.converged and solution.iterations == limit
+        assert (
+            np.abs(solution.values - model.optimal_values()).max() <= solution.error_bound < np.inf
+        )
+
+
+@pytest.mark.parametrize("discount", [0.99, 0.999, 0.9999])
+def test_a_loop_neither_stalls_nor_hides_the_rounding_of_its_discount(discount):
+    assert_within_bound(jt.solve(loop(discount)), 1 / (1 - discount))
+
+
+def test_a_zero_span_is_not_taken_for_the_answer():
+    rows = [[[(0.5, 0, r, False), (0.5, 1, r, False)]] for r in (0, 2)]
+    assert_within_bound(jt.solve(jt.from_outcomes(rows, discount=0.99)), [99, 101])
+
+
+def test_the_tolerance_bounds_the_error_and_not_the_last_change(x64):
+    assert abs(jt.solve(loop(0.999), tolerance=0.01).values[0] - 1000) <= 0.01
+    assert abs(jt.solve(loop(0.99, reward=1e-7), tolerance=1e-6).values[0] - 1e-5) <= 1e-6
+
+
+def test_a_reward_of_minus_infinity_masks_its_action():
+    mdp = jt.from_outcomes([[[(1, 0, 1, False)], [(1, 0, -np.inf, False)]]], discount=0.9)
+    for result in jt.solve(mdp), jt.evaluate(mdp, [[1.0, 0.0]]):
+        assert_within_bound(result, 10)
+        assert result.q[0, 1] == -np.inf
+
+
+@pytest.mark.parametrize("discount", [0.99, 0.999])
+def test_a_periodic_chain_ends_in_no_limit_cycle(discount):
+    solution = jt.solve(swap(discount))
+    assert_within_bound(solution, np.array([100, -100]) / (1 + discount))
+    assert solution.iterations < 30 / (1 - discount)
+
+
+@pytest.mark.parametrize(
+    "outcomes", [[(1, 0, 0, False)], [(0.5, 0, 1, False), (0.5, 0, -1, False)]]
+)
+def test_values_of_zero_converge(outcomes):
+    assert_within_bound(jt.solve(jt.from_outcomes([[outcomes]], discount=0.99)), 0)
+
+
+@pytest.mark.parametrize(
+    ("call", "remedy"),
+    [
+        (lambda: jt.solve(swap(0.99), tolerance=1e-6), "jax_enable_x64"),
+        (lambda: jt.solve(loop(0.999), tolerance=0.01), "jax_enable_x64"),
+        (lambda: jt.solve(loop(1 - 1e-8)), "jax_enable_x64"),
+        (lambda: jt.solve(loop(0.99, reward=1e38)), "lower the discount or the rewards"),
+        (lambda: jt.evaluate(swap(0.99), [0, 0], max_iterations=250), "raise max_iterations"),
+    ],
+)
+def test_a_tolerance_out_of_reach_raises_with_a_remedy(call, remedy):
+    with pytest.raises(jt.ConvergenceError, match=remedy):
+        call()
+
+
+def test_discount_one_is_refused():
+    with pytest.raises(ValueError, match="discount 1"):
+        jt.solve(loop(1))
+    traced = jax.jit(jt.solve)(loop(1))
+    assert not traced.converged and traced.error_bound == np.inf
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"policy": [0, 0]}, "the MDP has 1 states"),
+        ({"policy": [2]}, "the actions are 0 to 1"),
+        ({"policy": [-1]}, "no action"),
+        ({"policy": [0.5]}, "no action"),
+        ({"policy": [1]}, "action 1, which is illegal"),
+        ({"policy": [[0.5, 0.5]]}, "action 1, which is illegal"),
+        ({"policy": [[0.9, 0.0]]}, "policy in state 0 sum to 0.9"),
+        ({"policy": [0], "tolerance": 0}, "tolerance must be one positive number"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        jt.evaluate(jt.from_outcomes([[[(1, 0, 1, False)], []]], discount=0.9), **arguments)
+
+
+def test_a_traced_policy_that_takes_an_illegal_action_does_not_converge():
+    mdp = jt.from_outcomes([[[(1, 0, 1, False)], []]], discount=0.9)
+    converged = jax.vmap(lambda policy: jt.evaluate(mdp, policy).converged)(
+        jnp.array([[0], [1], [2]])
+    )
+    np.testing.assert_array_equal(converged, [True, False, False])
+
+
+def test_gradients_match_finite_differences(x64):
+    model = Model.random(3)
+    mdp, direction = model.mdp(), np.random.default_rng(0).normal(size=model.reward.shape)
+
+    def value(shift):
+        moved = mdp.replace(reward=mdp.reward + shift[0] * direction, discount=0.9 + shift[1])
+        return jt.solve(moved, tolerance=1e-10).values.sum()
+
+    def expected(shift):
+        moved = replace(model, reward=model.reward + shift[0] * direction, discount=0.9 + shift[1])
+        return moved.optimal_values().sum()
+
+    differences = [(expected(h) - expected(-h)) / 2e-6 for h in 1e-6 * np.eye(2)]
+    np.testing.assert_allclose(jax.grad(value)(jnp.zeros(2)), differences, rtol=1e-6)
