@@ -5,14 +5,12 @@ python benchmarks/learning.py [--steps N] [--repeats N]
 
 import argparse
 import json
-import resource
 import statistics
-import subprocess
 import sys
-import time
 
 import jax
 import numpy as np
+from reporting import in_new_process, peak_megabytes, print_table, seconds
 
 import jaxrl_tabular as jt
 
@@ -33,7 +31,7 @@ def ours(**options):
 
 def contenders():
     """For each, its function and whether it is slow."""
-    import peers
+    import learning_peers as peers
 
     def tables(**options):
         return lambda *arguments: ours(tables=True, **options)(*arguments)["q"].values
@@ -46,18 +44,6 @@ def contenders():
         "Numba, np.random": (peers.numba_numpy_random, False),
         "Numba, inlined generator": (peers.numba_inline_random, False),
     }
-
-
-def seconds(function, *arguments):
-    started = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - started
-
-
-def print_table(title, header, rows):
-    print(f"\n{title}\n")
-    for row in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join(row) + " |", flush=True)
 
 
 def compare_speed(models, functions, steps, repeats):
@@ -112,11 +98,6 @@ def compare_learning(models, functions, steps):
     print_table(f"Mean |Q - Q*| after {steps:,} steps, ± its standard error", ["", *PROBLEMS], rows)
 
 
-def in_new_process(*task):
-    command = [sys.executable, __file__, "--task", json.dumps(task)]
-    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-
-
 def compile_seconds(name, problem):
     import xarray  # noqa: F401  Importing is not compiling.
 
@@ -131,10 +112,9 @@ def compile_seconds(name, problem):
     return seconds(*call) - seconds(*call)
 
 
-def peak_megabytes(runs, steps):
+def memory_of_sweep(runs, steps):
     ours()(jt.from_gymnasium("Taxi-v4", discount=DISCOUNT), STEP_SIZE, EPSILON, runs, steps)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return peak_megabytes()
 
 
 def main():
@@ -145,11 +125,10 @@ def main():
     options = parser.parse_args()
     if options.task:
         name, *arguments = options.task
-        print({"compile": compile_seconds, "memory": peak_megabytes}[name](*arguments))
+        print({"compile": compile_seconds, "memory": memory_of_sweep}[name](*arguments))
         return
 
     print(f"JAX {jax.__version__}, Python {sys.version.split()[0]}, {RUNS} runs")
-    # First, since on Linux a child's peak memory starts at its parent's.
     sizes = (10_000, 20_000), (10_000, 200_000)
     rows = [[f"{r:,}", f"{s:,}", f"{in_new_process('memory', r, s):.0f}"] for r, s in sizes]
     print_table("Peak memory on Taxi, with default metrics", ["runs", "steps", "MB"], rows)

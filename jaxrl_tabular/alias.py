@@ -47,6 +47,18 @@ def _threshold_bits(size: int) -> int:
     return 32 - (size - 1).bit_length()
 
 
+def _integer_weights(probability: Array, likeliest: Array) -> Array:
+    """uint32 weights that sum to 2^32. A certain outcome's wraps to 0."""
+    weight = jnp.round(probability * 2.0**32).astype(jnp.uint32)
+    # In a long row the roundings add up, so what is missing is shared out in proportion.
+    missing = (-weight.sum(dtype=jnp.uint32)).astype(jnp.int32).astype(probability.dtype)
+    so_far = jnp.cumsum(weight >> 2, dtype=jnp.uint32).astype(probability.dtype) / 2.0**30
+    weight += jnp.diff(jnp.round(missing * so_far).astype(jnp.int32), prepend=jnp.int32(0)).astype(
+        jnp.uint32
+    )
+    return jnp.where(likeliest, weight - weight.sum(dtype=jnp.uint32), weight)
+
+
 def _alias_columns(probability: Array) -> Array:
     """Lay the light columns' deficits end to end, and let the heavy ones cover them in turn."""
     shift = _threshold_bits(len(probability))
@@ -54,10 +66,8 @@ def _alias_columns(probability: Array) -> Array:
     probability = jnp.pad(probability, (0, count - len(probability)))
     index = jnp.arange(count, dtype=jnp.uint32)
 
-    # The likeliest outcome takes what is left of 2^32. All of it wraps to 0, which is harmless.
     likeliest = index == jnp.argmax(probability).astype(jnp.uint32)
-    weight = jnp.round(jnp.where(likeliest, 0, probability) * 2.0**32).astype(jnp.uint32)
-    weight = jnp.where(likeliest, -weight.sum(dtype=jnp.uint32), weight)
+    weight = _integer_weights(probability, likeliest)
     light = (weight < capacity) & ~(likeliest & (weight == 0))
 
     search = functools.partial(jnp.searchsorted, method="compare_all" if count <= 8 else "scan")

@@ -14,6 +14,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_known(value: Any, number: float) -> bool:
+    """Whether `value` is concrete and equal to `number`."""
+    return not is_traced(value) and float(value) == number
+
+
 def first_index(mask: np.ndarray) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
 
@@ -46,6 +51,24 @@ def fraction(name: str, value: Any) -> Any:
     return float(number)
 
 
+def positive(name: str, value: Any) -> Any:
+    number = numeric_array(name, value)
+    if number.shape or not (is_traced(number) or 0 < number < np.inf):
+        raise ValueError(f"{name} must be one positive number, not {value}")
+    return number.astype(float_type()) if is_traced(number) else float(number)
+
+
+def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    array = numeric_array(name, value)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+    return array
+
+
+def vector(name: str, value: Any, length: int) -> Any:
+    return shaped(name, value, (length,)).astype(float_type())
+
+
 def whole_number(name: str, value: Any, *, least: int, most: int) -> int:
     """A concrete integer in range. A float such as 1e6 counts as one."""
     if is_traced(value):
@@ -60,6 +83,24 @@ def whole_number(name: str, value: Any, *, least: int, most: int) -> int:
     if number > most:
         raise ValueError(f"{name} must be at most {most}, not {number}")
     return number
+
+
+def flags(name: str, value: Any, shape: tuple[int, ...], *, default: bool) -> Any:
+    if value is None:
+        return np.full(shape, default)
+    array = shaped(name, value, shape)
+    if (
+        array.dtype != bool
+        and not is_traced(array)
+        and (wrong := (array != 0) & (array != 1)).any()
+    ):
+        index = first_index(wrong)
+        raise ValueError(f"{name}{list(index)} must be true or false, not {array[index]}")
+    return array.astype(bool, copy=False)
+
+
+def sums_to_one(total: Any, terms: int) -> Any:
+    return np.abs(total - 1) <= 2e-6 * terms**0.5
 
 
 def distributions(
@@ -79,7 +120,7 @@ def distributions(
     with np.errstate(invalid="ignore"):
         total = np.where(used, rows.sum(axis=-1, dtype=np.float64), 1)
     excess, length = np.abs(total - 1), rows.shape[-1]
-    if (wrong := excess > 2e-6 * length**0.5).any():
+    if (wrong := ~sums_to_one(total, length)).any():
         row = first_index(wrong)
         raise ValueError(f"the probabilities of {describe(*row)} sum to {total[row]:.9g}, not 1")
     # Rows that only rounding keeps from 1 stay as they are, so checking twice changes nothing.

@@ -38,6 +38,7 @@ class Progress(Struct):
     state: Array
     action: Array  # Chosen already, so that the table is written before it is read
     time: Array
+    strayed: Array  # Whether any action was illegal
     steps: Counter
     words: tuple[Array, ...]  # The next step's main block, which has no input to wait for
     reward: RunningSum | None
@@ -57,6 +58,7 @@ def begin(world: World, agent: Agent, metrics: tuple[str, ...]) -> Progress:
         state=observation.state,
         action=_act(learner, memory, observation, key_from_words(*words[2:])),
         time=observation.time,
+        strayed=jnp.bool_(False),
         steps=Counter.zero(),
         words=philox(agent.seed, 0, 0, _MAIN, 0),
         reward=RunningSum.zero() if "reward" in metrics else None,
@@ -94,12 +96,15 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
 
     regret = None
     if run.regret is not None and world.gap is not None:
-        regret = run.regret.add(world.gap[run.state, run.action])
+        regret = run.regret.add(
+            jnp.where(jnp.isnan(transition.reward), jnp.nan, world.gap[run.state, run.action])
+        )
     return Progress(
         memory=memory,
         state=observation.state,
         action=action,
         time=observation.time,
+        strayed=run.strayed | jnp.isnan(transition.reward),
         steps=steps,
         words=words,
         reward=run.reward and run.reward.add(transition.reward),

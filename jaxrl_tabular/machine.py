@@ -1,5 +1,6 @@
 """The platform, cores and memory that this process may use."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -35,32 +36,41 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_in_parallel(work: Callable[[Job], None], jobs: Iterable[Job]) -> None:
-    """Do the jobs on all cores. The calling thread only waits, so Ctrl-C reaches it at once."""
-    if hasattr(_worker, "stop"):  # Already a job among others: the cores are taken.
-        for job in jobs:
-            work(job)
-        return
+def run_in_parallel(
+    work: Callable[[Job], None], jobs: Iterable[Job], *, join: bool = False
+) -> None:
+    """Do the jobs on all cores. The calling thread only waits, so Ctrl-C reaches it at once.
 
-    stop, lock, pending = threading.Event(), threading.Lock(), iter(jobs)
+    After an error or Ctrl-C no job starts, and those under way see `cancelled()`. With `join`
+    they are waited for, as they must be if they write to memory that the caller will free.
+    """
+    stop, changed, pending = threading.Event(), threading.Condition(), iter(jobs)
+    busy = 0
     # JAX's context managers hold for one thread only.
     x64, device = jax.enable_x64.value, jax.default_device.value
 
-    def take_jobs() -> None:
-        _worker.stop = stop
+    def take_job() -> bool:
+        nonlocal busy
+        with changed:
+            if stop.is_set() or (job := next(pending, None)) is None:
+                return False
+            busy += 1
         try:
-            with jax.enable_x64(x64), jax.default_device(device):
-                while not stop.is_set():
-                    with lock:
-                        job = next(pending, None)
-                    if job is None:
-                        return
-                    work(job)
-        except Cancelled:
-            return
+            work(job)
         except BaseException:
             stop.set()
             raise
+        finally:
+            with changed:
+                busy -= 1
+                changed.notify()
+        return True
+
+    def take_jobs() -> None:
+        _worker.stop = stop
+        with jax.enable_x64(x64), jax.default_device(device), contextlib.suppress(Cancelled):
+            while take_job():
+                pass
 
     threads = thread_count()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxrl_tabular")
@@ -70,6 +80,9 @@ def run_in_parallel(work: Callable[[Job], None], jobs: Iterable[Job]) -> None:
     finally:
         stop.set()
         pool.shutdown(wait=False)
+        while join:
+            with contextlib.suppress(KeyboardInterrupt), changed:
+                join = not changed.wait_for(lambda: not busy)
 
 
 def concurrently(*calls: Callable[[], Any]) -> list[Any]:
@@ -83,10 +96,9 @@ def concurrently(*calls: Callable[[], Any]) -> list[Any]:
     return results
 
 
-def raise_if_cancelled() -> None:
-    """Call this between the slices of a long job of `run_in_parallel`."""
-    if _worker.stop.is_set():
-        raise Cancelled
+def cancelled() -> bool:
+    """Whether this thread is doing a job that nobody waits for. Ask between its slices."""
+    return hasattr(_worker, "stop") and _worker.stop.is_set()
 
 
 def require_memory(size: int, subject: str, remedy: str = "") -> None:

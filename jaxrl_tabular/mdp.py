@@ -1,13 +1,14 @@
 """The model: a finite Markov decision process as lists of outcomes."""
 
-from typing import TYPE_CHECKING, Any
+import copy
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_tabular.mdp_checks import available_actions, checked_fields
 from jaxrl_tabular.numerics import float_type
-from jaxrl_tabular.structs import Struct
+from jaxrl_tabular.structs import Struct, static
 
 
 class MDP(Struct):
@@ -24,6 +25,7 @@ class MDP(Struct):
         start: [S] probabilities, or one state. By default uniform.
         discount: From 0 to 1.
         time_limit: The steps after which an episode is cut short, or None.
+        state_names, action_names: Distinct hashable labels, in order, or None.
     """
 
     next_state: Array
@@ -34,6 +36,12 @@ class MDP(Struct):
     start: Array = None  # type: ignore[assignment]
     discount: Array
     time_limit: Array | None = None
+    state_names: tuple[Any, ...] | None = static(default=None)
+    action_names: tuple[Any, ...] | None = static(default=None)
+
+    # Set by validation if outcome k leads to state k, none ends, and each pair has one reward: how
+    # far any row is from summing to 1. It is no field, so a transformed copy does not inherit it.
+    matrix_excess: ClassVar[float | None] = None
 
     if TYPE_CHECKING:  # The fields are arrays, but anything like an array may be passed.
 
@@ -55,6 +63,22 @@ class MDP(Struct):
         """[S, A]: the legal actions that no reward of -inf rules out."""
         return available_actions(self.legal, self.probability, self.reward)
 
+    def state_name(self, state: int) -> Any:
+        return state if self.state_names is None else self.state_names[state]
+
+    def unnamed(self) -> "MDP":
+        """The same model without names, which are static: jit would compile anew for others."""
+        return self._changed(state_names=None, action_names=None)
+
+    def with_arrays(self, **arrays: Array) -> "MDP":
+        """Like `replace` for the library's own use: nothing is checked, and names are dropped."""
+        return self.unnamed()._changed(**arrays, matrix_excess=None)
+
+    def _changed(self, **attributes: Any) -> "MDP":
+        changed = copy.copy(self)
+        vars(changed).update(attributes)
+        return changed
+
 
 def require_one_mdp(mdp: Any) -> None:
     """Refuse what is not an MDP, and a stack of them outside `jax.vmap`."""
@@ -70,17 +94,16 @@ def require_one_mdp(mdp: Any) -> None:
 def tidied(mdp: MDP) -> MDP:
     """The same problem in a form that arithmetic can use without masks. Call it under jit.
 
-    Padding holds zeros, and illegal actions end the episode for nothing. So do the actions of a
-    terminal state that had none, which become legal so that every state has a maximum.
+    Every entry is finite and in range, and illegal actions end the episode for nothing. So do the
+    actions of a terminal state that had none, which become legal so that every state has a maximum.
     """
     available = mdp.available
-    possible = available[..., None] & (mdp.probability > 0)
-    first = jnp.arange(mdp.probability.shape[-1]) == 0
-    filler = ~available[..., None] & first[None, None]
-    return mdp.replace(
-        next_state=jnp.where(possible, jnp.clip(mdp.next_state, 0, mdp.num_states - 1), 0),
-        probability=jnp.where(possible, mdp.probability, filler).astype(float_type()),
-        reward=jnp.where(possible, mdp.reward, 0).astype(float_type()),
-        terminated=mdp.terminated | ~possible,
+    used, first = available[..., None], jnp.arange(mdp.probability.shape[-1])[None, None] == 0
+    counts = used & ((mdp.probability > 0) | jnp.isfinite(mdp.reward))
+    return mdp.with_arrays(
+        next_state=jnp.clip(mdp.next_state, 0, len(mdp.start) - 1),
+        probability=jnp.where(used, mdp.probability, first).astype(float_type()),
+        reward=jnp.where(counts, mdp.reward, 0).astype(float_type()),
+        terminated=mdp.terminated | ~used,
         legal=available | ~available.any(axis=-1, keepdims=True),
     )

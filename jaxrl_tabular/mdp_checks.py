@@ -1,5 +1,6 @@
 """Validation of an MDP's fields, and their defaults."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,6 +24,8 @@ def checked_fields(
     start: Any,
     discount: Any,
     time_limit: Any,
+    state_names: Any,
+    action_names: Any,
 ) -> dict[str, Any]:
     """Every field of an MDP as a JAX array, or an error that names the first bad entry."""
     next_state = checks.numeric_array("next_state", next_state)
@@ -31,24 +34,30 @@ def checked_fields(
         raise ValueError(
             f"next_state must have shape [states, actions, outcomes], none of them 0, not {shape}"
         )
-    probability = _shaped("probability", probability, shape)
-    reward = _shaped("reward", reward, shape)
-    terminated = _flags("terminated", terminated, shape, default=False)
-    legal = _flags("legal", legal, shape[:2], default=True)
+    probability = checks.shaped("probability", probability, shape)
+    reward = checks.shaped("reward", reward, shape)
+    terminated = checks.flags("terminated", terminated, shape, default=False)
+    legal = checks.flags("legal", legal, shape[:2], default=True)
     start = _start(start, shape[0])
+    state_names = _names("state_names", state_names, shape[0])
+    action_names = _names("action_names", action_names, shape[1])
+    states, actions = state_names or range(shape[0]), action_names or range(shape[1])
+
+    def pair(state: int, action: int) -> str:
+        return f"state {states[state]!r}, action {actions[action]!r}"
 
     if not checks.is_traced(probability, legal):
         used = legal if checks.is_traced(reward) else available_actions(legal, probability, reward)
-        probability = checks.distributions(probability, "state {}, action {}".format, used)
+        probability = checks.distributions(probability, pair, used)
         possible = used[..., None] & (probability > 0)
         if not checks.is_traced(reward):
-            reward = _rewards(reward, possible)
+            reward = _rewards(reward, possible, pair)
         if not checks.is_traced(next_state):
-            next_state = _next_states(next_state, possible)
+            next_state = _next_states(next_state, possible, pair)
         if not checks.is_traced(next_state, terminated, start):
-            start = _start_with_actions(start, used, next_state, possible, terminated)
+            start = _start_with_actions(start, used, next_state, possible, terminated, states)
 
-    return {
+    fields = {
         "next_state": jnp.array(next_state, jnp.int32),
         "probability": jnp.array(probability, float_type()),
         "reward": jnp.array(reward, float_type()),
@@ -59,24 +68,46 @@ def checked_fields(
         ),
         "discount": jnp.asarray(_discount(discount), float_type()),
         "time_limit": _time_limit(time_limit),
+        "state_names": state_names,
+        "action_names": action_names,
     }
+    if shape[0] == shape[2] and not checks.is_traced(fields):
+        fields["matrix_excess"] = _matrix_excess(next_state, probability, reward, terminated, used)
+    return fields
 
 
-def _shaped(name: str, value: Any, shape: tuple[int, ...]) -> Any:
-    array = checks.numeric_array(name, value)
-    if array.shape != shape:
-        raise ValueError(f"{name} must have shape {shape} to match next_state, not {array.shape}")
-    return array
+def _matrix_excess(
+    next_state: np.ndarray,
+    probability: np.ndarray,
+    reward: np.ndarray,
+    terminated: np.ndarray,
+    used: np.ndarray,
+) -> float | None:
+    plain = (
+        (next_state == np.arange(len(next_state))).all()
+        and not terminated.any()
+        and (reward == reward[..., :1]).all()
+        and np.isfinite(probability[~used]).all()
+        and used.any(axis=1).all()
+    )
+    if not plain:
+        return None
+    # In float64 the sum has its own rounding, which multiples of 2^-20 escape.
+    wide = probability.dtype == np.float64
+    coarse = np.round(probability * 2.0**20) / 2.0**20 if wide else probability
+    excess = (
+        coarse.sum(axis=-1, dtype=float) - 1 + ((probability - coarse).sum(axis=-1) if wide else 0)
+    )
+    return float(np.abs(excess[used]).max())
 
 
-def _flags(name: str, value: Any, shape: tuple[int, ...], *, default: bool) -> Any:
-    if value is None:
-        return np.full(shape, default)
-    flags = _shaped(name, value, shape)
-    if not checks.is_traced(flags) and (wrong := (flags != 0) & (flags != 1)).any():
-        index = checks.first_index(wrong)
-        raise ValueError(f"{name}{list(index)} must be true or false, not {flags[index]}")
-    return flags.astype(bool)
+def _names(field: str, names: Any, count: int) -> tuple[Any, ...] | None:
+    if names is None:
+        return None
+    names = tuple(names.tolist() if hasattr(names, "tolist") else names)
+    if len(names) != count or len(set(names)) != count:
+        raise ValueError(f"{field} must be {count} distinct labels, not {names!r:.60}")
+    return names
 
 
 def _start(start: Any, num_states: int) -> Any:
@@ -85,36 +116,37 @@ def _start(start: Any, num_states: int) -> Any:
     array = checks.numeric_array("start", start)
     if checks.is_traced(array):
         return (
-            _shaped("start", array, (num_states,))
+            checks.shaped("start", array, (num_states,))
             if array.ndim
             else jnp.arange(num_states) == array
         )
     if not array.ndim:
         state = checks.whole_number("the start state", array.item(), least=0, most=num_states - 1)
         return np.arange(num_states) == state
-    return checks.distributions(_shaped("start", array, (num_states,)), lambda: "start")
+    return checks.distributions(checks.shaped("start", array, (num_states,)), lambda: "start")
 
 
-def _rewards(reward: np.ndarray, possible: np.ndarray) -> np.ndarray:
+def _rewards(reward: np.ndarray, possible: np.ndarray, pair: Callable[..., str]) -> np.ndarray:
     with np.errstate(over="ignore"):
         stored = reward.astype(float_type(), copy=False)
     if (wrong := possible & ~np.isfinite(stored)).any():
-        state, action, _ = index = checks.first_index(wrong)
+        index = checks.first_index(wrong)
         raise ValueError(
-            f"state {state}, action {action} has reward {reward[index]}, "
-            f"which is not a finite {float_type()}"
+            f"{pair(*index[:2])} has reward {reward[index]}, which is not a finite {float_type()}"
         )
     return stored
 
 
-def _next_states(next_state: np.ndarray, possible: np.ndarray) -> np.ndarray:
+def _next_states(
+    next_state: np.ndarray, possible: np.ndarray, pair: Callable[..., str]
+) -> np.ndarray:
     valid = (
         (next_state >= 0) & (next_state < len(next_state)) & (next_state == np.floor(next_state))
     )
     if (wrong := possible & ~valid).any():
-        state, action, _ = index = checks.first_index(wrong)
+        index = checks.first_index(wrong)
         raise ValueError(
-            f"state {state}, action {action} has next state {next_state[index]:.12g}, "
+            f"{pair(*index[:2])} has next state {next_state[index]:.12g}, "
             f"but the states are 0 to {len(next_state) - 1}"
         )
     return np.where(valid, next_state, 0).astype(np.int32, copy=False)
@@ -126,6 +158,7 @@ def _start_with_actions(
     next_state: np.ndarray,
     possible: np.ndarray,
     terminated: np.ndarray,
+    names: Sequence[Any],
 ) -> np.ndarray | None:
     """Check that an action exists wherever one is needed. The default start skips terminals."""
     stuck = ~available.any(axis=-1)
@@ -137,8 +170,8 @@ def _start_with_actions(
         start = start / start.sum()
     if (wrong := stuck & ((start > 0) | np.isin(states, next_state[possible & ~terminated]))).any():
         raise ValueError(
-            f"state {np.argmax(wrong)} has no legal action, but an episode can start or go on "
-            "there; give it an action, or mark the outcomes that enter it as terminated"
+            f"state {names[np.argmax(wrong)]!r} has no legal action, but an episode can start "
+            "or go on there; give it an action, or mark the outcomes that enter it as terminated"
         )
     return start
 

@@ -1,6 +1,6 @@
 """Arithmetic whose rounding is known: exact sums and products, and totals that never stall."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -41,8 +41,8 @@ def _leading_half(x: Array) -> Array:
     return lax.bitcast_convert_type(bits >> dropped << dropped, x.dtype)
 
 
-def pairwise_sum(terms: Array) -> Array:
-    """Sum over the first axis; no term is rounded more than `pairwise_depth` times.
+def pairwise_sum(terms: Any) -> Array:
+    """Sum over the first axis, or a short list; no term is rounded more than `pairwise_depth` times.
 
     On a CPU it is also many times faster than XLA's own reduction over a short leading axis.
     """

@@ -12,17 +12,20 @@ from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.numerics import float_type
 
 
-def checked_policy(policy: Any, mdp: MDP | None = None) -> Any:
-    """[S] int32 actions or [S, A] probabilities, checked against `mdp` if there is one."""
+def checked_policy(
+    policy: Any, mdp: MDP | None = None, shape: tuple[int, ...] | None = None
+) -> Any:
+    """[S] int32 actions or [S, A] probabilities, checked against an MDP or its [S, A] shape."""
     policy = checks.numeric_array("policy", policy)
     if policy.ndim not in (1, 2):
         raise ValueError(
             f"policy must be [S] actions or [S, A] probabilities, but has shape {policy.shape}"
         )
-    if mdp is not None and policy.shape != mdp.legal.shape[: policy.ndim]:
+    shape = shape if mdp is None else mdp.legal.shape
+    if shape is not None and policy.shape != shape[: policy.ndim]:
         raise ValueError(
-            f"policy has shape {policy.shape}, but the MDP has {mdp.num_states} states "
-            f"and {mdp.num_actions} actions"
+            f"policy has shape {policy.shape}, but there are {shape[0]} states "
+            f"and {shape[1]} actions"
         )
     if not checks.is_traced(policy):
         if policy.ndim == 2:
@@ -32,6 +35,8 @@ def checked_policy(policy: Any, mdp: MDP | None = None) -> Any:
             raise ValueError(f"policy gives {policy[state]} in state {state}, which is no action")
         if mdp is not None and not checks.is_traced(available := mdp.available):
             _require_legal(policy, np.asarray(available))
+        elif shape is not None:
+            _require_legal(policy, np.ones(shape, bool))
     return policy.astype(np.int32 if policy.ndim == 1 else float_type())
 
 

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from fractions import Fraction
 
 import numpy as np
+from scipy.sparse.csgraph import shortest_path
 
 import jaxrl_tabular as jt
 
@@ -51,7 +52,7 @@ class Model:
 
     @classmethod
     def of(cls, mdp, discount):
-        arrays = {name: np.array(value) for name, value in vars(mdp).items() if value is not None}
+        arrays = {name: np.array(x) for name, x in vars(mdp).items() if hasattr(x, "shape")}
         probability = arrays["probability"].astype(float)
         arrays["probability"] = probability / probability.sum(-1, keepdims=True)
         return cls(**{"time_limit": None, **arrays, "discount": discount})
@@ -71,16 +72,39 @@ class Model:
         returns = self.reward + self.discount * ~self.terminated * values[self.next_state]
         return np.where(self.legal, (self.probability * returns).sum(-1), -np.inf)
 
-    def values_of(self, policy):
+    def chain(self, policy):
+        """The matrix of steps that go on, and the mean rewards."""
         states = len(policy)
-        weight = policy[..., None] * self.probability
-        onward = np.zeros((states, states))
+        weight, onward = policy[..., None] * self.probability, np.zeros((states, states))
         np.add.at(
             onward, (np.arange(states)[:, None, None], self.next_state), weight * ~self.terminated
         )
-        return np.linalg.solve(
-            np.eye(states) - self.discount * onward, (weight * self.reward).sum((1, 2))
+        return onward, (weight * self.reward).sum((1, 2))
+
+    def values_of(self, policy):
+        onward, reward = self.chain(policy)
+        return np.linalg.solve(np.eye(len(policy)) - self.discount * onward, reward)
+
+    def total_values_of(self, policy):
+        """At discount 1, where no loop has a positive reward."""
+        onward, reward = self.chain(policy)
+        reaches = np.isfinite(shortest_path(onward > 0))
+        ends = (policy[..., None] * self.probability * self.terminated).any((1, 2))
+        recurrent = (reaches <= reaches.T).all(1) & ~reaches[:, ends].any(1)
+        doomed = reaches[:, recurrent & (reward != 0)].any(1)
+        rest, values = ~recurrent & ~doomed, np.where(doomed, -np.inf, 0)
+        values[rest] = np.linalg.solve(
+            np.eye(rest.sum()) - onward[np.ix_(rest, rest)], reward[rest]
         )
+        return values
+
+    def gains_of(self, policy):
+        onward, reward = self.chain(policy)
+        limit = (onward + np.eye(len(policy))) / 2
+        for _ in range(50):
+            limit = limit @ limit
+            limit /= limit.sum(1, keepdims=True)
+        return limit @ reward
 
     def optimal_values(self, epsilon=0.0):
         """Policy iteration over the epsilon-greedy policies."""

@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from jaxrl_tabular.compiler import cpu, lowering
+from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.kernel import Kernel
 from jaxrl_tabular.compiler.loop import loop_function
 from jaxrl_tabular.randomness import key_from_words
@@ -19,7 +20,7 @@ RUNS = 611  # No multiple of any width
 FLOATS = "float32", "float64"
 INTEGERS = "int8", "int32", "uint32", "int64"
 TYPES = (*FLOATS, *INTEGERS, "bool")
-NARROW = cpu.Target(**vars(cpu.host_target()) | {"width": 8})  # It compiles faster.
+NARROW = cpu.Target(**vars(cpu.host_target()) | {"width": 16})  # It compiles faster.
 pytestmark = pytest.mark.usefixtures("x64")
 
 
@@ -285,6 +286,37 @@ def test_every_rule_is_compared_above():
     for function, inputs in (case.values for case in CASES):
         seen.update(names(jax.make_jaxpr(function)(*(x[0] for x in arguments(inputs))).jaxpr))
     assert set(lowering.RULES) - seen == set()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x > 0) @ (x > 1),
+        lambda x: lax.dot(x, x, preferred_element_type="int32"),
+        lambda x: x[:0].sum(),
+        lambda x: jax.random.bits(
+            jnp.take(jax.random.split(key_from_words(x[0].astype("uint32"))), x.argmax())
+        ),
+    ],
+)
+def test_what_would_be_lowered_wrongly_is_refused(function):
+    with pytest.raises(Unsupported):
+        Kernel(
+            jax.make_jaxpr(lambda x, _: [jnp.float32(function(x))])(
+                np.ones(2, "float32"), np.float32(0)
+            ),
+            NARROW,
+        )
+
+
+def test_a_kernel_lowers_in_the_precision_that_it_was_made_in():
+    def draw(word, _):
+        return [jax.random.uniform(key_from_words(word, word))]
+
+    kernel, result = Kernel(jax.make_jaxpr(draw)(np.uint32(0), 0.0), NARROW), np.zeros(1)
+    with jax.enable_x64(False):
+        kernel([np.uint32([2**31]), result], 1, np.ones(1, bool))
+    np.testing.assert_allclose(result, 0.5)
 
 
 def test_state_is_carried_between_iterations_and_only_active_runs_move():

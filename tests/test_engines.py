@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from oracles import Model, control
+from oracles import Model, control, loop
 
 import jaxrl_tabular as jt
 
@@ -151,6 +151,46 @@ def test_both_engines_flush_denormals_and_leave_the_thread_as_it_was(engine):
     run = jax.jit(lambda mdp: jt.train(mdp, control(), steps=1, metrics=(), engine=engine))(mdp)
     assert np.asarray(run.q).view(np.int32) == 0
     assert np.float32(2e-38) * np.float32(0.2) > 0
+
+
+class Adding(jt.QLearning):
+    amount: object = jt.static()
+
+    def update(self, memory, transition, key):
+        return memory.at[0, 0].add(self.amount())
+
+
+def test_a_traced_value_outside_the_fields_is_refused_rather_than_given_no_gradient(engine):
+    def q(amount):
+        return jt.train(
+            loop(0.9), Adding(amount=lambda: amount), steps=5, metrics=(), engine=engine
+        ).q[0, 0]
+
+    with pytest.raises(TypeError, match="make that value one of its fields"):
+        jax.jit(jax.grad(q))(0.1)
+
+
+def test_clearing_jaxs_caches_reaches_the_kernels():
+    script = """
+import jax, jaxrl_tabular as jt, oracles, test_engines
+learner = test_engines.Adding(amount=lambda: amount)
+for amount in 1.0, 2.0:
+    jax.clear_caches()
+    assert jt.train(oracles.loop(0.9), learner, steps=1, metrics=(), engine="fused").q == amount
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=os.path.dirname(__file__), check=True)
+
+
+class Straying(jt.QLearning):
+    def act(self, memory, observation, key):
+        return 1
+
+
+def test_an_action_that_does_not_exist_marks_the_run(engine):
+    run = jt.train(loop(0.9), Straying(), steps=5, engine=engine)
+    assert run.diverged and all(
+        np.isnan(run.metrics[name][-1]) for name in ("policy_value", "regret")
+    )
 
 
 class WrongType(jt.QLearning):

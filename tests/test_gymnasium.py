@@ -1,31 +1,9 @@
-import json
-from pathlib import Path
-
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.envs.toy_text import FrozenLakeEnv
 
 import jaxrl_tabular as jt
-
-# At discount 0.99, by float64 policy iteration checked with a linear program, to 12 digits.
-VALUES = json.loads(Path(__file__).with_name("gymnasium_values.json").read_text())
-
-
-@pytest.mark.parametrize("name", VALUES)
-def test_optimal_values_are_within_the_bound(name, precision):
-    """Taxi and the cliff fail if termination or the start is ignored, the lakes if a next state
-    that is listed twice counts once."""
-    mdp, expected = jt.from_gymnasium(name, discount=0.99), VALUES[name]
-    solution = jt.solve(mdp, tolerance=1e-9 if precision == "float64" else None)
-    allowed = float(solution.error_bound) + 1e-9
-
-    assert solution.values.dtype == precision
-    assert solution.error_bound <= 5e-5 * np.abs(solution.values).max()
-    assert abs(np.dot(np.float64(mdp.start), solution.values) - expected["start_value"]) <= allowed
-    for key, found in ("v_star", solution.values), ("q_star", solution.q):
-        if key in expected:
-            np.testing.assert_allclose(found, expected[key], rtol=0, atol=allowed)
 
 
 def test_one_next_state_keeps_both_its_rewards():

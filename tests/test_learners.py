@@ -129,7 +129,7 @@ def test_exploring_and_slipping_are_independent():
         (lambda: jt.EpsilonGreedy(epsilon=1.1), "epsilon must be between 0 and 1"),
         (lambda: jt.QLearning(exploration=0.1), "such as EpsilonGreedy"),
         (lambda: jt.TD(policy=[[0.5, 0.4]]), "sum to 0.9"),
-        (lambda: jt.train(loop(0.9), jt.TD(policy=[0, 0]), steps=1), "the MDP has 1 states"),
+        (lambda: jt.train(loop(0.9), jt.TD(policy=[0, 0]), steps=1), "there are 1 states"),
         (lambda: jt.train(loop(0.9), jt.QLearning, steps=1), "expected a learner"),
     ],
 )

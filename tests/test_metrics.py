@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,7 +75,9 @@ def test_a_long_cycle_that_defeats_the_fast_method_is_still_scored_exactly():
     states, discount = 1500, 0.999
     ring = [[[(1, (s + 1) % states, float(s == 0), False)]] for s in range(states)]
     mdp = jt.from_outcomes(ring, discount=discount)
-    values = jax.jit(greedy_values)(mdp, jnp.zeros((states, 1)), jnp.zeros(states), 1e-4)
+    values = jax.jit(partial(greedy_values, discounted=True))(
+        mdp, jnp.zeros((states, 1)), jnp.zeros(states), 1e-4
+    )
     expected = discount ** (-np.arange(states) % states) / (1 - discount**states)
     np.testing.assert_allclose(values, expected, atol=1e-4)
 
@@ -95,13 +99,6 @@ def test_totals_do_not_stall_past_two_to_the_24():
     steps = 2**24 + 2**22
     run = jt.train(loop(0.9, time_limit=1), control(), steps=steps, metrics=["reward", "episodes"])
     assert run.metrics["reward"][-1] == run.metrics["episodes"][-1] == steps
-
-
-def test_discount_one_learns_but_refuses_the_metrics_that_need_planning():
-    mdp = jt.from_outcomes([[[(1, 0, 3, True)]]], discount=1)
-    assert jt.train(mdp, control(step_size=1), steps=2, metrics=["reward"]).q == 3
-    with pytest.raises(ValueError, match=r"discount 1.*metrics="):
-        jt.train(mdp, control(), steps=2)
 
 
 def test_a_target_that_cannot_be_trusted_is_refused_or_nan():

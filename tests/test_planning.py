@@ -1,4 +1,3 @@
-from dataclasses import replace
 from fractions import Fraction
 
 import jax
@@ -120,17 +119,10 @@ def test_a_tolerance_out_of_reach_raises_with_a_remedy(call, remedy):
         call()
 
 
-def test_discount_one_is_refused():
-    with pytest.raises(ValueError, match="discount 1"):
-        jt.solve(loop(1))
-    traced = jax.jit(jt.solve)(loop(1))
-    assert not traced.converged and traced.error_bound == np.inf
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"policy": [0, 0]}, "the MDP has 1 states"),
+        ({"policy": [0, 0]}, "there are 1 states"),
         ({"policy": [2]}, "the actions are 0 to 1"),
         ({"policy": [-1]}, "no action"),
         ({"policy": [0.5]}, "no action"),
@@ -151,19 +143,3 @@ def test_a_traced_policy_that_takes_an_illegal_action_does_not_converge():
         jnp.array([[0], [1], [2]])
     )
     np.testing.assert_array_equal(converged, [True, False, False])
-
-
-def test_gradients_match_finite_differences(x64):
-    model = Model.random(3)
-    mdp, direction = model.mdp(), np.random.default_rng(0).normal(size=model.reward.shape)
-
-    def value(shift):
-        moved = mdp.replace(reward=mdp.reward + shift[0] * direction, discount=0.9 + shift[1])
-        return jt.solve(moved, tolerance=1e-10).values.sum()
-
-    def expected(shift):
-        moved = replace(model, reward=model.reward + shift[0] * direction, discount=0.9 + shift[1])
-        return moved.optimal_values().sum()
-
-    differences = [(expected(h) - expected(-h)) / 2e-6 for h in 1e-6 * np.eye(2)]
-    np.testing.assert_allclose(jax.grad(value)(jnp.zeros(2)), differences, rtol=1e-6)

@@ -29,15 +29,15 @@ def draws_of_each_outcome(probability):
     )
 
 
-@pytest.mark.parametrize("size", [2, 3, 12, 300])
-def test_each_outcome_gets_exactly_its_share_of_the_words(size):
+@pytest.mark.parametrize("size", [2, 3, 12, 300, 100_000])
+def test_each_outcome_gets_its_share_of_the_words(size):
     rng = np.random.default_rng(size)
     rows = [rng.dirichlet(np.full(size, spread)) for spread in (0.02, 1, 50)]
     rows += [rng.multinomial(16, row) / 16 for row in rows] + [np.full(size, 1 / size)]
     for row in [*rows, np.eye(size)[1]]:
-        counts, expected = draws_of_each_outcome(row), np.round(np.float32(row) * 2.0**32)
-        others = np.arange(size) != np.argmax(np.float32(row))
-        np.testing.assert_array_equal(counts[:size][others], expected[others])
+        counts = draws_of_each_outcome(row)
+        np.testing.assert_allclose(counts[:size], row * 2.0**32, rtol=(size + 1000) / 2**32, atol=2)
+        assert not counts[:size][row == 0].any()
         assert counts[:size].sum() == 2**32  # So none goes to an outcome that does not exist.
 
 

@@ -2,6 +2,7 @@ import contextlib
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import jax
@@ -11,6 +12,7 @@ import xarray
 from oracles import Model, control, loop
 
 import jaxrl_tabular as jt
+from jaxrl_tabular import machine
 from jaxrl_tabular.compiler import cpu
 from jaxrl_tabular.runs.problem import Problem
 
@@ -186,6 +188,37 @@ class Overshooting(jt.QLearning):
         pair = transition.state, transition.action
         change = super().update(memory, transition, key)[pair] - memory[pair]
         return memory.at[pair].add(self.gain * change)
+
+
+def test_each_point_keeps_its_own_numbers_and_their_labels():
+    gain = np.zeros((), np.float32)
+
+    def refill(value):
+        gain[...] = value
+        return loop(0.9), Overshooting(gain=gain, step_size=1)
+
+    results = jt.sweep(
+        refill, {"value": np.float32([0.1, 0.3])}, seeds=1, steps=1, metrics=(), tables=True
+    )
+    np.testing.assert_allclose(results["q"].sel(value=[0.1, 0.3]).values.ravel(), [0.1, 0.3])
+
+
+def test_jobs_that_write_to_the_callers_memory_are_waited_for():
+    started, finished = threading.Event(), []
+
+    def work(_):
+        started.set()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        while not machine.cancelled():
+            time.sleep(0.01)
+        time.sleep(0.1)
+        finished.append(True)
+
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        machine.run_in_parallel(work, [0], join=True)
+    signal.signal(signal.SIGUSR1, previous)
+    assert started.is_set() and finished
 
 
 def test_a_run_that_diverges_shows_and_spoils_no_other(engine, caplog):

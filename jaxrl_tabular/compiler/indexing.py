@@ -11,6 +11,7 @@ from jax.lax import GatherScatterMode
 
 from jaxrl_tabular.compiler import scalars
 from jaxrl_tabular.compiler.arrays import (
+    Key,
     Operand,
     Table,
     elementwise,
@@ -59,7 +60,7 @@ def _window(
 def _read(b: Builder, operand: Operand, window: _Window) -> np.ndarray:
     if isinstance(operand, Table):
         return from_elements(operand.read(b, window.start, window.offsets), window.shape)
-    flat = operand.ravel()
+    flat = unrolled(b, operand).ravel()
     values = flat[window.offsets]
     for start in window.possible_starts[1:]:
         here = b.compare("eq", window.start, start)
@@ -73,7 +74,7 @@ def _write(b: Builder, operand: Operand, window: _Window, values: np.ndarray) ->
     if isinstance(operand, Table):
         indices = (scalars.add(b, window.start, i) if i else window.start for i in window.offsets)
         return operand.write(zip(indices, values.flat, strict=True))
-    flat = operand.flatten()
+    flat = unrolled(b, operand).flatten()
     for start in window.possible_starts:
         choose = partial(select_element, b, b.compare("eq", window.start, start))
         places = np.add(window.offsets, start)
@@ -127,6 +128,8 @@ def _gather(
         window = _window(b, operand.shape, corner, slice_sizes)
         values = _read(b, operand, window)
         if mode == GatherScatterMode.FILL_OR_DROP:
+            if isinstance(values.flat[0], Key):
+                raise Unsupported("a fill value for keys")
             outside = b.binary("xor", window.inside, True)
             values = elementwise(b, partial(b.select, outside, fill_value), values)
         _at(result, position)[...] = values

@@ -6,12 +6,14 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl_tabular.compiler.cpu import MachineCode, Target
 from jaxrl_tabular.compiler.loop import LARGEST_ARRAY, loop_function
-from jaxrl_tabular.machine import run_in_parallel
+from jaxrl_tabular.machine import cancelled, run_in_parallel
 
+_STEPS_PER_CALL = 2**17  # Native code cannot be interrupted.
 _machine_code = functools.lru_cache(maxsize=256)(MachineCode)
 
 
@@ -30,7 +32,7 @@ class Kernel:
     """
 
     def __init__(self, jaxpr: Any, target: Target) -> None:
-        self._target = target
+        self._target, self._x64 = target, jax.enable_x64.value
         self._shapes = [variable.aval.shape for variable in jaxpr.invars]
         self._loop = functools.cache(functools.partial(loop_function, jaxpr))
         self._loop(target.width)
@@ -61,9 +63,18 @@ class Kernel:
         pointers = np.ascontiguousarray(addresses + nearest * sizes)
         offsets = np.ascontiguousarray(blocks - nearest[..., None], np.int32)
 
-        with self._compiling:
+        # XLA may call from a thread of its own, where the caller's setting does not hold.
+        with self._compiling, jax.enable_x64(self._x64):
             code = _machine_code(self._loop(width), self._target)
-        run_in_parallel(
-            lambda block: code.call(pointers[block].ctypes.data, offsets[block].ctypes.data, count),
-            range(len(pointers)),
-        )
+
+        def run(block: int) -> None:
+            for done in range(0, count, _STEPS_PER_CALL):
+                if cancelled():
+                    return
+                steps = min(count - done, _STEPS_PER_CALL)
+                code.call(pointers[block].ctypes.data, offsets[block].ctypes.data, steps)
+
+        if len(pointers) == 1:
+            run(0)
+        else:
+            run_in_parallel(run, range(len(pointers)), join=True)

@@ -27,8 +27,8 @@ def lower(b: Builder, jaxpr: Any, operands: Sequence[Operand]) -> list[Operand]:
     environment = dict(zip(getattr(jaxpr, "jaxpr", jaxpr).invars, operands, strict=True))
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     for variable, const in zip(jaxpr.constvars, consts, strict=True):
-        if isinstance(const, jax.core.Tracer) or is_key(variable.aval):
-            raise Unsupported("a traced value or a key that the step closes over")
+        if is_key(variable.aval):
+            raise Unsupported("a key that the step closes over")
         environment[variable] = constants(b, const, variable.aval.dtype)
 
     def read(atom: Any) -> Operand:
@@ -43,6 +43,8 @@ def lower(b: Builder, jaxpr: Any, operands: Sequence[Operand]) -> list[Operand]:
 
 def _apply(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> list[Operand]:
     name, params = equation.primitive.name, equation.params
+    if any(0 in getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)):
+        raise Unsupported(f"the primitive '{name}' with an empty array")
     if name in _CALLS:
         return lower(b, params.get("jaxpr") or params["call_jaxpr"], operands)
     if name == "cond":  # Lanes may part ways, so every branch runs. None has a side effect.
@@ -51,7 +53,7 @@ def _apply(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> list[Oper
     if name in _KEY_METHODS and len(equation.outvars) == 1:
         return [_key_method(b, equation, operands)]
     if name not in RULES:
-        raise Unsupported(f"the primitive '{name}'")
+        raise Unsupported(f"the primitive '{name}'" + " (a loop)" * (name in ("scan", "while")))
     try:
         results = RULES[name](b, *operands, **params)
     except Unsupported as reason:

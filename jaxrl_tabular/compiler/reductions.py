@@ -10,14 +10,13 @@ import numpy as np
 
 from jaxrl_tabular.compiler import scalars
 from jaxrl_tabular.compiler.arrays import Operand, elementwise, from_elements, unrolled
-from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
+from jaxrl_tabular.compiler.ir import BOOL, Builder, Unsupported, Value
 
 
 def _along(
     b: Builder, x: Operand, axes: Sequence[int], collapse: Callable[[np.ndarray], Value]
 ) -> np.ndarray:
-    if not (length := math.prod(x.shape[axis] for axis in axes)):
-        raise Unsupported("an empty axis")
+    length = math.prod(x.shape[axis] for axis in axes)
     moved = np.moveaxis(unrolled(b, x), axes, range(-len(axes), 0))
     rows = moved.reshape(-1, length)
     return from_elements(map(collapse, rows), moved.shape[: moved.ndim - len(axes)])
@@ -86,10 +85,13 @@ def _dot(
         return unrolled(b, operand).transpose([*batch, *free, *summed])
 
     x, y = arranged(x, x_batch, x_summed), arranged(y, y_batch, y_summed)
+    types = {x.flat[0].dtype, y.flat[0].dtype, np.dtype(preferred_element_type or x.flat[0].dtype)}
+    if len(types) > 1 or BOOL in types:
+        raise Unsupported("booleans or mixed types")
     x_end, y_free = x.ndim - len(x_summed), y.ndim - len(y_batch) - len(y_summed)
     x = np.expand_dims(x, tuple(range(x_end, x_end + y_free)))
     y = np.expand_dims(y, tuple(range(len(y_batch), x_end)))
-    terms = elementwise(b, partial(scalars.multiply, b, out_dtype=preferred_element_type), x, y)
+    terms = elementwise(b, partial(scalars.multiply, b), x, y)
     return _reduce(scalars.add, b, terms, axes=range(x_end + y_free, terms.ndim))
 
 

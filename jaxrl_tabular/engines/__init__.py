@@ -2,11 +2,13 @@
 
 import functools
 import logging
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax import Array
 
+from jaxrl_tabular.checks import is_traced
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.engines import fused, scan
 from jaxrl_tabular.engines.scan import Step
@@ -15,23 +17,35 @@ ENGINES = ("auto", "scan", "fused")
 _log = logging.getLogger("jaxrl_tabular")
 
 
-def choose(engine: str, step: Step, fixed: Any, state: Any, subject: str) -> fused.Target | None:
-    """The CPU to fuse for, or None for `scan`. `fixed` and `state` need only shapes and types."""
+@dataclass(frozen=True)
+class Engine:
+    cpu: fused.Target | None  # What to fuse for, if at all
+
+    @property
+    def name(self) -> str:
+        return "fused" if self.cpu else "scan"
+
+
+def choose(engine: str, step: Step, fixed: Any, state: Any, subject: str) -> Engine:
+    """The engine for this step. `fixed` and `state` need only shapes and types."""
+    if is_traced(jax.make_jaxpr(step)(fixed, state).consts):
+        # The derivative of `repeat` would not see it, and would come out as 0.
+        raise TypeError(f"{subject} closes over a traced value; make that value one of its fields")
     if engine == "scan":
-        return None
+        return Engine(None)
     try:
-        return fused.prepare(step, fixed, state)
+        return Engine(fused.prepare(step, fixed, state))
     except Unsupported as reason:
         problem = f"the fused engine cannot run {subject}: it does not support {reason}"
         if engine == "fused":
             raise Unsupported(f'{problem}; use engine="auto" or "scan"') from None
         _log.warning("Using the scan engine, since %s", problem)
-        return None
+        return Engine(None)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def repeat(
-    target: fused.Target | None,
+    engine: Engine,
     step: Step,
     longest: int,
     fixed: Any,
@@ -44,9 +58,9 @@ def repeat(
     `longest` bounds `count` for differentiation. A run that is not `active` only pads its batch,
     so the engine may skip it.
     """
-    if target is None:
+    if engine.cpu is None:
         return scan.repeat(step, fixed, state, count)
-    return fused.repeat(step, fixed, state, count, active, target)
+    return fused.repeat(step, fixed, state, count, active, engine.cpu)
 
 
 @repeat.defjvp

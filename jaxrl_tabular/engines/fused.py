@@ -21,12 +21,12 @@ def prepare(step: Step, fixed: Any, state: Any) -> Target:
     if platform() != "cpu":
         raise Unsupported(f"the platform {platform()}")
     target = host_target()
-    _kernel(step, *_signature(fixed, state), target)
+    _kernel(step, fixed, state, target)
     return target
 
 
 def repeat(step: Step, fixed: Any, state: Any, count: Array, active: Array, target: Target) -> Any:
-    kernel = _kernel(step, *_signature(fixed, state), target)
+    kernel = _kernel(step, fixed, state, target)
     leaves, structure = jax.tree.flatten(state)
     constants, initial = [_raw(x) for x in jax.tree.leaves(fixed)], [_raw(x) for x in leaves]
     first_rank = initial[0].ndim
@@ -46,24 +46,22 @@ def repeat(step: Step, fixed: Any, state: Any, count: Array, active: Array, targ
     return jax.tree.unflatten(structure, map(_like, results, leaves))
 
 
-def _signature(fixed: Any, state: Any) -> tuple[Any, tuple[Any, ...], bool]:
+def _kernel(step: Step, fixed: Any, state: Any, target: Target) -> Kernel:
     leaves, structure = jax.tree.flatten((fixed, state))
-    return (
-        structure,
-        tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves),
-        jax.enable_x64.value,
-    )
+    types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+    raw = (_raw_type.eval_shape(x) if is_key(x) else x for x in types)
+    # JAX caches the jaxpr, so kernels go stale exactly when its own compilations do.
+    return _lowered(_flat_step.trace(step, structure, types, *raw).jaxpr, target)
 
 
-@functools.lru_cache(maxsize=256)
-def _kernel(
-    step: Step, structure: Any, types: tuple[Any, ...], x64: bool, target: Target
-) -> Kernel:
-    def flat_step(*raw: Array) -> list[Array]:
-        state = step(*structure.unflatten(map(_like, raw, types)))
-        return [_raw(leaf) for leaf in jax.tree.leaves(state)]
+_lowered = functools.lru_cache(maxsize=256)(Kernel)
+_raw_type = jax.jit(jax.random.key_data)
 
-    return Kernel(jax.make_jaxpr(flat_step)(*(jax.eval_shape(_raw, x) for x in types)), target)
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _flat_step(step: Step, structure: Any, types: tuple[Any, ...], *raw: Array) -> list[Array]:
+    state = step(*structure.unflatten(map(_like, raw, types)))
+    return [_raw(leaf) for leaf in jax.tree.leaves(state)]
 
 
 def _raw(leaf: Array) -> Array:

@@ -1,7 +1,5 @@
 """The exact answers that runs are scored against."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,19 +7,17 @@ from jax import Array, lax
 from jaxrl_tabular import checks
 from jaxrl_tabular.learners.protocol import EpsilonGreedyQ, OptimalQ, PolicyValues, Target
 from jaxrl_tabular.mdp import MDP, tidied
-from jaxrl_tabular.planning.iteration import Goal
-from jaxrl_tabular.planning.solvers import (
-    MAX_ITERATIONS,
-    Evaluation,
-    fixed_point,
-    require_convergence,
-    require_discount_below_one,
-)
+from jaxrl_tabular.planning.estimate import Estimate, Goal
+from jaxrl_tabular.planning.mixing import exploring
+from jaxrl_tabular.planning.operators import action_values
+from jaxrl_tabular.planning.optimise import optimise
+from jaxrl_tabular.planning.solvers import evaluated
+from jaxrl_tabular.planning.sweeps import Synchronous
 from jaxrl_tabular.policies import action_probabilities
-from jaxrl_tabular.structs import Struct
+from jaxrl_tabular.structs import Struct, static
 
 # Regret adds up the error of Q* at every step, so take all the accuracy there is.
-_ROUNDING_FLOOR = Goal(absolute=0.0, relative=0.0, max_iterations=MAX_ITERATIONS)
+_ROUNDING_FLOOR = Goal(absolute=0.0, relative=0.0)
 _WITHOUT_PLANNING = 'record only metrics=("reward", "episodes"), which need no planning'
 
 
@@ -30,77 +26,79 @@ class Reference(Struct):
 
     table: Array  # [S, A] or [S]
     counted: Array  # Like `table`: the entries that a run can update
-    largest_value: Array  # max |V*|
+    largest_value: Array  # The largest finite |V*|
+    discounted: bool = static()  # Known to be below 1, which makes scoring simpler
 
 
-def optimum(mdp: MDP) -> Evaluation:
-    require_discount_below_one(mdp, f", or {_WITHOUT_PLANNING}")
-    return _solved(mdp)
+def optimum(mdp: MDP) -> Estimate:
+    return _trusted(mdp, optimise(mdp, _ROUNDING_FLOOR, Synchronous()))
 
 
 @jax.jit
-def regret_table(optimal: Evaluation) -> Array:
+def regret_table(optimal: Estimate) -> Array:
     """[S, A]: V*(s) - Q*(s, a), which is exactly 0 for the best action."""
-    gap = optimal.q.max(axis=1, keepdims=True) - optimal.q
+    best = optimal.q.max(axis=1, keepdims=True)
+    gap = jnp.where(best == -jnp.inf, 0, best - optimal.q)
     return jnp.where(optimal.converged, gap, jnp.nan)
 
 
-def reference(mdp: MDP, optimal: Evaluation, target: Target) -> Reference:
+def reference(mdp: MDP, optimal: Estimate, target: Target) -> Reference:
+    policy = None
     match target:
         case OptimalQ():
-            return _reference(mdp, optimal, optimal, None)
+            table, converged = optimal.q, optimal.converged
         case EpsilonGreedyQ(epsilon=epsilon):
-            return _reference(mdp, optimal, _solved(mdp, _uniform_policy(mdp), epsilon), None)
+            noisy = jax.jit(exploring)(mdp.unnamed(), epsilon)
+            best = optimise(noisy, _ROUNDING_FLOOR, Synchronous(), roundings=4 + mdp.num_actions)
+            table, converged = action_values(mdp, _trusted(mdp, best).values), best.converged
         case PolicyValues(policy=policy):
-            return _reference(mdp, optimal, _solved(mdp, policy), policy)
-    raise TypeError(f"a target is OptimalQ, EpsilonGreedyQ or PolicyValues, not {target!r}")
+            found = _trusted(
+                mdp, evaluated(mdp, _ROUNDING_FLOOR, jax.tree.map(jnp.asarray, policy))
+            )
+            table, converged = found.values, found.converged
+        case _:
+            raise TypeError(f"a target is OptimalQ, EpsilonGreedyQ or PolicyValues, not {target!r}")
+    discounted = not checks.is_traced(mdp.discount) and float(mdp.discount) < 1
+    return _reference(mdp.unnamed(), optimal, table, converged, policy).replace(
+        discounted=discounted
+    )
 
 
-def _solved(mdp: MDP, *behaviour: Any) -> Evaluation:
-    result = fixed_point(mdp, _ROUNDING_FLOOR, *behaviour)
+def _trusted(mdp: MDP, result: Estimate) -> Estimate:
     # Values past the range of floats make the learners diverge too, and the result shows that.
-    if not checks.is_traced(result) and not _overflows(mdp):
-        require_convergence(
-            result,
-            _ROUNDING_FLOOR,
-            f"lower the discount, turn on JAX's x64 mode, or {_WITHOUT_PLANNING}",
-        )
+    if not checks.is_traced(result) and not result.converged and not _overflows(mdp):
+        remedy = f"lower the discount, turn on JAX's x64 mode, or {_WITHOUT_PLANNING}"
+        result.require(mdp, _ROUNDING_FLOOR, remedy)
     return result
 
 
 @jax.jit
 def _overflows(mdp: MDP) -> Array:
-    return jnp.isinf(16 * jnp.abs(tidied(mdp).reward).max() / (1 - mdp.discount))
-
-
-@jax.jit
-def _uniform_policy(mdp: MDP) -> Array:
-    legal = tidied(mdp).legal
-    return legal / legal.sum(axis=1, keepdims=True, dtype=mdp.reward.dtype)
+    horizon = jnp.where(mdp.discount < 1, 1 / (1 - mdp.discount), mdp.num_states)
+    return jnp.isinf(16 * jnp.abs(tidied(mdp).reward).max() * horizon)
 
 
 @jax.jit
 def _reference(
-    mdp: MDP, optimal: Evaluation, target: Evaluation, policy: Array | None
+    mdp: MDP, optimal: Estimate, table: Array, converged: Array, policy: Array | None
 ) -> Reference:
     if policy is None:
-        table, counted = target.q, _reachable(mdp, mdp.available)[:, None] & mdp.available
+        counted = _reachable(mdp, mdp.available)[:, None] & mdp.available
     else:
-        table, counted = (
-            target.values,
-            _reachable(mdp, action_probabilities(policy, mdp.num_actions) > 0),
-        )
+        counted = _reachable(mdp, action_probabilities(policy, mdp.num_actions) > 0)
+    largest = jnp.where(optimal.values == -jnp.inf, 0, jnp.abs(optimal.values)).max()
     return Reference(
-        table=jnp.where(target.converged, table, jnp.nan),
+        table=jnp.where(converged, table, jnp.nan),
         counted=counted,
-        largest_value=jnp.where(optimal.converged, jnp.abs(optimal.values).max(), jnp.nan),
+        largest_value=jnp.where(optimal.converged, largest, jnp.nan),
+        discounted=False,
     )
 
 
 def _reachable(mdp: MDP, taken: Array) -> Array:
     """[S]: the states in which an agent can have to act, if it takes only the actions `taken`."""
     mdp = tidied(lax.stop_gradient(mdp))
-    goes_on = taken[..., None] & ~mdp.terminated
+    goes_on = taken[..., None] & (mdp.probability > 0) & ~mdp.terminated
     limit = mdp.num_states if mdp.time_limit is None else mdp.time_limit
 
     def widen(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -25,13 +25,14 @@ def checked_metrics(metrics: Iterable[str] | str | None) -> tuple[str, ...]:
     return tuple(name for name in METRICS if name in names)
 
 
-def table_of(mdp: MDP, learner: Learner, memory: Any) -> tuple[Array, Array]:
+def table_of(mdp: MDP, learner: Learner, run: Progress) -> tuple[Array, Array]:
     """The learner's Q, with -inf for illegal actions, or its V; and whether it has diverged."""
-    table = learner.table(memory)
+    table = learner.table(run.memory)
     if table.ndim == 1:
-        return table, ~jnp.isfinite(table).all()
+        return table, run.strayed | ~jnp.isfinite(table).all()
     available = mdp.available
-    return jnp.where(available, table, -jnp.inf), (available & ~jnp.isfinite(table)).any()
+    diverged = run.strayed | (available & ~jnp.isfinite(table)).any()
+    return jnp.where(available, table, -jnp.inf), diverged
 
 
 def score(
@@ -47,14 +48,20 @@ def score(
     scores["reward"] = run.reward and run.reward.total
     scores["regret"] = run.regret and run.regret.total
     if reference is not None:
-        table, diverged = table_of(mdp, learner, run.memory)
+        table, diverged = table_of(mdp, learner, run)
         scores["value_error"], scores["rms_error"] = _errors(table, reference)
         if "policy_value" in metrics and table.ndim == 1:
-            scores["policy_value"] = (mdp.start * reference.table).sum()
+            scores["policy_value"] = _start_value(mdp, reference.table)
         elif "policy_value" in metrics:
-            guess = greedy_values(mdp, table, guess, 1e-4 * reference.largest_value)
-            scores["policy_value"] = jnp.where(diverged, jnp.nan, (mdp.start * guess).sum())
+            guess = greedy_values(
+                mdp, table, guess, 1e-4 * reference.largest_value, discounted=reference.discounted
+            )
+            scores["policy_value"] = jnp.where(diverged, jnp.nan, _start_value(mdp, guess))
     return {name: scores[name] for name in metrics}, guess
+
+
+def _start_value(mdp: MDP, values: Array) -> Array:
+    return (mdp.start * jnp.where((mdp.start == 0) & jnp.isinf(values), 0, values)).sum()
 
 
 def _errors(table: Array, reference: Reference) -> tuple[Array, Array]:

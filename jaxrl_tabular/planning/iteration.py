@@ -1,108 +1,120 @@
-"""Bellman backups until the fixed point is known well enough."""
+"""Backups until a discounted fixed point is known well enough."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular.numerics import two_sum, unit_roundoff
-from jaxrl_tabular.planning.bellman import Bellman
+from jaxrl_tabular.planning.batching import anyone
 from jaxrl_tabular.planning.certificate import Residual
+from jaxrl_tabular.planning.estimate import Estimate, Goal
+from jaxrl_tabular.planning.model import Model
+from jaxrl_tabular.planning.sweeps import Method
 from jaxrl_tabular.structs import Struct
 
 
-class Goal(Struct):
-    """Stop at an error of `absolute + relative * max|V|`, or where rounding allows no better."""
-
-    absolute: Array | float
-    relative: Array | float
-    max_iterations: Array | int
-
-    def error(self, values: Array) -> Array:
-        return self.absolute + self.relative * jnp.abs(values).max()
-
-
-class Estimate(Struct):
-    values: Array  # [S]
-    error_bound: Array
-    iterations: Array
+class _Step(Struct):
+    offset: Array
+    gaps: Array
+    spread: Array  # Half the width of the bounds, were there no rounding
+    aim: Array
+    count: Array
 
 
 class _Round(Struct):
-    estimate: Estimate
+    values: Array
+    error_bound: Array
+    iterations: Array
     base: Array
     offset: Array
-    spread: Array  # Half the width of the bounds, were there no rounding
+    spread: Array
     finished: Array
 
 
-def iterate(bellman: Bellman, goal: Goal, roundoff: float) -> Estimate:
-    """Value iteration from zero, in rounds that each refine the last one's answer.
+def iterate(
+    model: Model, goal: Goal, method: Method, initial: Array, temperature: Array | None
+) -> Estimate:
+    """Iterate in rounds that each refine the last one's answer. At discount 1, do nothing.
 
-    A round iterates on the small difference from that answer, where rounding is small too. Plain
+    A round works on the small difference from that answer, where rounding is small too. Plain
     float32 iteration would stall, or cycle, far from the fixed point.
     """
-    # XLA regroups sums of constants, which would undo the compensated arithmetic.
-    bellman = lax.optimization_barrier(lax.stop_gradient(bellman))
-    zeros = jnp.zeros(bellman.legal.shape[1], bellman.reward.dtype)
-    unknown = jnp.array(jnp.inf, zeros.dtype)
+    unknown = jnp.array(jnp.inf, initial.dtype)
     first = _Round(
-        estimate=Estimate(values=zeros, error_bound=unknown, iterations=jnp.int32(0)),
-        base=zeros,
-        offset=zeros,
+        values=initial,
+        error_bound=unknown,
+        iterations=jnp.int32(0),
+        base=initial,
+        offset=jnp.zeros_like(initial),
         spread=unknown,
-        finished=~(bellman.discount < 1),
+        finished=~(model.discount < 1),
     )
-    goal = jax.tree.map(lax.stop_gradient, goal)
-    return lax.while_loop(
-        lambda last: ~last.finished, lambda last: _refine(bellman, goal, roundoff, last), first
-    ).estimate
+    last = lax.while_loop(
+        lambda last: ~last.finished,
+        lambda last: _refine(Residual.around(model, last.base, temperature), goal, method, last),
+        first,
+    )
+    q = Model.action_values(model, last.values)
+    return Estimate(
+        values=last.values,
+        q=q.T,
+        policy=model.greedy(q),
+        error_bound=last.error_bound,
+        converged=goal.accepts(last.error_bound, last.values, model.reward_size),
+        iterations=last.iterations,
+        endless=jnp.zeros(initial.shape, bool),
+        culprit=jnp.int32(-1),
+    )
 
 
-def _refine(bellman: Bellman, goal: Goal, roundoff: float, last: _Round) -> _Round:
-    residual = Residual.around(bellman, last.base, roundoff)
-    horizon = 1 / residual.leak.min()
+def _refine(residual: Residual, goal: Goal, method: Method, last: _Round) -> _Round:
+    model = residual.model
+    horizon, never_ends = model.best(1 / model.leak).max(), model.best(model.ending).max() == 0
     length = jnp.minimum(4 * horizon, 2.0**30).astype(jnp.int32)
-    done_before = last.estimate.iterations
-    limit = done_before + jnp.minimum(length, goal.max_iterations - done_before).astype(jnp.int32)
+    left = jnp.minimum(length, goal.max_iterations - last.iterations).astype(jnp.int32)
 
-    def backup(carry: Any) -> Any:
-        offset, iterations, *_ = carry
-        gaps = residual.at(offset)
+    def check(offset: Array, count: Array) -> _Step:
+        gaps, values = residual.at(offset), last.base + offset
         low, high = residual.shifts(gaps, gaps)
-        spread, values = (high - low) / 2, last.base + offset
-        negligible = roundoff * horizon * (jnp.abs(values) / 64 + 2 * jnp.abs(offset)).max()
-        settled = ~(
-            spread > jnp.maximum(jnp.minimum(goal.error(values), last.spread) / 4, negligible)
-        )
-        return (
-            jnp.where(settled, offset, offset + bellman.best(gaps)),
-            iterations + 1,
-            spread,
-            settled,
-        )
+        stall = model.roundoff * horizon * (jnp.abs(values) / 64 + 8 * jnp.abs(offset)).max()
+        aim = jnp.maximum(jnp.minimum(goal.aim(values) / 2, last.spread / 4), stall)
+        return _Step(offset=offset, gaps=gaps, spread=(high - low) / 2, aim=aim, count=count + 1)
 
-    offset, iterations, spread, settled = lax.while_loop(
-        lambda carry: ~carry[3] & (carry[1] < limit),
-        backup,
-        (last.offset, done_before, last.spread, jnp.bool_(False)),
+    def step(before: _Step) -> _Step:
+        offset = lax.cond(
+            anyone(before.count > 0),
+            lambda: method.improve(residual, before.offset, before.gaps, before.aim),
+            lambda: before.offset,
+        )
+        # Where nothing ends, a constant changes no bound, and without it there is less to round.
+        level = jnp.where(never_ends, offset.min() / 2 + offset.max() / 2, 0)
+        return check(offset - level, before.count)
+
+    start = _Step(
+        offset=last.offset,
+        gaps=residual.at_base,
+        spread=jnp.inf + 0 * horizon,
+        aim=0 * horizon,
+        count=jnp.int32(0),
     )
+    end = lax.while_loop(
+        lambda now: (now.count == 0) | ((now.spread > now.aim) & (now.count < left)), step, start
+    )
+    offset, count, spread, settled = end.offset, end.count, end.spread, ~(end.spread > end.aim)
 
-    lower, upper = residual.enclose(offset)
+    lower, upper = residual.enclose(offset, end.gaps)
     values = last.base + (lower / 2 + upper / 2)
     rounding = unit_roundoff(values) * (jnp.abs(values) + 2 * (jnp.abs(lower) + jnp.abs(upper)))
     bound = 1.001 * ((upper - lower) / 2 + rounding).max()
-    bound = jnp.where(jnp.isnan(bound), jnp.inf, bound)
-    at_floor = settled & (bound > 0.98 * last.estimate.error_bound)
+    bound = jnp.where(jnp.isnan(bound) | jnp.isnan(values).any(), jnp.inf, bound)
+    at_floor = jnp.isinf(bound) | (settled & (bound > 0.98 * last.error_bound))
     base, offset = two_sum(last.base, jnp.clip(offset, lower, upper))
+    iterations = last.iterations + count
     return _Round(
-        estimate=Estimate(values=values, error_bound=bound, iterations=iterations),
+        values=values,
+        error_bound=bound,
+        iterations=iterations,
         base=base,
         offset=offset,
         spread=spread,
-        finished=(bound <= goal.error(values))
-        | at_floor
-        | jnp.isinf(bound)
-        | (iterations >= goal.max_iterations),
+        finished=(bound <= goal.aim(values)) | at_floor | (iterations >= goal.max_iterations),
     )

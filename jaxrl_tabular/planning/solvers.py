@@ -1,26 +1,25 @@
-"""The public planners."""
+"""The public planners for total reward, discounted or not."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxrl_tabular import checks
-from jaxrl_tabular.mdp import MDP, require_one_mdp
-from jaxrl_tabular.numerics import unit_roundoff
-from jaxrl_tabular.planning.bellman import Bellman
-from jaxrl_tabular.planning.gradients import differentiable
-from jaxrl_tabular.planning.iteration import Goal, iterate
-from jaxrl_tabular.policies import action_probabilities, checked_policy
+from jaxrl_tabular.machine import require_memory
+from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.planning.estimate import MAX_ITERATIONS, Estimate, Goal
+from jaxrl_tabular.planning.mixing import following
+from jaxrl_tabular.planning.operators import action_values, bellman_backup
+from jaxrl_tabular.planning.optimise import ADAPTIVE, optimise
+from jaxrl_tabular.planning.outcomes import Outcomes
+from jaxrl_tabular.planning.sweeps import Evaluating, InPlace, Method, Synchronous, sweep_in_place
+from jaxrl_tabular.policies import checked_policy
 from jaxrl_tabular.structs import Struct
-
-MAX_ITERATIONS = 1_000_000
-_DEFAULT_AIM, _DEFAULT_ACCEPTANCE = 1e-5, 1e-3
-
-
-class ConvergenceError(RuntimeError, ValueError):
-    """A planner could not prove the accuracy that was asked for."""
 
 
 class Evaluation(Struct):
@@ -30,119 +29,213 @@ class Evaluation(Struct):
     q: Array  # [S, A], -inf for illegal actions
     error_bound: Array  # No entry of `values` is further than this from the exact answer.
     converged: Array  # Whether the bound meets the tolerance
-    iterations: Array  # Bellman backups
+    iterations: Array  # Greedy backups, or improvements of the policy
+    iterates: Array | None = None  # [n, S, A]: Q after each of the first n sweeps, on request
 
 
 class Solution(Evaluation):
-    """The optimal values, and a policy that is greedy for them."""
+    """The optimal values, and a policy for them."""
 
-    policy: Array  # [S] int32
+    policy: Array  # [S] int32; [S, A] probabilities from `soft_value_iteration`
+
+
+def solve(
+    mdp: MDP,
+    *,
+    tolerance: Any = None,
+    initial_values: Any = None,
+    max_iterations: int = MAX_ITERATIONS,
+) -> Solution:
+    """Find V*, Q* and an optimal policy, by a method that adapts to the problem.
+
+    Args:
+        mdp: The model. Its time limit plays no part.
+        tolerance: The largest absolute error allowed in the values. Without one, the aim is
+            1e-5 of the largest value, and 1e-3 of it is accepted where rounding allows no better.
+        initial_values: [S], a guess to start from.
+        max_iterations: The most iterations to spend.
+
+    Raises:
+        ConvergenceError: If the tolerance cannot be met, or a value is +inf or has no limit.
+            Under `jit` or `vmap`, `converged` is false instead.
+    """
+    return _solved(mdp, Goal.checked(mdp, tolerance, max_iterations), ADAPTIVE, initial_values)
 
 
 def value_iteration(
-    mdp: MDP, *, tolerance: Any = None, max_iterations: int = MAX_ITERATIONS
+    mdp: MDP,
+    *,
+    tolerance: Any = None,
+    initial_values: Any = None,
+    in_place: bool = False,
+    order: Any = None,
+    iterates: int = 0,
+    max_iterations: int = MAX_ITERATIONS,
 ) -> Solution:
-    """Find V* and Q* by repeating V(s) <- max_a E[r + discount * V(s')].
+    """Like `solve`, by repeating Q(s, a) <- E[r + discount * max_b Q(s', b)].
 
     Args:
-        mdp: The model, with a discount below 1. Its time limit plays no part.
-        tolerance: The largest absolute error allowed in the values. Without one, the aim is
-            1e-5 of the largest value, and 1e-3 of it is accepted where rounding allows no better.
-        max_iterations: The most backups to spend.
-
-    Raises:
-        ConvergenceError: If the tolerance cannot be met. Under `jit` or `vmap`, `converged` is
-            false instead.
+        in_place: Whether each state uses the newest values of those before it.
+        order: The states in the order of an in-place sweep, which it implies. Others follow.
+        iterates: For how many of the first sweeps to return Q, in `iterates`.
     """
-    goal = _goal(mdp, tolerance, max_iterations)
-    solution = _optimise(mdp, goal)
-    require_convergence(solution, goal)
-    return solution
+    goal = Goal.checked(mdp, tolerance, max_iterations)
+    order = _checked_order(order, mdp.num_states) if in_place or order is not None else None
+    history = _iterates(mdp, initial_values, iterates, order=order)
+    method = Synchronous() if order is None else InPlace(order=order)
+    return _solved(mdp, goal, method, initial_values).replace(iterates=history)
 
 
-def solve(mdp: MDP, *, tolerance: Any = None, max_iterations: int = MAX_ITERATIONS) -> Solution:
-    """Find V* and Q* by the fastest method at hand. The arguments are `value_iteration`'s."""
-    return value_iteration(mdp, tolerance=tolerance, max_iterations=max_iterations)
+def modified_policy_iteration(
+    mdp: MDP,
+    *,
+    sweeps: int = 20,
+    tolerance: Any = None,
+    initial_values: Any = None,
+    max_iterations: int = MAX_ITERATIONS,
+) -> Solution:
+    """Like `solve`, with `sweeps` backups of the greedy policy after each greedy backup."""
+    count = checks.whole_number("sweeps", sweeps, least=0, most=2**30)
+    method = Evaluating(sweeps=np.int32(count), adaptive=False)
+    return _solved(mdp, Goal.checked(mdp, tolerance, max_iterations), method, initial_values)
+
+
+def policy_iteration(
+    mdp: MDP,
+    *,
+    tolerance: Any = None,
+    initial_policy: Any = None,
+    max_iterations: int = MAX_ITERATIONS,
+) -> Solution:
+    """Like `solve`, by evaluating a policy exactly and improving it, from [S] `initial_policy`."""
+    goal = Goal.checked(mdp, tolerance, max_iterations)
+    if (
+        initial_policy is not None
+        and (initial_policy := checked_policy(initial_policy, mdp)).ndim != 1
+    ):
+        raise ValueError("initial_policy must be one action for each state")
+    return _solution(mdp, goal, optimise(mdp, goal, None, initial=initial_policy))
+
+
+def soft_value_iteration(
+    mdp: MDP,
+    *,
+    temperature: Any = 1.0,
+    tolerance: Any = None,
+    initial_values: Any = None,
+    max_iterations: int = MAX_ITERATIONS,
+) -> Solution:
+    """Like `solve`, for reward plus `temperature` times the policy's entropy. It needs a discount.
+
+    V(s) = temperature * log sum_a exp(Q(s, a) / temperature), and the policy is their softmax.
+    """
+    goal, temperature = (
+        Goal.checked(mdp, tolerance, max_iterations),
+        checks.positive("temperature", temperature),
+    )
+    if checks.is_known(mdp.discount, 1):
+        raise ValueError(
+            "soft_value_iteration needs a discount below 1, or entropy may add up for ever"
+        )
+    initial, temperature = _initial(mdp, initial_values), jnp.asarray(temperature, float_type())
+    estimate = optimise(mdp, goal, Synchronous(), initial=initial, temperature=temperature)
+    return _solution(mdp, goal, estimate).replace(policy=_softmax(estimate.q, temperature))
 
 
 def evaluate(
-    mdp: MDP, policy: Any, *, tolerance: Any = None, max_iterations: int = MAX_ITERATIONS
+    mdp: MDP,
+    policy: Any,
+    *,
+    tolerance: Any = None,
+    initial_values: Any = None,
+    iterates: int = 0,
+    max_iterations: int = MAX_ITERATIONS,
 ) -> Evaluation:
     """Find V and Q of `policy`, which is [S] actions or [S, A] probabilities.
 
-    The other arguments, and the errors, are `value_iteration`'s.
+    The other arguments, and the errors, are those of `solve` and `value_iteration`.
     """
-    goal = _goal(mdp, tolerance, max_iterations)
-    evaluation = fixed_point(mdp, goal, checked_policy(policy, mdp))
-    require_convergence(evaluation, goal)
-    return evaluation
-
-
-@jax.jit
-def fixed_point(
-    mdp: MDP, goal: Goal, policy: Array | None = None, share: Array | None = None
-) -> Evaluation:
-    """The values of the agent that `Bellman` describes, without any check of the input."""
-    if policy is not None:
-        policy = action_probabilities(policy, mdp.num_actions)
-    bellman = Bellman.of(mdp, policy, share)
-    estimate = iterate(bellman, goal, unit_roundoff(mdp.probability))
-    values, bound = differentiable(bellman, estimate.values), estimate.error_bound
-    if bellman.policy is not None:
-        on_legal = jnp.where(bellman.legal, bellman.policy, -jnp.inf * (bellman.policy != 0))
-        bound = jnp.where((on_legal.sum(axis=0) > 0).all(), bound, jnp.inf)
-
-    # Where rewards cancel and no value can be told from 0, the rewards set the scale.
-    largest, reward = jnp.abs(values).max(), jnp.abs(bellman.reward).max()
-    scale = jnp.where(largest > bound, largest, jnp.where(reward > 0, reward, 1))
-    accepted = jnp.where(goal.absolute > 0, goal.absolute, _DEFAULT_ACCEPTANCE * scale)
+    goal, policy = Goal.checked(mdp, tolerance, max_iterations), checked_policy(policy, mdp)
+    history = _iterates(mdp, initial_values, iterates, policy=policy)
+    estimate = evaluated(mdp, goal, policy, _initial(mdp, initial_values))
+    estimate.require(mdp, goal)
     return Evaluation(
-        values=values,
-        q=jnp.where(mdp.available, bellman.action_values(values).T, -jnp.inf),
-        error_bound=bound,
-        converged=(bound <= accepted) & jnp.isfinite(bound),
-        iterations=estimate.iterations,
+        **_public(estimate) | {"q": action_values(mdp, estimate.values)}, iterates=history
+    )
+
+
+def evaluated(mdp: MDP, goal: Goal, policy: Array, initial: Array | None = None) -> Estimate:
+    """`evaluate` with no check of the input, no error and no Q."""
+    chain, valid = jax.jit(following)(mdp.unnamed(), policy)
+    estimate = optimise(chain, goal, Synchronous(), initial=initial, roundings=2 * policy.ndim - 1)
+    return estimate.replace(
+        error_bound=jnp.where(valid, estimate.error_bound, jnp.inf),
+        converged=estimate.converged & valid,
+    )
+
+
+def _solved(mdp: MDP, goal: Goal, method: Method, initial_values: Any) -> Solution:
+    return _solution(mdp, goal, optimise(mdp, goal, method, initial=_initial(mdp, initial_values)))
+
+
+def _solution(mdp: MDP, goal: Goal, estimate: Estimate) -> Solution:
+    estimate.require(mdp, goal)
+    return Solution(**_public(estimate), policy=estimate.policy)
+
+
+def _public(estimate: Estimate) -> dict[str, Any]:
+    return {
+        name: getattr(estimate, name)
+        for name in ("values", "q", "error_bound", "converged", "iterations")
+    }
+
+
+def _initial(mdp: MDP, values: Any) -> Array | None:
+    if values is None:
+        return None
+    return jnp.nan_to_num(
+        checks.vector("initial_values", values, mdp.num_states), neginf=0, posinf=0
     )
 
 
 @jax.jit
-def _optimise(mdp: MDP, goal: Goal) -> Solution:
-    optimum = fixed_point(mdp, goal)
-    return Solution(**vars(optimum), policy=jnp.argmax(optimum.q, axis=1).astype(jnp.int32))
+def _softmax(q: Array, temperature: Array) -> Array:
+    legal = jnp.isfinite(q) | ~jnp.isfinite(q).any(axis=1, keepdims=True)
+    q = jnp.where(jnp.isfinite(q), q, 0)
+    top = lax.stop_gradient(q.max(axis=1, keepdims=True, where=legal, initial=-jnp.inf))
+    return jax.nn.softmax(jnp.where(legal, q - top, 0) / temperature, where=legal)
 
 
-def require_discount_below_one(mdp: MDP, remedy: str = "") -> None:
-    if not checks.is_traced(mdp.discount) and float(mdp.discount) >= 1:
-        raise ValueError(f"planning at discount 1 is not supported: use a discount below 1{remedy}")
+def _checked_order(order: Any, count: int) -> Array:
+    if order is None:
+        return jnp.arange(count, dtype=jnp.int32)
+    order = checks.numeric_array("order", order)
+    if order.ndim != 1 or order.dtype.kind not in "iu":
+        raise ValueError(f"order must be a list of states, not {order}")
+    if not checks.is_traced(order) and len(np.intersect1d(order, np.arange(count))) != len(order):
+        raise ValueError(f"order must list states from 0 to {count - 1}, none of them twice")
+    rank = jnp.full(count, count).at[order].set(jnp.arange(len(order)))
+    return jnp.argsort(rank, stable=True).astype(jnp.int32)
 
 
-def _goal(mdp: MDP, tolerance: Any, max_iterations: int) -> Goal:
-    require_one_mdp(mdp)
-    require_discount_below_one(mdp)
-    limit = checks.whole_number("max_iterations", max_iterations, least=1, most=2**31 - 1)
-    if tolerance is None:
-        return Goal(absolute=0.0, relative=_DEFAULT_AIM, max_iterations=limit)
-    tolerance = checks.numeric_array("tolerance", tolerance)
-    if not checks.is_traced(tolerance):
-        if tolerance.shape or not tolerance > 0:
-            raise ValueError(f"tolerance must be one positive number, not {tolerance}")
-        # Zero would mean no tolerance, so a tiny one must not round to it.
-        tolerance = max(float(tolerance), float(jnp.finfo(mdp.reward.dtype).tiny))
-    return Goal(absolute=tolerance, relative=0.0, max_iterations=limit)
+def _iterates(mdp: MDP, initial_values: Any, count: Any, **how: Any) -> Array | None:
+    if not (count := checks.whole_number("iterates", count, least=0, most=2**31 - 1)):
+        return None
+    require_memory(16 * count * mdp.legal.size, f"keeping {count:,} iterates")
+    initial = _initial(mdp, np.zeros(mdp.num_states) if initial_values is None else initial_values)
+    return _sweep_repeatedly(mdp.unnamed(), initial, count, **how)
 
 
-def require_convergence(result: Evaluation, goal: Goal, remedy: str = "") -> None:
-    """Raise an error that names the cause and the cure, unless `result` is converged or traced."""
-    if checks.is_traced(result.converged) or result.converged:
-        return
-    wanted = f"the tolerance {goal.absolute:g}" if goal.absolute else "1e-3 of the largest value"
-    missed = f"did not converge: the error bound {float(result.error_bound):.3g} is above {wanted}"
-    if result.iterations >= goal.max_iterations:
-        cause = f"after {int(result.iterations)} backups"
-        cure = "raise max_iterations or the tolerance, or lower the discount"
-    else:
-        cause = f"and {result.values.dtype} allows no better"
-        cure = "give a larger tolerance, or lower the discount or the rewards"
-        if result.values.dtype == jnp.float32:
-            cure += ', or build the model in float64: jax.config.update("jax_enable_x64", True)'
-    raise ConvergenceError(f"planning {missed} {cause}; {remedy or cure}")
+@functools.partial(jax.jit, static_argnames="count")
+def _sweep_repeatedly(
+    mdp: MDP, initial: Array, count: int, order: Any = None, policy: Any = None
+) -> Array:
+    model = Outcomes.of(mdp)
+
+    def sweep(values: Array, _: None) -> tuple[Array, Array]:
+        if order is None:
+            return bellman_backup(mdp, values, policy), action_values(mdp, values)
+        values, q = sweep_in_place(model, model.mean_reward, values, order)
+        return values, jnp.where(mdp.available, q, -jnp.inf)
+
+    return lax.scan(sweep, initial, length=count)[1]

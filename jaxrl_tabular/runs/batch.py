@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular import engines, interaction, machine
-from jaxrl_tabular.compiler.cpu import Target as Cpu
 from jaxrl_tabular.interaction import Agent, Progress
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Reference
@@ -33,7 +32,7 @@ def batch_width(plan: Plan) -> int:
     """The size to which every batch is padded.
 
     It depends on nothing about the sweep. So XLA rounds a run alike wherever it occurs, and
-    another grid or number of seeds needs no compiling.
+    another grid or number of seeds needs no XLA compilation.
     """
     runs, size = _CPU_BATCH if machine.platform() == "cpu" else _ACCELERATOR_BATCH
     return min(runs, 1 << (size // plan.bytes_per_run or 1).bit_length() - 1)
@@ -55,7 +54,7 @@ class _Inputs(Struct):
     active: Array
     shared: bool = static()
     metrics: tuple[str, ...] = static()
-    cpu: Cpu | None = static()
+    engine: engines.Engine = static()
 
     def for_each_run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         axes = self.replace(problem=None if self.shared else 0, agent=0, reference=0, active=0)
@@ -77,23 +76,29 @@ class Batch:
             active=np.arange(width) < len(points),  # type: ignore[arg-type]
             shared=shared,
             metrics=settings.metrics,
-            cpu=plan.cpu,
+            engine=plan.engine,
         )
         self._inputs = jax.device_put(inputs)
         self._run = _begin(self._inputs)
         self._guess = np.zeros((width, plan.table.shape[0]), float_type())
         self._slice = _FIRST_SLICE
 
-    def advance(self, steps: int) -> Iterator[int]:
-        """Take the steps, yielding the length of each slice. Call it in `run_in_parallel`."""
+    def log_points(self, stretches: Iterable[int], report: Callable[[int], None]) -> Iterator[int]:
+        """Run, and pause to yield the number of each log point. `report` hears of steps taken."""
+        for number, stretch in enumerate(stretches):
+            self._advance(stretch, report)
+            yield number
+
+    def _advance(self, steps: int, report: Callable[[int], None]) -> None:
         while steps:
-            machine.raise_if_cancelled()
+            if machine.cancelled():
+                raise machine.Cancelled
             count, started = min(steps, self._slice), time.perf_counter()
             self._run = jax.block_until_ready(_advance(self._inputs, self._run, np.int32(count)))
             fitting = int(count * _SLICE_SECONDS / (time.perf_counter() - started))
             self._slice = max(min(fitting, _LONGEST_SLICE), self._slice // 2, 1)
             steps -= count
-            yield count
+            report(count * self._size)
 
     def scores(self) -> dict[str, np.ndarray]:
         scores, self._guess = _score(self._inputs, self._run, self._guess)
@@ -130,7 +135,7 @@ def _advance(inputs: _Inputs, run: Progress, count: Array) -> Progress:
     def advance(one: _Inputs, run: Progress) -> Progress:
         fixed = one.problem.world, one.agent
         return engines.repeat(
-            one.cpu, interaction.step, _LONGEST_SLICE, fixed, run, count, one.active
+            one.engine, interaction.step, _LONGEST_SLICE, fixed, run, count, one.active
         )
 
     return inputs.for_each_run(advance, run)
@@ -147,7 +152,7 @@ def _score(inputs: _Inputs, run: Progress, guess: Array) -> tuple[dict[str, Any]
 @jax.jit
 def _tables(inputs: _Inputs, run: Progress) -> tuple[Array, Array]:
     return inputs.for_each_run(
-        lambda one, memory: table_of(one.problem.mdp, one.agent.learner, memory), run.memory
+        lambda one, run: table_of(one.problem.mdp, one.agent.learner, run), run
     )
 
 

@@ -47,7 +47,10 @@ def _log_steps(steps: int, log_points: Any) -> tuple[int, ...]:
         count = checks.whole_number("log_points", log_points, least=1, most=MOST_LOG_POINTS)
         count = min(count, steps)
         return tuple(steps * point // count for point in range(1, count + 1))
-    chosen = {checks.whole_number("each of log_points", n, least=0, most=steps) for n in log_points}
+    rounded = (
+        np.rint(n) if isinstance(n, float | np.floating) else n for n in np.asarray(log_points)
+    )
+    chosen = {checks.whole_number("each of log_points", n, least=0, most=steps) for n in rounded}
     return tuple(sorted(chosen | {steps}))
 
 
@@ -56,6 +59,8 @@ def checked_learner(mdp: MDP, learner: Any) -> Learner:
     require_one_mdp(mdp)
     if not isinstance(learner, Learner):
         raise TypeError(f"expected a learner such as QLearning(step_size=0.1), not {learner!r}")
+    if "needs_next_action" in vars(learner):
+        raise TypeError("set needs_next_action without a type annotation, which makes it a field")
     if isinstance(target := learner.target(), PolicyValues):
         checked_policy(target.policy, mdp)
 
@@ -66,6 +71,8 @@ def checked_learner(mdp: MDP, learner: Any) -> Learner:
             return jnp.asarray(leaf, leaf.dtype)
         name = type(learner).__name__ + jax.tree_util.keystr(path)
         array = checks.numeric_array(f"{name}, unless it is declared with static(),", leaf)
-        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+        return array.astype(
+            jax.dtypes.canonicalize_dtype(array.dtype)
+        )  # A copy: `setup` may refill it.
 
     return jax.tree.map_with_path(as_array, learner)

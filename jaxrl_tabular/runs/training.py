@@ -32,7 +32,7 @@ class Run(Struct):
     values: Array  # [S]: the prediction, or the largest Q
     metrics: dict[str, Any]  # An array for each, with an entry for each of `log_steps`
     memory: Any  # The learner's own
-    diverged: Array  # Whether the table holds a NaN or an infinity
+    diverged: Array  # The table holds a NaN or an infinity, or an action was illegal.
     log_steps: tuple[int, ...] = static()
     target: str = static()  # What the errors are measured against
     engine: str = static()
@@ -77,7 +77,7 @@ def train(
         diverged=diverged,
         log_steps=settings.log_steps,
         target=target.name,
-        engine=plan.engine,
+        engine=plan.engine.name,
     )
 
 
@@ -91,10 +91,8 @@ def _in_slices(
 ) -> _Outcome:
     def work() -> _Outcome:
         point = Point(problem, agent.learner, reference)
-        batch, scores = Batch(plan, settings, [point], np.asarray(agent.seed)[None]), []
-        for stretch in settings.stretches if settings.metrics else settings.log_steps[-1:]:
-            list(batch.advance(stretch))
-            scores.append(batch.scores())
+        batch = Batch(plan, settings, [point], np.asarray(agent.seed)[None])
+        scores = [batch.scores() for _ in batch.log_points(settings.stretches, lambda _: None)]
         table, diverged = (jnp.asarray(array[0]) for array in batch.tables())
         curves = jax.tree.map(lambda *parts: np.concatenate(parts), *scores)
         return table, diverged, batch.first_memory(), curves
@@ -115,7 +113,7 @@ def _in_one_computation(
         run, guess = carry
         fixed = problem.world, agent
         run = engines.repeat(
-            plan.cpu, interaction.step, longest, fixed, run, count, jnp.bool_(True)
+            plan.engine, interaction.step, longest, fixed, run, count, jnp.bool_(True)
         )
         scores, guess = score(settings.metrics, problem.mdp, reference, agent.learner, run, guess)
         return (run, guess), scores
@@ -128,4 +126,4 @@ def _in_one_computation(
             scores["episodes"] = count.high * jnp.asarray(2.0**32, float_type()) + count.low
         else:
             scores["episodes"] = count.high.astype(wide) << 32 | count.low.astype(wide)
-    return *table_of(problem.mdp, agent.learner, run.memory), run.memory, scores
+    return *table_of(problem.mdp, agent.learner, run), run.memory, scores

@@ -83,7 +83,8 @@ _UNLABELLED = object()
 def _label(value: Any) -> Any:
     """A plain value as itself, and a class or function by its name."""
     if isinstance(value, np.ndarray | np.generic | jax.Array) and not value.shape:
-        return value.item()
+        # By its digits, so that a float32 0.1 is found by .sel(alpha=0.1).
+        return float(str(value)) if value.dtype.kind == "f" else value.item()
     if value is None or isinstance(value, str | int | float):
         return value
     return getattr(value, "__name__", _UNLABELLED)
@@ -122,13 +123,13 @@ def _labelled(name: str, axis: Any) -> dict[Any, Any]:
         raise TypeError(
             f"axis {name!r} needs numbers or text for labels; give it as {{label: object}}"
         )
-    _require_distinct(f"axis {name!r}", labels)
+    _require_distinct(f"axis {name!r}", labels, "; to name its values, give {label: object}")
     return dict(zip(labels, values, strict=True))
 
 
-def _require_distinct(subject: str, labels: list[Any]) -> None:
+def _require_distinct(subject: str, labels: list[Any], remedy: str = "") -> None:
     seen = set()
     for label in labels:
         if label in seen:
-            raise ValueError(f"{subject} must not repeat {label!r}")
+            raise ValueError(f"{subject} must not repeat {label!r}{remedy}")
         seen.add(label)

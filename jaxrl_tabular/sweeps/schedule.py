@@ -56,13 +56,12 @@ class Schedule:
 
     def add(self, mdp: MDP, learner: Learner) -> None:
         problem, target = self._problem(mdp), learner.target()
-        if (form := _form((mdp, learner))) not in self.groups:
-            self.groups[form] = Group(
-                Plan.of(problem, learner, self._settings), size_in_bytes(problem)
-            )
-        self.groups[form].points_by_mdp.setdefault(id(problem), []).append(len(self.points))
         if (key := (id(problem), _content(target))) not in self._references:
             self._references[key] = problem.reference(target)
+        if (form := _form((problem.mdp, learner, self._references[key]))) not in self.groups:
+            plan = Plan.of(problem, learner, self._settings)
+            self.groups[form] = Group(plan, size_in_bytes(problem))
+        self.groups[form].points_by_mdp.setdefault(id(problem), []).append(len(self.points))
         self.points.append(Point(problem, learner, self._references[key]))
 
     def working_bytes(self, runs: int) -> int:

@@ -91,13 +91,14 @@ def sweep(
     )
     counting = threading.Lock()
 
+    def report(taken: int) -> None:
+        with counting:
+            bar.update(taken)
+
     def work(job: tuple[Plan, Runs]) -> None:
         plan, runs = job
         batch = Batch(plan, settings, [schedule.points[i] for i in runs[0]], words[runs[1]])
-        for log_point, stretch in enumerate(stretches):
-            for taken in batch.advance(stretch):
-                with counting:
-                    bar.update(taken * len(runs[0]))
+        for log_point in batch.log_points(stretches, report):
             for name, values in batch.scores().items():
                 results.record(runs, name, values, log_point)
             if tables == "all":
@@ -113,10 +114,14 @@ def sweep(
             work, ((group.plan, runs) for group in groups for runs in group.batches(len(seeds)))
         )
     targets = [point.learner.target().name for point in schedule.points]
-    dataset = results.dataset(points, numbers, settings, targets, [plan.engine for plan in plans])
+    dataset = results.dataset(
+        points, numbers, settings, targets, [plan.engine.name for plan in plans]
+    )
     if diverged := int(dataset["diverged"].sum()):
         _log.warning(
-            '%d of %d runs diverged; see results["diverged"]', diverged, count * len(seeds)
+            '%d of %d runs diverged or took an illegal action; see results["diverged"]',
+            diverged,
+            count * len(seeds),
         )
     return dataset
 

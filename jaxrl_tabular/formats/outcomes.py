@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.machine import require_memory
+from jaxrl_tabular.formats.transitions import from_transitions
 from jaxrl_tabular.mdp import MDP
 
 
@@ -20,36 +20,16 @@ def from_outcomes(P: Any, *, discount: Any, start: Any = None, time_limit: Any =
     if missing := set(range(len(states))) - set(states):
         raise ValueError(f"P must number its states from 0, but lacks state {min(missing)}")
     rows = {
-        (state, action): _outcome_list(outcomes, state, action)
+        (state, action): _checked_outcomes(outcomes, f"state {state}, action {action}")
         for state, actions in states.items()
         for action, outcomes in _numbered(actions, f"P[{state}]")
     }
-    if not any(rows.values()):
+    listed = [(*pair, *outcome) for pair, outcomes in rows.items() for outcome in outcomes]
+    if not listed:
         raise ValueError("P has no state with a legal action")
-
-    longest = max(rows, key=lambda pair: len(rows[pair]))
-    shape = len(states), 1 + max(action for _, action in rows), len(rows[longest])
-    require_memory(
-        64 * shape[0] * shape[1] * shape[2],
-        f"a model of {shape[0]} states and {shape[1]} actions, each padded to the "
-        f"{shape[2]} outcomes of state {longest[0]}, action {longest[1]},",
-    )
-    table = np.zeros((*shape, 4))
-    legal = np.zeros(shape[:2], bool)
-    for pair, outcomes in rows.items():
-        if outcomes:
-            table[pair][: len(outcomes)] = outcomes
-            legal[pair] = True
-    probability, next_state, reward, terminated = np.moveaxis(table, -1, 0)
-    return MDP(
-        next_state=next_state,
-        probability=probability,
-        reward=reward,
-        terminated=terminated,
-        legal=legal,
-        start=start,
-        discount=discount,
-        time_limit=time_limit,
+    shape = len(states), 1 + max(action for _, action in rows)
+    return from_transitions(
+        shape, *np.array(listed, float).T, discount=discount, start=start, time_limit=time_limit
     )
 
 
@@ -62,8 +42,8 @@ def _numbered(container: Any, name: str) -> Iterator[tuple[int, Any]]:
         yield int(key), item
 
 
-def _outcome_list(outcomes: Any, state: int, action: int) -> list[Any]:
-    listed = [outcome for _, outcome in _numbered(outcomes, f"P[{state}][{action}]")]
+def _checked_outcomes(outcomes: Any, pair: str) -> list[Any]:
+    listed = [outcome for _, outcome in _numbered(outcomes, f"the outcomes of {pair}")]
     for outcome in listed:
         if not (
             isinstance(outcome, tuple | list | np.ndarray)
@@ -71,7 +51,7 @@ def _outcome_list(outcomes: Any, state: int, action: int) -> list[Any]:
             and all(isinstance(field, Real | np.bool_) for field in outcome)
         ):
             raise ValueError(
-                f"state {state}, action {action} must list outcomes of four numbers, "
+                f"{pair} must list outcomes of four numbers, "
                 f"(probability, next_state, reward, terminated), not {outcome!r:.60}"
             )
     return listed

@@ -1,11 +1,11 @@
-"""A model from a Gymnasium environment that publishes its transition table."""
+"""A model from a Gymnasium environment that publishes its transition table, and back."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl_tabular.importers.outcomes import from_outcomes
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.formats.outcomes import from_outcomes
+from jaxrl_tabular.mdp import MDP, require_one_mdp
 
 _TRIAL_STEPS = 2000
 
@@ -50,6 +50,18 @@ def from_gymnasium(env: Any, *, discount: Any, **options: Any) -> MDP:
     if not type(core).__module__.startswith("gymnasium.envs.toy_text."):
         _require_play_follows_table(core, name)
     return mdp
+
+
+def to_gymnasium(mdp: MDP, *, illegal_reward: float | None = None) -> Any:
+    """A Gymnasium environment that plays the model, with its time limit.
+
+    Its `info["action_mask"]` marks the legal actions. Gymnasium has no illegal ones, so such an
+    action stays where it is and pays `illegal_reward`: by default, less than any other.
+    """
+    from jaxrl_tabular.formats.environment import TabularEnv
+
+    require_one_mdp(mdp)
+    return TabularEnv(mdp, illegal_reward)
 
 
 def _require_play_follows_table(core: Any, name: str) -> None:
@@ -100,4 +112,6 @@ def _time_limit(env: Any) -> int | None:
                 "import env.unwrapped and make the same change to the MDP with mdp.replace"
             )
         env = env.env
+    if env.spec and env.spec.max_episode_steps:  # It keeps the limit itself.
+        limits.append(env.spec.max_episode_steps)
     return min(limits, default=None)

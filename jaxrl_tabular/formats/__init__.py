@@ -1,0 +1,1 @@
+"""Models from other forms, and back."""

@@ -1,0 +1,90 @@
+"""Model files: NumPy's .npz, with a format version and no pickle."""
+
+import ast
+import dataclasses
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl_tabular.machine import require_memory
+from jaxrl_tabular.mdp import MDP, require_one_mdp
+
+FORMAT_VERSION = 1
+_VERSION = "jaxrl_tabular_mdp_format"
+_NAMES = "state_names", "action_names"
+
+
+def save_mdp(mdp: MDP, path: str | os.PathLike[str]) -> None:
+    """Write the whole model to `path`. A file already there is replaced only on success."""
+    require_one_mdp(mdp)
+    arrays: dict[str, Any] = {
+        field.name: _encoded(value) if field.name in _NAMES else np.asarray(value)
+        for field in dataclasses.fields(mdp)
+        if (value := getattr(mdp, field.name)) is not None
+    }
+    path = Path(path).resolve()
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with partial.open("wb") as file:
+            np.savez_compressed(file, allow_pickle=False, **arrays, **{_VERSION: FORMAT_VERSION})
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_mdp(path: str | os.PathLike[str]) -> MDP:
+    """Read a model that `save_mdp` wrote. It is validated, and takes JAX's present precision."""
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            version = int(archive[_VERSION])
+            if version == FORMAT_VERSION:
+                require_memory(
+                    4 * sum(entry.file_size for entry in archive.zip.infolist()), str(path)
+                )
+                return MDP(
+                    **{
+                        field: _decoded(archive[field]) if field in _NAMES else archive[field]
+                        for field in set(archive.files) - {_VERSION}
+                    }
+                )
+    except (zipfile.BadZipFile, zlib.error, KeyError, TypeError, SyntaxError, ValueError) as error:
+        raise ValueError(
+            f"{path} is not a model file from save_mdp, or is damaged: {error}"
+        ) from None
+    raise ValueError(
+        f"{path} has format {version}; upgrade jaxrl_tabular, which reads {FORMAT_VERSION}"
+    )
+
+
+def _encoded(names: tuple[Any, ...]) -> np.ndarray:
+    """Python literals, one to a line, in UTF-8."""
+    lines = [repr(_plain(name)) for name in names]
+    return np.frombuffer("\n".join(lines).encode(), np.uint8)
+
+
+def _plain(name: Any) -> Any:
+    if isinstance(name, tuple):
+        return tuple(map(_plain, name))
+    name = name.item() if isinstance(name, np.generic) else name
+    if (
+        name is None
+        or type(name) in (str, int, bool)
+        or (type(name) is float and np.isfinite(name))
+    ):
+        return name
+    raise TypeError(
+        f"the name {name!r} cannot be saved: names must be text, numbers or tuples of them; "
+        "change them with mdp.replace"
+    )
+
+
+def _decoded(array: np.ndarray) -> tuple[Any, ...]:
+    return tuple(map(ast.literal_eval, array.tobytes().decode().split("\n")))

@@ -1,0 +1,20 @@
+"""Branches that stay branches under `vmap`."""
+
+from typing import Any
+
+from jax import Array
+from jax.custom_batching import custom_vmap
+
+
+@custom_vmap
+def anyone(flag: Array) -> Array:
+    """`flag`, or under `vmap` whether it is set for any member of the batch.
+
+    `lax.cond` on a batched flag computes both branches for everyone. On this it computes one.
+    """
+    return flag
+
+
+@anyone.def_vmap
+def _over_batch(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+    return anyone(flag.any()), False

@@ -1,0 +1,76 @@
+"""The pieces beneath the solvers. All are jitted and differentiable."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_tabular import checks
+from jaxrl_tabular.mdp import MDP, require_one_mdp
+from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.planning import graph
+from jaxrl_tabular.planning.mixing import following
+from jaxrl_tabular.planning.outcomes import Outcomes
+from jaxrl_tabular.policies import action_probabilities, checked_policy
+
+
+def action_values(mdp: MDP, values: Any) -> Array:
+    """Q(s, a) = E[r + discount * V(s')] from [S] values, with -inf for illegal actions."""
+    require_one_mdp(mdp)
+    return _action_values(mdp.unnamed(), checks.vector("values", values, mdp.num_states))
+
+
+@jax.jit
+def _action_values(mdp: MDP, values: Array) -> Array:
+    return jnp.where(mdp.available, Outcomes.of(mdp).action_values(values).T, -jnp.inf)
+
+
+def state_values(q: Any, policy: Any = None) -> Array:
+    """V from [S, A] Q: the largest entry of each row, or the mean under `policy`.
+
+    An action that the policy never takes does not count, even if it is worth -inf.
+    """
+    q = _table(q)
+    if policy is None:
+        return q.max(axis=1)
+    policy = checked_policy(policy, shape=q.shape)
+    weights = action_probabilities(jnp.asarray(policy), q.shape[1])
+    return (weights * jnp.where((weights == 0) & jnp.isinf(q), 0, q)).sum(axis=1)
+
+
+def bellman_backup(mdp: MDP, values: Any, policy: Any = None) -> Array:
+    """One backup of [S] values: for the best action, or under `policy`."""
+    q = action_values(mdp, values)
+    backed_up = state_values(q, None if policy is None else checked_policy(policy, mdp))
+    return jnp.where(mdp.available.any(axis=1), backed_up, 0)
+
+
+def greedy_policy(q: Any, *, share_ties: bool = False) -> Array:
+    """The first best action of each row of Q, or [S, A] probabilities that share ties evenly.
+
+    At discount 1 a greedy policy may never end; a solver's own `policy` earns its values.
+    """
+    q = _table(q)
+    if not share_ties:
+        return jnp.argmax(q, axis=1).astype(jnp.int32)
+    best = ~(q < q.max(axis=1, keepdims=True))
+    return best / best.sum(axis=1, keepdims=True, dtype=q.dtype)
+
+
+def is_proper(mdp: MDP, policy: Any) -> Array:
+    """Whether `policy` ends the episode with probability 1 from every state, with no time limit."""
+    require_one_mdp(mdp)
+    return _is_proper(mdp.unnamed(), checked_policy(policy, mdp))
+
+
+@jax.jit
+def _is_proper(mdp: MDP, policy: Array) -> Array:
+    chain = Outcomes.of(following(mdp, policy)[0])
+    return graph.can_reach(chain, chain.legal, ~chain.legal[0], or_end=True).all()
+
+
+def _table(q: Any) -> Array:
+    if (q := checks.numeric_array("q", q)).ndim != 2:
+        raise ValueError(f"q must have shape [states, actions], not {q.shape}")
+    return jnp.asarray(q, float_type())

@@ -1,0 +1,126 @@
+"""Chooses between iteration and policy iteration, and makes the answer differentiable."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrl_tabular import checks
+from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.planning.batching import anyone
+from jaxrl_tabular.planning.estimate import Estimate, Goal
+from jaxrl_tabular.planning.gradients import FixedPoint, differentiable
+from jaxrl_tabular.planning.iteration import iterate
+from jaxrl_tabular.planning.matrix import Matrix
+from jaxrl_tabular.planning.model import Model
+from jaxrl_tabular.planning.outcomes import Outcomes
+from jaxrl_tabular.planning.policy_iteration import improve_policies
+from jaxrl_tabular.planning.sweeps import Evaluating, InPlace, Method
+from jaxrl_tabular.planning.view import View
+
+ADAPTIVE = Evaluating(sweeps=62, adaptive=True)
+
+
+def optimise(
+    mdp: MDP,
+    goal: Goal,
+    method: Method | None = ADAPTIVE,
+    *,
+    initial: Array | None = None,
+    temperature: Array | None = None,
+    roundings: int = 1,
+) -> Estimate:
+    """The optimum, with no check of the input and no error.
+
+    `method` iterates from the values `initial`. Policy iteration takes over at discount 1, or if
+    only its tighter bound can meet the goal. Without a method it starts from the policy `initial`.
+    """
+    mdp = mdp.unnamed()
+    inputs = mdp, goal, method, initial, temperature
+    if traced := checks.is_traced(inputs):
+        inputs = jax.tree.map(lambda x: lax.stop_gradient(x) if checks.is_traced(x) else x, inputs)
+    estimate = _search(*inputs, roundings)
+    return _with_derivatives(mdp, temperature, estimate) if traced else estimate
+
+
+def _search(
+    mdp: MDP, goal: Goal, method: Method | None, initial: Any, temperature: Any, roundings: int
+) -> Estimate:
+    if method is None or (temperature is None and checks.is_known(mdp.discount, 1)):
+        return _by_policy_iteration(mdp, goal, None if method else initial, roundings)
+    excess = mdp.matrix_excess if mdp.probability.dtype == float_type() else None
+    estimate = _by_iteration(mdp, goal, method, initial, temperature, excess, roundings)
+    if temperature is not None:
+        return estimate
+    if checks.is_traced(estimate):
+        return _retried_if_needed(mdp, goal, estimate, roundings)
+    if estimate.converged or int(estimate.iterations) >= goal.max_iterations:
+        return estimate
+    return _retried_if_needed(mdp, goal, estimate, roundings)
+
+
+def _fixed(model: Any) -> Any:
+    """XLA regroups sums of constants, which would undo the compensated arithmetic."""
+    return lax.optimization_barrier(model)
+
+
+def _masked(available: Array, estimate: Estimate) -> Estimate:
+    return estimate.replace(q=jnp.where(available, estimate.q, -jnp.inf))
+
+
+@functools.partial(jax.jit, static_argnames="roundings")
+def _by_iteration(
+    mdp: MDP,
+    goal: Goal,
+    method: Method,
+    initial: Any,
+    temperature: Any,
+    excess: Any,
+    roundings: int,
+) -> Estimate:
+    mdp = _fixed(mdp)
+    model: Model
+    if isinstance(method, InPlace):
+        model, available = Outcomes.of(mdp, roundings), mdp.available
+    elif excess is None:
+        available = (model := View.of(mdp, roundings)).available.T
+    else:
+        available = (model := Matrix.of(mdp, roundings, excess)).legal.T
+    initial = jnp.zeros(mdp.num_states, float_type()) if initial is None else initial
+    estimate = iterate(model, goal, method, initial, temperature)
+    return _masked(available, estimate)
+
+
+@functools.partial(jax.jit, static_argnames="roundings")
+def _by_policy_iteration(mdp: MDP, goal: Goal, policy: Array | None, roundings: int) -> Estimate:
+    model = Outcomes.of(_fixed(mdp), roundings)
+    policy = model.greedy(model.mean_reward) if policy is None else policy
+    return _masked(mdp.available, improve_policies(model, goal, policy))
+
+
+@functools.partial(jax.jit, static_argnames="roundings")
+def _retried_if_needed(mdp: MDP, goal: Goal, first: Estimate, roundings: int) -> Estimate:
+    needed = ~first.converged & (first.iterations < goal.max_iterations)
+
+    def retry() -> Estimate:
+        second = _by_policy_iteration(mdp, goal, first.policy, roundings)
+        kept = ~needed | (second.error_bound > first.error_bound)
+        return jax.tree.map(lambda a, b: jnp.where(kept, a, b), first, second)
+
+    return lax.cond(anyone(needed), retry, lambda: first)
+
+
+@jax.jit
+def _with_derivatives(mdp: MDP, temperature: Any, estimate: Estimate) -> Estimate:
+    known = FixedPoint(
+        values=estimate.values,
+        q=estimate.q,
+        policy=jax.nn.one_hot(estimate.policy, mdp.num_actions, dtype=estimate.q.dtype),
+        constant=estimate.endless,
+        valid=estimate.converged,
+    )
+    values, q = differentiable(mdp, temperature, known)
+    return estimate.replace(values=values, q=q)
