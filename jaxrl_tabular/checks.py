@@ -14,6 +14,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_transformed(*trees: Any) -> bool:
+    """Like `is_traced`, but true inside any jit, even one that the trees do not depend on."""
+    return is_traced(trees) or is_traced(jax.numpy.add(0, 0))
+
+
 def is_known(value: Any, number: float) -> bool:
     """Whether `value` is concrete and equal to `number`."""
     return not is_traced(value) and float(value) == number

@@ -170,7 +170,7 @@ def _start_with_actions(
         start = start / start.sum()
     if (wrong := stuck & ((start > 0) | np.isin(states, next_state[possible & ~terminated]))).any():
         raise ValueError(
-            f"state {names[np.argmax(wrong)]!r} has no legal action, but an episode can start "
+            f"state {names[int(np.argmax(wrong))]!r} has no legal action, but an episode can start "
             "or go on there; give it an action, or mark the outcomes that enter it as terminated"
         )
     return start

@@ -42,7 +42,7 @@ def _leading_half(x: Array) -> Array:
 
 
 def pairwise_sum(terms: Any) -> Array:
-    """Sum over the first axis, or a short list; no term is rounded more than `pairwise_depth` times.
+    """Sum over the first axis or a short list, rounding no term over `pairwise_depth` times.
 
     On a CPU it is also many times faster than XLA's own reduction over a short leading axis.
     """

@@ -6,6 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxrl_tabular.alias import Categorical
+from jaxrl_tabular.compiling import quick_jit
 from jaxrl_tabular.mdp import MDP, require_one_mdp, tidied
 from jaxrl_tabular.structs import Struct
 
@@ -55,7 +56,7 @@ class Sampler(Struct):
     time_limit: Array | None
 
     @staticmethod
-    @jax.jit
+    @quick_jit
     def of(mdp: MDP) -> "Sampler":
         require_one_mdp(mdp)
         mdp = tidied(mdp)

@@ -54,7 +54,7 @@ class Model:
     def of(cls, mdp, discount):
         arrays = {name: np.array(x) for name, x in vars(mdp).items() if hasattr(x, "shape")}
         probability = arrays["probability"].astype(float)
-        arrays["probability"] = probability / probability.sum(-1, keepdims=True)
+        arrays["probability"] = probability / np.maximum(probability.sum(-1, keepdims=True), 0.5)
         return cls(**{"time_limit": None, **arrays, "discount": discount})
 
     def mdp(self):

@@ -64,7 +64,7 @@ def test_optional_columns_and_numbered_states(read):
 
 def test_a_number_that_reads_two_ways_needs_its_decimal_mark(read):
     text = "state;action;next_state;reward\na;go;a;1.250\n"
-    with pytest.raises(ValueError, match="line 2: the reward '1.250' can be read in two ways"):
+    with pytest.raises(ValueError, match=r"line 2: the reward '1\.250' can be read in two ways"):
         read(text)
     assert [read(text, decimal=mark).reward.item() for mark in ".,"] == [1.25, 1250]
 

@@ -104,7 +104,9 @@ def test_second_derivatives_and_failures():
         return jt.solve(loop(0.5).replace(discount=discount), tolerance=1e-10).values[0]
 
     np.testing.assert_allclose(jax.grad(jax.grad(value))(0.5), 16, rtol=1e-8)
-    assert np.isnan(jax.grad(value)(1.0))
+    with pytest.raises(jt.ConvergenceError):
+        jax.grad(value)(1.0)
+    assert np.isnan(jax.jit(jax.grad(value))(1.0))
 
 
 def test_a_gradient_stores_no_iterate():

@@ -29,6 +29,28 @@ def make(name, **options):
     return (MAKERS.get(name) or getattr(envs, name))(**options)
 
 
+def padded(planner, mdp, shapes, **options):
+    """The answer, by way of a larger model of a common shape, since compiling takes the time."""
+    own = mdp.reward.shape
+    if not (fitting := [shape for shape in shapes if np.greater_equal(shape, own).all()]):
+        return planner(mdp, **options)
+    lists = {
+        name: np.pad(
+            array,
+            [(0, large - small) for large, small in zip(fitting[0], array.shape, strict=False)],
+        )
+        for name, array in vars(mdp).items()
+        if getattr(array, "ndim", 0)
+    }
+    lists["legal"][own[0] :, 0] = lists["probability"][own[0] :, 0, 0] = 1  # These go to state 0.
+    found = planner(jt.MDP(**lists, discount=mdp.discount), **options)
+    return jax.tree.map(lambda x: np.asarray(x)[(*map(slice, own[: x.ndim]), ...)], found)
+
+
+def solve(mdp, **options):
+    return padded(jt.solve, mdp, [(128, 10, 3), (500, 51, 10)], **options)
+
+
 def assert_close(found, expected, bound):
     expected = np.nan_to_num(np.array(expected, float), nan=-np.inf)
     digits = 1e-11 * np.abs(expected[np.isfinite(expected)]).max()
@@ -61,11 +83,11 @@ def test_optimal_values_are_within_the_bound(name, precision):
     that is listed twice counts once."""
     if (name, precision) == ("haddad_monmege", "float32"):
         with pytest.raises(jt.ConvergenceError, match="float32 allows no better"):
-            jt.solve(make(name))
+            solve(make(name))
         return
     for match in filter(None, map(TOTALS.fullmatch, VALUES[name])):
         mdp = make(name, **({"discount": float(match[2])} if match[2] else {}))
-        solution = jt.solve(mdp, tolerance=1e-8 if precision == "float64" else None)
+        solution = solve(mdp, tolerance=1e-8 if precision == "float64" else None)
         expected, bound = VALUES[name][match[0]], solution.error_bound
         assert solution.values.dtype == precision
         assert bound <= 5e-5 * np.abs(solution.values).max()
@@ -103,7 +125,7 @@ def test_finite_horizons(name, key, horizon, discount, precision):
 
 @pytest.mark.parametrize("name", [name for name in VALUES if "gain" in VALUES[name]])
 def test_gains_and_biases(name, precision):
-    found, expected = jt.average_reward(make(name)), VALUES[name]
+    found, expected = padded(jt.average_reward, make(name), [(44, 2, 44)]), VALUES[name]
     assert_close(found.gain, expected["gain"], found.error_bound)
     assert_close(found.bias, expected["bias"], found.bias_error_bound)
     assert found.bias_error_bound <= 1e-3 * np.abs(found.bias).max()
@@ -147,7 +169,7 @@ def test_plain_iteration_would_stop_far_too_early_on_haddad_monmege(x64):
 
 def test_epsilon_greedy_values_on_the_cliff(precision):
     mdp, expected = envs.cliff(), VALUES["cliff"]
-    q = np.round(jt.solve(mdp).q, 3)
+    q = np.round(solve(mdp).q, 3)
     for key, greedy in [
         ("epsilon_greedy_on_q_star_ties_shared", jt.greedy_policy(q, share_ties=True)),
         ("epsilon_greedy_on_q_star_ties_first", np.eye(4)[jt.greedy_policy(q)]),
@@ -164,7 +186,7 @@ def test_epsilon_greedy_values_on_the_cliff(precision):
 
 
 def test_the_textbooks_policies():
-    stakes = jt.solve(envs.gambler()).policy
+    stakes = solve(envs.gambler()).policy
     assert all(
         stake in best
         for stake, best in zip(stakes, VALUES["gambler"]["optimal_stakes"], strict=True)
@@ -174,7 +196,7 @@ def test_the_textbooks_policies():
     np.testing.assert_array_equal(rental.policy - 5, np.ravel(expected["cars_moved"]))
 
     blackjack, expected = envs.blackjack(), VALUES["blackjack"]
-    sticks = jt.solve(blackjack).policy.reshape(2, 10, 10) == 0
+    sticks = solve(blackjack).policy.reshape(2, 10, 10) == 0
     np.testing.assert_array_equal(12 + sticks.argmax(1), expected["lowest_sticking_total"])
     cautious = jt.evaluate(blackjack, (np.arange(200) % 100 < 80).astype(int))
     assert_close(cautious.values, expected["v_stick_on_20"], cautious.error_bound)

@@ -31,9 +31,10 @@ def best_by_enumeration(model):
 
 
 def assert_within(result, expected):
+    """The extra 1e-10 is for the rounding of the float64 oracle."""
     assert result.converged
     np.testing.assert_allclose(
-        np.float64(result.values), expected, rtol=0, atol=float(result.error_bound) + 1e-12
+        np.float64(result.values), expected, rtol=0, atol=float(result.error_bound) + 1e-10
     )
 
 

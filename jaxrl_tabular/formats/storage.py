@@ -46,9 +46,8 @@ def load_mdp(path: str | os.PathLike[str]) -> MDP:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             version = int(archive[_VERSION])
             if version == FORMAT_VERSION:
-                require_memory(
-                    4 * sum(entry.file_size for entry in archive.zip.infolist()), str(path)
-                )
+                entries = zipfile.ZipFile(file).infolist()
+                require_memory(4 * sum(entry.file_size for entry in entries), str(path))
                 return MDP(
                     **{
                         field: _decoded(archive[field]) if field in _NAMES else archive[field]

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular import checks
+from jaxrl_tabular.compiling import quick_jit
 from jaxrl_tabular.learners.protocol import EpsilonGreedyQ, OptimalQ, PolicyValues, Target
 from jaxrl_tabular.mdp import MDP, tidied
 from jaxrl_tabular.planning.estimate import Estimate, Goal
@@ -78,7 +79,7 @@ def _overflows(mdp: MDP) -> Array:
     return jnp.isinf(16 * jnp.abs(tidied(mdp).reward).max() * horizon)
 
 
-@jax.jit
+@quick_jit
 def _reference(
     mdp: MDP, optimal: Estimate, table: Array, converged: Array, policy: Array | None
 ) -> Reference:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular import checks
+from jaxrl_tabular.compiling import quick_jit
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.numerics import two_sum
 from jaxrl_tabular.planning import graph
@@ -71,7 +71,7 @@ def average_reward(
     return solution
 
 
-@jax.jit
+@quick_jit
 def _solve(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array, Array]:
     mdp = mdp.with_arrays(discount=jnp.ones_like(mdp.discount))
     model = Outcomes.of(lax.optimization_barrier(mdp))

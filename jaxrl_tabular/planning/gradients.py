@@ -49,9 +49,7 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
             new = soft_maximum(q, model.legal, temperature)
         return jnp.where(known.constant, 0, new), q.T
 
-    direct, direct_q = jax.jvp(lambda *inputs: backup(*inputs, finite), primals[:2], tangents[:2])[
-        1
-    ]
+    direct, direct_q = jax.jvp(lambda m, t: backup(m, t, finite), primals[:2], tangents[:2])[1]
     _, onward = jax.linearize(lambda values: backup(mdp, temperature, values), finite)
     change = sum_of_powers(
         lambda change: onward(change)[0], direct * jnp.where(known.valid, 1, jnp.nan)

@@ -1,7 +1,7 @@
 """What the planners need of an MDP. The state axis is last, so that arithmetic vectorises."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -23,7 +23,7 @@ class Model(Struct, ABC):
     excess: Array  # How far the probabilities are from summing to 1
     outcomes: int = static()  # In each sum
     roundoff: float = static()  # Of the inputs, which is at least that of the arithmetic
-    roundings: int = static()  # That each probability has been through
+    roundings: Any  # That each probability has been through
 
     @abstractmethod
     def ahead(self, values: Array) -> Array:
@@ -47,7 +47,7 @@ class Model(Struct, ABC):
         return (self.drift + self.excess + self.sum_roundoff) * jnp.abs(values).max()
 
     @property
-    def sum_roundoff(self) -> float:
+    def sum_roundoff(self) -> Any:
         """The relative error of a sum over outcomes, and of the few operations around it."""
         return (pairwise_depth(self.outcomes) + self.roundings + 12) * self.roundoff
 

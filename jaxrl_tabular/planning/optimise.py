@@ -1,13 +1,14 @@
 """Chooses between iteration and policy iteration, and makes the answer differentiable."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular import checks
+from jaxrl_tabular.compiling import quick_jit
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.numerics import float_type
 from jaxrl_tabular.planning.batching import anyone
@@ -42,24 +43,38 @@ def optimise(
     inputs = mdp, goal, method, initial, temperature
     if traced := checks.is_traced(inputs):
         inputs = jax.tree.map(lambda x: lax.stop_gradient(x) if checks.is_traced(x) else x, inputs)
-    estimate = _search(*inputs, roundings)
+    estimate = (_search_traced if checks.is_traced(inputs) else _search)(*inputs, roundings)
     return _with_derivatives(mdp, temperature, estimate) if traced else estimate
 
 
 def _search(
     mdp: MDP, goal: Goal, method: Method | None, initial: Any, temperature: Any, roundings: int
 ) -> Estimate:
+    if method is None and initial is not None:
+        return _by_policy_iteration(mdp, goal, initial, roundings)
     if method is None or (temperature is None and checks.is_known(mdp.discount, 1)):
-        return _by_policy_iteration(mdp, goal, None if method else initial, roundings)
+        return _by_policy_iteration(mdp, goal, np.full(mdp.num_states, -1, np.int32), roundings)
     excess = mdp.matrix_excess if mdp.probability.dtype == float_type() else None
-    estimate = _by_iteration(mdp, goal, method, initial, temperature, excess, roundings)
+    first = _by_iteration(mdp, goal, method, initial, temperature, excess, roundings)
     if temperature is not None:
-        return estimate
-    if checks.is_traced(estimate):
-        return _retried_if_needed(mdp, goal, estimate, roundings)
-    if estimate.converged or int(estimate.iterations) >= goal.max_iterations:
-        return estimate
-    return _retried_if_needed(mdp, goal, estimate, roundings)
+        return first
+
+    def retry() -> Estimate:
+        return _better(first, _by_policy_iteration(mdp, goal, first.policy, roundings), needed)
+
+    needed = ~first.converged & (first.iterations < goal.max_iterations)
+    if checks.is_traced(needed):
+        return lax.cond(anyone(needed), retry, lambda: first)
+    return retry() if needed else first
+
+
+_search_traced = jax.jit(_search)
+
+
+@jax.jit
+def _better(first: Estimate, second: Estimate, needed: Array) -> Estimate:
+    kept = ~needed | (second.error_bound > first.error_bound)
+    return jax.tree.map(lambda a, b: jnp.where(kept, a, b), first, second)
 
 
 def _fixed(model: Any) -> Any:
@@ -71,7 +86,7 @@ def _masked(available: Array, estimate: Estimate) -> Estimate:
     return estimate.replace(q=jnp.where(available, estimate.q, -jnp.inf))
 
 
-@functools.partial(jax.jit, static_argnames="roundings")
+@quick_jit
 def _by_iteration(
     mdp: MDP,
     goal: Goal,
@@ -94,23 +109,10 @@ def _by_iteration(
     return _masked(available, estimate)
 
 
-@functools.partial(jax.jit, static_argnames="roundings")
-def _by_policy_iteration(mdp: MDP, goal: Goal, policy: Array | None, roundings: int) -> Estimate:
+@quick_jit
+def _by_policy_iteration(mdp: MDP, goal: Goal, policy: Any, roundings: int) -> Estimate:
     model = Outcomes.of(_fixed(mdp), roundings)
-    policy = model.greedy(model.mean_reward) if policy is None else policy
     return _masked(mdp.available, improve_policies(model, goal, policy))
-
-
-@functools.partial(jax.jit, static_argnames="roundings")
-def _retried_if_needed(mdp: MDP, goal: Goal, first: Estimate, roundings: int) -> Estimate:
-    needed = ~first.converged & (first.iterations < goal.max_iterations)
-
-    def retry() -> Estimate:
-        second = _by_policy_iteration(mdp, goal, first.policy, roundings)
-        kept = ~needed | (second.error_bound > first.error_bound)
-        return jax.tree.map(lambda a, b: jnp.where(kept, a, b), first, second)
-
-    return lax.cond(anyone(needed), retry, lambda: first)
 
 
 @jax.jit

@@ -32,11 +32,11 @@ class _Search(Struct):
 
 
 def improve_policies(original: Outcomes, goal: Goal, policy: Array, doubt: Any = 0.0) -> Estimate:
-    """Start from `policy`. The bound allows for every reward to be off by a further `doubt`."""
+    """Start from `policy`, where that is legal. The bound lets rewards be off by `doubt` too."""
     reduction = Reduction.of(original, doubt)
     model = reduction.model
     doubt = jnp.pad(jnp.broadcast_to(doubt, original.legal.shape), ((0, 2), (0, 0)))
-    usable = chosen(model.legal, policy)
+    usable = chosen(model.legal, policy) & (policy >= 0) & (policy < len(original.legal))
     policy = jnp.where(usable, policy, model.greedy(model.mean_reward))
     policy = graph.steer(model, model.legal, ~_trapped(model, policy), policy)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular import engines, interaction, machine
+from jaxrl_tabular.compiling import quick_jit
 from jaxrl_tabular.interaction import Agent, Progress
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Reference
@@ -80,7 +81,7 @@ class Batch:
         )
         self._inputs = jax.device_put(inputs)
         self._run = _begin(self._inputs)
-        self._guess = np.zeros((width, plan.table.shape[0]), float_type())
+        self._guess: Any = np.zeros((width, plan.table.shape[0]), float_type())
         self._slice = _FIRST_SLICE
 
     def log_points(self, stretches: Iterable[int], report: Callable[[int], None]) -> Iterator[int]:
@@ -141,7 +142,7 @@ def _advance(inputs: _Inputs, run: Progress, count: Array) -> Progress:
     return inputs.for_each_run(advance, run)
 
 
-@jax.jit
+@quick_jit
 def _score(inputs: _Inputs, run: Progress, guess: Array) -> tuple[dict[str, Any], Array]:
     def measure(one: _Inputs, run: Progress, guess: Array) -> tuple[dict[str, Any], Array]:
         return score(one.metrics, one.problem.mdp, one.reference, one.agent.learner, run, guess)

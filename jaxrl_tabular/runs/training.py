@@ -65,9 +65,7 @@ def train(
     agent = Agent(learner=checked_learner(mdp, learner), seed=seed_words(seed))
     problem, target = Problem.of(mdp, settings), agent.learner.target()
     plan, reference = Plan.of(problem, agent.learner, settings), problem.reference(target)
-    # The sum is traced inside any jit, even one whose arguments the run does not depend on.
-    traced = checks.is_traced(problem, agent, jnp.add(0, 0))
-    carry_out = _in_one_computation if traced else _in_slices
+    carry_out = _in_one_computation if checks.is_transformed(problem, agent) else _in_slices
     table, diverged, memory, scores = carry_out(plan, settings, problem, agent, reference)
     return Run(
         q=table if table.ndim == 2 else None,
