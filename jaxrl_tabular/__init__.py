@@ -3,13 +3,13 @@
 from jaxrl_tabular import envs
 from jaxrl_tabular.alias import Categorical
 from jaxrl_tabular.compiler.ir import Unsupported
+from jaxrl_tabular.formats.csv_model import from_csv
 from jaxrl_tabular.formats.function import from_function
 from jaxrl_tabular.formats.grid import from_grid
 from jaxrl_tabular.formats.gymnasium import from_gymnasium, to_gymnasium
 from jaxrl_tabular.formats.matrices import from_dense, from_sparse, to_dense
 from jaxrl_tabular.formats.outcomes import from_outcomes
 from jaxrl_tabular.formats.storage import load_mdp, save_mdp
-from jaxrl_tabular.formats.table import from_csv
 from jaxrl_tabular.learners.exploration import EpsilonGreedy, Exploration
 from jaxrl_tabular.learners.protocol import (
     EpsilonGreedyQ,

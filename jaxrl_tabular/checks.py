@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import jax
@@ -22,6 +23,12 @@ def is_transformed(*trees: Any) -> bool:
 def is_known(value: Any, number: float) -> bool:
     """Whether `value` is concrete and equal to `number`."""
     return not is_traced(value) and float(value) == number
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (
+        getattr(value, "shape", None) == () and value.dtype.kind in "biuf"
+    )
 
 
 def first_index(mask: np.ndarray) -> tuple[int, ...]:

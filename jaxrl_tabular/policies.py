@@ -57,6 +57,16 @@ def _require_legal(policy: np.ndarray, available: np.ndarray) -> None:
         )
 
 
+def is_legal(mdp: MDP, policy: Array) -> Array:
+    """The check of a policy that was traced, and so could not be refused."""
+    weights, available = action_probabilities(policy, mdp.num_actions), mdp.available
+    allowed = available | ~available.any(axis=1, keepdims=True)
+    return (
+        jnp.where(allowed, weights >= 0, weights == 0).all()
+        & (jnp.abs(weights.sum(axis=1) - 1) < 1e-3).all()
+    )
+
+
 def action_probabilities(policy: Array, num_actions: int) -> Array:
     """Either form of a policy as [S, A] probabilities."""
     if policy.ndim == 1:

@@ -135,6 +135,36 @@ def test_occupancy_is_infinite_only_in_loops_that_are_entered():
     np.testing.assert_array_equal(jt.occupancy(mdp, [0] * 4)[:, 0], [1, np.inf, 0, np.inf])
 
 
+def test_a_loop_that_is_rarely_entered_still_has_infinite_occupancy():
+    rows = [[[(0.5, s + 1, 0, False), (0.5, s, 0, True)]] for s in range(40)] + [
+        [[(1, 40, -1, False)]]
+    ]
+    assert jt.occupancy(jt.from_outcomes(rows, discount=1, start=0), [0] * 41)[40, 0] == np.inf
+
+
+def test_a_traced_policy_that_is_illegal_gives_no_plausible_answer():
+    mdp = jt.from_outcomes([[[(1, 0, 1, False)], []]], discount=0.9)
+
+    def answers(policy):
+        shares = jt.occupancy(mdp, policy)[0, 0], jt.stationary_distribution(mdp, policy)[0]
+        return (
+            jt.finite_horizon(mdp, 2, policy=policy).converged,
+            jt.is_proper(mdp, policy),
+            *shares,
+        )
+
+    converged, proper, *shares = jax.vmap(answers)(np.array([[0], [1], [5]]))
+    assert converged.tolist() == [True, False, False] and not proper.any()
+    np.testing.assert_allclose(shares, [[10, np.nan, np.nan], [1, np.nan, np.nan]], rtol=1e-5)
+
+
+def test_average_reward_refuses_a_derivative():
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        jax.jacfwd(lambda reward: jt.average_reward(loop(0.9).replace(reward=reward)).gain)(
+            np.ones((1, 1, 1))
+        )
+
+
 @pytest.mark.parametrize("states", [7, 1100])
 def test_the_stationary_distribution_restarts_episodes(states):
     model = Model.random(1, shape=(states, 3, 3))

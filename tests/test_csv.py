@@ -39,6 +39,7 @@ def test_a_table_becomes_a_named_model(read):
         CLEAN.replace(",", ";").replace(".", ","),
         "sep=;\n" + CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
         CLEAN.replace(",", "\t"),
+        "# state,action,next_state,reward\n" + CLEAN + "# worn,cheat,new,1,99,false",
         CLEAN.replace(",", " , "),
         "Machine model, v2,,\n\n" + CLEAN.replace("\n", ",,\n,,,,\n") + "# the end\n",
         CLEAN.replace("state,action,next_state,probability", "State,ACTION,Next State,Prob (%)"),
@@ -57,7 +58,7 @@ def test_other_ways_of_saving_give_the_same_model(read, text):
 
 
 def test_optional_columns_and_numbered_states(read):
-    mdp = read("s,a,s',r\n10,go,2,1\n2,go,3,1\n", terminal=[3], start=10)
+    mdp = read("s,a,s',r\n10,go,2.0,1\n2,go,3.0,1\n", terminal=np.int64(3), start=10)
     assert mdp.state_names == ("2", "3", "10")
     np.testing.assert_allclose(jt.solve(mdp).values, [1, 0, 1.9], rtol=1e-5)
 
@@ -88,6 +89,9 @@ def test_a_number_that_reads_two_ways_needs_its_decimal_mark(read):
         (CLEAN.replace("terminated", "terminted"), "did you mean 'terminated'"),
         (CLEAN.replace("reward", "cost"), "no header with the column 'reward'"),
         (CLEAN.replace("terminated", "r"), "two columns mean 'reward'"),
+        (CLEAN.replace("terminated", "game over"), "'gameover' holds truth values"),
+        (CLEAN.replace("10,false", '10,"false'), "line 3: .* quote left open"),
+        (CLEAN + "#worn,cheat,new,1,99,false", "line 6 may be a comment"),
         (CLEAN.splitlines()[0], "no transitions"),
         ("", "no header"),
         (CLEAN.encode("utf-16"), "pass encoding="),

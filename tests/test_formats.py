@@ -142,6 +142,25 @@ def test_a_bad_drawing_is_named(drawing, message):
         jt.from_grid(drawing, discount=0.9)
 
 
+def test_a_grid_takes_its_rewards_in_either_case():
+    for drawing in "S G", [["s", "g"]]:
+        np.testing.assert_allclose(
+            jt.solve(jt.from_grid(drawing, rewards={"g": 5}, discount=0.9)).values,
+            [5, 0],
+            rtol=1e-5,
+        )
+
+
+def test_a_function_may_use_arrays():
+    mdp = jt.from_function(
+        lambda *_: [(1, 0, jax.numpy.exp(0.0), False)],
+        states=np.arange(2),
+        actions=np.arange(1),
+        discount=0.5,
+    )
+    np.testing.assert_allclose(jt.solve(mdp).values, 2, rtol=1e-5)
+
+
 def climb(state, action):
     height, tired = state
     if action == "rest":

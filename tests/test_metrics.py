@@ -82,6 +82,14 @@ def test_a_long_cycle_that_defeats_the_fast_method_is_still_scored_exactly():
     np.testing.assert_allclose(values, expected, atol=1e-4)
 
 
+def test_a_far_worse_earlier_policy_costs_no_accuracy():
+    bandit = jt.from_outcomes([[[(1, 0, 0.3, True)], [(1, 0, -1e6, True)]]], discount=0)
+    evaluate = jax.jit(partial(greedy_values, discounted=True))
+    np.testing.assert_allclose(
+        evaluate(bandit, jnp.array([[1.0, 0]]), jnp.array([-1e6]), 3e-5), 0.3, atol=3e-5
+    )
+
+
 def test_running_totals_are_the_sums_over_the_transitions(engine):
     model = Model.random(4)
     names = "regret", "reward", "episodes"

@@ -73,6 +73,18 @@ def test_a_loop_neither_stalls_nor_hides_the_rounding_of_its_discount(discount):
     assert_within_bound(jt.solve(loop(discount)), 1 / (1 - discount))
 
 
+@pytest.mark.parametrize("solver", [jt.solve, jt.value_iteration])
+def test_the_policy_earns_the_values_beside_a_state_of_another_scale(solver):
+    rows = [[[(1, 0, 0, False)], [(1, 0, 1, True)]], [[(1, 1, 1, False)], []]]
+    assert solver(jt.from_outcomes(rows, discount=0.999)).policy[0] == 1
+
+
+def test_a_penalty_that_is_never_paid_does_not_loosen_the_tolerance():
+    rows = [[[(1, s, 2 * s - 1, False)], [(1, s, -1e6, False)]] for s in range(2)]
+    with pytest.raises(jt.ConvergenceError):
+        jt.value_iteration(jt.from_outcomes(rows, discount=0.99), max_iterations=2)
+
+
 def test_a_zero_span_is_not_taken_for_the_answer():
     rows = [[[(0.5, 0, r, False), (0.5, 1, r, False)]] for r in (0, 2)]
     assert_within_bound(jt.solve(jt.from_outcomes(rows, discount=0.99)), [99, 101])
@@ -110,7 +122,7 @@ def test_values_of_zero_converge(outcomes):
         (lambda: jt.solve(swap(0.99), tolerance=1e-6), "jax_enable_x64"),
         (lambda: jt.solve(loop(0.999), tolerance=0.01), "jax_enable_x64"),
         (lambda: jt.solve(loop(1 - 1e-8)), "jax_enable_x64"),
-        (lambda: jt.solve(loop(0.99, reward=1e38)), "lower the discount or the rewards"),
+        (lambda: jt.solve(loop(0.99, reward=1e38)), "scale the rewards"),
         (lambda: jt.evaluate(swap(0.99), [0, 0], max_iterations=250), "raise max_iterations"),
     ],
 )

@@ -113,6 +113,7 @@ def test_a_policy_that_never_finishes_is_worth_minus_infinity():
         [[[(1, 0, 1, False)], [(1, 0, 0, True)]]],
         [[[(1, 0, 1e-7, False)], [(1, 0, 0, True)]]],
         [[[(1, 0, 1, False)]]],
+        [[[(0.25, 0, 1e8, False), (0.25, 0, 1, False), (0.5, 0, -5e7, False)]]],
         [[[(1, 1, 1, False)]], [[(1, 0, -1, False)]]],
         [[[(1, 1, 1, False)], [(1, 0, 0, True)]], [[(1, 0, -1, False)]]],
         [[[(1, 1, 3, False)]], [[(1, 0, -1, False)]]],
@@ -142,13 +143,20 @@ def test_loops_that_pay_nothing_or_lose(states, expected):
         )
 
 
+def test_a_loop_that_loses_less_than_float32_can_see_asks_for_float64():
+    leave = [(0.01, 1, 0, False), (0.99, 0, -99, True)]
+    states = [[(1, 1, 0, False)], leave], [[(0.01, 1, -1e-6, False), (0.99, 0, 0, False)], []]
+    with pytest.raises(jt.ConvergenceError, match="jax_enable_x64"):
+        jt.solve(undiscounted(*states))
+
+
 def test_a_batch_may_mix_discounts_and_failures():
     def solve(discount, reward):
         return jt.solve(loop(0.5).replace(discount=discount, reward=reward.reshape(1, 1, 1)))
 
     found = jax.jit(jax.vmap(solve))(np.array([0.5, 1, 1, 1]), np.array([1.0, 0, -1, 1]))
     np.testing.assert_array_equal(found.converged, [True, True, True, False])
-    np.testing.assert_allclose(found.values[:3, 0], [2, 0, -np.inf], rtol=1e-5)
+    np.testing.assert_allclose(found.values[:, 0], [2, 0, -np.inf, np.nan], rtol=1e-5)
 
 
 def test_a_large_model_with_long_episodes():

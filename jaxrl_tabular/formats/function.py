@@ -1,11 +1,11 @@
 """A model from a Python function that lists the outcomes of a state and an action."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from jaxrl_tabular.checks import is_number
 from jaxrl_tabular.formats.transitions import from_transitions
 from jaxrl_tabular.mdp import MDP
 
@@ -33,10 +33,10 @@ def from_function(
         time_limit: As for `MDP`.
         max_states: Finding more than this is an error, so that an endless model stops.
     """
-    actions, closed = tuple(actions), states is not None
+    actions, closed = tuple(_plain(actions)), states is not None
     if start is None and not closed:
         raise TypeError("give a start to explore from, or all the states")
-    names = list(states or ())
+    names = [] if states is None else list(_plain(states))
     numbers = {name: number for number, name in enumerate(names)}
     pending, queued = list(range(len(names))), set(range(len(names)))
 
@@ -78,6 +78,10 @@ def from_function(
     )
 
 
+def _plain(labels: Any) -> Any:
+    return labels.tolist() if hasattr(labels, "tolist") else labels
+
+
 def _start_weights(start: Any) -> dict[Any, Any]:
     if isinstance(start, list | set):
         raise TypeError("start must be one state or {state: probability}")
@@ -86,7 +90,7 @@ def _start_weights(start: Any) -> dict[Any, Any]:
 
 def _checked(outcome: Any, pair: str) -> tuple[Any, ...]:
     fields = tuple(outcome) if isinstance(outcome, Iterable) else ()
-    if len(fields) != 4 or not all(isinstance(fields[i], Real | np.bool_) for i in (0, 2, 3)):
+    if len(fields) != 4 or not all(is_number(fields[i]) for i in (0, 2, 3)):
         raise ValueError(
             f"{pair} must give a list of (probability, next_state, reward, terminated), "
             f"but gave the item {outcome!r:.60}"

@@ -21,7 +21,7 @@ def from_grid(
     slip: float = 0.0,
     time_limit: Any = None,
 ) -> MDP:
-    """Build an MDP from rows of characters. Spaces and empty lines are ignored.
+    """Build an MDP from rows of characters. Spaces, empty lines and letter case are ignored.
 
     `#` is a wall, `.` or `F` is floor, `S` is a start, `G` is a goal and `H` is a hole. A cell is
     state `row * width + column`, and the actions are up, right, down and left. A move into a wall
@@ -40,6 +40,12 @@ def from_grid(
     rewards = {"G": 1.0} if rewards is None else dict(rewards)
     if long := [mark for mark in rewards if not isinstance(mark, str) or len(mark) != 1]:
         raise ValueError(f"the keys of rewards must be single characters, not {long[0]!r}")
+    if len({mark.upper() for mark in rewards}) < len(rewards):
+        raise ValueError("the keys of rewards must differ in more than letter case")
+    rewards, terminal = (
+        {mark.upper(): pay for mark, pay in rewards.items()},
+        "".join(terminal).upper(),
+    )
     cells = _cells(drawing, {*"#.FSGH", *rewards, *terminal})
     marks, slip = cells.ravel(), checks.fraction("slip", slip)
     ends, states = np.isin(marks, list(terminal)), np.arange(cells.size)
@@ -80,19 +86,18 @@ def from_grid(
 
 def _cells(drawing: str | list[str], known: set[str]) -> np.ndarray:
     lines = drawing.splitlines() if isinstance(drawing, str) else drawing
-    rows = [row for line in lines if (row := "".join(line.split()))]
+    rows = [row for line in lines if (row := "".join("".join(line).upper().split()))]
     if not rows:
         raise ValueError("the grid is empty")
-    spelling = {mark.swapcase(): mark for mark in known} | {mark: mark for mark in known}
     for number, row in enumerate(rows, 1):
         if len(row) != len(rows[0]):
             raise ValueError(
                 f"row {number} of the grid has {len(row)} cells, but row 1 has {len(rows[0])}; "
                 "draw floor as '.', since spaces are ignored"
             )
-        if unknown := sorted(set(row) - set(spelling)):
+        if unknown := sorted(set(row) - known):
             raise ValueError(
                 f"row {number} of the grid has the unknown character {unknown[0]!r}; "
                 "give it a meaning in rewards or terminal"
             )
-    return np.array([[spelling[mark] for mark in row] for row in rows])
+    return np.array([list(row) for row in rows])

@@ -91,6 +91,7 @@ def from_sparse(
     [S], [S, A], or sparse like P.
     """
     _require_layout(layout)
+    P, R = (list(x) if getattr(x, "dtype", None) == np.dtype(object) else x for x in (P, R))
     matrix = _stacked("P", P)
     rows, states = matrix.shape
     if not states or rows % states:

@@ -1,11 +1,12 @@
 """A model from nested lists of outcomes."""
 
 from collections.abc import Iterator, Mapping
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from jaxrl_tabular.checks import is_number
 from jaxrl_tabular.formats.transitions import from_transitions
 from jaxrl_tabular.mdp import MDP
 
@@ -48,7 +49,7 @@ def _checked_outcomes(outcomes: Any, pair: str) -> list[Any]:
         if not (
             isinstance(outcome, tuple | list | np.ndarray)
             and len(outcome) == 4
-            and all(isinstance(field, Real | np.bool_) for field in outcome)
+            and all(is_number(field) for field in outcome)
         ):
             raise ValueError(
                 f"{pair} must list outcomes of four numbers, "

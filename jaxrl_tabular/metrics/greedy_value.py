@@ -14,6 +14,7 @@ from jaxrl_tabular.numerics import pairwise_sum, unit_roundoff
 from jaxrl_tabular.planning import graph
 from jaxrl_tabular.planning.gradients import FixedPoint, differentiable
 from jaxrl_tabular.planning.linear import Chains
+from jaxrl_tabular.planning.operators import greedy_policy
 from jaxrl_tabular.planning.outcomes import Outcomes
 
 
@@ -24,9 +25,7 @@ def greedy_values(mdp: MDP, q: Array, guess: Array, tolerance: Array, *, discoun
     +inf, which proves that every loop either pays nothing or loses.
     """
     model = Outcomes.of(mdp)
-    q = jnp.where(model.legal, q.T, -jnp.inf)
-    best = model.legal & ~(q < q.max(axis=0, keepdims=True))
-    policy = best / best.sum(axis=0, keepdims=True, dtype=guess.dtype)
+    policy = greedy_policy(jnp.where(model.legal.T, q, -jnp.inf), share_ties=True).T
     evaluate = _with_runs_last(_discounted_values if discounted else _total_values)
     values, constant = evaluate(*lax.stop_gradient((model, policy, guess, tolerance)))
     known = FixedPoint(
@@ -58,7 +57,7 @@ def _total_values(
     model: Outcomes, policies: Array, guess: Array, tolerance: Array
 ) -> tuple[Array, Array]:
     taken, fades = policies > 0, model.discount < 1
-    pays = (taken & (model.mean_reward != 0)[..., None]).any(axis=0)
+    pays = (taken & ~model.pays_nothing[..., None]).any(axis=0)
     idle = ~graph.can_reach(model, taken, pays | fades)
     trapped = ~graph.can_reach(model, taken, idle | fades, or_end=True)
     doomed = graph.can_reach(model, taken, trapped)

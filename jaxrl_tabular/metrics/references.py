@@ -28,7 +28,7 @@ class Reference(Struct):
     table: Array  # [S, A] or [S]
     counted: Array  # Like `table`: the entries that a run can update
     largest_value: Array  # The largest finite |V*|
-    discounted: bool = static()  # Known to be below 1, which makes scoring simpler
+    discounted: bool = static(default=False)  # Known to be below 1, which makes scoring simpler
 
 
 def optimum(mdp: MDP) -> Estimate:
@@ -92,7 +92,6 @@ def _reference(
         table=jnp.where(converged, table, jnp.nan),
         counted=counted,
         largest_value=jnp.where(optimal.converged, largest, jnp.nan),
-        discounted=False,
     )
 
 

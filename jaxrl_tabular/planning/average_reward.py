@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -54,7 +55,7 @@ def average_reward(
             `jit` or `vmap`, `converged` is false instead.
     """
     goal = Goal.checked(mdp, tolerance, max_iterations)
-    solution, apart, ends = _solve(mdp.unnamed(), goal)
+    solution, apart, ends = _solve(_without_derivative(mdp.unnamed()), goal)
     if not checks.is_traced(solution):
         if ends >= 0:
             raise ValueError(
@@ -69,6 +70,16 @@ def average_reward(
             )
     goal.require(solution.converged, solution.error_bound, solution.iterations)
     return solution
+
+
+@jax.custom_jvp
+def _without_derivative(mdp: MDP) -> MDP:
+    return mdp
+
+
+@_without_derivative.defjvp
+def _refuse(*_: Any) -> Any:
+    raise NotImplementedError("average_reward has no derivative; use solve with a discount near 1")
 
 
 @quick_jit
@@ -90,7 +101,7 @@ def _solve(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array, Array]:
     last = lax.while_loop(
         lambda last: ~last.finished, lambda last: _refine(model, goal, last), first
     )
-    converged = goal.accepts(last.error_bound, last.gain, model.reward_size)
+    converged = goal.accepts(last.error_bound, last.gain, chosen(model.reward_size, last.policy))
     bias = last.bias - last.bias[0]
     solution = AverageSolution(
         gain=last.gain,
@@ -159,8 +170,7 @@ def _bias_error(model: Outcomes, goal: Goal, last: _Round, bias: Array, converge
     chain, count = model.under(last.policy), len(bias)
 
     def spread(_: Any, visits: Array) -> Array:
-        flow = chain.probability * visits[None, None]
-        return (visits / 2).at[chain.next_state].add(flow / 2, mode="drop")
+        return (visits + chain.pushed(visits)) / 2
 
     # The busiest state is reached soonest, which keeps the bound tight.
     visits = lax.fori_loop(

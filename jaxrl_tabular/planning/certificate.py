@@ -60,8 +60,8 @@ class Residual(Struct):
             self.best(highest)[None] / leak
         ).max()
 
-    def enclose(self, offset: Array, residual: Array) -> tuple[Array, Array]:
-        """[S] bounds on V* - base, from below and from above, given `at(offset)`."""
+    def enclose(self, offset: Array, residual: Array) -> tuple[Array, Array, Array]:
+        """[S] bounds on V* - base, given `at(offset)`, and a policy that earns the lower one."""
         model = self.model
         noise = self.noise + model.backup_error(offset)
 
@@ -75,9 +75,9 @@ class Residual(Struct):
 
         # One more backup gives each state its own interval, so a terminal state stays at 0.
         noise += (model.drift + 8 * model.roundoff) * largest
-        lower = offset + self.best(residual - noise + (1 - model.leak) * low)
+        assured = residual - noise + (1 - model.leak) * low
         upper = offset + self.best(residual + noise + (1 - model.leak) * high)
-        return lower, upper
+        return offset + self.best(assured), upper, model.greedy(assured)
 
 
 def soft_maximum(per_action: Array, legal: Array, temperature: Array) -> Array:

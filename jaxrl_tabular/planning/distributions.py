@@ -13,7 +13,7 @@ from jaxrl_tabular.planning.estimate import MAX_ITERATIONS, ConvergenceError
 from jaxrl_tabular.planning.gradients import sum_of_powers
 from jaxrl_tabular.planning.mixing import following
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.policies import action_probabilities, checked_policy
+from jaxrl_tabular.policies import action_probabilities, checked_policy, is_legal
 
 _MOST_STATES_TO_SQUARE, _SQUARINGS = 1024, 64
 
@@ -46,22 +46,18 @@ def _settled(subject: str, result: Array) -> Array:
     return result
 
 
-def _pushed(chain: Outcomes, visits: Array) -> Array:
-    """Where one more step takes `visits`, less what ends."""
-    flow = chain.probability * visits[None, None]
-    return jnp.zeros_like(visits).at[chain.next_state].add(flow, mode="drop")
-
-
 @jax.jit
 def _occupancy(mdp: MDP, policy: Array) -> Array:
-    chain = Outcomes.of(following(mdp, policy)[0])
+    chain = Outcomes.of(following(mdp, policy))
     fixed = lax.stop_gradient(chain)
-    loops, label = graph.end_components(fixed, fixed.legal & (fixed.discount == 1))
-    looping = loops[0]
+    looping = graph.end_components(fixed, fixed.legal & (fixed.discount == 1))[0][0]
     visits = sum_of_powers(
-        lambda x: chain.discount * _pushed(chain, jnp.where(looping, 0, x)), mdp.start
+        lambda x: chain.discount * chain.pushed(jnp.where(looping, 0, x)), mdp.start
     )
-    entered = jnp.zeros_like(looping).at[label].max(looping & (visits > 0))[label]
+    visits = jnp.where(is_legal(mdp, policy), visits, jnp.nan)
+    entered = looping & (
+        graph.largest_behind(fixed, fixed.legal, (mdp.start > 0).astype(jnp.int32)) > 0
+    )
     weights = action_probabilities(policy, mdp.num_actions)
     return jnp.where(entered[:, None] & (weights > 0), jnp.inf, visits[:, None] * weights)
 
@@ -69,10 +65,13 @@ def _occupancy(mdp: MDP, policy: Array) -> Array:
 @jax.jit
 def _stationary(mdp: MDP, policy: Array) -> Array:
     """Staying put half the time leaves the shares as they are, and removes any period."""
-    chain, start = Outcomes.of(following(mdp, policy)[0]), mdp.start
+    chain, start = (
+        Outcomes.of(following(mdp, policy)),
+        jnp.where(is_legal(mdp, policy), mdp.start, jnp.nan),
+    )
 
     def step(shares: Array) -> Array:
-        shares = shares + _pushed(chain, shares) + (shares * chain.ending[0]).sum() * start
+        shares = shares + chain.pushed(shares) + (shares * chain.ending[0]).sum() * start
         return shares / shares.sum()
 
     if mdp.num_states <= _MOST_STATES_TO_SQUARE:

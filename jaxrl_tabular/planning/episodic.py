@@ -28,7 +28,7 @@ class Reduction(Struct):
     def of(cls, model: Outcomes, doubt: Any) -> Self:
         """Below discount 1 nothing idles or is doomed. Nor is a reward that is in `doubt` zero."""
         count, undiscounted = model.legal.shape[1], model.discount == 1
-        free = model.legal & (model.mean_reward == 0) & (doubt == 0) & undiscounted
+        free = model.legal & model.pays_nothing & (doubt == 0) & undiscounted
         idle, label = graph.end_components(model, free)
         idles = idle.any(axis=0)
         doomed = ~graph.can_surely_reach(model, idles | ~undiscounted)

@@ -12,6 +12,7 @@ from jaxrl_tabular.structs import Struct
 
 MAX_ITERATIONS = 1_000_000
 _DEFAULT_AIM, _DEFAULT_ACCEPTANCE = 1e-5, 1e-3
+_SMALLEST_SCALE = 1e-15  # Even with no reward at all, underflow keeps a bound above 0.
 
 
 class ConvergenceError(RuntimeError, ValueError):
@@ -45,9 +46,9 @@ class Goal(Struct):
         return self.absolute + self.relative * jnp.abs(values).max()
 
     def accepts(self, bound: Array, values: Array, rewards: Array) -> Array:
-        """Where rewards cancel and no value can be told from 0, the rewards set the scale."""
-        largest, reward = (jnp.where(jnp.isinf(x), 0, jnp.abs(x)).max() for x in (values, rewards))
-        scale = jnp.where(largest > bound, largest, jnp.where(reward > 0, reward, 1))
+        """Where no value can be told from 0, the `rewards` of the policy found set the scale."""
+        largest = jnp.where(jnp.isinf(values), 0, jnp.abs(values)).max()
+        scale = jnp.where(largest > bound, largest, jnp.maximum(rewards.max(), _SMALLEST_SCALE))
         accepted = jnp.where(self.absolute > 0, self.absolute, _DEFAULT_ACCEPTANCE * scale)
         return (bound <= accepted) & jnp.isfinite(bound)
 
@@ -63,7 +64,7 @@ class Goal(Struct):
             cure = "raise max_iterations or the tolerance"
         else:
             cause = f"and {bound.dtype} allows no better"
-            cure = "give a larger tolerance, or lower the discount or the rewards"
+            cure = "give a larger tolerance, or shorten the horizon or scale the rewards"
             if bound.dtype == jnp.float32:
                 cure += ', or build the model in float64: jax.config.update("jax_enable_x64", True)'
         raise ConvergenceError(
@@ -87,7 +88,7 @@ class Estimate(Struct):
             raise ConvergenceError(
                 f"at discount 1, state {mdp.state_name(int(self.culprit))!r} has no finite value: "
                 "it leads into a loop that gains reward for ever, or whose rewards cancel to "
-                "within rounding; "
+                f"within the rounding of {self.values.dtype}; "
                 + (remedy or "use a discount below 1, finite_horizon or average_reward")
             )
         goal.require(self.converged, self.error_bound, self.iterations, remedy)

@@ -15,7 +15,7 @@ from jaxrl_tabular.numerics import two_sum
 from jaxrl_tabular.planning.estimate import Goal
 from jaxrl_tabular.planning.model import Model, chosen
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.policies import action_probabilities, checked_policy
+from jaxrl_tabular.policies import action_probabilities, checked_policy, is_legal
 from jaxrl_tabular.structs import Struct
 
 
@@ -87,7 +87,7 @@ def _induct(mdp: MDP, goal: Goal, final: Array, policy: Any, horizon: int) -> Ho
         else:
             change = (weights * gaps).sum(axis=0)
             noise += (len(gaps) + 2) * model.roundoff * jnp.abs(gaps)
-            error = (weights * jnp.where(model.legal | (weights == 0), noise, jnp.inf)).sum(axis=0)
+            error = (weights * noise).sum(axis=0)
         values, rest = two_sum(values, change)
         return (values, rest, error), (values, greedy, (error + jnp.abs(rest)).max())
 
@@ -106,10 +106,17 @@ def _induct(mdp: MDP, goal: Goal, final: Array, policy: Any, horizon: int) -> Ho
     bound = jnp.where(
         jnp.isfinite(values).all(), 1.01 * jnp.maximum(errors.max(), start[1][2].max()), jnp.inf
     )
+    if weights is None:
+        rewards = jax.vmap(functools.partial(chosen, model.reward_size))(greedy)
+    else:
+        rewards, bound = (
+            weights * model.reward_size,
+            jnp.where(is_legal(mdp, policy), bound, jnp.inf),
+        )
     return HorizonSolution(
         values=jnp.concatenate([values, final[None]]),
         q=jnp.where(mdp.available[None], q, -jnp.inf),
         policy=greedy,
         error_bound=lax.stop_gradient(bound),
-        converged=goal.accepts(bound, values, model.reward_size),
+        converged=goal.accepts(bound, values, rewards),
     )

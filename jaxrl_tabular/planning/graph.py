@@ -55,6 +55,15 @@ def largest_ahead(model: Outcomes, allowed: Array, marks: Array) -> Array:
     )
 
 
+def largest_behind(model: Outcomes, allowed: Array, marks: Array) -> Array:
+    """[S]: the largest mark among the states that can lead here. No mark is below 0."""
+    edges = allowed[None] & (model.probability > 0)
+    return until_stable(
+        lambda top: top.at[model.next_state].max(jnp.where(edges, top[None, None], 0), mode="drop"),
+        marks,
+    )
+
+
 def end_components(model: Outcomes, allowed: Array) -> tuple[Array, Array]:
     """The largest sets of states in which the actions `allowed` can circle for ever.
 
@@ -65,14 +74,7 @@ def end_components(model: Outcomes, allowed: Array) -> tuple[Array, Array]:
     def prune(carry: Any) -> Any:
         inner = until_stable(lambda kept: kept & ~model.risks(~kept.any(axis=0), True), carry[0])
         # Two states reach each other only if the same states lie ahead of them, and behind.
-        ahead = largest_ahead(model, inner, states)
-        edges = inner[None] & possible
-        behind = until_stable(
-            lambda top: top.at[model.next_state].max(
-                jnp.where(edges, top[None, None], 0), mode="drop"
-            ),
-            states,
-        )
+        ahead, behind = largest_ahead(model, inner, states), largest_behind(model, inner, states)
         parts = sum(model.successors(mark) != mark[None, None] for mark in (ahead, behind))
         return inner & ~(possible & (parts > 0)).any(axis=0), ahead
 

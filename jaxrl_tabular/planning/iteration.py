@@ -7,7 +7,7 @@ from jaxrl_tabular.numerics import two_sum, unit_roundoff
 from jaxrl_tabular.planning.batching import anyone
 from jaxrl_tabular.planning.certificate import Residual
 from jaxrl_tabular.planning.estimate import Estimate, Goal
-from jaxrl_tabular.planning.model import Model
+from jaxrl_tabular.planning.model import Model, chosen
 from jaxrl_tabular.planning.sweeps import Method
 from jaxrl_tabular.structs import Struct
 
@@ -22,6 +22,7 @@ class _Step(Struct):
 
 class _Round(Struct):
     values: Array
+    policy: Array
     error_bound: Array
     iterations: Array
     base: Array
@@ -41,6 +42,7 @@ def iterate(
     unknown = jnp.array(jnp.inf, initial.dtype)
     first = _Round(
         values=initial,
+        policy=model.greedy(model.mean_reward),
         error_bound=unknown,
         iterations=jnp.int32(0),
         base=initial,
@@ -57,9 +59,11 @@ def iterate(
     return Estimate(
         values=last.values,
         q=q.T,
-        policy=model.greedy(q),
+        policy=last.policy,
         error_bound=last.error_bound,
-        converged=goal.accepts(last.error_bound, last.values, model.reward_size),
+        converged=goal.accepts(
+            last.error_bound, last.values, chosen(model.reward_size, last.policy)
+        ),
         iterations=last.iterations,
         endless=jnp.zeros(initial.shape, bool),
         culprit=jnp.int32(-1),
@@ -101,7 +105,7 @@ def _refine(residual: Residual, goal: Goal, method: Method, last: _Round) -> _Ro
     )
     offset, count, spread, settled = end.offset, end.count, end.spread, ~(end.spread > end.aim)
 
-    lower, upper = residual.enclose(offset, end.gaps)
+    lower, upper, policy = residual.enclose(offset, end.gaps)
     values = last.base + (lower / 2 + upper / 2)
     rounding = unit_roundoff(values) * (jnp.abs(values) + 2 * (jnp.abs(lower) + jnp.abs(upper)))
     bound = 1.001 * ((upper - lower) / 2 + rounding).max()
@@ -111,6 +115,7 @@ def _refine(residual: Residual, goal: Goal, method: Method, last: _Round) -> _Ro
     iterations = last.iterations + count
     return _Round(
         values=values,
+        policy=policy,
         error_bound=bound,
         iterations=iterations,
         base=base,

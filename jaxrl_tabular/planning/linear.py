@@ -61,12 +61,16 @@ class Chains(Struct):
         def refine(carry: Any) -> Any:
             """Solve for the change from `base`, in which rounding is as small as the change is."""
             base, change, done, number = carry
-            enough = jnp.maximum(absolute, relative * jnp.maximum(_largest(base), _largest(b)))
-            enough = jnp.where(done, jnp.inf, enough)
+
+            def allowed(values: Array) -> Array:
+                size = jnp.maximum(_largest(values), _largest(b))
+                return jnp.where(done, jnp.inf, jnp.maximum(absolute, relative * size))
+
+            enough = allowed(base)
             residual = b - self(base)
             change += _bicgstab(self, self.diagonal, residual - self(change), enough / 4)
             change, left = _jacobi(self, self.diagonal, residual, enough / 2, change, 4 << number)
-            done = left + 2 * unit_roundoff(b) * _largest(change) <= enough
+            done = left + 2 * unit_roundoff(b) * _largest(change) <= allowed(base + change)
             return *two_sum(base, change), done, number + 1
 
         values, _, done, _ = lax.while_loop(

@@ -11,25 +11,22 @@ from jaxrl_tabular.mdp import MDP, tidied
 _LISTS = "next_state", "probability", "reward", "terminated"
 
 
-def following(mdp: MDP, policy: Array) -> tuple[MDP, Array]:
-    """The MDP whose one action is `policy`, and whether that takes only legal actions."""
+def following(mdp: MDP, policy: Array) -> MDP:
+    """The MDP whose one action is `policy`."""
     mdp, states = tidied(mdp), jnp.arange(mdp.num_states)
     if policy.ndim == 1:
         lists = {name: getattr(mdp, name)[states, policy][:, None] for name in _LISTS}
-        valid = mdp.legal[states, policy] & (policy >= 0) & (policy < mdp.num_actions)
     else:
         weighted = mdp.with_arrays(probability=policy[..., None] * mdp.probability)
         lists = {name: getattr(weighted, name).reshape(len(states), 1, -1) for name in _LISTS}
-        valid = jnp.where(mdp.legal, policy >= 0, policy == 0).all(axis=1)
-        valid &= jnp.abs(policy.sum(axis=1) - 1) < 1e-3
-    return mdp.with_arrays(**lists, legal=mdp.legal[:, :1] | True), valid.all()
+    return mdp.with_arrays(**lists, legal=mdp.legal[:, :1] | True)
 
 
 def exploring(mdp: MDP, epsilon: Array) -> MDP:
     """The MDP in which, with chance `epsilon`, a random legal action replaces the chosen one."""
     mdp = tidied(mdp)
     uniform = mdp.legal / mdp.legal.sum(axis=1, keepdims=True, dtype=mdp.reward.dtype)
-    random, _ = following(mdp, epsilon * uniform)
+    random = following(mdp, epsilon * uniform)
     meant = mdp.with_arrays(probability=(1 - epsilon) * mdp.probability)
     lists = {
         name: jnp.concatenate(

@@ -12,7 +12,7 @@ from jaxrl_tabular.numerics import float_type
 from jaxrl_tabular.planning import graph
 from jaxrl_tabular.planning.mixing import following
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.policies import action_probabilities, checked_policy
+from jaxrl_tabular.policies import action_probabilities, checked_policy, is_legal
 
 
 def action_values(mdp: MDP, values: Any) -> Array:
@@ -66,8 +66,10 @@ def is_proper(mdp: MDP, policy: Any) -> Array:
 
 @jax.jit
 def _is_proper(mdp: MDP, policy: Array) -> Array:
-    chain = Outcomes.of(following(mdp, policy)[0])
-    return graph.can_reach(chain, chain.legal, ~chain.legal[0], or_end=True).all()
+    chain = Outcomes.of(following(mdp, policy))
+    return graph.can_reach(chain, chain.legal, ~chain.legal[0], or_end=True).all() & is_legal(
+        mdp, policy
+    )
 
 
 def _table(q: Any) -> Array:

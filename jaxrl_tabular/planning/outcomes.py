@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxrl_tabular.mdp import MDP, tidied
 from jaxrl_tabular.numerics import (
@@ -69,6 +69,23 @@ class Outcomes(Model):
 
     def ahead(self, values: Array) -> Array:
         return self.expect(self.successors(values))
+
+    def pushed(self, visits: Array) -> Array:
+        """[S]: where one step of a model with one action takes `visits`, less what ends."""
+        flow = self.probability * visits[None, None]
+        return jnp.zeros_like(visits).at[self.next_state].add(flow, mode="drop")
+
+    @property
+    def pays_nothing(self) -> Array:
+        """[A, S]: whether the mean reward is 0, and not merely lost in the rounding of its sum."""
+
+        def add(carry: Any, term: Array) -> Any:
+            total, lost = two_sum(carry[0], term)
+            return (total, carry[1] + lost), None
+
+        zeros = jnp.zeros_like(self.mean_reward)
+        total, lost = lax.scan(add, (zeros, zeros), self.probability * self.reward)[0]
+        return total == -lost
 
     def risks(self, states: Array, at_end: bool = False) -> Array:
         """[A, S, ...]: whether the action can lead into the set `states`, which is [S, ...]."""

@@ -28,6 +28,7 @@ class _Search(Struct):
     gaps: Array  # [A, S], the residuals of `offset`
     iterations: Array
     culprit: Array
+    stuck: Array  # Whether an improvement was drawn into a loop
     finished: Array
 
 
@@ -69,18 +70,20 @@ def improve_policies(original: Outcomes, goal: Goal, policy: Array, doubt: Any =
         gaps=zeros,
         iterations=jnp.int32(0),
         culprit=jnp.int32(-1),
+        stuck=jnp.bool_(False),
         finished=jnp.bool_(False),
     )
     (base, last), distances = lax.scan(stage, (zeros[0], start), jnp.array(_SIDES, zeros.dtype))
-    sound = (last.culprit < 0) & jnp.isfinite(base).all() & (model.discount <= 1)
+    sound = ~last.stuck & jnp.isfinite(base).all() & (model.discount <= 1)
     bound = jnp.where(sound, distances[2:].max(), jnp.inf)
     values, (policy, endless) = reduction.values(base), reduction.policy(last.policy)
+    values = jnp.where(last.culprit < 0, values, jnp.nan)
     return Estimate(
         values=values,
         q=original.action_values(values).T,
         policy=policy,
         error_bound=bound,
-        converged=goal.accepts(bound, values, original.reward_size),
+        converged=goal.accepts(bound, values, chosen(original.reward_size, policy)),
         iterations=last.iterations,
         endless=endless,
         culprit=last.culprit,
@@ -114,17 +117,18 @@ def _search(
         better = model.greedy(gain)
         switches = (chosen(gain, better) > 0) & (better != last.policy) & (last.iterations < limit)
         policy = jnp.where(switches, better, last.policy)
-        # Only a loop that does not lose can draw an improving policy into it.
+        # Only a loop that loses less than rounding can show draws an improving policy into it.
         trapped = _trapped(model, policy)
-        earning = jnp.where(trapped, chosen(model.mean_reward, policy), -jnp.inf)
+        earning = jnp.where(trapped, chosen(model.mean_reward + model.reward_size, policy), 0)
         return _Search(
             policy=jnp.where(trapped.any(), last.policy, policy),
             offset=offset,
             gaps=gaps,
             iterations=last.iterations + switches.any(),
-            culprit=jnp.where(trapped.any(), jnp.argmax(earning).astype(jnp.int32), -1),
+            stuck=trapped.any(),
+            culprit=jnp.where(earning.max() > 0, jnp.argmax(earning).astype(jnp.int32), -1),
             finished=trapped.any() | ~switches.any() | (last.iterations >= patience),
         )
 
-    fresh = start.replace(offset=jnp.zeros_like(start.offset), finished=start.culprit >= 0)
+    fresh = start.replace(offset=jnp.zeros_like(start.offset), finished=start.stuck)
     return lax.while_loop(lambda last: ~last.finished, step, fresh)

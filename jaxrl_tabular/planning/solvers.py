@@ -18,7 +18,7 @@ from jaxrl_tabular.planning.operators import action_values, bellman_backup
 from jaxrl_tabular.planning.optimise import ADAPTIVE, optimise
 from jaxrl_tabular.planning.outcomes import Outcomes
 from jaxrl_tabular.planning.sweeps import Evaluating, InPlace, Method, Synchronous, sweep_in_place
-from jaxrl_tabular.policies import checked_policy
+from jaxrl_tabular.policies import checked_policy, is_legal
 from jaxrl_tabular.structs import Struct
 
 
@@ -166,7 +166,10 @@ def evaluate(
 
 def evaluated(mdp: MDP, goal: Goal, policy: Array, initial: Array | None = None) -> Estimate:
     """`evaluate` with no check of the input, no error and no Q."""
-    chain, valid = jax.jit(following)(mdp.unnamed(), policy)
+    chain, valid = (
+        jax.jit(following)(mdp.unnamed(), policy),
+        jax.jit(is_legal)(mdp.unnamed(), policy),
+    )
     estimate = optimise(chain, goal, Synchronous(), initial=initial, roundings=2 * policy.ndim - 1)
     return estimate.replace(
         error_bound=jnp.where(valid, estimate.error_bound, jnp.inf),
