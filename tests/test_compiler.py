@@ -292,7 +292,7 @@ def test_every_rule_is_compared_above():
     "function",
     [
         lambda x: (x > 0) @ (x > 1),
-        lambda x: lax.dot(x, x, preferred_element_type="int32"),
+        lambda x: lax.dot(x, x, preferred_element_type="float64"),
         lambda x: x[:0].sum(),
         lambda x: jax.random.bits(
             jnp.take(jax.random.split(key_from_words(x[0].astype("uint32"))), x.argmax())

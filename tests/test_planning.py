@@ -7,6 +7,9 @@ import pytest
 from oracles import Model, loop
 
 import jaxrl_tabular as jt
+from jaxrl_tabular.planning.estimate import Goal
+from jaxrl_tabular.planning.optimise import ADAPTIVE, optimise
+from jaxrl_tabular.planning.sweeps import Synchronous
 
 
 def assert_within_bound(result, expected):
@@ -41,11 +44,11 @@ def test_the_bound_holds_on_random_models(shape, discount):
 
 
 @pytest.mark.parametrize("discount", [0.3, 0.9, 0.999])
-def test_the_bound_holds_at_the_rounding_floor(discount, precision):
-    to_the_floor = jax.jit(lambda mdp: jt.solve(mdp, tolerance=1e-300))
+@pytest.mark.parametrize("method", [ADAPTIVE, None])
+def test_the_bound_holds_at_the_rounding_floor(method, discount, precision):
     for seed in range(20):
         model = Model.random(seed, discount, ending=0.1 * (seed % 2))
-        solution = to_the_floor(model.mdp())
+        solution = optimise(model.mdp(), Goal.checked(model.mdp(), 1e-300), method)
         exact = model.exact_values_of(model.q_of(model.optimal_values()).argmax(1))
 
         errors = [abs(Fraction(float(v)) - e) for v, e in zip(solution.values, exact, strict=True)]
@@ -59,9 +62,8 @@ def test_the_bound_holds_at_the_rounding_floor(discount, precision):
 def test_the_bound_holds_when_stopped_early():
     model = Model.random(1, 0.99, ending=0.02)
     for limit in 1, 2, 5, 10:
-        solution = jax.jit(jt.solve, static_argnames="max_iterations")(
-            model.mdp(), max_iterations=limit
-        )
+        goal = Goal.checked(model.mdp(), None, limit)
+        solution = optimise(model.mdp(), goal, Synchronous())
         assert not solution.converged and solution.iterations == limit
         assert (
             np.abs(solution.values - model.optimal_values()).max() <= solution.error_bound < np.inf

@@ -34,7 +34,7 @@ def test_each_outcome_gets_its_share_of_the_words(size):
     rng = np.random.default_rng(size)
     rows = [rng.dirichlet(np.full(size, spread)) for spread in (0.02, 1, 50)]
     rows += [rng.multinomial(16, row) / 16 for row in rows] + [np.full(size, 1 / size)]
-    for row in [*rows, np.eye(size)[1]]:
+    for row in [*rows, 1.0 * (np.arange(size) == 1)]:
         counts = draws_of_each_outcome(row)
         np.testing.assert_allclose(counts[:size], row * 2.0**32, rtol=(size + 1000) / 2**32, atol=2)
         assert not counts[:size][row == 0].any()

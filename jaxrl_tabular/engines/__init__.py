@@ -28,7 +28,8 @@ class Engine:
 
 def choose(engine: str, step: Step, fixed: Any, state: Any, subject: str) -> Engine:
     """The engine for this step. `fixed` and `state` need only shapes and types."""
-    if is_traced(jax.make_jaxpr(step)(fixed, state).consts):
+    jaxpr = jax.jit(step).trace(fixed, state).jaxpr
+    if is_traced(jaxpr.consts) or len(jaxpr.in_avals) > len(jax.tree.leaves((fixed, state))):
         # The derivative of `repeat` would not see it, and would come out as 0.
         raise TypeError(f"{subject} closes over a traced value; make that value one of its fields")
     if engine == "scan":

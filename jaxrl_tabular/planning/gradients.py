@@ -47,14 +47,14 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
             new = (known.policy.T * q).sum(axis=0)
         else:
             new = soft_maximum(q, model.legal, temperature)
-        return jnp.where(known.constant, 0, new), q.T
+        return jnp.where(known.constant & known.valid, 0, new), q.T
 
     direct, direct_q = jax.jvp(lambda m, t: backup(m, t, finite), primals[:2], tangents[:2])[1]
     _, onward = jax.linearize(lambda values: backup(mdp, temperature, values), finite)
-    change = sum_of_powers(
-        lambda change: onward(change)[0], direct * jnp.where(known.valid, 1, jnp.nan)
-    )
-    return (values, q), (change, jnp.where(jnp.isfinite(q), direct_q + onward(change)[1], 0))
+    # On both sides, so that the series stops at once in forward and in reverse mode.
+    poison = jnp.where(known.valid, 1, jnp.nan)
+    change = poison * sum_of_powers(lambda change: onward(change)[0], poison * direct)
+    return (values, q), (change, jnp.where(q == -jnp.inf, 0, direct_q + onward(change)[1]))
 
 
 def sum_of_powers(operator: Linear, b: Array) -> Array:
