@@ -11,6 +11,8 @@ from scipy.special import logsumexp, softmax
 import jaxrl_tabular as jt
 from jaxrl_tabular import envs
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def ring(rewards):
     rows = [[[(1, (s + 1) % len(rewards), r, False)]] for s, r in enumerate(rewards)]
@@ -31,9 +33,7 @@ def test_within_a_time_limit_the_best_policy_depends_on_time():
 def test_backward_induction_matches_numpy(discount):
     for seed in range(10):
         model, values = Model.random(seed, discount), np.arange(7) / 3
-        found = jax.jit(lambda mdp, final: jt.finite_horizon(mdp, 30, final_values=final))(
-            model.mdp(), values
-        )
+        found = jt.finite_horizon(model.mdp(), 30, final_values=values)
         assert found.converged
         for step in reversed(range(30)):
             q = model.q_of(values)

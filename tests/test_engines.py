@@ -96,13 +96,14 @@ def assert_engines_agree(learners=all_learners):
             assert scan[name].values.tobytes() == fused[name].values.tobytes(), name
 
 
-def test_the_engines_give_the_same_bits(precision):
+def test_the_engines_give_the_same_bits_in_float64(x64):
     assert_engines_agree()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flag names an x86 instruction set")
-def test_the_engines_give_the_same_bits_with_fused_multiply_add_off():
-    environment = os.environ | {"XLA_FLAGS": "--xla_cpu_max_isa=AVX"}
+@pytest.mark.parametrize("flags", ["", "--xla_cpu_max_isa=AVX"])
+def test_the_engines_give_the_same_bits_with_fused_multiply_add_on_and_off(flags):
+    environment = os.environ | {"XLA_FLAGS": flags}
     script = "import test_engines; test_engines.assert_engines_agree()"
     subprocess.run(
         [sys.executable, "-c", script], env=environment, cwd=os.path.dirname(__file__), check=True

@@ -15,6 +15,8 @@ from oracles import control
 import jaxrl_tabular as jt
 from jaxrl_tabular import envs
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 VALUES = json.loads(Path(__file__).with_name("reference_values.json").read_text())
 MAKERS = {
     "random_walk_5": envs.random_walk,

@@ -9,6 +9,8 @@ from scipy.optimize import linprog
 import jaxrl_tabular as jt
 from jaxrl_tabular import envs
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def undiscounted(*states, **options):
     return jt.from_outcomes(states, discount=1, **options)

@@ -14,6 +14,7 @@ from jaxrl_tabular.engines import fused, scan
 from jaxrl_tabular.engines.scan import Step
 
 ENGINES = ("auto", "scan", "fused")
+_jitted = functools.cache(jax.jit)
 _log = logging.getLogger("jaxrl_tabular")
 
 
@@ -28,7 +29,7 @@ class Engine:
 
 def choose(engine: str, step: Step, fixed: Any, state: Any, subject: str) -> Engine:
     """The engine for this step. `fixed` and `state` need only shapes and types."""
-    jaxpr = jax.jit(step).trace(fixed, state).jaxpr
+    jaxpr = _jitted(step).trace(fixed, state).jaxpr
     if is_traced(jaxpr.consts) or len(jaxpr.in_avals) > len(jax.tree.leaves((fixed, state))):
         # The derivative of `repeat` would not see it, and would come out as 0.
         raise TypeError(f"{subject} closes over a traced value; make that value one of its fields")

@@ -54,12 +54,12 @@ def _occupancy(mdp: MDP, policy: Array) -> Array:
     visits = sum_of_powers(
         lambda x: chain.discount * chain.pushed(jnp.where(looping, 0, x)), mdp.start
     )
-    visits = jnp.where(is_legal(mdp, policy), visits, jnp.nan)
     entered = looping & (
         graph.largest_behind(fixed, fixed.legal, (mdp.start > 0).astype(jnp.int32)) > 0
     )
     weights = action_probabilities(policy, mdp.num_actions)
-    return jnp.where(entered[:, None] & (weights > 0), jnp.inf, visits[:, None] * weights)
+    pairs = jnp.where(entered[:, None] & (weights > 0), jnp.inf, visits[:, None] * weights)
+    return jnp.where(is_legal(mdp, policy), pairs, jnp.nan)
 
 
 @jax.jit
