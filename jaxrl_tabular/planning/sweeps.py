@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl_tabular.planning.batching import anyone
 from jaxrl_tabular.planning.certificate import Residual
 from jaxrl_tabular.planning.model import chosen
 from jaxrl_tabular.planning.outcomes import Outcomes
@@ -52,11 +53,16 @@ class Evaluating(Method):
             return reward + chain.discount * chain.ahead(offset)[0]
 
         def burst(carry: Any) -> Any:
+            """A batch sweeps in step, which costs less than holding some of it still."""
             offset, count, _ = carry
             length = jnp.minimum(self.sweeps - count, 2 + count)
             before = lax.fori_loop(1, length, lambda _, offset: backup(offset), offset)
             offset = backup(before)
-            return offset, count + length, (spread(offset - before) > enough) | (not self.adaptive)
+            return (
+                offset,
+                count + length,
+                anyone(spread(offset - before) > enough) | (not self.adaptive),
+            )
 
         change = chosen(gaps, policy)
         enough = jnp.maximum(spread(change) / 32, aim)
