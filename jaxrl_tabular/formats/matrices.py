@@ -101,7 +101,7 @@ def from_sparse(
     if blocks not in (None, shape[layout == "ASS"]):
         raise ValueError(f'P has {blocks} matrices, which does not suit the layout "{layout}"')
 
-    row = np.repeat(np.arange(rows), np.diff(matrix.indptr))
+    row = np.repeat(np.arange(rows, dtype=np.min_scalar_type(-rows - 1)), np.diff(matrix.indptr))
     state, action = np.divmod(row, shape[1]) if layout == "SAS" else np.divmod(row, states)[::-1]
     legal = _legal(legal, shape)
     if _is_sparse(R):

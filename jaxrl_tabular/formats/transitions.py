@@ -36,15 +36,16 @@ def from_transitions(
         "shorten that row, or pass it through extra states",
     )
 
-    # Each transition moves up by the padding of the pairs before it.
     order = slice(None) if (pair[1:] >= pair[:-1]).all() else np.argsort(pair, kind="stable")
-    padding_before = np.arange(len(counts)) * width - (np.cumsum(counts) - counts)
-    place = np.arange(len(pair)) + padding_before[pair[order]]
-    del pair, padding_before
+    del pair
+    filled, legal = np.arange(width)[None] < counts[:, None], counts.reshape(shape) > 0
+    del counts
 
     def padded(column: np.ndarray) -> np.ndarray:
-        table = np.zeros(states * actions * width, column.dtype)
-        table[place] = column[order]
+        if filled.all():
+            return column[order].reshape(states, actions, width)
+        table = np.zeros(filled.shape, column.dtype)
+        table[filled] = column[order]
         return table.reshape(states, actions, width)
 
     return MDP(
@@ -52,5 +53,5 @@ def from_transitions(
         probability=padded(probability),
         reward=padded(reward),
         terminated=padded(terminated),
-        **{"legal": counts.reshape(shape) > 0} | fields,
+        **{"legal": legal} | fields,
     )
