@@ -21,6 +21,10 @@ def unit_roundoff(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps) / 2
 
 
+def midrange(values: Array) -> Array:
+    return values.min() / 2 + values.max() / 2
+
+
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """The rounded sum and, exactly, what the rounding lost (Knuth)."""
     total = a + b

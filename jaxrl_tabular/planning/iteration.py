@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.numerics import two_sum, unit_roundoff
+from jaxrl_tabular.numerics import midrange, two_sum, unit_roundoff
 from jaxrl_tabular.planning.batching import anyone
 from jaxrl_tabular.planning.certificate import Residual
 from jaxrl_tabular.planning.estimate import Estimate, Goal
@@ -90,7 +90,7 @@ def _refine(residual: Residual, goal: Goal, method: Method, last: _Round) -> _Ro
             lambda: before.offset,
         )
         # Where nothing ends, a constant changes no bound, and without it there is less to round.
-        level = jnp.where(never_ends, offset.min() / 2 + offset.max() / 2, 0)
+        level = jnp.where(never_ends, midrange(offset), 0)
         return check(offset - level, before.count)
 
     start = _Step(

@@ -87,9 +87,8 @@ class Chains(Struct):
         def finish_one(carry: Any) -> Any:
             values, done = carry
             column = jnp.argmin(done)
-            return values.at[:, column].set(self._eliminate(column, b[:, column])), done.at[
-                column
-            ].set(True)
+            solved = self._eliminate(column, b[:, column])
+            return values.at[:, column].set(solved), done.at[column].set(True)
 
         return lax.while_loop(lambda carry: ~carry[1].all(), finish_one, (values, done))
 
@@ -188,7 +187,6 @@ def _bicgstab(operator: Operator, diagonal: Array, right_side: Array, enough: Ar
         enough < 0.5,
         jnp.int32(0),
     )
-    best = lax.while_loop(lambda carry: carry[-2].any() & (carry[-1] < _KRYLOV_STEPS), step, start)[
-        4
-    ]
+    end = lax.while_loop(lambda carry: carry[-2].any() & (carry[-1] < _KRYLOV_STEPS), step, start)
+    *_, best, _, _, _ = end
     return best * scale[None]

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import pairwise_sum, split_product, two_sum, unit_roundoff
+from jaxrl_tabular.numerics import midrange, pairwise_sum, split_product, two_sum, unit_roundoff
 from jaxrl_tabular.planning.model import Model
 
 _GROUPS = 8  # Each is summed apart, which shortens the chain of roundings.
@@ -36,7 +36,7 @@ class Matrix(Model):
 
     def ahead(self, values: Array) -> Array:
         # The level is kept out of the product, whose rounding grows with the number of states.
-        level, rows = _middle(values), self.probability.reshape(-1, len(values))
+        level, rows = midrange(values), self.probability.reshape(-1, len(values))
         group = np.arange(len(values))[:, None] % _GROUPS == np.arange(_GROUPS)[None]
         columns = jnp.where(group, (values - level)[:, None], 0)
         product = pairwise_sum(jnp.dot(rows, columns, precision=lax.Precision.HIGHEST).T)
@@ -50,7 +50,7 @@ class Matrix(Model):
         )
 
     def advantage(self, values: Array) -> tuple[Array, Array]:
-        level, roundoff = _middle(values), self.roundoff
+        level, roundoff = midrange(values), self.roundoff
         head, rest = split_product(self.discount, level)
         change, lost = two_sum(head, -values)
         relief = self.discount * self.ahead(values - level)
@@ -73,7 +73,3 @@ class Matrix(Model):
             * jnp.ptp(values)
             / 2
         )
-
-
-def _middle(values: Array) -> Array:
-    return values.min() / 2 + values.max() / 2
