@@ -1,4 +1,4 @@
-"""The two forms of an array: unrolled into scalars, or left in memory as a table."""
+"""The three forms of an array: unrolled into scalars, a table in memory, or a formula."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -7,11 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.compiler import memory
-from jaxrl_tabular.compiler.ir import INDEX, Builder, Unsupported, Value
+from jaxrl_tabular.compiler import memory, places
+from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
+from jaxrl_tabular.compiler.memory import Buffer, Version, Writes
+from jaxrl_tabular.compiler.places import Coordinate, Pass, Place, Shape
 from jaxrl_tabular.compiler.scalars import subtract
 
 UNROLL_LIMIT = 128
+FEW = 32  # An array up to this size is better off in registers.
+
+
+class Overwritten(Exception):
+    """A table was read after its buffer had been reused. The argument is what reused it."""
 
 
 @dataclass(frozen=True)
@@ -23,34 +30,65 @@ class Key:
 
 @dataclass(frozen=True)
 class Table:
-    """A buffer as it was when the iteration began, and the writes that this version adds.
+    """A version of a buffer, and the writes that this array adds to it.
 
-    Memory changes only when the iteration ends. So every version of a table stays readable, as
-    the jaxpr assumes, though nothing is copied.
+    Writes reach memory only when a loop needs them there. Until then every version of a table
+    stays readable, as the jaxpr assumes, though nothing is copied.
     """
 
-    buffer: memory.Buffer
-    shape: tuple[int, ...]
-    writes: tuple[tuple[Value, Value], ...] = ()  # Flat index and value, the oldest first
+    buffer: Buffer
+    version: Version
+    shape: Shape
+    writes: Writes = ()
 
-    def read(self, b: Builder, start: Value, offsets: Sequence[int]) -> list[Value]:
-        values = memory.load(b, self.buffer, start, offsets)
-        for index, written in self.writes:
-            distance = subtract(b, index, start)
-            values = [
-                b.select(b.compare("eq", distance, offset), written, value)
-                for offset, value in zip(offsets, values, strict=True)
-            ]
-        return values
+    @classmethod
+    def of(cls, buffer: Buffer, shape: Sequence[int]) -> "Table":
+        return cls(buffer, buffer.version, tuple(shape))
 
-    def write(self, writes: Iterable[tuple[Value, Value]]) -> "Table":
-        table = replace(self, writes=(*self.writes, *writes))
-        if len(table.writes) > UNROLL_LIMIT:
-            raise Unsupported(f"more than {UNROLL_LIMIT} writes to one array in a step")
-        return table
+    def current(self) -> "Table":
+        """The same array, in terms of what the buffer holds now."""
+        changes, version, writes = [], self.buffer.version, self.writes
+        while version is not self.version and version.previous:
+            changes.append(version)
+            version = version.previous
+        for change in reversed(changes):
+            if change.writes is None or writes[: len(change.writes)] != change.writes:
+                raise Overwritten(change.cause)
+            writes = writes[len(change.writes) :]
+        return Table(self.buffer, self.buffer.version, self.shape, writes)
+
+    def element(self, b: Builder, place: Place) -> Value:
+        start, offset = places.flattened(b, place, self.shape)
+        cursor = Pass.of(b)
+        run = cursor.run_start(place, self.shape) if cursor else None
+        if cursor:
+            cursor.reads.add((self.buffer, run == 0))
+        if cursor and run is not None:
+            first = places.as_value(b, places.plus(b, run, cursor.indices))
+            value = memory.load_run(b, self.buffer, first, cursor.mask)
+        else:
+            row = range(offset, offset + 1)
+            if place and isinstance(column := place[-1], int):
+                row = range(offset - column, offset - column + self.shape[-1])
+            value = memory.load(b, self.buffer, places.as_value(b, start), offset, row)
+        return _overlaid(b, value, start, offset, self.current().writes)
 
 
-Operand = np.ndarray | Table
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """An array whose elements are computed only where they are read."""
+
+    shape: Shape
+    element: Callable[[Builder, Place], Any]
+    depth: int = 1  # Of the formulas within formulas
+    uniform: bool = False  # Whether all its elements are known to be the same
+
+
+Operand = np.ndarray | Table | Formula
+
+
+def size(x: Any) -> int:
+    return math.prod(x.shape)
 
 
 def require_small(shape: Sequence[int]) -> None:
@@ -66,60 +104,127 @@ def from_elements(elements: Iterable[Any], shape: Sequence[int]) -> np.ndarray:
 
 def constants(b: Builder, numbers: Any, dtype: np.dtype) -> Operand:
     numbers = np.asarray(numbers, dtype)
-    if numbers.size > UNROLL_LIMIT:
-        return Table(memory.embedded(b, numbers), numbers.shape)
+    if numbers.size > FEW:
+        return Table.of(memory.embedded(b, numbers), numbers.shape)
     return from_elements((b.constant(number, dtype) for number in numbers.flat), numbers.shape)
 
 
-def unrolled(b: Builder, operand: Operand) -> np.ndarray:
-    require_small(operand.shape)
-    if isinstance(operand, np.ndarray):
-        return operand
-    elements = operand.read(b, b.constant(0, INDEX), range(math.prod(operand.shape)))
-    return from_elements(elements, operand.shape)
+def on_words(function: Callable[..., Value], *elements: Any) -> Any:
+    """Apply a function of values to values or to keys."""
+    if isinstance(elements[0], Key):
+        return Key(tuple(map(function, *(key.words for key in elements))))
+    return function(*elements)
 
 
-def elementwise(b: Builder, function: Callable[..., Any], *operands: Operand) -> np.ndarray:
-    zipped = np.broadcast(*(unrolled(b, operand) for operand in operands))
-    require_small(zipped.shape)
-    return from_elements((function(*elements) for elements in zipped), zipped.shape)
+def select(b: Builder, condition: Value, x: Any, y: Any) -> Any:
+    return on_words(lambda x, y: b.select(condition, x, y), x, y)
 
 
-def select_element(b: Builder, condition: Value, x: Any, y: Any) -> Any:
-    if isinstance(x, Key):
-        return Key(
-            tuple(b.select(condition, *words) for words in zip(x.words, y.words, strict=True))
-        )
-    return b.select(condition, x, y)
+def element_at(b: Builder, x: Operand, place: Place) -> Any:
+    if isinstance(x, np.ndarray):
+        return _pick(b, x, place)
+    if isinstance(x, Table):
+        return x.element(b, place)
+    if (x, place) not in b.known:
+        b.known[x, place] = x.element(b, place)
+    return b.known[x, place]
 
 
-def select(b: Builder, condition: np.ndarray, x: Operand, y: Operand) -> Operand:
-    """`x` where the condition holds. Two versions of a table merge by their writes alone."""
-    if (
-        condition.size == 1
-        and isinstance(x, Table)
-        and isinstance(y, Table)
-        and x.buffer == y.buffer
-    ):
-        shared = 0
-        while (
-            shared < len(x.writes)
-            and x.writes[shared : shared + 1] == y.writes[shared : shared + 1]
-        ):
-            shared += 1
-        indices = dict.fromkeys(index for index, _ in x.writes[shared:] + y.writes[shared:])
-        return replace(x, writes=x.writes[:shared]).write(
-            (index, b.select(condition.item(), *x.read(b, index, [0]), *y.read(b, index, [0])))
-            for index in indices
-        )
-    return elementwise(b, lambda *elements: select_element(b, *elements), condition, x, y)
+def _pick(b: Builder, x: np.ndarray, place: Place) -> Any:
+    if not place:
+        return on_words(b.adopt, x.item())
+    if not isinstance(coordinate := place[0], Value):
+        return _pick(b, x[coordinate, ...], place[1:])
+    picked = _pick(b, x[0, ...], place[1:])
+    for index in range(1, len(x)):
+        here = b.compare("eq", coordinate, index)
+        picked = select(b, here, _pick(b, x[index, ...], place[1:]), picked)
+    return picked
+
+
+def unrolled(b: Builder, x: Operand) -> np.ndarray:
+    require_small(x.shape)
+    return from_elements((element_at(b, x, place) for place in np.ndindex(x.shape)), x.shape)
+
+
+def tabulate(
+    b: Builder, shape: Sequence[int], element: Callable[[Builder, Place], Any], *sources: Operand
+) -> Operand:
+    """The array with these elements. It is unrolled if it is small, or if its `sources` are."""
+    depth = 1 + max((x.depth for x in sources if isinstance(x, Formula)), default=0)
+    formula = Formula(tuple(shape), element, depth)
+    limit = UNROLL_LIMIT if all(isinstance(x, np.ndarray) for x in sources) else FEW
+    return formula if size(formula) > limit else unrolled(b, formula)
+
+
+def elementwise(b: Builder, function: Callable[..., Any], *operands: Operand) -> Operand:
+    """`function` takes a builder and an element of each operand, broadcast as by NumPy."""
+
+    def element(b: Builder, place: Place) -> Any:
+        return function(b, *(element_at(b, x, _broadcast_from(place, x.shape)) for x in operands))
+
+    return tabulate(b, np.broadcast_shapes(*(x.shape for x in operands)), element, *operands)
+
+
+def _broadcast_from(place: Place, shape: Shape) -> Place:
+    trailing = place[len(place) - len(shape) :]
+    return tuple(x if length > 1 else 0 for x, length in zip(trailing, shape, strict=True))
+
+
+def written(b: Builder, x: Operand, place: Place, value: Any) -> Operand:
+    """`x` with one element replaced."""
+    if isinstance(x, np.ndarray):
+        result = x.copy()
+        axes = (range(n) if isinstance(i, Value) else [i] for i, n in zip(place, x.shape, strict=True))
+        start, offset = places.flattened(b, place, x.shape)
+        for other in np.broadcast(0, *np.ix_(*axes)):
+            flat = int(np.ravel_multi_index(other[1:], x.shape)) if x.shape else 0
+            here = b.compare("eq", places.as_value(b, start), flat - offset)
+            old = on_words(b.adopt, x.flat[flat])
+            result.flat[flat] = select(b, here, value, old) if isinstance(start, Value) else value
+        return result
+    write = ((places.as_value(b, places.flat_index(b, place, x.shape)), value),)
+    if isinstance(x, Table):
+        return replace(x, writes=x.writes + write)
+    return Formula(
+        x.shape,
+        lambda b, at: _overlaid(b, element_at(b, x, at), *places.flattened(b, at, x.shape), write),
+        x.depth + 1,
+    )
+
+
+def _overlaid(b: Builder, value: Any, start: Coordinate, offset: int, writes: Writes) -> Any:
+    for index, new in writes:
+        here = b.compare("eq", subtract(b, b.adopt(index), places.as_value(b, start)), offset)
+        value = select(b, here, on_words(b.adopt, new), value)
+    return value
 
 
 def select_case(b: Builder, which: Operand, cases: Sequence[Operand]) -> Operand:
-    if isinstance(which, np.ndarray) and which.size > 1 and not any(which.strides):
-        which = from_elements(which.flat[:1], ())  # One scalar, broadcast
+    if size(which) == 1 or (isinstance(which, Formula) and which.uniform):
+        which = from_elements([element_at(b, which, (0,) * len(which.shape))], ())
+    elif isinstance(which, np.ndarray) and len(set(which.flat)) == 1:
+        which = from_elements(which.flat[:1], ())
     result = cases[0]
     for number, case in enumerate(cases[1:], 1):
-        chosen = elementwise(b, lambda value, n=number: b.compare("ge", value, n), which)
-        result = select(b, chosen, case, result)
+        chosen = elementwise(b, lambda b, value, n=number: b.compare("ge", value, n), which)
+        tables = [x for x in (case, result) if isinstance(x, Table)]
+        if not chosen.shape and len(tables) == 2 and tables[0].buffer is tables[1].buffer:
+            result = _merged(b, element_at(b, chosen, ()), *(x.current() for x in tables))
+        else:
+            result = elementwise(b, select, chosen, case, result)
     return result
+
+
+def _merged(b: Builder, condition: Value, x: Table, y: Table) -> Table:
+    """Two versions of a table merge by their writes alone."""
+    shared = 0
+    while shared < len(x.writes) and x.writes[shared : shared + 1] == y.writes[shared : shared + 1]:
+        shared += 1
+    indices = dict.fromkeys(b.adopt(index) for index, _ in x.writes[shared:] + y.writes[shared:])
+    flat = [replace(table, shape=(size(table),)) for table in (x, y)]
+    merged = (
+        (index, b.select(condition, *(table.element(b, (index,)) for table in flat)))
+        for index in indices
+    )
+    return replace(x, writes=(*x.writes[:shared], *merged))

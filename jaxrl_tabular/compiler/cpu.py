@@ -9,28 +9,29 @@ from dataclasses import dataclass
 import llvmlite.binding as llvm
 
 from jaxrl_tabular.compiler.ir import Unsupported
+from jaxrl_tabular.compiler.loop import PARAMETERS
 
 _VARIABLE = "JAXRL_TABULAR_CPU"
 _LLVM_LOCK = threading.Lock()
 
 # XLA flushes denormals to zero, so the kernel does too, and then restores the thread's mode.
 _ENTRY_POINTS = {
-    "x86_64": """
+    "x86_64": f"""
         %mode = alloca i32
         call void @llvm.x86.sse.stmxcsr(ptr %mode)
         %usual = load i32, ptr %mode
         %flushing = or i32 %usual, u0x8040
         store i32 %flushing, ptr %mode
         call void @llvm.x86.sse.ldmxcsr(ptr %mode)
-        call void @loop(ptr %pointers, ptr %origins, i32 %count)
+        call void @loop({PARAMETERS})
         store i32 %usual, ptr %mode
         call void @llvm.x86.sse.ldmxcsr(ptr %mode)
     """,
-    "aarch64": """
+    "aarch64": f"""
         %usual = call i64 @llvm.aarch64.get.fpcr()
         %flushing = or i64 %usual, u0x1000000
         call void @llvm.aarch64.set.fpcr(i64 %flushing)
-        call void @loop(ptr %pointers, ptr %origins, i32 %count)
+        call void @loop({PARAMETERS})
         call void @llvm.aarch64.set.fpcr(i64 %usual)
     """,
 }
@@ -81,8 +82,9 @@ def optimised_module(loop: str, target: Target) -> tuple[llvm.ModuleRef, llvm.Ta
     )
     entry_point = _ENTRY_POINTS[target.architecture]
     module = llvm.parse_assembly(
-        f"{loop}\ndefine void @kernel(ptr %pointers, ptr %origins, i32 %count) "
-        f"{{{entry_point}ret void\n}}"
+        f"{loop}\ndefine void @kernel({PARAMETERS}) {{{entry_point}ret void\n}}\n"
+        'attributes #0 = { noinline nounwind "denormal-fp-math"="preserve-sign" '
+        '"min-legal-vector-width"="512" }'
     )
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
@@ -92,11 +94,11 @@ def optimised_module(loop: str, target: Target) -> tuple[llvm.ModuleRef, llvm.Ta
 
 
 class MachineCode:
-    """A compiled loop. `call(pointers, origins, count)` releases the GIL."""
+    """A compiled loop. `call(pointers, origins, count, lanes)` releases the GIL."""
 
     def __init__(self, loop: str, target: Target) -> None:
         with _LLVM_LOCK:
             self._engine = llvm.create_mcjit_compiler(*optimised_module(loop, target))
             self._engine.finalize_object()
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int32] * 2)
         self.call = signature(self._engine.get_function_address("kernel"))

@@ -1,147 +1,120 @@
 """Reads and writes at computed indices. No index, whatever its value, leaves its array."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from jaxrl_tabular.compiler import scalars
+from jaxrl_tabular.compiler import places, scalars, shapes, tables
 from jaxrl_tabular.compiler.arrays import (
+    FEW,
+    UNROLL_LIMIT,
     Key,
     Operand,
     Table,
+    element_at,
     elementwise,
     from_elements,
     require_small,
-    select_element,
+    select,
+    size,
+    tabulate,
     unrolled,
+    written,
 )
-from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Unsupported, Value
+from jaxrl_tabular.compiler.ir import BOOL, Builder, Unsupported, Value
+from jaxrl_tabular.compiler.places import Place, Shape
 
 
-@dataclass(frozen=True)
-class _Window:
-    """A box inside an array, moved back in if its corner was out of range."""
-
-    shape: tuple[int, ...]
-    start: Value  # The flat index of its corner, counting only the axes with a computed start
-    offsets: list[int]  # Of its elements, from `start`
-    inside: Value  # Whether it was in range
-    reach: list[range]  # For each axis with a computed start, what it can add to `start`
-
-    @property
-    def possible_starts(self) -> list[int]:
-        return [int(start) for start in np.ravel(sum(np.ix_(*self.reach)))]
+def _moved_in(b: Builder, corner: Sequence[Any], box: Shape, shape: Shape) -> tuple[Place, Value]:
+    """The corner of a box, moved so that it lies in the array, and whether it lay there already."""
+    place, inside = [], b.constant(True, BOOL)
+    for index, width, length in zip(corner, box, shape, strict=True):
+        coordinate, within = places.clamped(b, index, length - width)
+        place.append(coordinate)
+        inside = b.select(within, inside, b.constant(False, BOOL))
+    return tuple(place), inside
 
 
-def _window(
-    b: Builder, shape: Sequence[int], corner: Sequence[Any], sizes: Sequence[int]
-) -> _Window:
-    require_small(sizes)
-    start, inside = b.constant(0, INDEX), b.constant(True, BOOL)
-    offsets, reach = np.zeros((), int), []
-    for axis, (length, index, size) in enumerate(zip(shape, corner, sizes, strict=True)):
-        stride, first = math.prod(shape[axis + 1 :]), index
-        if isinstance(index, Value):
-            last = min(length - size, np.iinfo(index.dtype).max)
-            clamped = scalars.minimum(b, scalars.maximum(b, index, 0), last)
-            inside = b.binary("and", inside, b.compare("eq", clamped, index))
-            step = scalars.multiply(b, scalars.convert(b, clamped, INDEX), stride)
-            start, first = scalars.add(b, start, step), 0
-            reach.append(range(0, last * stride + 1, stride))
-        offsets = np.add.outer(offsets, (first + np.arange(size)) * stride)
-    return _Window(tuple(sizes), start, offsets.ravel().tolist(), inside, reach)
+def _within(b: Builder, corner: Place, place: Place) -> Place:
+    return tuple(places.plus(b, *pair) for pair in zip(corner, place, strict=True))
 
 
-def _read(b: Builder, operand: Operand, window: _Window) -> np.ndarray:
-    if isinstance(operand, Table):
-        return from_elements(operand.read(b, window.start, window.offsets), window.shape)
-    flat = unrolled(b, operand).ravel()
-    values = flat[window.offsets]
-    for start in window.possible_starts[1:]:
-        here = b.compare("eq", window.start, start)
-        values = elementwise(
-            b, partial(select_element, b, here), flat[start:][window.offsets], values
-        )
-    return values.reshape(window.shape)
+def read_box(b: Builder, x: Operand, corner: Place, box: Shape) -> Operand:
+    return tabulate(b, box, lambda b, place: element_at(b, x, _within(b, corner, place)))
 
 
-def _write(b: Builder, operand: Operand, window: _Window, values: np.ndarray) -> Operand:
-    if isinstance(operand, Table):
-        indices = (scalars.add(b, window.start, i) if i else window.start for i in window.offsets)
-        return operand.write(zip(indices, values.flat, strict=True))
-    flat = unrolled(b, operand).flatten()
-    for start in window.possible_starts:
-        choose = partial(select_element, b, b.compare("eq", window.start, start))
-        places = np.add(window.offsets, start)
-        flat[places] = elementwise(b, choose, values.ravel(), flat[places])
-    return flat.reshape(operand.shape)
+def write_box(b: Builder, x: Operand, corner: Place, box: Operand) -> Operand:
+    pending = len(x.writes) if isinstance(x, Table) else 0
+    if pending + size(box) > UNROLL_LIMIT or (size(box) > FEW and not isinstance(box, np.ndarray)):
+        return tables.with_block(b, x, corner, box, dtype_of(b, box))
+    for place, value in np.ndenumerate(unrolled(b, box)):
+        x = written(b, x, _within(b, corner, place), value)
+    return x
 
 
-def _at(array: np.ndarray, index: Sequence[Any]) -> np.ndarray:
-    """A view, even of a single element."""
-    whole: Any = (*index, ...)
-    return array[whole]
+def dtype_of(b: Builder, x: Operand) -> Any:
+    return getattr(element_at(b, x, (0,) * len(x.shape)), "dtype", None)
 
 
-def _corners(
-    indices: np.ndarray,
+def _corner(
+    b: Builder,
+    indices: Operand,
+    position: Place,
     rank: int,
     indexed_axes: Sequence[int],
     batch_axes: Sequence[int],
     batch_axes_of_indices: Sequence[int],
-) -> Iterator[tuple[tuple[int, ...], list[Any]]]:
-    """For each index vector of a gather or scatter, its position and the corner that it names."""
-    for position in np.ndindex(indices.shape[:-1]):
-        given = dict(zip(indexed_axes, indices[position], strict=True))
-        given.update(
-            zip(batch_axes, (position[axis] for axis in batch_axes_of_indices), strict=True)
-        )
-        yield position, [given.get(axis, 0) for axis in range(rank)]
+) -> list[Any]:
+    """What the index vector at one position of a gather or scatter names."""
+    given = {axis: element_at(b, indices, (*position, i)) for i, axis in enumerate(indexed_axes)}
+    given.update(zip(batch_axes, (position[axis] for axis in batch_axes_of_indices), strict=True))
+    return [given.get(axis, 0) for axis in range(rank)]
 
 
 def _gather(
     b: Builder,
-    operand: Operand,
+    x: Operand,
     indices: Operand,
     *,
     dimension_numbers: Any,
-    slice_sizes: tuple[int, ...],
+    slice_sizes: Shape,
     mode: GatherScatterMode,
     fill_value: Any,
     **_: Any,
-) -> np.ndarray:
-    axes, indices = dimension_numbers, unrolled(b, indices)
-    require_small(indices.shape[:-1] + slice_sizes)
-    result = np.empty(indices.shape[:-1] + slice_sizes, object)
-    for position, corner in _corners(
-        indices,
-        len(operand.shape),
-        axes.start_index_map,
-        axes.operand_batching_dims,
-        axes.start_indices_batching_dims,
-    ):
-        window = _window(b, operand.shape, corner, slice_sizes)
-        values = _read(b, operand, window)
-        if mode == GatherScatterMode.FILL_OR_DROP:
-            if isinstance(values.flat[0], Key):
-                raise Unsupported("a fill value for keys")
-            outside = b.binary("xor", window.inside, True)
-            values = elementwise(b, partial(b.select, outside, fill_value), values)
-        _at(result, position)[...] = values
+) -> Operand:
+    axes, rank = dimension_numbers, len(x.shape)
     dropped = (*axes.collapsed_slice_dims, *axes.operand_batching_dims)
-    result = result.squeeze(tuple(indices.ndim - 1 + axis for axis in dropped))
-    return np.moveaxis(result, range(indices.ndim - 1, result.ndim), axes.offset_dims)
+    kept = dict(zip(axes.offset_dims, sorted(set(range(rank)) - set(dropped)), strict=True))
+    batch = iter(indices.shape[:-1])
+    shape = [
+        slice_sizes[kept[axis]] if axis in kept else next(batch)
+        for axis in range(len(kept) + len(indices.shape) - 1)
+    ]
+
+    def element(b: Builder, place: Place) -> Any:
+        position = tuple(i for axis, i in enumerate(place) if axis not in kept)
+        offsets = {kept[axis]: place[axis] for axis in kept}
+        named = axes.start_index_map, axes.operand_batching_dims, axes.start_indices_batching_dims
+        corner = _corner(b, indices, position, rank, *named)
+        moved, inside = _moved_in(b, corner, slice_sizes, x.shape)
+        offset = tuple(offsets.get(axis, 0) for axis in range(rank))
+        value = element_at(b, x, _within(b, moved, offset))
+        if mode != GatherScatterMode.FILL_OR_DROP:
+            return value
+        if isinstance(value, Key):
+            raise Unsupported("a fill value for keys")
+        return b.select(inside, value, b.constant(fill_value, value.dtype))
+
+    return tabulate(b, shape, element, indices)
 
 
 def _scatter(
     combine: Callable[[Builder, Value, Value], Value] | None,
     b: Builder,
-    operand: Operand,
+    x: Operand,
     indices: Operand,
     updates: Operand,
     *,
@@ -152,48 +125,41 @@ def _scatter(
 ) -> Operand:
     if combine is None and update_jaxpr is not None:
         raise Unsupported("an update function of its own")
-    axes, indices, updates = dimension_numbers, unrolled(b, indices), unrolled(b, updates)
-    updates = np.moveaxis(updates, axes.update_window_dims, range(indices.ndim - 1, updates.ndim))
+    require_small(indices.shape[:-1])
+    axes, rank = dimension_numbers, len(x.shape)
     inserted = (*axes.inserted_window_dims, *axes.operand_batching_dims)
-    updates = np.expand_dims(updates, tuple(indices.ndim - 1 + axis for axis in inserted))
-    for position, corner in _corners(
-        indices,
-        len(operand.shape),
-        axes.scatter_dims_to_operand_dims,
-        axes.operand_batching_dims,
-        axes.scatter_indices_batching_dims,
-    ):
-        new = _at(updates, position)
-        window = _window(b, operand.shape, corner, new.shape)
-        old = _read(b, operand, window)
+    kept = dict(zip(axes.update_window_dims, sorted(set(range(rank)) - set(inserted)), strict=True))
+    widths = {kept[axis]: updates.shape[axis] for axis in kept}
+    box = tuple(widths.get(axis, 1) for axis in range(rank))
+
+    def source(position: Place, _: Builder, place: Place) -> Any:
+        batch = iter(position)
+        return (place[kept[i]] if i in kept else next(batch) for i in range(len(updates.shape)))
+
+    for position in np.ndindex(indices.shape[:-1]):
+        named = (
+            axes.scatter_dims_to_operand_dims,
+            axes.operand_batching_dims,
+            axes.scatter_indices_batching_dims,
+        )
+        corner, inside = _moved_in(b, _corner(b, indices, position, rank, *named), box, x.shape)
+        old, new = read_box(b, x, corner, box), shapes.moved(b, updates, box, partial(source, position))
         if combine is not None:
-            new = elementwise(b, partial(combine, b), old, new)
+            new = elementwise(b, combine, old, new)
         if mode != GatherScatterMode.CLIP:  # To drop a write is to write back what is there.
-            new = elementwise(b, partial(select_element, b, window.inside), new, old)
-        operand = _write(b, operand, window, new)
-    return operand
+            new = elementwise(b, select, from_elements([inside], ()), new, old)
+        x = write_box(b, x, corner, new)
+    return x
 
 
-def _dynamic_slice(
-    b: Builder, operand: Operand, *starts: Operand, slice_sizes: tuple[int, ...]
-) -> np.ndarray:
-    corner = [unrolled(b, start).item() for start in starts]
-    return _read(b, operand, _window(b, operand.shape, corner, slice_sizes))
+def _dynamic_slice(b: Builder, x: Operand, *starts: Operand, slice_sizes: Shape) -> Operand:
+    corner = [element_at(b, start, ()) for start in starts]
+    return read_box(b, x, _moved_in(b, corner, slice_sizes, x.shape)[0], slice_sizes)
 
 
-def _dynamic_update_slice(
-    b: Builder, operand: Operand, update: Operand, *starts: Operand
-) -> Operand:
-    corner = [unrolled(b, start).item() for start in starts]
-    return _write(b, operand, _window(b, operand.shape, corner, update.shape), unrolled(b, update))
-
-
-def _slice(
-    b: Builder, operand: Operand, *, start_indices: Any, limit_indices: Any, strides: Any
-) -> np.ndarray:
-    sizes = [limit - start for start, limit in zip(start_indices, limit_indices, strict=True)]
-    box = _read(b, operand, _window(b, operand.shape, start_indices, sizes))
-    return _at(box, [slice(None, None, stride) for stride in strides or ()])
+def _dynamic_update_slice(b: Builder, x: Operand, update: Operand, *starts: Operand) -> Operand:
+    corner = [element_at(b, start, ()) for start in starts]
+    return write_box(b, x, _moved_in(b, corner, update.shape, x.shape)[0], update)
 
 
 RULES: dict[str, Callable[..., Operand]] = {
@@ -206,5 +172,4 @@ RULES: dict[str, Callable[..., Operand]] = {
     "scatter-min": partial(_scatter, scalars.minimum),
     "scatter-mul": partial(_scatter, scalars.multiply),
     "scatter-sub": partial(_scatter, scalars.subtract),
-    "slice": _slice,
 }

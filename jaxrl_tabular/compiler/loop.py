@@ -1,93 +1,106 @@
 """Wraps a lowered jaxpr in the loop that repeats it."""
 
-import math
+from dataclasses import dataclass
 from typing import Any
 
-from jaxrl_tabular.compiler import memory
-from jaxrl_tabular.compiler.arrays import Operand, Table, from_elements, require_small, unrolled
-from jaxrl_tabular.compiler.ir import INDEX, Builder, Unsupported, Value
+import numpy as np
+
+from jaxrl_tabular.compiler import memory, tables
+from jaxrl_tabular.compiler.arrays import (
+    FEW,
+    Operand,
+    Overwritten,
+    Table,
+    from_elements,
+    size,
+    unrolled,
+)
+from jaxrl_tabular.compiler.control import Counted
+from jaxrl_tabular.compiler.ir import Builder, Unsupported
 from jaxrl_tabular.compiler.lowering import lower
 
 LARGEST_ARRAY = 2**31 - 1  # Indices are 32 bits wide.
+PARAMETERS = "ptr %pointers, ptr %origins, i32 %count, i32 %lanes"
 
 
-def loop_function(jaxpr: Any, width: int) -> str:
-    """The IR of `@loop(pointers, origins, count)`, which repeats `state = jaxpr(fixed, state)`.
+@dataclass(frozen=True)
+class Loop:
+    """The IR of `@loop(pointers, origins, count, lanes)`, which repeats a step `count` times.
 
-    The jaxpr's last inputs, as many as its outputs, are the state. `pointers` has an address for
-    each input, and `origins` [inputs, width] says at which element each lane's array begins.
-    `count` is at least 1. Lanes may share their state if they share all else.
+    `pointers` has an address for each input and then for each array of `scratch`, and `origins`
+    [arrays, width] says at which element each lane's array begins. `count` is at least 1. The lanes
+    from number `lanes` on must have the origins of the one before.
     """
+
+    text: str
+    scratch: tuple[tuple[np.dtype, int], ...]  # The type and size that each lane needs
+
+
+def loop_function(jaxpr: Any, width: int) -> Loop:
+    """`state = jaxpr(fixed, state)`, where the state is the last inputs, as many as the outputs."""
     avals = [variable.aval for variable in jaxpr.invars]
-    if large := [aval for aval in avals if math.prod(aval.shape) > LARGEST_ARRAY]:
-        raise Unsupported(f"an array of shape {list(large[0].shape)}, past 2^31 elements")
     state = range(len(avals) - len(jaxpr.outvars), len(avals))
 
-    # State that is only indexed stays in memory. What is computed whole belongs in registers,
-    # which shows only once the jaxpr has been lowered.
-    in_registers = {i for i in state if not avals[i].shape}
+    # State that is only indexed stays in memory. What is small and computed whole belongs in
+    # registers, which shows only once the jaxpr has been lowered.
+    in_registers, preserved = {i for i in state if not avals[i].shape}, set[Any]()
     while True:
         b = Builder(width)
-        buffers = [
-            memory.argument(b, i, aval.dtype, writable=i in state) for i, aval in enumerate(avals)
-        ]
-        inputs = [
-            _registers(b, i, aval) if i in in_registers else Table(buffers[i], aval.shape)
-            for i, aval in enumerate(avals)
-        ]
-        outputs = dict(zip(state, lower(b, jaxpr, inputs), strict=True))
-        tables = {
-            i: table
-            for i, table in outputs.items()
-            if isinstance(table, Table) and table.buffer == buffers[i]
-        }
-        if (whole := set(state) - set(tables)) <= in_registers:
+        b.program.preserved = preserved
+        try:
+            whole = _build(b, jaxpr, state, sorted(in_registers))
+        except Overwritten as early:
+            if early.args[0] in preserved:
+                raise Unsupported("a table that is read after a loop has changed it") from None
+            preserved.add(early.args[0])
+            continue
+        if not whole:
             break
         in_registers |= whole
 
-    carried, after = [], []
-    for i in sorted(in_registers):
-        pairs = zip(unrolled(b, inputs[i]).flat, unrolled(b, outputs[i]).flat, strict=True)
-        for offset, (old, new) in enumerate(pairs):
-            first = memory.load_initial(b, buffers[i], offset)
-            carried.append(
-                f"{old.name} = phi {old.type} [{first.name}, %entry], [{new.name}, %body]"
-            )
-            after.append(memory.store(b, buffers[i], b.constant(offset, INDEX), new))
-    stores = [
-        memory.store(b, table.buffer, index, value)
-        for table in tables.values()
-        for index, value in table.writes
+    buffers = b.program.buffers
+    if (largest := max(buffer.size for buffer in buffers)) > LARGEST_ARRAY:
+        raise Unsupported(f"an array of {largest} elements, which is past 2^31")
+    lines = [
+        *b.program.globals,
+        f"define internal void @loop({PARAMETERS}) #0 {{",
+        *b.text(),
+        "ret void",
+        "}",
     ]
-    before, body = b.definitions(carried + stores + after)
-
-    return "\n".join(
-        [
-            *b.globals,
-            "define internal void @loop(ptr %pointers, ptr %origins, i32 %count) #0 {",
-            "entry:",
-            *before,
-            "br label %body",
-            "body:",
-            "%left = phi i32 [%count, %entry], [%still_left, %body]",
-            *carried,
-            *body,
-            *stores,
-            "%still_left = sub i32 %left, 1",
-            "%again = icmp sgt i32 %still_left, 0",
-            "br i1 %again, label %body, label %exit",
-            "exit:",
-            *after,
-            "ret void",
-            "}",
-            'attributes #0 = { noinline nounwind "denormal-fp-math"="preserve-sign" '
-            '"min-legal-vector-width"="512" }',
-        ]
-    )
+    return Loop("\n".join(lines), tuple((x.dtype, x.size) for x in buffers[len(avals) :]))
 
 
-def _registers(b: Builder, position: int, aval: Any) -> Operand:
-    require_small(aval.shape)
-    type = b.vector_type(aval.dtype)
-    names = (f"%state{position}.{i}" for i in range(math.prod(aval.shape)))
-    return from_elements((Value(aval.dtype, type, name, False) for name in names), aval.shape)
+def _build(b: Builder, jaxpr: Any, state: range, in_registers: list[int]) -> set[int]:
+    """Emit the loop, or else give the state that should be in registers too."""
+    loop, avals = Counted(b, "%count"), [variable.aval for variable in jaxpr.invars]
+    step = loop.block.loop = loop.block
+    buffers = [
+        memory.argument(b, aval.dtype, size(aval), step if i in state else None)
+        for i, aval in enumerate(avals)
+    ]
+    inputs: list[Operand] = [Table.of(buffers[i], aval.shape) for i, aval in enumerate(avals)]
+    initial = [value for i in in_registers for value in unrolled(b, inputs[i]).flat]
+    carried = [step.declare(value.dtype) for value in initial]
+
+    def arrays(values: list[Any]) -> dict[int, np.ndarray]:
+        rest = iter(values)
+        return {
+            i: from_elements([next(rest) for _ in range(size(avals[i]))], avals[i].shape)
+            for i in in_registers
+        }
+
+    inputs = [arrays(carried).get(i, x) for i, x in enumerate(inputs)]
+    outputs = dict(zip(state, lower(step, jaxpr, inputs), strict=True))
+    in_memory = [i for i in state if i not in in_registers]
+    if whole := {
+        i
+        for i in in_memory
+        if size(avals[i]) <= FEW and getattr(outputs[i], "buffer", None) is not buffers[i]
+    }:
+        return whole
+    updated = [value for i in in_registers for value in unrolled(step, outputs[i]).flat]
+    tables.assign(step, [(outputs[i], buffers[i]) for i in in_memory])
+    last = arrays(loop.close(carried, initial, updated))
+    tables.assign(b, [(x, buffers[i]) for i, x in last.items()])
+    return set()

@@ -1,5 +1,6 @@
 """Walks a jaxpr and emits the instructions of each equation."""
 
+import functools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,18 +9,27 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxrl_tabular.compiler import indexing, reductions, scalars, shapes
+from jaxrl_tabular import elementary
+from jaxrl_tabular.compiler import flow, indexing, reductions, scalars, shapes, tables
 from jaxrl_tabular.compiler.arrays import (
+    Formula,
     Key,
     Operand,
     constants,
+    element_at,
     elementwise,
     from_elements,
     select_case,
     unrolled,
 )
-from jaxrl_tabular.compiler.ir import Builder, Unsupported
+from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
 from jaxrl_tabular.randomness import is_key
+
+_DEEPEST_FORMULA = 48  # Python's stack is limited.
+
+
+class _Explained(Unsupported):
+    """Names the primitive already."""
 
 
 def lower(b: Builder, jaxpr: Any, operands: Sequence[Operand]) -> list[Operand]:
@@ -35,29 +45,33 @@ def lower(b: Builder, jaxpr: Any, operands: Sequence[Operand]) -> list[Operand]:
         dtype = atom.aval.dtype
         return constants(b, atom.val, dtype) if isinstance(atom, Literal) else environment[atom]
 
+    outer = b.program.equation
     for equation in jaxpr.eqns:
+        b.program.equation = id(equation)
         results = _apply(b, equation, [read(atom) for atom in equation.invars])
-        environment.update(zip(equation.outvars, results, strict=True))
+        for variable, x in zip(equation.outvars, results, strict=True):
+            deep = isinstance(x, Formula) and x.depth > _DEEPEST_FORMULA
+            environment[variable] = tables.copied(b, x, variable.aval.dtype) if deep else x
+    b.program.equation = outer
     return [read(atom) for atom in jaxpr.outvars]
 
 
 def _apply(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> list[Operand]:
     name, params = equation.primitive.name, equation.params
     if any(0 in getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)):
-        raise Unsupported(f"the primitive '{name}' with an empty array")
+        raise _Explained(f"the primitive '{name}' with an empty array")
     if name in _CALLS:
         return lower(b, params.get("jaxpr") or params["call_jaxpr"], operands)
-    if name == "cond":  # Lanes may part ways, so every branch runs. None has a side effect.
-        branches = [lower(b, branch, operands[1:]) for branch in params["branches"]]
-        return [select_case(b, operands[0], cases) for cases in zip(*branches, strict=True)]
     if name in _KEY_METHODS and len(equation.outvars) == 1:
         return [_key_method(b, equation, operands)]
     if name not in RULES:
-        raise Unsupported(f"the primitive '{name}'" + " (a loop)" * (name in ("scan", "while")))
+        raise _Explained(f"the primitive '{name}'")
     try:
         results = RULES[name](b, *operands, **params)
+    except _Explained:
+        raise
     except Unsupported as reason:
-        raise Unsupported(f"the primitive '{name}' with {reason}") from None
+        raise _Explained(f"the primitive '{name}' with {reason}") from None
     return results if equation.primitive.multiple_results else [results]
 
 
@@ -66,11 +80,12 @@ def _wrap_keys(b: Builder, words: Operand, **_: Any) -> np.ndarray:
     return from_elements((Key(tuple(row)) for row in rows), words.shape[:-1])
 
 
-def _unwrap_keys(b: Builder, keys: np.ndarray) -> np.ndarray:
-    return from_elements((word for key in keys.flat for word in key.words), (*keys.shape, -1))
+def _unwrap_keys(b: Builder, keys: Operand) -> np.ndarray:
+    words = (word for key in unrolled(b, keys).flat for word in key.words)
+    return from_elements(words, (*keys.shape, -1))
 
 
-def _key_method(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> np.ndarray:
+def _key_method(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> Operand:
     """Lower a primitive on keys through the plain JAX function that their generator has for it."""
     keys, *data = (atom.aval for atom in equation.invars)
     generator, result = keys.dtype._impl, equation.outvars[0].aval  # type: ignore[attr-defined]
@@ -80,17 +95,35 @@ def _key_method(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> np.n
         *(jax.ShapeDtypeStruct((), aval.dtype) for aval in data),  # type: ignore[attr-defined]
     )
     outputs = [
-        unrolled(b, *lower(b, jaxpr, [from_elements(key.words, [-1]), *map(np.array, rest)]))
+        lower(b, jaxpr, [from_elements(key.words, [-1]), *map(np.array, rest)])[0]
         for key, *rest in np.broadcast(*(unrolled(b, operand) for operand in operands))
     ]
-    shape = result.shape  # type: ignore[attr-defined]
+    stacked, shape = shapes.stack(b, *outputs, axis=0), result.shape  # type: ignore[attr-defined]
     if is_key(result):
-        return _wrap_keys(b, np.stack(outputs).reshape(*shape, -1))
-    return np.stack(outputs).reshape(shape)
+        return _wrap_keys(b, shapes.reshape(b, stacked, (*shape, *generator.key_shape)))
+    return shapes.reshape(b, stacked, shape)
 
 
 def _on_each_element(rule: scalars.Rule) -> Callable[..., Operand]:
-    return lambda b, *operands, **params: elementwise(b, partial(rule, b, **params), *operands)
+    return lambda b, *operands, **params: elementwise(b, partial(rule, **params), *operands)
+
+
+def _expanded(function: Callable[..., Any]) -> scalars.Rule:
+    """A rule from a JAX function of floats, so that no machine needs a library of its own."""
+
+    @functools.cache
+    def jaxpr(dtype: np.dtype, count: int) -> Any:
+        with jax.enable_x64(True):
+            return jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((), dtype)] * count)
+
+    def rule(b: Builder, *values: Value, **_: Any) -> Value:
+        dtype = values[0].dtype
+        if function is elementary.erf_inv and dtype != np.float32:
+            raise Unsupported(f"values of type {dtype}")
+        operands = [from_elements([scalars.convert(b, x, dtype)], ()) for x in values]
+        return element_at(b, lower(b, jaxpr(dtype, len(values)), operands)[0], ())
+
+    return rule
 
 
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
@@ -103,8 +136,21 @@ _KEY_METHODS: dict[str, Callable[..., Any]] = {
     "random_split": lambda generator, key, shape, **_: generator.split(key, shape),
 }
 
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "erf_inv": elementary.erf_inv,
+    "exp": elementary.exp,
+    "expm1": elementary.expm1,
+    "log": elementary.log,
+    "log1p": elementary.log1p,
+    "logistic": elementary.logistic,
+    "pow": elementary.power,
+    "tanh": elementary.tanh,
+}
+
 RULES: dict[str, Callable[..., Any]] = {
     **{name: _on_each_element(rule) for name, rule in scalars.RULES.items()},
+    **{name: _on_each_element(_expanded(function)) for name, function in _FUNCTIONS.items()},
+    **{name: partial(rule, lower) for name, rule in flow.RULES.items()},
     **indexing.RULES,
     **reductions.RULES,
     **shapes.RULES,

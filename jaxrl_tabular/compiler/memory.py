@@ -4,97 +4,130 @@ A gather fetches one element, slowly. So a lane's neighbouring elements, such as
 come in one ordinary load, and a few shuffles turn the rows into vectors of lanes.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Value, scalar_type
+from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Value, scalar_type, stored_dtype
 from jaxrl_tabular.compiler.scalars import add, convert
 
 _ROW_BYTES = 16  # Shuffles within 128 bits are the cheap ones.
+Writes = tuple[tuple[Value, Value], ...]  # Flat index and value, the oldest first
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Version:
+    """What a buffer holds at some point of the program, and how it came to."""
+
+    previous: "Version | None" = None
+    writes: Writes | None = None  # All that changed, if that is known
+    cause: Any = None
+
+
+@dataclass(eq=False)
 class Buffer:
-    """An argument of the kernel. Each lane has an array in it, which starts at its `origin`."""
+    """Memory in which each lane has an array, which starts at its `origin`."""
 
     dtype: np.dtype
+    size: int
     pointer: Value
     origin: Value
-    writable: bool
+    owner: Builder | None  # The loop that may write to it, if any may
+    version: Version = field(default_factory=Version)
 
     @property
     def stored_dtype(self) -> np.dtype:
-        return np.dtype(np.uint8) if self.dtype == BOOL else self.dtype
+        return stored_dtype(self.dtype)
+
+    @property
+    def state(self) -> Version | None:
+        """What a load depends on, besides its address."""
+        return self.version if self.owner else None
 
 
-def argument(b: Builder, position: int, dtype: np.dtype, *, writable: bool) -> Buffer:
-    """Entry `position` of the kernel's lists `%pointers` and `%origins`."""
+def argument(b: Builder, dtype: np.dtype, size: int, owner: Builder | None) -> Buffer:
+    """The next entry of the kernel's lists `%pointers` and `%origins`."""
+    while b.parent:
+        b = b.parent
+    position = len(b.program.buffers)
     slot = b.emit(INDEX, f"getelementptr ptr, ptr %pointers, i64 {position}", type="ptr")
     pointer = b.emit(INDEX, f"load ptr, {slot}", type="ptr")
     slot = b.emit(INDEX, f"getelementptr i32, ptr %origins, i64 {position * b.width}", type="ptr")
     origin = b.emit(INDEX, f"load {b.vector_type(INDEX)}, {slot}, align 4")
-    return Buffer(dtype, pointer, origin, writable)
+    b.program.buffers.append(Buffer(np.dtype(dtype), size, pointer, origin, owner))
+    return b.program.buffers[-1]
 
 
 def embedded(b: Builder, array: np.ndarray) -> Buffer:
     """A constant that is stored in the machine code, and shared by all lanes."""
-    name, content = f"@constant{len(b.globals)}", array.tobytes()
+    name, content = b.label("@constant"), array.tobytes()
     escaped = "\\" + content.hex("\\")
-    b.globals.append(f'{name} = private constant [{len(content)} x i8] c"{escaped}", align 8')
-    return Buffer(array.dtype, Value(INDEX, "ptr", name, True), b.constant(0, INDEX), False)
+    b.program.globals.append(
+        f'{name} = private constant [{len(content)} x i8] c"{escaped}", align 8'
+    )
+    return Buffer(array.dtype, array.size, Value(INDEX, "ptr", name), b.constant(0, INDEX), None)
 
 
-def load(b: Builder, buffer: Buffer, start: Value, offsets: Sequence[int]) -> list[Value]:
-    """The elements at `start` plus each of the increasing `offsets`."""
-    stored, values = buffer.stored_dtype, list[Value]()
-    while len(values) < len(offsets):
-        first, count = len(values), min(_ROW_BYTES // stored.itemsize, b.width)
-        while list(offsets[first : first + count]) != [offsets[first] + i for i in range(count)]:
-            count //= 2
-        values += _load_rows(b, buffer, start, offsets[first], count)
-    return [convert(b, value, buffer.dtype) for value in values]
+def load(b: Builder, buffer: Buffer, start: Value, offset: int, row: range) -> Value:
+    """The element at `start + offset`. The others of its `row` of offsets may come along."""
+    first, count = row.start, min(_ROW_BYTES // buffer.stored_dtype.itemsize, b.width)
+    while not (offset < first + count <= row.stop):
+        first, count = (first + count, count) if first + count <= offset else (first, count // 2)
+    if (key := (buffer, buffer.state, start, first, count)) not in b.known:
+        b.known[key] = _load_rows(b, buffer, start, first, count)
+    return convert(b, b.known[key][offset - first], buffer.dtype)
 
 
-def load_initial(b: Builder, buffer: Buffer, offset: int) -> Value:
-    """An element as it is before the loop."""
-    unchanged = replace(buffer, writable=False)
-    return load(b, unchanged, b.constant(0, INDEX), [offset])[0]
+def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> None:
+    value = convert(b, b.adopt(value), buffer.stored_dtype)
+    addresses = _addresses(b, buffer, b.adopt(index))
+    b.lines.append(f"call void @llvm.masked.scatter({value}, {addresses}, {b.constant(1, BOOL)})")
 
 
-def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> str:
-    """An instruction that must follow every load, since the builder takes loads to be pure."""
-    value, addresses = convert(b, value, buffer.stored_dtype), _addresses(b, buffer, index)
-    return f"call void @llvm.masked.scatter({value}, {addresses}, {b.constant(True, BOOL)})"
+def load_run(b: Builder, buffer: Buffer, start: Value, mask: Value) -> Value:
+    """Neighbouring elements, from the first lane's `start` on."""
+    type, address = b.vector_type(buffer.stored_dtype), _first_address(b, buffer, start)
+    call = f"call {type} @llvm.masked.load({address}, {mask}, {type} zeroinitializer)"
+    return convert(b, b.emit(buffer.stored_dtype, call, reads=buffer.state), buffer.dtype)
+
+
+def store_run(b: Builder, buffer: Buffer, start: Value, mask: Value, value: Value) -> None:
+    value, address = convert(b, value, buffer.stored_dtype), _first_address(b, buffer, start)
+    b.lines.append(f"call void @llvm.masked.store({value}, {address}, {mask})")
+
+
+def _first_address(b: Builder, buffer: Buffer, index: Value) -> str:
+    element, index = scalar_type(buffer.stored_dtype), add(b, b.adopt(buffer.origin), index)
+    place = f"getelementptr {element}, {buffer.pointer}, {b.first(index)}"
+    return f"ptr align {buffer.stored_dtype.itemsize} {b.emit(INDEX, place, type='ptr').name}"
 
 
 def _addresses(b: Builder, buffer: Buffer, index: Value) -> Value:
-    element, index = scalar_type(buffer.stored_dtype), add(b, buffer.origin, index)
+    element, index = scalar_type(buffer.stored_dtype), add(b, b.adopt(buffer.origin), index)
     instruction = f"getelementptr {element}, {buffer.pointer}, {index}"
-    return b.emit(INDEX, instruction, index, type=f"<{b.width} x ptr>")
+    return b.emit(INDEX, instruction, type=f"<{b.width} x ptr>")
 
 
 def _gather(b: Builder, buffer: Buffer, index: Value) -> Value:
     addresses, type = _addresses(b, buffer, index), b.vector_type(buffer.stored_dtype)
-    call = f"call {type} @llvm.masked.gather({addresses}, {b.constant(True, BOOL)}, {type} poison)"
-    return b.emit(buffer.stored_dtype, call, addresses, varying=buffer.writable)
+    call = f"call {type} @llvm.masked.gather({addresses}, {b.constant(1, BOOL)}, {type} poison)"
+    return b.emit(buffer.stored_dtype, call, reads=buffer.state)
 
 
 def _load_rows(b: Builder, buffer: Buffer, start: Value, offset: int, count: int) -> list[Value]:
     """`count` neighbouring elements, a power of two, for each lane."""
     if count == 1:
         return [_gather(b, buffer, add(b, start, offset))]
-    dtype, starts = buffer.stored_dtype, add(b, buffer.origin, start)
+    dtype, starts = buffer.stored_dtype, add(b, b.adopt(buffer.origin), start)
     element, rows = scalar_type(dtype), []
     row_type = f"<{count} x {element}>"
     for number in range(b.width):
-        index = b.emit(INDEX, f"extractelement {starts}, i32 {number}", starts, type="i32")
-        index = b.emit(INDEX, f"zext {index} to i64", index, type="i64")
+        index = b.emit(INDEX, f"extractelement {starts}, i32 {number}", type="i32")
+        index = b.emit(INDEX, f"zext {index} to i64", type="i64")
         place = f"getelementptr [1 x {element}], {buffer.pointer}, {index}, i64 {offset}"
-        address = b.emit(INDEX, place, index, type="ptr")
-        instruction = f"load {row_type}, {address}, align {dtype.itemsize}"
-        rows.append(b.emit(dtype, instruction, address, type=row_type, varying=buffer.writable))
+        instruction = f"load {row_type}, {b.emit(INDEX, place, type='ptr')}, align {dtype.itemsize}"
+        rows.append(b.emit(dtype, instruction, type=row_type, reads=buffer.state))
 
     # Each group of `count` lanes now forms a square, which log2(count) zips transpose.
     vectors = [_concatenate(b, rows[i::count], count) for i in range(count)]
@@ -102,7 +135,7 @@ def _load_rows(b: Builder, buffer: Buffer, start: Value, offset: int, count: int
     zipped = lane // count * count + lane % count // 2 + lane % 2 * b.width
     for _ in range(count.bit_length() - 1):
         vectors = [
-            _shuffle(b, vectors[i], vectors[i + half], zipped + part)
+            b.shuffle(vectors[i], vectors[i + half], zipped + part)
             for i in range(half)
             for part in (0, half)
         ]
@@ -113,11 +146,5 @@ def _concatenate(b: Builder, parts: list[Value], length: int) -> Value:
     while len(parts) > 1:
         length *= 2
         pairs = zip(parts[0::2], parts[1::2], strict=True)
-        parts = [_shuffle(b, x, y, np.arange(length)) for x, y in pairs]
+        parts = [b.shuffle(x, y, np.arange(length)) for x, y in pairs]
     return parts[0]
-
-
-def _shuffle(b: Builder, x: Value, y: Value, picks: np.ndarray) -> Value:
-    mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
-    type = f"<{len(picks)} x {scalar_type(x.dtype)}>"
-    return b.emit(x.dtype, f"shufflevector {x}, {y}, {mask}", x, y, type=type)

@@ -111,7 +111,7 @@ def _shift(operation: str, b: Builder, x: Value, amount: Value) -> Value:
 
 def _negate(b: Builder, x: Value) -> Value:
     if x.dtype.kind == "f":
-        return b.emit(x.dtype, f"fneg {x}", x)
+        return b.emit(x.dtype, f"fneg {x}")
     return subtract(b, b.constant(0, x.dtype), x)
 
 
@@ -157,7 +157,6 @@ RULES: dict[str, Rule] = {
     "div": _divide,
     "integer_pow": _integer_power,
     "is_finite": lambda b, x: b.compare("lt", _absolute(b, x), np.inf),
-    "logistic": lambda b, x, **_: _reciprocal(b, add(b, b.intrinsic("exp", _negate(b, x)), 1)),
     "max": maximum,
     "min": minimum,
     "mul": multiply,
@@ -165,7 +164,6 @@ RULES: dict[str, Rule] = {
     "neg": _negate,
     "not": lambda b, x: b.binary("xor", x, -1),
     "population_count": _function("ctpop"),
-    "pow": lambda b, x, y: b.intrinsic("pow", x, convert(b, y, x.dtype)),
     "rem": _remainder,
     "round": lambda b, x, rounding_method: b.intrinsic(("round", "roundeven")[rounding_method], x),
     "rsqrt": lambda b, x, **_: _reciprocal(b, b.intrinsic("sqrt", x)),
@@ -177,5 +175,5 @@ RULES: dict[str, Rule] = {
     "sub": subtract,
     **{name: _operator(name) for name in ("and", "or", "xor")},
     **{name: _comparison(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{name: _function(name) for name in ("ceil", "floor", "sqrt", "exp", "log", "tanh")},
+    **{name: _function(name) for name in ("ceil", "floor", "sqrt")},
 }

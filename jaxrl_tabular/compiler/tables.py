@@ -1,0 +1,155 @@
+"""Puts arrays into memory, in place wherever nothing needs what was there.
+
+Whether anything does shows only later, as `Overwritten`. The jaxpr is then lowered again, with that
+overwrite among the program's `preserved` ones.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl_tabular.compiler import memory, places
+from jaxrl_tabular.compiler.arrays import (
+    FEW,
+    Operand,
+    Table,
+    element_at,
+    size,
+    unrolled,
+)
+from jaxrl_tabular.compiler.control import for_each_lane
+from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Unsupported, Value
+from jaxrl_tabular.compiler.memory import Buffer, Version, Writes
+from jaxrl_tabular.compiler.places import PASS_WIDTH, Pass, Place
+
+
+def scratch(b: Builder, dtype: Any, count: int) -> Buffer:
+    if not isinstance(dtype, np.dtype):
+        raise Unsupported("a large array of keys")
+    return memory.argument(b, dtype, count, b.loop)
+
+
+def _overwrite(b: Builder, buffer: Buffer) -> tuple[int, int]:
+    return b.program.equation, b.program.buffers.index(buffer)
+
+
+def may_overwrite(b: Builder, x: Operand) -> bool:
+    return (
+        isinstance(x, Table)
+        and x.buffer.owner is b.loop
+        and _overwrite(b, x.buffer) not in b.program.preserved
+    )
+
+
+def changed(b: Builder, buffer: Buffer, writes: Writes | None = None) -> None:
+    buffer.version = Version(buffer.version, writes, _overwrite(b, buffer))
+
+
+def committed(b: Builder, table: Table) -> Table:
+    """The same table, with its writes made."""
+    if writes := table.current().writes:
+        for index, value in writes:
+            memory.store(b, table.buffer, index, value)
+        changed(b, table.buffer, writes)
+    return table.current()
+
+
+def copied(b: Builder, x: Operand, dtype: np.dtype) -> Table:
+    buffer = scratch(b, dtype, size(x))
+    assign(b, [(x, buffer)])
+    return Table.of(buffer, x.shape)
+
+
+def claimed(b: Builder, x: Operand, dtype: np.dtype) -> Buffer:
+    """A buffer that holds `x`, and that the caller may change."""
+    table = committed(b, x) if isinstance(x, Table) and may_overwrite(b, x) else copied(b, x, dtype)
+    changed(b, table.buffer)
+    return table.buffer
+
+
+def holds(buffer: Buffer, x: Operand) -> bool:
+    """Whether `x` is what the buffer holds now."""
+    return isinstance(x, Table) and x.buffer is buffer and not x.current().writes
+
+
+def assign(b: Builder, assignments: Sequence[tuple[Operand, Buffer]]) -> None:
+    """Make each buffer hold its array, all as if at once."""
+    stores, wholes = list[tuple[Buffer, Value, Value]](), []
+    for x, buffer in assignments:
+        if isinstance(x, Table) and x.buffer is buffer:
+            stores += [(buffer, *write) for write in x.current().writes]
+        elif isinstance(x, np.ndarray) or size(x) <= FEW:
+            elements = enumerate(unrolled(b, x).flat)
+            stores += [(buffer, b.constant(index, INDEX), value) for index, value in elements]
+        else:
+            wholes.append((x, buffer))
+    if not _assign_in_passes(b, wholes):
+        _assign_in_passes(b, [(copied(b, x, buffer.dtype), buffer) for x, buffer in wholes])
+    for store in stores:
+        memory.store(b, *store)
+    for _, buffer in assignments:
+        changed(b, buffer)
+
+
+def _assign_in_passes(b: Builder, assignments: list[tuple[Operand, Buffer]]) -> bool:
+    """One pass for each shape. Does nothing if one would read an element that is overwritten."""
+    passes, destinations = [], {buffer for _, buffer in assignments}
+    by_shape = sorted(assignments, key=lambda pair: pair[0].shape)
+    for shape, group in itertools.groupby(by_shape, lambda pair: pair[0].shape):
+        cursor = Pass(b, shape)
+        values = {buffer: element_at(cursor.block, x, cursor.place) for x, buffer in group}
+        if any(
+            buffer in destinations and not (in_step and buffer in values)
+            for buffer, in_step in cursor.reads
+        ):
+            return False
+        for buffer, value in values.items():
+            memory.store_run(cursor.block, buffer, cursor.indices, cursor.mask, value)
+        passes.append(cursor)
+    for cursor in passes:
+        _run(b, cursor)
+    return True
+
+
+def _run(b: Builder, cursor: Pass) -> None:
+    cursor.close()
+    for_each_lane(b, b.constant(True, BOOL), cursor.view)
+
+
+def with_block(b: Builder, x: Operand, corner: Place, block: Operand, dtype: np.dtype) -> Table:
+    """`x` with a box of any size replaced."""
+    block = copied(b, block, dtype)  # It may depend on what it replaces.
+    buffer, cursor = claimed(b, x, dtype), Pass(b, block.shape)
+    inner, value = cursor.block, element_at(cursor.block, block, cursor.place)
+    place = tuple(places.plus(inner, *pair) for pair in zip(corner, cursor.place, strict=True))
+    if (run := cursor.run_start(place, x.shape)) is None:
+        index = places.as_value(inner, places.flat_index(inner, place, x.shape))
+        first = inner.spread(index), inner.spread(value)  # For the lanes past the end
+        index, value = map(inner.select, [cursor.mask] * 2, (index, value), first)
+        memory.store(inner, buffer, index, value)
+    else:
+        start = places.as_value(inner, places.plus(inner, run, cursor.indices))
+        memory.store_run(inner, buffer, start, cursor.mask, value)
+    _run(b, cursor)
+    return Table.of(buffer, x.shape)
+
+
+def folded(
+    b: Builder,
+    shape: Sequence[int],
+    element: Callable[[Builder, Place], Value],
+    combine: Callable[[Builder, Value, Value], Value],
+) -> Value:
+    """Combine more than `PASS_WIDTH` elements, in an order that depends on their number alone."""
+    cursor = Pass(b, shape)
+    inner, view = cursor.block, cursor.view
+    value = element(inner, cursor.place)
+    so_far = inner.declare(value.dtype)
+    combined = inner.select(cursor.mask, combine(inner, so_far, value), so_far)
+    combined = inner.select(inner.compare("eq", cursor.indices, 0), value, combined)
+    (total,) = cursor.close([so_far], [view.constant(0, value.dtype)], [combined])
+    for bit in range(PASS_WIDTH.bit_length() - 1):
+        total = combine(view, total, view.shuffle(total, total, np.arange(PASS_WIDTH) ^ 1 << bit))
+    return for_each_lane(b, b.constant(True, BOOL), view, [total])[0]
