@@ -32,6 +32,7 @@ def ours(**options):
 def contenders():
     """For each, its function and whether it is slow."""
     import learning_peers as peers
+    from numba_peers import numpy_uniform, q_learning
 
     def tables(**options):
         return lambda *arguments: ours(tables=True, **options)(*arguments)["q"].values
@@ -41,8 +42,8 @@ def contenders():
         "fused, default metrics": (tables(engine="fused"), False),
         "scan": (tables(engine="scan", metrics=()), True),
         "plain JAX": (peers.plain_jax, True),
-        "Numba, np.random": (peers.numba_numpy_random, False),
-        "Numba, inlined generator": (peers.numba_inline_random, False),
+        "Numba, np.random": (peers.from_numba(q_learning(numpy_uniform)), False),
+        "Numba, inlined generator": (peers.from_numba(q_learning()), False),
     }
 
 

@@ -1,13 +1,9 @@
-"""Epsilon-greedy Q-learning as a researcher would write it without this library.
-
-Both peers do the library's work: random ties, the start distribution, termination and time limit.
-"""
+"""Learning as a researcher would write it without this library, behind one signature."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
-import numba
 import numpy as np
 from jax import lax
 
@@ -59,79 +55,10 @@ def plain_jax(mdp, step_size, epsilon, runs, steps):
     return np.asarray(_plain_jax(model_arrays(mdp), step_size, epsilon, runs, steps))
 
 
-@numba.njit(inline="always")
-def _numpy_uniform(state):
-    return state, np.random.random()
-
-
-@numba.njit(inline="always")
-def _splitmix_uniform(state):
-    state += np.uint64(0x9E3779B97F4A7C15)
-    z = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state, np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
-
-
-def _numba_peer(uniform):
-    @numba.njit(parallel=True, fastmath=True, error_model="numpy")
-    def loop(
-        cumulative,
-        next_state,
-        reward,
-        terminated,
-        starts,
-        discount,
-        limit,
-        step_size,
-        epsilon,
-        runs,
-        steps,
-    ):
-        num_states, num_actions, num_outcomes = next_state.shape
-        tables = np.zeros((runs, num_states, num_actions), np.float32)
-        for run in numba.prange(runs):
-            q = tables[run]
-            np.random.seed(run)
-            rng, u = uniform(np.uint64(np.random.randint(2**62)))
-            state, time = starts[int(u * len(starts))], 0
-            for _ in range(steps):
-                rng, u = uniform(rng)
-                if u < epsilon:
-                    action = int(u / epsilon * num_actions)
-                else:
-                    action, best, ties = 0, q[state, 0], 1
-                    for other in range(1, num_actions):
-                        if q[state, other] > best:
-                            action, best, ties = other, q[state, other], 1
-                        elif q[state, other] == best:
-                            ties += 1
-                            rng, u = uniform(rng)
-                            if u * ties < 1:
-                                action = other
-                k = 0
-                if num_outcomes > 1:
-                    rng, u = uniform(rng)
-                    for j in range(num_outcomes - 1):
-                        k += u >= cumulative[state, action, j]
-                reached, ended = next_state[state, action, k], terminated[state, action, k]
-                target = reward[state, action, k]
-                if not ended:
-                    best = q[reached, 0]
-                    for other in range(1, num_actions):
-                        best = max(best, q[reached, other])
-                    target += discount * best
-                q[state, action] += step_size * (target - q[state, action])
-                state, time = reached, time + 1
-                if ended or time >= limit:
-                    rng, u = uniform(rng)
-                    state, time = starts[int(u * len(starts))], 0
+def from_numba(loop):
+    def peer(mdp, step_size, epsilon, runs, steps):
+        tables = np.zeros((runs, *mdp.legal.shape), np.float32)
+        loop(*model_arrays(mdp), np.float32(step_size), np.float32(epsilon), tables, steps)
         return tables
 
-    def peer(mdp, step_size, epsilon, runs, steps):
-        return loop(*model_arrays(mdp), np.float32(step_size), epsilon, runs, steps)
-
     return peer
-
-
-numba_numpy_random = _numba_peer(_numpy_uniform)
-numba_inline_random = _numba_peer(_splitmix_uniform)

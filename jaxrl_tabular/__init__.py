@@ -1,8 +1,10 @@
 """Fast, exact tabular reinforcement learning on JAX."""
 
-from jaxrl_tabular import envs
+from jaxrl_tabular import elementary, envs
 from jaxrl_tabular.alias import Categorical
 from jaxrl_tabular.compiler.ir import Unsupported
+from jaxrl_tabular.experience.replay import replay
+from jaxrl_tabular.experience.rollout import Rollout, rollout
 from jaxrl_tabular.formats.csv_model import from_csv
 from jaxrl_tabular.formats.function import from_function
 from jaxrl_tabular.formats.grid import from_grid
@@ -10,19 +12,41 @@ from jaxrl_tabular.formats.gymnasium import from_gymnasium, to_gymnasium
 from jaxrl_tabular.formats.matrices import from_dense, from_sparse, to_dense
 from jaxrl_tabular.formats.outcomes import from_outcomes
 from jaxrl_tabular.formats.storage import load_mdp, save_mdp
-from jaxrl_tabular.learners.exploration import EpsilonGreedy, Exploration
-from jaxrl_tabular.learners.protocol import (
+from jaxrl_tabular.learners.clock import Clock
+from jaxrl_tabular.learners.differential_q import DifferentialQLearning
+from jaxrl_tabular.learners.double_q import DoubleQLearning
+from jaxrl_tabular.learners.dyna_q import DynaQ
+from jaxrl_tabular.learners.exploration import UCB, EpsilonGreedy, Exploration, Softmax
+from jaxrl_tabular.learners.monte_carlo import MonteCarloControl, MonteCarloPrediction
+from jaxrl_tabular.learners.n_step import NStepSarsa, NStepTD
+from jaxrl_tabular.learners.one_step import TD, ExpectedSarsa, QLearning, Sarsa
+from jaxrl_tabular.learners.policy_gradient import ActorCritic, Reinforce
+from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
+from jaxrl_tabular.learners.psrl import PSRL
+from jaxrl_tabular.learners.schedules import (
+    Constant,
+    Exponential,
+    Harmonic,
+    Linear,
+    Polynomial,
+    Schedule,
+)
+from jaxrl_tabular.learners.synchronous_q import SynchronousQLearning
+from jaxrl_tabular.learners.targets import (
+    AverageRewardQ,
     EpsilonGreedyQ,
-    Learner,
+    HorizonPolicy,
+    OptimalPolicy,
     OptimalQ,
     PolicyValues,
     Target,
-    Task,
 )
-from jaxrl_tabular.learners.q_learning import QLearning
-from jaxrl_tabular.learners.sarsa import Sarsa
-from jaxrl_tabular.learners.td import TD
+from jaxrl_tabular.learners.task import Task
+from jaxrl_tabular.learners.traces import QLambda, SarsaLambda, TDLambda
+from jaxrl_tabular.learners.ucbvi import UCBVI
 from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.metrics.own import Snapshot
+from jaxrl_tabular.metrics.selection import METRICS
 from jaxrl_tabular.planning.average_reward import AverageSolution, average_reward
 from jaxrl_tabular.planning.distributions import occupancy, stationary_distribution
 from jaxrl_tabular.planning.estimate import ConvergenceError
@@ -44,32 +68,67 @@ from jaxrl_tabular.planning.solvers import (
     solve,
     value_iteration,
 )
-from jaxrl_tabular.runs.training import Run, train
+from jaxrl_tabular.runs.protocol_check import LearnerReport, check_learner
+from jaxrl_tabular.runs.run import Run
+from jaxrl_tabular.runs.training import train
 from jaxrl_tabular.sampler import Observation, Sampler, Transition
 from jaxrl_tabular.structs import Struct, static
 from jaxrl_tabular.sweeps.sweep import sweep
 
 __all__ = [
     "MDP",
+    "METRICS",
+    "PSRL",
     "TD",
+    "UCB",
+    "UCBVI",
+    "ActorCritic",
+    "AverageRewardQ",
     "AverageSolution",
     "Categorical",
+    "Clock",
+    "Constant",
     "ConvergenceError",
+    "DifferentialQLearning",
+    "DoubleQLearning",
+    "DynaQ",
     "EpsilonGreedy",
     "EpsilonGreedyQ",
     "Evaluation",
+    "ExpectedSarsa",
     "Exploration",
+    "Exponential",
+    "Harmonic",
+    "HorizonPolicy",
     "HorizonSolution",
     "Learner",
+    "LearnerReport",
+    "Linear",
+    "MonteCarloControl",
+    "MonteCarloPrediction",
+    "NStepSarsa",
+    "NStepTD",
     "Observation",
+    "OptimalPolicy",
     "OptimalQ",
     "PolicyValues",
+    "Polynomial",
+    "QLambda",
     "QLearning",
+    "Reinforce",
+    "Rollout",
     "Run",
     "Sampler",
     "Sarsa",
+    "SarsaLambda",
+    "Schedule",
+    "Snapshot",
+    "Softmax",
     "Solution",
     "Struct",
+    "SynchronousLearner",
+    "SynchronousQLearning",
+    "TDLambda",
     "Target",
     "Task",
     "Transition",
@@ -77,6 +136,8 @@ __all__ = [
     "action_values",
     "average_reward",
     "bellman_backup",
+    "check_learner",
+    "elementary",
     "envs",
     "evaluate",
     "finite_horizon",
@@ -93,6 +154,8 @@ __all__ = [
     "modified_policy_iteration",
     "occupancy",
     "policy_iteration",
+    "replay",
+    "rollout",
     "save_mdp",
     "soft_value_iteration",
     "solve",

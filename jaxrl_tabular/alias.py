@@ -32,12 +32,13 @@ class Categorical(Struct):
         return Categorical(columns=columns.reshape(*batch, -1))
 
     def sample(self, key: Array, *index: Array) -> Array:
-        """Draw from the distribution at `index`, with one 32-bit word of `key`."""
+        """Draw from the distribution at `index`, with one 32-bit word of `key` for each draw."""
+        shape = jnp.broadcast_shapes(*map(jnp.shape, index))
         if self.columns.shape[-1] == 1:
-            return jnp.int32(0)
+            return jnp.zeros(shape, jnp.int32)
         shift = _threshold_bits(self.columns.shape[-1])
         low = np.uint32((1 << shift) - 1)
-        draw = jax.random.bits(key, dtype=jnp.uint32)
+        draw = jax.random.bits(key, shape, jnp.uint32)
         column = (draw >> shift).astype(jnp.int32)
         entry = self.columns[(*index, column)]
         return jnp.where(draw & low < entry & low, column, (entry >> shift).astype(jnp.int32))

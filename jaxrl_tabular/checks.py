@@ -48,8 +48,8 @@ def numeric_array(name: str, value: Any) -> Any:
     return array
 
 
-def fraction(name: str, value: Any) -> Any:
-    """One number from 0 to 1, as a float so that 1 and 0.5 share a compilation."""
+def _one_number(name: str, value: Any, accepts: Callable[[Any], Any], wanted: str) -> Any:
+    """As a float, so that 1 and 0.5 share a compilation."""
     number = numeric_array(name, value)
     if number.shape:
         raise ValueError(
@@ -58,16 +58,28 @@ def fraction(name: str, value: Any) -> Any:
         )
     if is_traced(number):
         return number.astype(float_type())
-    if not 0 <= number <= 1:
-        raise ValueError(f"{name} must be between 0 and 1, not {value}")
+    if not accepts(number):
+        raise ValueError(f"{name} must be {wanted}, not {value}")
     return float(number)
 
 
+def fraction(name: str, value: Any) -> Any:
+    return _one_number(name, value, lambda x: 0 <= x <= 1, "between 0 and 1")
+
+
+def not_negative(name: str, value: Any, *, infinite: bool = False) -> Any:
+    wanted = "at least 0" if infinite else "finite and at least 0"
+    return _one_number(name, value, lambda x: x >= 0 and (infinite or x < np.inf), wanted)
+
+
 def positive(name: str, value: Any) -> Any:
-    number = numeric_array(name, value)
-    if number.shape or not (is_traced(number) or 0 < number < np.inf):
-        raise ValueError(f"{name} must be one positive number, not {value}")
-    return number.astype(float_type()) if is_traced(number) else float(number)
+    return _one_number(name, value, lambda x: 0 < x < np.inf, "one positive number")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r:.60}")
+    return bool(value)
 
 
 def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Any:

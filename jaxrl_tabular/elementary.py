@@ -106,5 +106,8 @@ def power(x: Array, y: Array) -> Array:
 def erf_inv(x: Array) -> Array:
     """To the precision of float32."""
     w = -log1p(-x * x)
-    centre, tail = _polynomial(w - 2.5, _ERF_INV_CENTRE), _polynomial(jnp.sqrt(w) - 3, _ERF_INV_TAIL)
+    centre, tail = (
+        _polynomial(w - 2.5, _ERF_INV_CENTRE),
+        _polynomial(jnp.sqrt(w) - 3, _ERF_INV_TAIL),
+    )
     return x * jnp.where(jnp.abs(x) == 1, jnp.inf, jnp.where(w < 5, centre, tail))

@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxrl_tabular.learners.protocol import Learner, Task
+from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
+from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.numerics import Counter, RunningSum
 from jaxrl_tabular.randomness import key_from_words, philox
-from jaxrl_tabular.sampler import Observation, Sampler
+from jaxrl_tabular.sampler import Observation, Sampler, Transition
 from jaxrl_tabular.structs import Struct
 
 # The third word of Philox's counter, after the two of the step number. A block of four random
@@ -21,7 +22,7 @@ class World(Struct):
     """What the runs on one MDP share."""
 
     sampler: Sampler
-    gap: Array | None  # [S, A], V*(s) - Q*(s, a), if regret is recorded
+    gap: Array | None  # V*(s) - Q*(s, a), if regret is recorded: [S, A], or [H, S, A]
 
 
 class Agent(Struct):
@@ -46,13 +47,23 @@ class Progress(Struct):
     episodes: Counter | None
 
 
-def begin(world: World, agent: Agent, metrics: tuple[str, ...]) -> Progress:
-    sampler, learner = world.sampler, agent.learner
+def first_memory(task: Task, agent: Agent) -> Any:
+    key = key_from_words(*philox(agent.seed, 0, 0, _FIRST_MEMORY, 0)[:2])
+    return jax.tree.map(_strongly_typed, agent.learner.init(task, key))
+
+
+def updated(agent: Agent, memory: Any, transition: Transition, steps: Counter) -> Any:
+    """The memory after the transition that follows this many `steps`."""
+    key = key_from_words(*philox(agent.seed, steps.low, steps.high, _EXTRA, 0)[2:])
+    after = agent.learner.update(memory, transition, key)
+    _require_same_form(agent.learner, memory, after)
+    return after
+
+
+def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> Progress:
+    learner, memory = agent.learner, first_memory(task, agent)
     words = philox(agent.seed, 0, 0, _FIRST_ACTION, 0)
-    memory_key = key_from_words(*philox(agent.seed, 0, 0, _FIRST_MEMORY, 0)[:2])
-    task = Task(legal=sampler.legal, discount=sampler.discount, time_limit=sampler.time_limit)
-    memory = jax.tree.map(_strongly_typed, learner.init(task, memory_key))
-    observation = sampler.reset(key_from_words(words[0]))
+    observation = _reset(world.sampler, learner, words[0])
     return Progress(
         memory=memory,
         state=observation.state,
@@ -74,19 +85,24 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
     main = run.words
     steps = run.steps.add(1)
     words = philox(agent.seed, steps.low, steps.high, _MAIN, 0)
-    extra = philox(agent.seed, run.steps.low, run.steps.high, _EXTRA, 0)
+    if isinstance(learner, SynchronousLearner):
+        transitions = sampler.step_everywhere(key_from_words(*main[:2]))
+        memory = updated(agent, run.memory, transitions, run.steps)
+        return run.replace(memory=memory, steps=steps, words=words)
 
     transition = sampler.step(
         sampler.observe(run.state, run.time), run.action, key_from_words(main[0])
     )
+    if horizon := learner.target().criterion.horizon:
+        transition = transition.replace(truncated=run.time >= horizon - 1)
     reached, done = transition.next_observation, transition.done
     if learner.needs_next_action:
+        extra = philox(agent.seed, run.steps.low, run.steps.high, _EXTRA, 0)
         next_action = _act(learner, run.memory, reached, key_from_words(*extra[:2]))
         transition = transition.replace(next_action=next_action)
-    memory = learner.update(run.memory, transition, key_from_words(*extra[2:]))
-    _require_same_form(learner, run.memory, memory)
+    memory = updated(agent, run.memory, transition, run.steps)
 
-    fresh = sampler.reset(key_from_words(main[1]))
+    fresh = _reset(sampler, learner, main[1])
     observation = sampler.observe(
         jnp.where(done, fresh.state, reached.state), jnp.where(done, fresh.time, reached.time)
     )
@@ -96,9 +112,8 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
 
     regret = None
     if run.regret is not None and world.gap is not None:
-        regret = run.regret.add(
-            jnp.where(jnp.isnan(transition.reward), jnp.nan, world.gap[run.state, run.action])
-        )
+        gap = world.gap[(run.time, run.state, run.action)[-world.gap.ndim :]]
+        regret = run.regret.add(jnp.where(jnp.isnan(transition.reward), jnp.nan, gap))
     return Progress(
         memory=memory,
         state=observation.state,
@@ -111,6 +126,12 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
         regret=regret,
         episodes=run.episodes and run.episodes.add(done),
     )
+
+
+def _reset(sampler: Sampler, learner: Learner, word: Array) -> Observation:
+    if learner.exploring_starts:
+        return sampler.observe(lax.mulhi(word, jnp.uint32(len(sampler.legal))))
+    return sampler.reset(key_from_words(word))
 
 
 def _strongly_typed(leaf: Any) -> Array:

@@ -64,6 +64,11 @@ def pairwise_depth(count: int) -> int:
     return (count - 1).bit_length()
 
 
+def one_more(count: Array) -> Array:
+    """A uint32 count that stays at its largest value."""
+    return jnp.minimum(count, np.uint32(2**32 - 2)) + 1
+
+
 class RunningSum(Struct):
     """A compensated sum: small terms still count after billions of additions."""
 
@@ -92,6 +97,9 @@ class Counter(Struct):
     def add(self, amount: ArrayLike) -> Self:
         low = self.low + jnp.asarray(amount, jnp.uint32)
         return self.replace(low=low, high=self.high + (low < self.low).astype(jnp.uint32))
+
+    def to_float(self) -> Array:
+        return self.high.astype(float_type()) * 2.0**32 + self.low.astype(float_type())
 
     def to_numpy(self) -> np.ndarray:
         return np.asarray(self.high, np.int64) << 32 | np.asarray(self.low, np.int64)

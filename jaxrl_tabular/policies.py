@@ -12,16 +12,15 @@ from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.numerics import float_type
 
 
-def checked_policy(
-    policy: Any, mdp: MDP | None = None, shape: tuple[int, ...] | None = None
-) -> Any:
-    """[S] int32 actions or [S, A] probabilities, checked against an MDP or its [S, A] shape."""
+def checked_policy(policy: Any, mdp: MDP | None = None, *, legal: Any = None) -> Any:
+    """[S] int32 actions or [S, A] probabilities, checked against an MDP or its legal actions."""
     policy = checks.numeric_array("policy", policy)
     if policy.ndim not in (1, 2):
         raise ValueError(
             f"policy must be [S] actions or [S, A] probabilities, but has shape {policy.shape}"
         )
-    shape = shape if mdp is None else mdp.legal.shape
+    legal = legal if mdp is None else mdp.available
+    shape = None if legal is None else legal.shape
     if shape is not None and policy.shape != shape[: policy.ndim]:
         raise ValueError(
             f"policy has shape {policy.shape}, but there are {shape[0]} states "
@@ -33,10 +32,10 @@ def checked_policy(
         elif (wrong := ~((policy >= 0) & (policy < 2**31) & (policy == np.floor(policy)))).any():
             state = np.argmax(wrong)
             raise ValueError(f"policy gives {policy[state]} in state {state}, which is no action")
-        if mdp is not None and not checks.is_traced(available := mdp.available):
-            _require_legal(policy, np.asarray(available))
-        elif shape is not None:
-            _require_legal(policy, np.ones(shape, bool))
+        if shape is not None:
+            _require_legal(
+                policy, np.ones(shape, bool) if checks.is_traced(legal) else np.asarray(legal)
+            )
     return policy.astype(np.int32 if policy.ndim == 1 else float_type())
 
 

@@ -62,7 +62,7 @@ class Sampler(Struct):
         mdp = tidied(mdp)
         # An illegal action must not look like a free way out.
         reward = jnp.where(mdp.legal[..., None], mdp.reward, jnp.nan)
-        destination = _disguise(2 * mdp.next_state + mdp.terminated, reward)
+        destination = disguise(2 * mdp.next_state + mdp.terminated, reward)
         return Sampler(
             start=Categorical.of(mdp.start),
             choice=Categorical.of(mdp.probability),
@@ -87,14 +87,14 @@ class Sampler(Struct):
         """Take an action. One that is illegal or does not exist ends the episode and pays NaN."""
         state, action = observation.state, jnp.asarray(action, jnp.int32)
         outcome = self.outcomes[state, action, self.choice.sample(key, state, action)]
-        destination = _reveal(outcome[0])
+        destination = reveal(outcome[..., 0])
         exists = (action >= 0) & (action < self.legal.shape[1])
         next_state, terminated = destination >> 1, (destination & 1 == 1) | ~exists
         limit = self.time_limit
         return Transition(
             state=state,
             action=action,
-            reward=jnp.where(exists, outcome[1], jnp.nan),
+            reward=jnp.where(exists, outcome[..., 1], jnp.nan),
             next_state=next_state,
             next_legal=self.legal[next_state],
             discount=jnp.where(terminated, 0, self.discount),
@@ -103,13 +103,22 @@ class Sampler(Struct):
             time=observation.time,
         )
 
+    def step_everywhere(self, key: Array) -> Transition:
+        """One outcome of each pair, as [S, A] arrays. An illegal action ends and pays 0."""
+        state, action = (lax.broadcasted_iota(jnp.int32, self.legal.shape, axis) for axis in (0, 1))
+        endless = self.replace(time_limit=None)
+        each = endless.step(self.observe(state, jnp.zeros_like(state)), action, key)
+        return each.replace(
+            reward=jnp.where(self.legal, each.reward, 0), truncated=jnp.zeros_like(self.legal)
+        )
 
-def _disguise(number: Array, like: Array) -> Array:
+
+def disguise(number: Array, like: Array) -> Array:
     """The bits of a number under 2^29 inside an ordinary float, which is never denormal or NaN."""
     bits = 8 * like.dtype.itemsize
     return lax.bitcast_convert_type(number.astype(f"int{bits}") | 1 << bits - 2, like.dtype)
 
 
-def _reveal(disguised: Array) -> Array:
+def reveal(disguised: Array) -> Array:
     number = lax.bitcast_convert_type(disguised, jnp.dtype(f"int{8 * disguised.dtype.itemsize}"))
     return number.astype(jnp.int32) & (2**29 - 1)

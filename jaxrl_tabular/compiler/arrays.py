@@ -175,7 +175,9 @@ def written(b: Builder, x: Operand, place: Place, value: Any) -> Operand:
     """`x` with one element replaced."""
     if isinstance(x, np.ndarray):
         result = x.copy()
-        axes = (range(n) if isinstance(i, Value) else [i] for i, n in zip(place, x.shape, strict=True))
+        axes = (
+            range(n) if isinstance(i, Value) else [i] for i, n in zip(place, x.shape, strict=True)
+        )
         start, offset = places.flattened(b, place, x.shape)
         for other in np.broadcast(0, *np.ix_(*axes)):
             flat = int(np.ravel_multi_index(other[1:], x.shape)) if x.shape else 0

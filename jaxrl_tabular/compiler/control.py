@@ -1,6 +1,6 @@
 """Loops: in step across the lanes, or for one lane at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Value, scalar_type, stored_dtype
 from jaxrl_tabular.compiler.scalars import convert

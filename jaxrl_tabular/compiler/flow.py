@@ -25,7 +25,7 @@ from jaxrl_tabular.compiler.arrays import (
     size,
     unrolled,
 )
-from jaxrl_tabular.compiler.ir import BOOL, Builder, Value
+from jaxrl_tabular.compiler.ir import Builder, Value
 from jaxrl_tabular.compiler.memory import Buffer, Version
 
 Lower = Callable[[Builder, Any, Sequence[Operand]], list[Operand]]
@@ -100,7 +100,9 @@ class _Carry:
     def arrays(self, values: Iterable[Value]) -> list[Operand]:
         words = iter(values)
         return [
-            _filled(self._small[i], words) if i in self._small else Table.of(self._buffers[i], shape)
+            _filled(self._small[i], words)
+            if i in self._small
+            else Table.of(self._buffers[i], shape)
             for i, shape in enumerate(self._shapes)
         ]
 
@@ -143,7 +145,9 @@ def _scan(
         return turn, *(0 for _ in x.shape[1:])
 
     rows = [
-        shapes.reshape(inner, indexing.read_box(inner, x, corner(x), (1, *x.shape[1:])), x.shape[1:])
+        shapes.reshape(
+            inner, indexing.read_box(inner, x, corner(x), (1, *x.shape[1:])), x.shape[1:]
+        )
         for x in xs
     ]
     state = carry.arrays(values)

@@ -143,7 +143,10 @@ def _scatter(
             axes.scatter_indices_batching_dims,
         )
         corner, inside = _moved_in(b, _corner(b, indices, position, rank, *named), box, x.shape)
-        old, new = read_box(b, x, corner, box), shapes.moved(b, updates, box, partial(source, position))
+        old, new = (
+            read_box(b, x, corner, box),
+            shapes.moved(b, updates, box, partial(source, position)),
+        )
         if combine is not None:
             new = elementwise(b, combine, old, new)
         if mode != GatherScatterMode.CLIP:  # To drop a write is to write back what is there.

@@ -70,7 +70,9 @@ def _reduce(
     def in_row(b: Builder, inner: Place) -> Value:
         return element(tuple(places.plus(b, i, 0) for i in outer), b, inner)
 
-    memory.store(rows.block, result, rows.indices, tables.folded(rows.block, reduced, in_row, combine))
+    memory.store(
+        rows.block, result, rows.indices, tables.folded(rows.block, reduced, in_row, combine)
+    )
     rows.close()
     return Table.of(result, shape)
 

@@ -13,7 +13,8 @@ from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.engines import fused, scan
 from jaxrl_tabular.engines.scan import Step
 
-ENGINES = ("auto", "scan", "fused")
+_ENGINES = ("auto", "scan", "fused")
+USE_SCAN = '; use engine="auto" or "scan"'
 _jitted = functools.cache(jax.jit)
 _log = logging.getLogger("jaxrl_tabular")
 
@@ -27,20 +28,26 @@ class Engine:
         return "fused" if self.cpu else "scan"
 
 
+def checked_engine(engine: str) -> str:
+    if engine not in _ENGINES:
+        raise ValueError(f"engine must be one of {', '.join(_ENGINES)}, not {engine!r}")
+    return engine
+
+
 def choose(engine: str, step: Step, fixed: Any, state: Any, subject: str) -> Engine:
     """The engine for this step. `fixed` and `state` need only shapes and types."""
     jaxpr = _jitted(step).trace(fixed, state).jaxpr
     if is_traced(jaxpr.consts) or len(jaxpr.in_avals) > len(jax.tree.leaves((fixed, state))):
         # The derivative of `repeat` would not see it, and would come out as 0.
         raise TypeError(f"{subject} closes over a traced value; make that value one of its fields")
-    if engine == "scan":
+    if checked_engine(engine) == "scan":
         return Engine(None)
     try:
         return Engine(fused.prepare(step, fixed, state))
     except Unsupported as reason:
         problem = f"the fused engine cannot run {subject}: it does not support {reason}"
         if engine == "fused":
-            raise Unsupported(f'{problem}; use engine="auto" or "scan"') from None
+            raise Unsupported(problem + USE_SCAN) from None
         _log.warning("Using the scan engine, since %s", problem)
         return Engine(None)
 
@@ -61,7 +68,7 @@ def repeat(
     so the engine may skip it.
     """
     if engine.cpu is None:
-        return scan.repeat(step, fixed, state, count)
+        return scan.repeat(step, fixed, state, count, active)
     return fused.repeat(step, fixed, state, count, active, engine.cpu)
 
 

@@ -3,18 +3,29 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
+from jaxrl_tabular import machine
+from jaxrl_tabular.compiler.flow import parts_ways
 from jaxrl_tabular.engines.rounding import rounded_as_written
 
 Step = Callable[[Any, Any], Any]
 
 
-def repeat(step: Step, fixed: Any, state: Any, count: Array) -> Any:
+def repeat(step: Step, fixed: Any, state: Any, count: Array, active: Array) -> Any:
     """A loop of traced length, so that one compilation serves every number of steps."""
     step = rounded_as_written(step, fixed, state)
-    return lax.fori_loop(0, count, lambda _, state: step(fixed, state), state)
+
+    def run(fixed: Any, state: Any, count: Array) -> Any:
+        return lax.fori_loop(0, count, lambda _, state: step(fixed, state), state)
+
+    # `vmap` would take every branch for every run, and copy all tables at each turn of a `while`.
+    if machine.platform() == "cpu" and parts_ways(jax.make_jaxpr(step)(fixed, state)):
+        return sequential_vmap(run)(fixed, state, jnp.where(active, count, 0))
+    return run(fixed, state, count)
 
 
 def repeat_differentiably(step: Step, fixed: Any, state: Any, count: Array, longest: int) -> Any:

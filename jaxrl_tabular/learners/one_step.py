@@ -1,36 +1,35 @@
-"""What the one-step temporal-difference learners share."""
+"""The one-step temporal-difference learners."""
 
-from typing import Any
+from typing import ClassVar
 
-from jax import Array
-
-from jaxrl_tabular import checks
-from jaxrl_tabular.learners.exploration import EpsilonGreedy, Exploration
-from jaxrl_tabular.learners.protocol import Learner, Task
-from jaxrl_tabular.sampler import Observation, Transition
+from jaxrl_tabular.learners.tabular import OffPolicy, OnPolicy, Prediction
 
 
-def td_update(estimate: Array, next_value: Array, transition: Transition, step_size: Any) -> Array:
-    error = transition.reward + transition.discount * next_value - estimate
-    return estimate + step_size * error
+class TD(Prediction):
+    """TD(0) (Sutton, 1988) for `policy`, which is [S] actions or [S, A] probabilities.
+
+    V(s) += step_size * (r + discount * V(s') - V(s))
+    """
 
 
-class TableControl(Learner):
-    """A learner whose memory is one Q table, from zero, and which acts on it."""
+class QLearning(OffPolicy):
+    """Off-policy TD control (Watkins, 1989).
 
-    step_size: Any = 0.1
-    exploration: Exploration = EpsilonGreedy()
+    Q(s, a) += step_size * (r + discount * max_b Q(s', b) - Q(s, a))
+    """
 
-    def __post_init__(self) -> None:
-        vars(self)["step_size"] = checks.fraction("step_size", self.step_size)
-        if not isinstance(self.exploration, Exploration):
-            raise TypeError(
-                f"exploration must be a rule such as EpsilonGreedy(epsilon=0.1), "
-                f"not {self.exploration!r}"
-            )
 
-    def init(self, task: Task, key: Array) -> Array:
-        return task.q_table()
+class Sarsa(OnPolicy):
+    """On-policy TD control (Rummery and Niranjan, 1994), where a' is the action taken next.
 
-    def act(self, memory: Array, observation: Observation, key: Array) -> Array:
-        return self.exploration.select(memory[observation.state], key)
+    Q(s, a) += step_size * (r + discount * Q(s', a') - Q(s, a))
+    """
+
+
+class ExpectedSarsa(OnPolicy):
+    """SARSA with the mean over the next action (van Seijen et al., 2009).
+
+    Q(s, a) += step_size * (r + discount * sum_b policy(b | s') Q(s', b) - Q(s, a))
+    """
+
+    needs_next_action: ClassVar[bool] = False

@@ -6,55 +6,10 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.learners.targets import OptimalQ, Target
+from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.sampler import Observation, Transition
 from jaxrl_tabular.structs import Struct
-
-
-class Task(Struct):
-    """What a learner knows of the MDP before its first step."""
-
-    legal: Array  # [S, A]
-    discount: Array
-    time_limit: Array | None
-
-    @property
-    def num_states(self) -> int:
-        return self.legal.shape[0]
-
-    @property
-    def num_actions(self) -> int:
-        return self.legal.shape[1]
-
-    def q_table(self, value: Any = 0.0) -> Array:
-        """An [S, A] table of floats that holds `value`, and -inf for illegal actions."""
-        return jnp.where(self.legal, jnp.asarray(value, float_type()), -jnp.inf)
-
-
-class Target(Struct):
-    """The table that a learner should reach, which its errors are measured against."""
-
-    name: ClassVar[str]
-
-
-class OptimalQ(Target):
-    """Q*."""
-
-    name: ClassVar[str] = "optimal Q"
-
-
-class EpsilonGreedyQ(Target):
-    """Q of the best policy that takes a uniformly random legal action with chance `epsilon`."""
-
-    name: ClassVar[str] = "best epsilon-greedy Q"
-    epsilon: Any
-
-
-class PolicyValues(Target):
-    """V of `policy`, which is [S] actions or [S, A] probabilities."""
-
-    name: ClassVar[str] = "V of the policy"
-    policy: Any
 
 
 class Learner(Struct, ABC):
@@ -66,6 +21,9 @@ class Learner(Struct, ABC):
 
     needs_next_action: ClassVar[bool] = False
     """If set, the next action is chosen before `update`, shown to it, and then executed."""
+
+    exploring_starts = False
+    """If set, each episode starts in a uniformly random state."""
 
     @abstractmethod
     def init(self, task: Task, key: Array) -> Any:
@@ -80,8 +38,21 @@ class Learner(Struct, ABC):
         """The memory after one more transition."""
 
     def table(self, memory: Any) -> Array:
-        """The estimate in the memory: Q as [S, A], or V as [S] for a `PolicyValues` target."""
+        """The estimate in the memory, in the form that the target asks for: by default Q."""
         return memory
 
     def target(self) -> Target:
         return OptimalQ()
+
+    def check(self, task: Task) -> None:
+        """Raise if the fields do not suit the task. Either may be traced."""
+
+
+class SynchronousLearner(Learner):
+    """A learner with a generative model. A step gives it one outcome of every state and action.
+
+    Each field of its transitions has [S, A] in front. An illegal action terminates and pays 0.
+    """
+
+    def act(self, memory: Any, observation: Observation, key: Array) -> Array:
+        return jnp.argmax(observation.legal)

@@ -18,6 +18,11 @@ from jaxrl_tabular.planning.operators import greedy_policy
 from jaxrl_tabular.planning.outcomes import Outcomes
 
 
+def greedy_choice(model: Outcomes, q: Array) -> Array:
+    """[A, S] probabilities, with ties shared evenly."""
+    return greedy_policy(jnp.where(model.legal.T, q, -jnp.inf), share_ties=True).T
+
+
 def greedy_values(mdp: MDP, q: Array, guess: Array, tolerance: Array, *, discounted: bool) -> Array:
     """[S] values within `tolerance`, with ties shared evenly. A good `guess` saves time.
 
@@ -25,7 +30,7 @@ def greedy_values(mdp: MDP, q: Array, guess: Array, tolerance: Array, *, discoun
     +inf, which proves that every loop either pays nothing or loses.
     """
     model = Outcomes.of(mdp)
-    policy = greedy_policy(jnp.where(model.legal.T, q, -jnp.inf), share_ties=True).T
+    policy = greedy_choice(model, q)
     evaluate = _with_runs_last(_discounted_values if discounted else _total_values)
     values, constant = evaluate(*lax.stop_gradient((model, policy, guess, tolerance)))
     known = FixedPoint(

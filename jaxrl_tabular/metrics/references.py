@@ -6,9 +6,11 @@ from jax import Array, lax
 
 from jaxrl_tabular import checks
 from jaxrl_tabular.compiling import quick_jit
-from jaxrl_tabular.learners.protocol import EpsilonGreedyQ, OptimalQ, PolicyValues, Target
+from jaxrl_tabular.learners.targets import Criterion, EpsilonGreedyQ, PolicyValues, Target
 from jaxrl_tabular.mdp import MDP, tidied
-from jaxrl_tabular.planning.estimate import Estimate, Goal
+from jaxrl_tabular.planning.average_reward import average_reward
+from jaxrl_tabular.planning.estimate import ConvergenceError, Estimate, Goal
+from jaxrl_tabular.planning.finite_horizon import finite_horizon
 from jaxrl_tabular.planning.mixing import exploring
 from jaxrl_tabular.planning.operators import action_values
 from jaxrl_tabular.planning.optimise import optimise
@@ -22,32 +24,53 @@ _ROUNDING_FLOOR = Goal(absolute=0.0, relative=0.0)
 _WITHOUT_PLANNING = 'record only metrics=("reward", "episodes"), which need no planning'
 
 
+class Optimum(Struct):
+    q: Array  # [S, A], or [H, S, A]
+    values: Array  # V*, or the best gain
+    converged: Array
+    determined: Array  # Whether `q` is the only answer, up to a constant
+
+
 class Reference(Struct):
     """The answer for one MDP and one target. It is NaN where planning failed without raising."""
 
-    table: Array  # [S, A] or [S]
-    counted: Array  # Like `table`: the entries that a run can update
+    table: Array  # Like the learner's
+    counted: Array  # [S, A] or [S]: the entries that a run can update
     largest_value: Array  # The largest finite |V*|
     discounted: bool = static(default=False)  # Known to be below 1, which makes scoring simpler
 
 
-def optimum(mdp: MDP) -> Estimate:
-    return _trusted(mdp, optimise(mdp, _ROUNDING_FLOOR, Synchronous()))
+def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
+    if criterion == Criterion():
+        best = _trusted(mdp, optimise(mdp, _ROUNDING_FLOOR, Synchronous()))
+        return Optimum(
+            q=best.q, values=best.values, converged=best.converged, determined=best.converged
+        )
+    try:
+        if criterion.horizon:
+            plan = finite_horizon(mdp, criterion.horizon)
+            return Optimum(
+                q=plan.q, values=plan.values, converged=plan.converged, determined=plan.converged
+            )
+        rate = average_reward(lax.stop_gradient(mdp) if checks.is_traced(mdp) else mdp)
+    except ConvergenceError as error:
+        error.add_note(f"Or {_WITHOUT_PLANNING}.")
+        raise
+    unique = jnp.isfinite(rate.bias_error_bound)
+    return Optimum(q=rate.q, values=rate.gain, converged=rate.converged, determined=unique)
 
 
 @jax.jit
-def regret_table(optimal: Estimate) -> Array:
-    """[S, A]: V*(s) - Q*(s, a), which is exactly 0 for the best action."""
-    best = optimal.q.max(axis=1, keepdims=True)
+def regret_table(optimal: Optimum) -> Array:
+    """V*(s) - Q*(s, a), which is exactly 0 for the best action."""
+    best = optimal.q.max(axis=-1, keepdims=True)
     gap = jnp.where(best == -jnp.inf, 0, best - optimal.q)
     return jnp.where(optimal.converged, gap, jnp.nan)
 
 
-def reference(mdp: MDP, optimal: Estimate, target: Target) -> Reference:
+def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
     policy = None
     match target:
-        case OptimalQ():
-            table, converged = optimal.q, optimal.converged
         case EpsilonGreedyQ(epsilon=epsilon):
             noisy = jax.jit(exploring)(mdp.unnamed(), epsilon)
             best = optimise(noisy, _ROUNDING_FLOOR, Synchronous(), roundings=4 + mdp.num_actions)
@@ -58,7 +81,7 @@ def reference(mdp: MDP, optimal: Estimate, target: Target) -> Reference:
             )
             table, converged = found.values, found.converged
         case _:
-            raise TypeError(f"a target is OptimalQ, EpsilonGreedyQ or PolicyValues, not {target!r}")
+            table, converged = optimal.q, optimal.determined
     discounted = not checks.is_traced(mdp.discount) and float(mdp.discount) < 1
     return _reference(mdp.unnamed(), optimal, table, converged, policy).replace(
         discounted=discounted
@@ -81,7 +104,7 @@ def _overflows(mdp: MDP) -> Array:
 
 @quick_jit
 def _reference(
-    mdp: MDP, optimal: Estimate, table: Array, converged: Array, policy: Array | None
+    mdp: MDP, optimal: Optimum, table: Array, converged: Array, policy: Array | None
 ) -> Reference:
     if policy is None:
         counted = _reachable(mdp, mdp.available)[:, None] & mdp.available

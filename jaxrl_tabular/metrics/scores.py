@@ -1,38 +1,34 @@
-"""The metrics of one run at one log point."""
+"""The built-in metrics of one run at one log point."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxrl_tabular.interaction import Progress
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.targets import OptimalPolicy, Target
 from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.metrics.greedy_value import greedy_values
+from jaxrl_tabular.metrics.greedy_gain import gain_from_start
+from jaxrl_tabular.metrics.greedy_value import greedy_choice, greedy_values
 from jaxrl_tabular.metrics.references import Reference
+from jaxrl_tabular.numerics import pairwise_sum
+from jaxrl_tabular.planning.outcomes import Outcomes
 
-FROM_PLANNING = ("policy_value", "value_error", "rms_error", "regret")
-METRICS = (*FROM_PLANNING, "reward", "episodes")
 
-
-def checked_metrics(metrics: Iterable[str] | str | None) -> tuple[str, ...]:
-    if metrics is None:
-        return METRICS
-    names = [metrics] if isinstance(metrics, str) else list(metrics)
-    if unknown := [name for name in names if name not in METRICS]:
-        raise ValueError(f"there is no metric {unknown[0]!r}; choose from {', '.join(METRICS)}")
-    return tuple(name for name in METRICS if name in names)
+def shown_table(available: Array, learner: Learner, memory: Any) -> tuple[Array, Array]:
+    """The learner's table, with illegal actions ruled out; and whether it has diverged."""
+    table = learner.table(memory)
+    if table.ndim == 1:
+        return table, ~jnp.isfinite(table).all()
+    available = jnp.broadcast_to(available, table.shape)
+    ruled_out = 0 if isinstance(learner.target(), OptimalPolicy) else -jnp.inf
+    return jnp.where(available, table, ruled_out), (available & ~jnp.isfinite(table)).any()
 
 
 def table_of(mdp: MDP, learner: Learner, run: Progress) -> tuple[Array, Array]:
-    """The learner's Q, with -inf for illegal actions, or its V; and whether it has diverged."""
-    table = learner.table(run.memory)
-    if table.ndim == 1:
-        return table, run.strayed | ~jnp.isfinite(table).all()
-    available = mdp.available
-    diverged = run.strayed | (available & ~jnp.isfinite(table)).any()
-    return jnp.where(available, table, -jnp.inf), diverged
+    table, diverged = shown_table(mdp.available, learner, run.memory)
+    return table, diverged | run.strayed
 
 
 def score(
@@ -48,28 +44,48 @@ def score(
     scores["reward"] = run.reward and run.reward.total
     scores["regret"] = run.regret and run.regret.total
     if reference is not None:
-        table, diverged = table_of(mdp, learner, run)
-        scores["value_error"], scores["rms_error"] = _errors(table, reference)
+        (table, diverged), target = table_of(mdp, learner, run), learner.target()
+        if target.has_error:
+            scores["value_error"], scores["rms_error"] = _errors(table, reference, target)
         if "policy_value" in metrics and table.ndim == 1:
             scores["policy_value"] = _start_value(mdp, reference.table)
         elif "policy_value" in metrics:
-            guess = greedy_values(
-                mdp, table, guess, 1e-4 * reference.largest_value, discounted=reference.discounted
-            )
-            scores["policy_value"] = jnp.where(diverged, jnp.nan, _start_value(mdp, guess))
+            value, guess = _greedy_value(mdp, reference, target, table, guess)
+            scores["policy_value"] = jnp.where(diverged, jnp.nan, value)
     return {name: scores[name] for name in metrics}, guess
+
+
+def _greedy_value(
+    mdp: MDP, reference: Reference, target: Target, table: Array, guess: Array
+) -> tuple[Array, Array]:
+    tolerance = 1e-4 * reference.largest_value
+    if target.criterion.average:
+        policy = greedy_choice(Outcomes.of(mdp), table).T
+        return gain_from_start(mdp, policy, lax.stop_gradient(tolerance)), guess
+    if target.criterion.horizon:
+        model = Outcomes.of(mdp)
+
+        def step_back(values: Array, q: Array) -> tuple[Array, None]:
+            return pairwise_sum(greedy_choice(model, q) * model.action_values(values)), None
+
+        values = lax.scan(step_back, jnp.zeros_like(guess), table, reverse=True)[0]
+    else:
+        values = greedy_values(mdp, table, guess, tolerance, discounted=reference.discounted)
+    return _start_value(mdp, values), values
 
 
 def _start_value(mdp: MDP, values: Array) -> Array:
     return (mdp.start * jnp.where((mdp.start == 0) & jnp.isinf(values), 0, values)).sum()
 
 
-def _errors(table: Array, reference: Reference) -> tuple[Array, Array]:
-    counted = reference.counted
-    error = jnp.abs(jnp.where(counted, table, 0) - jnp.where(counted, reference.table, 0))
+def _errors(table: Array, reference: Reference, target: Target) -> tuple[Array, Array]:
+    counted, count = reference.counted, reference.counted.sum(dtype=table.dtype)
+    difference = jnp.where(counted, table, 0) - jnp.where(counted, reference.table, 0)
+    if target.criterion.average:
+        difference -= counted * (difference.sum() / count)
+    error = jnp.abs(difference)
     largest = jnp.where(jnp.isnan(error).any(), jnp.nan, error.max())
     # Scaled, so that the squares neither overflow nor vanish.
     scalable = (largest > 0) & jnp.isfinite(largest)
     scaled = jnp.where(scalable, error, 1) / jnp.where(scalable, largest, 1)
-    mean_square = jnp.where(counted, scaled**2, 0).sum() / counted.sum(dtype=error.dtype)
-    return largest, largest * jnp.sqrt(mean_square)
+    return largest, largest * jnp.sqrt(jnp.where(counted, scaled**2, 0).sum() / count)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl_tabular import checks
@@ -34,7 +35,7 @@ def state_values(q: Any, policy: Any = None) -> Array:
     q = _table(q)
     if policy is None:
         return q.max(axis=1)
-    policy = checked_policy(policy, shape=q.shape)
+    policy = checked_policy(policy, legal=np.ones(q.shape, bool))
     weights = action_probabilities(jnp.asarray(policy), q.shape[1])
     return (weights * jnp.where((weights == 0) & jnp.isinf(q), 0, q)).sum(axis=1)
 

@@ -15,16 +15,17 @@ from jaxrl_tabular import engines, interaction, machine
 from jaxrl_tabular.compiling import quick_jit
 from jaxrl_tabular.interaction import Agent, Progress
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.metrics.own import own_scores
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.scores import score, table_of
+from jaxrl_tabular.metrics.selection import OwnMetrics
 from jaxrl_tabular.numerics import Counter, float_type
 from jaxrl_tabular.randomness import is_key
 from jaxrl_tabular.runs.problem import Plan, Problem, begin
-from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.structs import Struct, static
 
 _SLICE_SECONDS = 0.1
-_FIRST_SLICE, _LONGEST_SLICE = 256, 2**30
+_FIRST_SLICE, _LONGEST_SLICE = 64, 2**30
 _CPU_BATCH = 64, 2**26  # The most runs, and the most bytes
 _ACCELERATOR_BATCH = 4096, 2**30
 
@@ -65,7 +66,7 @@ class _Inputs(Struct):
 class Batch:
     """Up to `batch_width` runs. Every array that it returns has one row for each."""
 
-    def __init__(self, plan: Plan, settings: Settings, points: Sequence[Point], seeds: np.ndarray):
+    def __init__(self, plan: Plan, points: Sequence[Point], seeds: np.ndarray):
         width, self._size = batch_width(plan), len(points)
         rows = np.minimum(np.arange(width), len(points) - 1)
         padded = [points[row] for row in rows]
@@ -76,13 +77,13 @@ class Batch:
             reference=_stack([point.reference for point in padded]),
             active=np.arange(width) < len(points),  # type: ignore[arg-type]
             shared=shared,
-            metrics=settings.metrics,
+            metrics=plan.metrics,
             engine=plan.engine,
         )
         self._inputs = jax.device_put(inputs)
         self._run = _begin(self._inputs)
-        self._guess: Any = np.zeros((width, plan.table.shape[0]), float_type())
-        self._slice = _FIRST_SLICE
+        self._guess: Any = np.zeros((width, points[0].problem.mdp.num_states), float_type())
+        self._slice, self._own_metrics = _FIRST_SLICE, plan.own_metrics
 
     def log_points(self, stretches: Iterable[int], report: Callable[[int], None]) -> Iterator[int]:
         """Run, and pause to yield the number of each log point. `report` hears of steps taken."""
@@ -103,6 +104,8 @@ class Batch:
 
     def scores(self) -> dict[str, np.ndarray]:
         scores, self._guess = _score(self._inputs, self._run, self._guess)
+        if self._own_metrics:
+            scores |= _own_scores(self._inputs, self._run, self._own_metrics)
         return {
             name: (value.to_numpy() if isinstance(value, Counter) else np.asarray(value))[
                 : self._size
@@ -111,7 +114,7 @@ class Batch:
         }
 
     def tables(self) -> tuple[np.ndarray, np.ndarray]:
-        """Q or V, and whether it has diverged."""
+        """The learner's table, and whether it has diverged."""
         tables, diverged = _tables(self._inputs, self._run)
         return np.asarray(tables)[: self._size], np.asarray(diverged)[: self._size]
 
@@ -128,7 +131,9 @@ def _stack(trees: Sequence[Any]) -> Any:
 
 @jax.jit
 def _begin(inputs: _Inputs) -> Progress:
-    return inputs.for_each_run(lambda one: begin(one.problem.world, one.agent, metrics=one.metrics))
+    return inputs.for_each_run(
+        lambda one: begin(one.problem.world, one.problem.task, one.agent, metrics=one.metrics)
+    )
 
 
 @functools.partial(jax.jit, donate_argnames="run")
@@ -148,6 +153,13 @@ def _score(inputs: _Inputs, run: Progress, guess: Array) -> tuple[dict[str, Any]
         return score(one.metrics, one.problem.mdp, one.reference, one.agent.learner, run, guess)
 
     return inputs.for_each_run(measure, run, guess)
+
+
+@functools.partial(jax.jit, static_argnames="metrics")
+def _own_scores(inputs: _Inputs, run: Progress, metrics: OwnMetrics) -> dict[str, Array]:
+    return inputs.for_each_run(
+        lambda one, run: own_scores(metrics, one.problem.mdp, one.agent.learner, run), run
+    )
 
 
 @jax.jit

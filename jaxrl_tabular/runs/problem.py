@@ -1,5 +1,6 @@
 """An MDP made ready for runs, and what can be known of a run before it starts."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,14 +8,15 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxrl_tabular import engines, interaction
-from jaxrl_tabular.checks import is_traced
+from jaxrl_tabular import checks, engines, interaction, machine
 from jaxrl_tabular.interaction import Agent, World
-from jaxrl_tabular.learners.protocol import Learner, PolicyValues, Target
-from jaxrl_tabular.machine import concurrently
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.targets import Criterion, Target
+from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.metrics.references import Reference, optimum, reference, regret_table
-from jaxrl_tabular.planning.estimate import Estimate
+from jaxrl_tabular.metrics.own import own_scores
+from jaxrl_tabular.metrics.references import Optimum, Reference, optimum, reference, regret_table
+from jaxrl_tabular.metrics.selection import OwnMetrics, Selection
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sampler import Sampler
 from jaxrl_tabular.structs import Struct
@@ -24,22 +26,34 @@ begin = jax.jit(interaction.begin, static_argnames="metrics")
 
 class Problem(Struct):
     mdp: MDP
+    task: Task
     world: World
-    optimal: Estimate | None
+    optimal: Optimum | None
 
     @classmethod
-    def of(cls, mdp: MDP, settings: Settings) -> Self:
+    def of(cls, mdp: MDP, task: Task, metrics: Selection, criterion: Criterion) -> Self:
         parts: Any = (
-            lambda: optimum(mdp) if settings.needs_planning else None,
+            lambda: optimum(mdp, criterion) if metrics.needs_planning else None,
             lambda: Sampler.of(mdp.unnamed()),
         )
         # Each takes about a second to compile. Tracers must stay in their own thread.
-        optimal, sampler = [part() for part in parts] if is_traced(mdp) else concurrently(*parts)
-        gap = regret_table(optimal) if "regret" in settings.metrics else None
-        return cls(mdp=mdp.unnamed(), world=World(sampler=sampler, gap=gap), optimal=optimal)
+        traced = checks.is_traced(mdp)
+        optimal, sampler = [part() for part in parts] if traced else machine.concurrently(*parts)
+        gap = regret_table(optimal) if "regret" in metrics.built_in else None
+        world = World(sampler=sampler, gap=gap)
+        return cls(mdp=mdp.unnamed(), task=task, world=world, optimal=optimal)
 
     def reference(self, target: Target) -> Reference | None:
         return None if self.optimal is None else reference(self.mdp, self.optimal, target)
+
+
+@dataclass(frozen=True)
+class Output:
+    """An array that each run gives."""
+
+    name: str
+    axes: tuple[tuple[str, int], ...]
+    dtype: np.dtype
 
 
 @dataclass(frozen=True)
@@ -47,7 +61,10 @@ class Plan:
     """How the runs of one learner class on MDPs of one shape are carried out."""
 
     engine: engines.Engine
-    table: jax.ShapeDtypeStruct
+    metrics: tuple[str, ...]
+    own_metrics: OwnMetrics
+    own_outputs: tuple[Output, ...]
+    table: Output
     bytes_per_run: int
 
     @classmethod
@@ -61,21 +78,36 @@ class Plan:
 
     @classmethod
     def _traced(cls, problem: Problem, learner: Learner, settings: Settings) -> Self:
-        name = type(learner).__name__
-        agent = Agent(learner=learner, seed=np.zeros(2, np.uint32))
-        run = begin.eval_shape(problem.world, agent, metrics=settings.metrics)
-        table = _table.eval_shape(learner, run.memory)
-        predicts = isinstance(learner.target(), PolicyValues)
-        expected = problem.mdp.legal.shape[: 1 if predicts else 2]
-        if getattr(table, "shape", None) != expected or not np.issubdtype(table.dtype, np.floating):
-            raise TypeError(
-                f"{name}.table must give floats of shape {expected} for the target "
-                f"{learner.target().name!r}, not {table}"
-            )
-        engine = engines.choose(
-            settings.engine, interaction.step, (problem.world, agent), run, name
+        name, metrics = type(learner).__name__, settings.metrics.built_in_for(learner)
+        agent, own = Agent(learner=learner, seed=np.zeros(2, np.uint32)), settings.metrics.own
+        run = begin.eval_shape(problem.world, problem.task, agent, metrics=metrics)
+        size = size_in_bytes((run, agent))
+        machine.require_memory(4 * size, f"one run of {name} on this MDP")
+        table = checked_table(learner, problem.task, run.memory)
+        scores = (
+            jax.eval_shape(functools.partial(own_scores, own), problem.mdp, learner, run)
+            if own
+            else {}
         )
-        return cls(engine, table, size_in_bytes((run, agent)))
+        outputs = tuple(
+            Output(key, tuple((f"{key}_axis_{i}", n) for i, n in enumerate(x.shape)), x.dtype)
+            for key, x in scores.items()
+        )
+        fixed = problem.world, agent
+        engine = engines.choose(settings.engine, interaction.step, fixed, run, name)
+        return cls(engine, metrics, own, outputs, table, size)
+
+
+def checked_table(learner: Learner, task: Task, memory: Any) -> Output:
+    table, target = _table.eval_shape(learner, memory), learner.target()
+    axes = target.table_axes(*task.legal.shape)
+    expected = tuple(axes.values())
+    if getattr(table, "shape", None) != expected or not np.issubdtype(table.dtype, np.floating):
+        raise TypeError(
+            f"{type(learner).__name__}.table must give floats of shape {expected} for the target "
+            f"{target.name!r}, not {table}"
+        )
+    return Output(target.table_name, tuple(axes.items()), table.dtype)
 
 
 @jax.jit

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_tabular import checks
-from jaxrl_tabular.engines import ENGINES
-from jaxrl_tabular.learners.protocol import Learner, PolicyValues
-from jaxrl_tabular.mdp import MDP, require_one_mdp
-from jaxrl_tabular.metrics.scores import FROM_PLANNING, checked_metrics
+from jaxrl_tabular.engines import checked_engine
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.targets import PolicyValues, Target
+from jaxrl_tabular.learners.task import Task
+from jaxrl_tabular.metrics.selection import Selection
 from jaxrl_tabular.policies import checked_policy
 from jaxrl_tabular.randomness import is_key
 
@@ -22,19 +23,15 @@ MOST_LOG_POINTS = 10_000_000
 @dataclass(frozen=True)
 class Settings:
     log_steps: tuple[int, ...]  # Increasing; the last is the length of the run.
-    metrics: tuple[str, ...]
+    metrics: Selection
     engine: str
 
     @classmethod
     def checked(cls, steps: Any, log_points: Any, metrics: Any, engine: str) -> Self:
-        if engine not in ENGINES:
-            raise ValueError(f"engine must be one of {', '.join(ENGINES)}, not {engine!r}")
         steps = checks.whole_number("steps", steps, least=1, most=2**63 - 1)
-        return cls(_log_steps(steps, log_points), checked_metrics(metrics), engine)
-
-    @property
-    def needs_planning(self) -> bool:
-        return any(name in FROM_PLANNING for name in self.metrics)
+        return cls(
+            _log_steps(steps, log_points), Selection.checked(metrics), checked_engine(engine)
+        )
 
     @property
     def stretches(self) -> list[int]:
@@ -54,15 +51,14 @@ def _log_steps(steps: int, log_points: Any) -> tuple[int, ...]:
     return tuple(sorted(chosen | {steps}))
 
 
-def checked_learner(mdp: MDP, learner: Any) -> Learner:
-    """The learner with arrays for leaves, once it and the MDP are known to suit each other."""
-    require_one_mdp(mdp)
+def checked_learner(task: Task, learner: Any) -> Learner:
+    """The learner with arrays for leaves, once it and the task are known to suit each other."""
     if not isinstance(learner, Learner):
         raise TypeError(f"expected a learner such as QLearning(step_size=0.1), not {learner!r}")
     if "needs_next_action" in vars(learner):
         raise TypeError("set needs_next_action without a type annotation, which makes it a field")
-    if isinstance(target := learner.target(), PolicyValues):
-        checked_policy(target.policy, mdp)
+    _require_suitable(learner.target(), task)
+    learner.check(task)
 
     def as_array(path: Any, leaf: Any) -> Any:
         if is_key(leaf):
@@ -76,3 +72,20 @@ def checked_learner(mdp: MDP, learner: Any) -> Learner:
         )  # A copy: `setup` may refill it.
 
     return jax.tree.map_with_path(as_array, learner)
+
+
+def _require_suitable(target: Any, task: Task) -> None:
+    if not isinstance(target, Target):
+        raise TypeError(f"a learner's target must be one such as OptimalQ(), not {target!r:.60}")
+    if isinstance(target, PolicyValues):
+        checked_policy(target.policy, legal=task.legal)
+    if checks.is_traced(task):
+        return
+    if target.criterion.average and task.can_terminate:
+        raise ValueError(
+            "average reward is for an MDP that never ends, but this one can terminate; "
+            "let such outcomes lead to a start"
+        )
+    horizon, limit = target.criterion.horizon, task.time_limit
+    if horizon and limit is not None and int(limit) < horizon:
+        raise ValueError(f"the horizon, {horizon}, is longer than the MDP's time limit, {limit}")

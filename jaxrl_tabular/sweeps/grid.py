@@ -10,20 +10,7 @@ import jax
 import numpy as np
 
 from jaxrl_tabular import checks
-from jaxrl_tabular.metrics.scores import METRICS
-
-_RESERVED = (
-    *METRICS,
-    "seed",
-    "step",
-    "state",
-    "action",
-    "point",
-    "q",
-    "values",
-    "diverged",
-    "target",
-)
+from jaxrl_tabular.metrics.selection import RESULT_NAMES
 
 
 @dataclass(frozen=True)
@@ -100,7 +87,7 @@ def _label_array(labels: list[Any]) -> np.ndarray:
 def _checked_name(name: Any) -> str:
     if not isinstance(name, str):
         raise TypeError(f"the name of an axis must be a keyword of setup, not {name!r}")
-    if name in _RESERVED:
+    if name in RESULT_NAMES:
         raise ValueError(f"the result uses the name {name!r} itself; give the axis another")
     return name
 

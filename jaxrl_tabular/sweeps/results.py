@@ -7,30 +7,45 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.runs.problem import Output, Plan
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid
 
 if TYPE_CHECKING:
     import xarray
 
-_TABLE_NAMES = {1: "values", 2: "q"}
 Runs = tuple[np.ndarray, np.ndarray]  # The numbers of their points and of their seeds
 
 
 class Layout:
     """The name, dimensions and type of each array, after those of the grid and the seeds."""
 
-    def __init__(self, settings: Settings, tables: bool | str, shapes: Sequence[tuple[int, ...]]):
+    def __init__(self, settings: Settings, tables: bool | str, plans: Sequence[Plan]):
+        """With no `plans`, it counts on all the built-in metrics that were asked for."""
         self.sizes = {"step": len(settings.log_steps)}
         self.arrays: dict[str, tuple[tuple[str, ...], Any]] = {"diverged": ((), bool)}
-        for name in settings.metrics:
-            self.arrays[name] = ("step",), np.int64 if name == "episodes" else float_type()
-        for shape in shapes if tables else ():
-            dimensions = ("state", "action")[: len(shape)]
-            for dimension, size in zip(dimensions, shape, strict=True):
+        for name in settings.metrics.built_in:
+            applies = [name in plan.metrics for plan in plans]
+            if any(applies) or not plans:
+                count = np.int64 if all(applies) else np.float64
+                self.arrays[name] = ("step",), count if name == "episodes" else float_type()
+        for name, _ in settings.metrics.own:
+            outputs = [x for plan in plans for x in plan.own_outputs if x.name == name]
+            self._add(outputs, ("step",), everywhere=len(outputs) == len(plans))
+        for name in dict.fromkeys(plan.table.name for plan in plans if tables):
+            outputs = [plan.table for plan in plans if plan.table.name == name]
+            self._add(outputs, ("step",) if tables == "all" else (), everywhere=False)
+
+    def _add(self, outputs: list[Output], history: tuple[str, ...], *, everywhere: bool) -> None:
+        if len({len(output.axes) for output in outputs}) > 1:
+            raise ValueError(f"{outputs[0].name!r} must have as many axes at every point")
+        for output in outputs:
+            for dimension, size in output.axes:
                 self.sizes[dimension] = max(size, self.sizes.get(dimension, 0))
-            history = ("step",) if tables == "all" else ()
-            self.arrays[_TABLE_NAMES[len(shape)]] = history + dimensions, float_type()
+            dtype = np.result_type(*(other.dtype for other in outputs))
+            if dtype.kind != "f" and not (everywhere and len(set(outputs)) == 1):
+                dtype = np.dtype(np.float64)  # So that it can show NaN
+            self.arrays[output.name] = history + tuple(dict(output.axes)), dtype
 
     @property
     def bytes_per_run(self) -> int:
@@ -58,9 +73,6 @@ class Results:
         """Store a row for each run. One from a smaller MDP leaves the rest NaN."""
         place: Any = (*runs, *log_point, *map(slice, values.shape[1:]))
         self._arrays[name][place] = values
-
-    def record_tables(self, runs: Runs, tables: np.ndarray, *log_point: int) -> None:
-        self.record(runs, _TABLE_NAMES[tables.ndim - 1], tables, *log_point)
 
     def dataset(
         self,

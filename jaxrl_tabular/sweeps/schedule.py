@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from jaxrl_tabular import machine
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.runs.batch import Point, batch_width
 from jaxrl_tabular.runs.problem import Plan, Problem, size_in_bytes
-from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.runs.settings import Settings, checked_learner
 
 _MOST_STACKED_BYTES = 2**26
 
@@ -52,10 +52,18 @@ class Schedule:
         self._settings = settings
         self._problems: dict[Hashable, Problem] = {}
         self._references: dict[Hashable, Reference | None] = {}
-        self._last: tuple[MDP, Problem] | None = None
+        self._last: tuple[MDP, Task, Hashable] | None = None
 
-    def add(self, mdp: MDP, learner: Learner) -> None:
-        problem, target = self._problem(mdp), learner.target()
+    def add(self, mdp: MDP, learner: Any) -> None:
+        if self._last is None or self._last[0] is not mdp:
+            self._last = mdp, Task.of(mdp), _content(mdp)
+        _, task, content = self._last
+        learner = checked_learner(task, learner)
+        target = learner.target()
+        if (wanted := (content, target.criterion)) not in self._problems:
+            machine.require_memory(8 * size_in_bytes(mdp), "preparing one more distinct MDP")
+            self._problems[wanted] = Problem.of(mdp, task, self._settings.metrics, target.criterion)
+        problem = self._problems[wanted]
         if (key := (id(problem), _content(target))) not in self._references:
             self._references[key] = problem.reference(target)
         if (form := _form((problem.mdp, learner, self._references[key]))) not in self.groups:
@@ -71,14 +79,6 @@ class Schedule:
             for group in self.groups.values()
         )
         return min(runs, machine.thread_count()) * batch
-
-    def _problem(self, mdp: MDP) -> Problem:
-        if self._last is None or self._last[0] is not mdp:
-            if (content := _content(mdp)) not in self._problems:
-                machine.require_memory(8 * size_in_bytes(mdp), "preparing one more distinct MDP")
-                self._problems[content] = Problem.of(mdp, self._settings)
-            self._last = mdp, self._problems[content]
-        return self._last[1]
 
 
 def _form(tree: Any) -> Hashable:

@@ -11,10 +11,11 @@ import numpy as np
 from jaxrl_tabular import checks, machine
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.metrics.selection import Metrics
 from jaxrl_tabular.randomness import words_of_seeds
 from jaxrl_tabular.runs.batch import Batch
 from jaxrl_tabular.runs.problem import Plan
-from jaxrl_tabular.runs.settings import Settings, checked_learner
+from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid, checked_seeds
 from jaxrl_tabular.sweeps.results import Layout, Results, Runs
 from jaxrl_tabular.sweeps.schedule import Schedule
@@ -33,7 +34,7 @@ def sweep(
     seeds: int | Iterable[int],
     steps: int,
     engine: str = "auto",
-    metrics: Iterable[str] | None = None,
+    metrics: Metrics = None,
     log_points: int | Iterable[int] = 25,
     tables: bool | Literal["all"] = False,
     progress: bool | None = None,
@@ -47,7 +48,7 @@ def sweep(
         seeds: How many, counting from 0, or the seeds themselves.
         steps: The number of transitions in each run.
         engine: "fused", "scan", or "auto" for fused where it can run.
-        metrics: The names of those to record; by default all.
+        metrics: Names, and functions of a `Snapshot`; by default all built-in ones that apply.
         log_points: How many evenly spaced steps to record at, or the steps themselves.
         tables: True adds the final `q` or `values`, and "all" those at every log point.
         progress: Whether to draw a bar on standard error; by default only on a terminal.
@@ -61,6 +62,8 @@ def sweep(
     points, seeds = Grid.of(grid), checked_seeds(seeds)
     if tables not in (False, True, "all"):
         raise ValueError(f'tables must be False, True or "all", not {tables!r}')
+    if taken := set(points.coordinates) & set(dict(settings.metrics.own)):
+        raise ValueError(f"{taken.pop()!r} names both an axis and a metric")
     count = math.prod(points.shape)
 
     def require_room(layout: Layout, working_bytes: int) -> None:
@@ -75,14 +78,13 @@ def sweep(
     require_room(Layout(settings, tables, []), 0)
     schedule = _schedule(setup, points, settings)
     plans = [group.plan for group in schedule.groups.values()]
-    layout = Layout(settings, tables, [plan.table.shape for plan in plans])
+    layout = Layout(settings, tables, plans)
     require_room(layout, schedule.working_bytes(count * len(seeds)))
 
     results, numbers = Results(layout, count, len(seeds)), np.fromiter(seeds, np.int64)
     words = words_of_seeds(numbers)
-    stretches = (
-        settings.stretches if settings.metrics or tables == "all" else settings.log_steps[-1:]
-    )
+    logs = settings.metrics.built_in or settings.metrics.own or tables == "all"
+    stretches = settings.stretches if logs else settings.log_steps[-1:]
     bar = tqdm(
         total=count * len(seeds) * settings.log_steps[-1],
         unit=" steps",
@@ -97,16 +99,16 @@ def sweep(
 
     def work(job: tuple[Plan, Runs]) -> None:
         plan, runs = job
-        batch = Batch(plan, settings, [schedule.points[i] for i in runs[0]], words[runs[1]])
+        batch = Batch(plan, [schedule.points[i] for i in runs[0]], words[runs[1]])
         for log_point in batch.log_points(stretches, report):
             for name, values in batch.scores().items():
                 results.record(runs, name, values, log_point)
             if tables == "all":
-                results.record_tables(runs, batch.tables()[0], log_point)
+                results.record(runs, plan.table.name, batch.tables()[0], log_point)
         final, diverged = batch.tables()
         results.record(runs, "diverged", diverged)
         if tables and tables != "all":
-            results.record_tables(runs, final)
+            results.record(runs, plan.table.name, final)
 
     with bar:
         groups = schedule.groups.values()
@@ -135,7 +137,7 @@ def _schedule(setup: Callable[..., Any], grid: Grid, settings: Settings) -> Sche
                 raise TypeError(f"setup must return (mdp, learner), not {pair!r:.60}")
             if checks.is_traced(pair):
                 raise TypeError("sweep cannot run under jit, vmap or grad; use train there")
-            schedule.add(pair[0], checked_learner(*pair))
+            schedule.add(*pair)
         except Exception as error:
             error.add_note(f"at the sweep's point {keywords!r:.200}")
             raise

@@ -1,0 +1,176 @@
+"""Every learner on both engines, and three of them beside Numba.
+
+python benchmarks/learners.py [--parts family numba scaling] [--only NAME ...]
+"""
+
+import argparse
+import functools
+import statistics
+import sys
+
+import jax
+import numpy as np
+import optax
+from learning import DISCOUNT, EPSILON, PROBLEMS, STEP_SIZE
+from reporting import print_table, seconds
+
+import jaxrl_tabular as jt
+
+RUNS, REPEATS, SECONDS = 256, 3, 0.25
+PLANNING_STEPS, TRACE_DECAY = 10, 0.9
+
+
+def family(mdp):
+    """For each learner, its MDP and its table updates in one step."""
+    uniform, river = np.full(mdp.legal.shape, 1 / mdp.num_actions), jt.envs.riverswim_osband()
+    falling = jt.EpsilonGreedy(epsilon=jt.Linear(start=1, end=0.1, duration=10_000))
+    learners = {
+        "QLearning": jt.QLearning(),
+        "QLearning, behaviour policy": jt.QLearning(behaviour=uniform),
+        "Sarsa": jt.Sarsa(),
+        "ExpectedSarsa": jt.ExpectedSarsa(),
+        "DoubleQLearning": jt.DoubleQLearning(),
+        "TD": jt.TD(policy=uniform),
+        "SynchronousQLearning": jt.SynchronousQLearning(),
+        "QLearning, Softmax": jt.QLearning(exploration=jt.Softmax(temperature=0.1)),
+        "ExpectedSarsa, Softmax": jt.ExpectedSarsa(exploration=jt.Softmax(temperature=0.1)),
+        "QLearning, UCB": jt.QLearning(exploration=jt.UCB()),
+        "QLearning, two schedules": jt.QLearning(
+            step_size=jt.Polynomial(power=0.7), exploration=falling
+        ),
+        "NStepTD": jt.NStepTD(policy=uniform),
+        "NStepSarsa": jt.NStepSarsa(),
+        "TDLambda": jt.TDLambda(policy=uniform),
+        "SarsaLambda": jt.SarsaLambda(trace_decay=TRACE_DECAY),
+        "QLambda": jt.QLambda(),
+        "DynaQ": jt.DynaQ(planning_steps=PLANNING_STEPS),
+        "MonteCarloPrediction": jt.MonteCarloPrediction(policy=uniform),
+        "MonteCarloControl": jt.MonteCarloControl(),
+        "Reinforce": jt.Reinforce(),
+        "ActorCritic": jt.ActorCritic(),
+        "ActorCritic, Adam": jt.ActorCritic(optimizer=optax.adam, step_size=0.01),
+    }
+    updates = {"SynchronousQLearning": mdp.legal.size, "DynaQ": 1 + PLANNING_STEPS}
+    goes_on = mdp.replace(terminated=None)
+    return {
+        **{name: (mdp, learner, updates.get(name, 1)) for name, learner in learners.items()},
+        "DifferentialQLearning": (goes_on, jt.DifferentialQLearning(), 1),
+        "UCBVI (RiverSwim)": (river, jt.UCBVI(horizon=20), 1),
+        "PSRL (RiverSwim)": (river, jt.PSRL(horizon=20), 1),
+    }
+
+
+def ours(mdp, learner, steps, engine="fused"):
+    options = {"seeds": RUNS, "steps": steps, "engine": engine, "metrics": (), "tables": True}
+    (table,) = jt.sweep(lambda: (mdp, learner), {}, progress=False, **options).data_vars.values()
+    return table.values
+
+
+def rates(contenders, steps=None):
+    """Million steps a second. They take turns, each with the `steps` or as many as fill a moment."""
+    lengths = dict.fromkeys(contenders, steps or 20)
+    for name, run in contenders.items():
+        run(1)
+        while not steps and (took := seconds(run, lengths[name])) < SECONDS / 2:
+            lengths[name] = int(lengths[name] * SECONDS / took)
+    times = [
+        {name: seconds(run, lengths[name]) for name, run in contenders.items()}
+        for _ in range(REPEATS)
+    ]
+    return {
+        name: RUNS * lengths[name] / statistics.median(turn[name] for turn in times) / 1e6
+        for name in contenders
+    }
+
+
+def compare_family(models, only):
+    rows = []
+    for name in only or family(models[0]):
+        fused, ratios = [], []
+        for mdp in models[: 1 if "RiverSwim" in name else None]:
+            own, learner, updates = family(mdp)[name]
+            found = rates(
+                {
+                    "fused": functools.partial(ours, own, learner),
+                    "baseline": functools.partial(ours, mdp, jt.QLearning()),
+                }
+            )
+            fused.append(found["fused"])
+            ratios.append(found["baseline"] / found["fused"] / updates)
+        scan = functools.partial(ours, *family(models[0])[name][:2], engine="scan")
+        speeds = ", ".join(f"{rate:.3g}" for rate in fused)
+        times = "" if "RiverSwim" in name else ", ".join(f"{ratio:.1f}" for ratio in ratios)
+        rows.append([name, speeds, times, f"{rates({'scan': scan})['scan']:.2g}"])
+    header = ["", "fused", "Time per update, over Q-learning's", "scan, first problem"]
+    print_table(f"Million steps a second on {', '.join(PROBLEMS)}", header, rows)
+
+
+def compare_with_numba(models, only):
+    import numba_peers as peers
+    from learning_peers import from_numba
+
+    loops = {
+        "MonteCarloControl": [peers.monte_carlo(jt.MonteCarloControl().buffer_size)],
+        "SarsaLambda": [peers.sarsa_lambda(TRACE_DECAY, dense) for dense in (False, True)],
+        "DynaQ": [peers.dyna_q(PLANNING_STEPS)],
+    }
+    rows = []
+    for name in (name for name in loops if not only or name in only):
+        cells, ratios = [], []
+        for mdp in models:
+            contenders = {"fused": functools.partial(ours, *family(mdp)[name][:2])}
+            for number, loop in enumerate(loops[name]):
+                run = functools.partial(from_numba(loop), mdp, STEP_SIZE, EPSILON, RUNS)
+                contenders[number] = run
+            require_alike(name, [run(20_000) for run in contenders.values()])
+            found = rates(contenders, 200_000 if name == "MonteCarloControl" else 40_000)
+            own = found.pop("fused")
+            ratios.append(own / max(found.values()))
+            cells.append(f"{own:.3g} against {max(found.values()):.3g}: {ratios[-1]:.1f}")
+        rows.append([name, *cells, f"{statistics.geometric_mean(ratios):.1f}"])
+    title = "Million steps a second, against the faster Numba loop"
+    print_table(title, ["", *PROBLEMS, "Geometric mean"], rows)
+
+
+def require_alike(name, tables):
+    """The mean entry of each contender's tables must agree with ours within sampling noise."""
+    own, *others = (table.mean(axis=(1, 2), dtype=float) for table in tables)
+    for other in others:
+        if abs(other.mean() - own.mean()) > 4 * np.sqrt((other.var() + own.var()) / RUNS):
+            sys.exit(f"Numba's {name} learns otherwise: {other.mean()} against {own.mean()}")
+
+
+def compare_sizes():
+    """The episodes stay the same as states are added, since they never reach the new ones."""
+    sizes, rows = (100, 10_000, 100_000), []
+    models = [jt.envs.random_walk(size - 2).replace(time_limit=20) for size in sizes]
+    for learner in jt.MonteCarloControl(), jt.SarsaLambda(), jt.QLearning():
+        contenders = {
+            size: lambda steps, setup=lambda pair=(mdp, learner): pair: jt.sweep(  # noqa: B008
+                setup, {}, seeds=RUNS, steps=steps, metrics=(), progress=False
+            )
+            for size, mdp in zip(sizes, models, strict=True)
+        }
+        found = rates(contenders, 400_000)
+        rows.append([type(learner).__name__, *(f"{rate:.3g}" for rate in found.values())])
+    print_table("Million steps a second on random walks", ["States", *map(str, sizes)], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = "family", "numba", "scaling"
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="+", default=[], metavar="NAME")
+    options = parser.parse_args()
+    print(f"JAX {jax.__version__}, {RUNS} runs, median of {REPEATS}")
+    models = [jt.from_gymnasium(problem, discount=DISCOUNT) for problem in PROBLEMS]
+    if "family" in options.parts:
+        compare_family(models, options.only)
+    if "numba" in options.parts:
+        compare_with_numba(models, options.only)
+    if "scaling" in options.parts:
+        compare_sizes()
+
+
+if __name__ == "__main__":
+    main()

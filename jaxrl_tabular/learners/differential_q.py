@@ -1,0 +1,48 @@
+"""Q-learning for average reward."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxrl_tabular import checks
+from jaxrl_tabular.learners.estimates import read
+from jaxrl_tabular.learners.tabular import Memory, OffPolicy
+from jaxrl_tabular.learners.targets import AverageRewardQ, Target
+from jaxrl_tabular.learners.task import Task
+from jaxrl_tabular.numerics import RunningSum
+from jaxrl_tabular.sampler import Transition
+
+
+class DifferentialQLearning(OffPolicy):
+    """Differential Q-learning (Wan, Naik and Sutton, 2021). The MDP's discount plays no part.
+
+    error = r - gain + max_b Q(s', b) - Q(s, a)
+    Q(s, a) += step_size * error
+    gain += gain_rate * step_size * error
+    """
+
+    gain_rate: Any = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["gain_rate"] = checks.positive("gain_rate", self.gain_rate)
+
+    def first_extra(self, task: Task, table: Array) -> RunningSum:
+        return RunningSum.zero()
+
+    def gain(self, memory: Memory) -> Array:
+        """The estimate of the best reward per step."""
+        return memory.extra.total
+
+    def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
+        entry = self.entry(transition)
+        target = transition.reward - self.gain(memory) + self.next_value(memory, transition)
+        estimates, size = memory.estimates.counted(entry, self.step_size, memory.clock)
+        change = size * (target - read(estimates.values, entry))
+        return memory.replace(
+            estimates=estimates.shifted(entry, change),
+            extra=memory.extra.add(self.gain_rate * change),
+        )
+
+    def target(self) -> Target:
+        return AverageRewardQ()

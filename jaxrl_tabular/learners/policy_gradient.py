@@ -1,0 +1,169 @@
+"""Softmax policy gradients: REINFORCE with a baseline, and actor-critic."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrl_tabular import checks
+from jaxrl_tabular.learners.clock import Clock
+from jaxrl_tabular.learners.episode import Episode
+from jaxrl_tabular.learners.estimates import Estimates
+from jaxrl_tabular.learners.exploration import Softmax
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.schedules import counts_used, scheduled
+from jaxrl_tabular.learners.targets import OptimalPolicy, Target
+from jaxrl_tabular.learners.task import Task
+from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.sampler import Observation, Transition
+from jaxrl_tabular.structs import Struct, static
+
+_POLICY = Softmax(temperature=1.0)
+
+
+class PolicyMemory(Struct):
+    preferences: Array  # [S, A]
+    legal: Array
+    optimizer_state: Any
+    critic: Estimates  # [S]
+    weight: Array  # Of this step's gradient: discount^t, or 1
+    clock: Clock
+    episode: Episode | None
+
+
+class _PolicyGradient(Learner):
+    step_size: Any = None
+    critic_step_size: Any = 0.1
+    optimizer: Any = static(default=None)
+    discount_gradient: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        fields["critic_step_size"] = scheduled(
+            checks.fraction, "critic_step_size", self.critic_step_size
+        )
+        fields["discount_gradient"] = checks.flag("discount_gradient", self.discount_gradient)
+        if hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update"):
+            if self.step_size is not None:
+                raise ValueError(
+                    "this optimizer has its learning rate already; to use step_size, "
+                    "give the function that makes it, as in optimizer=optax.adam"
+                )
+        elif self.optimizer is None or callable(self.optimizer):
+            size = 0.1 if self.step_size is None else self.step_size
+            fields["step_size"] = scheduled(checks.not_negative, "step_size", size)
+            if "visits" in counts_used(size):
+                raise ValueError(
+                    "an optimizer has one step_size for all states, so let its schedule run "
+                    'over="steps" or over="episodes"'
+                )
+        else:
+            raise TypeError(f"optimizer must be one of optax's, not {self.optimizer!r:.60}")
+
+    def _optimizer(self, clock: Clock) -> Any:
+        import optax
+
+        if self.step_size is None:
+            return self.optimizer
+        return (self.optimizer or optax.sgd)(clock.read(self.step_size))
+
+    def init(self, task: Task, key: Array) -> PolicyMemory:
+        preferences, clock = jnp.zeros(task.legal.shape, float_type()), Clock.start(task, self)
+        return PolicyMemory(
+            preferences=preferences,
+            legal=task.legal,
+            optimizer_state=self._optimizer(clock).init(preferences),
+            critic=Estimates.of(preferences[:, 0], self.critic_step_size),
+            weight=jnp.ones((), float_type()),
+            clock=clock,
+            episode=None,
+        )
+
+    def act(self, memory: PolicyMemory, observation: Observation, key: Array) -> Array:
+        return _POLICY.select(_logits(memory, observation.state), key)
+
+    def table(self, memory: PolicyMemory) -> Array:
+        return jax.vmap(_POLICY.probabilities)(_logits(memory))
+
+    def target(self) -> Target:
+        return OptimalPolicy()
+
+    def _ascended(self, memory: PolicyMemory, gradient: Array) -> PolicyMemory:
+        changes, state = self._optimizer(memory.clock).update(
+            -gradient, memory.optimizer_state, memory.preferences
+        )
+        return memory.replace(preferences=memory.preferences + changes, optimizer_state=state)
+
+    def _criticised(self, memory: PolicyMemory, state: Array, target: Array) -> PolicyMemory:
+        size, entry = self.critic_step_size, state.astype(jnp.uint32)
+        return memory.replace(critic=memory.critic.toward(entry, target, size, memory.clock))
+
+    def _ticked(self, memory: PolicyMemory, transition: Transition) -> PolicyMemory:
+        fading = transition.discount if self.discount_gradient else 1
+        weight = jnp.where(transition.done, 1, memory.weight * fading)
+        return memory.replace(weight=weight, clock=memory.clock.tick(transition))
+
+
+def _logits(memory: PolicyMemory, *index: Array) -> Array:
+    return jnp.where(memory.legal[index], memory.preferences[index], -jnp.inf)
+
+
+def _score(memory: PolicyMemory, state: Array, action: Array) -> Array:
+    """[A]: the gradient of log policy(action | state) in that state's preferences."""
+    chances = _POLICY.probabilities(_logits(memory, state))
+    return jax.nn.one_hot(action, len(chances), dtype=chances.dtype) - chances
+
+
+class ActorCritic(_PolicyGradient):
+    """One step of the optimizer at each transition, along error * grad log policy(a | s).
+
+    The error is r + discount * V(s') - V(s), and V is learned by TD(0).
+    """
+
+    def update(self, memory: PolicyMemory, transition: Transition, key: Array) -> PolicyMemory:
+        state, values = transition.state, memory.critic.values
+        target = transition.reward + transition.discount * values[transition.next_state]
+        row = memory.weight * (target - values[state]) * _score(memory, state, transition.action)
+        memory = self._ascended(memory, jnp.zeros_like(memory.preferences).at[state].set(row))
+        return self._ticked(self._criticised(memory, state, target), transition)
+
+
+class Reinforce(_PolicyGradient):
+    """One step of the optimizer for each episode (Williams, 1992), along
+
+        sum_t (return_t - V(s_t)) * grad log policy(a_t | s_t)
+
+    V is learned by every-visit Monte Carlo, and finishes the returns of an episode that is cut.
+    """
+
+    buffer_size: int = static(default=1000)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size = checks.whole_number("buffer_size", self.buffer_size, least=1, most=2**31 - 1)
+        vars(self)["buffer_size"] = size
+
+    def init(self, task: Task, key: Array) -> PolicyMemory:
+        memory = super().init(task, key)
+        note = jnp.int32(0), jnp.int32(0), memory.weight, memory.weight
+        return memory.replace(episode=Episode.empty(self.buffer_size, note, task.discount))
+
+    def update(self, memory: Any, transition: Transition, key: Array) -> PolicyMemory:
+        values, state = memory.critic.values, transition.state
+        # The baseline is noted now, so that this episode's returns cannot bias it.
+        note = state, transition.action, values[state], memory.weight
+        episode, due = memory.episode.extended(note, transition)
+
+        def visit(carry: Any, note: Any, total: Array) -> Any:
+            (memory, gradient), (state, action, baseline, weight) = carry, note
+            row = weight * (total - baseline) * _score(memory, state, action)
+            return self._criticised(memory, state, total), gradient.at[state].add(row)
+
+        def finish(memory: PolicyMemory) -> PolicyMemory:
+            start = memory, jnp.zeros_like(memory.preferences)
+            following = memory.critic.values[transition.next_state]
+            return self._ascended(*episode.backward(visit, start, transition, following))
+
+        memory = lax.cond(due, finish, lambda same: same, memory.replace(episode=None))
+        return self._ticked(memory.replace(episode=episode.emptied(due)), transition)

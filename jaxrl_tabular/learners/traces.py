@@ -1,0 +1,128 @@
+"""Eligibility traces, at a cost per step that does not grow with the table.
+
+Following Wiering and Schmidhuber (1998), the errors are summed once for all entries, and a true
+estimate is `stored + trace * errors`. The entries with a trace are brought up to date only when the
+traces have decayed by a fixed factor, beyond which that difference of sums would lose digits.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrl_tabular import checks
+from jaxrl_tabular.learners.estimates import Estimates, read, write
+from jaxrl_tabular.learners.tabular import Memory, OffPolicy, OnPolicy, Prediction, TableLearner
+from jaxrl_tabular.learners.task import Task
+from jaxrl_tabular.numerics import unit_roundoff
+from jaxrl_tabular.sampler import Transition
+from jaxrl_tabular.structs import Struct, static
+
+_LEAST_DECAY = 1 / 32
+
+
+class Traces(Struct):
+    weights: Array  # Like the table: each trace, step size included, divided by `decay`
+    decay: Array  # Since the table was last brought up to date
+    errors: Array  # Since then, each times the `decay` of its step
+    traced: Array  # uint32, the entries with a weight
+    count: Array
+    least_step: Array  # A trace is dropped once it is lost in the rounding of this.
+
+
+def _brought_up_to_date(estimates: Estimates, traces: Traces, due: Array) -> Any:
+    negligible = unit_roundoff(traces.decay) * traces.least_step
+
+    def settle(carry: Any) -> Any:
+        estimates, weights, traced, position, kept = carry
+        entry = traced[position]
+        weight = read(weights, entry)
+        estimates, weight = estimates.shifted(entry, weight * traces.errors), weight * traces.decay
+        stays = weight > negligible
+        weights = write(weights, entry, jnp.where(stays, weight, 0))
+        return estimates, weights, traced.at[kept].set(entry), position + 1, kept + stays
+
+    end, zero = jnp.where(due, traces.count, 0), jnp.uint32(0)
+    estimates, weights, traced, _, kept = lax.while_loop(
+        lambda carry: carry[3] < end, settle, (estimates, traces.weights, traces.traced, zero, zero)
+    )
+    return estimates, traces.replace(
+        weights=weights,
+        decay=jnp.where(due, 1, traces.decay),
+        errors=jnp.where(due, 0, traces.errors),
+        traced=traced,
+        count=jnp.where(due, kept, traces.count),
+    )
+
+
+class _Traced(TableLearner):
+    trace_decay: Any = 0.9
+    replacing: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["trace_decay"] = checks.fraction("trace_decay (lambda)", self.trace_decay)
+        vars(self)["replacing"] = checks.flag("replacing", self.replacing)
+
+    def first_extra(self, task: Task, table: Array) -> Traces:
+        one = jnp.ones((), table.dtype)
+        return Traces(
+            weights=jnp.zeros_like(table),
+            decay=one,
+            errors=0 * one,
+            traced=jnp.zeros(table.size + 1, jnp.uint32),
+            count=jnp.uint32(0),
+            least_step=one,
+        )
+
+    def estimate(self, memory: Memory, *index: Array) -> Array:
+        return memory.estimates.values[index] + memory.extra.weights[index] * memory.extra.errors
+
+    def keeps_traces(self, memory: Memory, transition: Transition) -> Any:
+        return True
+
+    def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
+        entry, traces = self.entry(transition), memory.extra
+        target = transition.reward + transition.discount * self.next_value(memory, transition)
+        pending = read(traces.weights, entry) * traces.errors
+        error = target - (read(memory.estimates.values, entry) + pending)
+
+        decay = jnp.where(self.keeps_traces(memory, transition), traces.decay, 0)
+        estimates, traces = _brought_up_to_date(
+            memory.estimates, traces.replace(decay=decay), decay < _LEAST_DECAY
+        )
+        estimates, size = estimates.counted(entry, self.step_size, memory.clock)
+        old, added = read(traces.weights, entry), size / traces.decay
+        new = jnp.where(added > 0, added, old) if self.replacing else old + added
+        fading = jnp.where(transition.done, 0, transition.discount * self.trace_decay)
+        return memory.replace(
+            estimates=estimates.shifted(entry, (old - new) * traces.errors),
+            extra=Traces(
+                weights=write(traces.weights, entry, new),
+                decay=traces.decay * fading,
+                errors=traces.errors + traces.decay * error,
+                traced=traces.traced.at[traces.count].set(entry),
+                count=traces.count + ((old == 0) & (new > 0)),
+                least_step=jnp.minimum(traces.least_step, size),
+            ),
+        )
+
+
+class TDLambda(_Traced, Prediction):
+    """TD(lambda) (Sutton, 1988), where lambda is `trace_decay`.
+
+    trace *= discount * lambda;  trace(s) += step_size, or = step_size if `replacing`
+    V += trace * (r + discount * V(s') - V(s))
+    """
+
+
+class SarsaLambda(_Traced, OnPolicy):
+    """SARSA with traces on pairs, as in `TDLambda`."""
+
+
+class QLambda(_Traced, OffPolicy):
+    """Watkins's Q(lambda): Q-learning with traces, which an action that is not greedy clears."""
+
+    def keeps_traces(self, memory: Memory, transition: Transition) -> Array:
+        best = self.estimate(memory, transition.state).max()
+        return self.estimate(memory, transition.state, transition.action) == best

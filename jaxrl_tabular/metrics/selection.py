@@ -1,0 +1,55 @@
+"""Which metrics are asked for, and which of them apply to a learner."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
+
+_ERRORS, _TOTALS = ("value_error", "rms_error"), ("regret", "reward", "episodes")
+METRICS = ("policy_value", *_ERRORS, *_TOTALS)
+RESULT_NAMES = (
+    *METRICS,
+    *("q", "values", "action_probability", "horizon_q", "diverged", "target"),
+    *("point", "seed", "step", "episode_step", "state", "action"),
+)
+
+OwnMetrics = tuple[tuple[str, Callable[..., Any]], ...]
+Metrics = str | Mapping[str, Any] | Callable[..., Any] | Iterable[Any] | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    built_in: tuple[str, ...]
+    own: OwnMetrics = ()
+
+    @classmethod
+    def checked(cls, metrics: Metrics) -> Self:
+        if metrics is None:
+            return cls(METRICS)
+        one = isinstance(metrics, str | Mapping) or not isinstance(metrics, Iterable)
+        items: list[Any] = [metrics] if one else list(metrics)  # type: ignore[arg-type]
+        names = [item for item in items if isinstance(item, str)]
+        if unknown := [name for name in names if name not in METRICS]:
+            raise ValueError(f"there is no metric {unknown[0]!r}; choose from {', '.join(METRICS)}")
+        own: dict[str, Callable[..., Any]] = {}
+        for item in (item for item in items if not isinstance(item, str)):
+            named = item if isinstance(item, Mapping) else {getattr(item, "__name__", "<"): item}
+            for name, function in named.items():
+                if not callable(function):
+                    raise TypeError(f"a metric is a name or a function, not {function!r:.60}")
+                if not isinstance(name, str) or name.startswith("<"):
+                    raise ValueError("give this metric a name, as in {'size': function}")
+                if name in RESULT_NAMES or name in own:
+                    raise ValueError(f"the name {name!r} is taken; give the metric another")
+                own[name] = function
+        return cls(tuple(name for name in METRICS if name in names), tuple(own.items()))
+
+    @property
+    def needs_planning(self) -> bool:
+        return bool(set(self.built_in) - {"reward", "episodes"})
+
+    def built_in_for(self, learner: Learner) -> tuple[str, ...]:
+        left_out = () if learner.target().has_error else _ERRORS
+        unused = _TOTALS if isinstance(learner, SynchronousLearner) else ()
+        return tuple(name for name in self.built_in if name not in (*left_out, *unused))

@@ -1,0 +1,40 @@
+"""What one run leaves."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_tabular.learners.targets import Target
+from jaxrl_tabular.structs import Struct, static
+
+
+class Run(Struct):
+    """A finished run. The tables that its learner does not have are None."""
+
+    q: Array | None  # [S, A], or [H, S, A] for a finite horizon; -inf for illegal actions
+    values: Array | None  # The prediction, or the largest Q of each state
+    action_probability: Array | None  # [S, A]
+    metrics: dict[str, Any]  # An array for each, with an entry for each of `log_steps`
+    memory: Any  # The learner's own
+    diverged: Array  # The table holds a NaN or an infinity, or an action was illegal.
+    log_steps: tuple[int, ...] = static()
+    target: str = static()  # What the errors are measured against
+    engine: str = static()
+
+    @classmethod
+    def of(cls, table: Array, target: Target, **fields: Any) -> Self:
+        tables: dict[str, Any] = dict.fromkeys(("q", "values", "action_probability"))
+        if target.table_name in ("q", "horizon_q"):
+            tables.update(q=table, values=_state_values(table))
+        else:
+            tables[target.table_name] = table
+        return cls(**tables, target=target.name, **fields)
+
+
+@jax.jit
+def _state_values(q: Array) -> Array:
+    """0 in a terminal state that has no action."""
+    best = q.max(axis=-1)
+    return jnp.where(best == -jnp.inf, 0, best)
