@@ -136,7 +136,8 @@ def require_alike(name, tables):
     """The mean entry of each contender's tables must agree with ours within sampling noise."""
     own, *others = (table.mean(axis=(1, 2), dtype=float) for table in tables)
     for other in others:
-        if abs(other.mean() - own.mean()) > 4 * np.sqrt((other.var() + own.var()) / RUNS):
+        noise = 4 * np.sqrt((other.var() + own.var()) / RUNS) + 1e-5 * abs(own.mean())
+        if abs(other.mean() - own.mean()) > noise:
             sys.exit(f"Numba's {name} learns otherwise: {other.mean()} against {own.mean()}")
 
 

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxrl_tabular.alias import Categorical
 from jaxrl_tabular.compiling import quick_jit
 from jaxrl_tabular.mdp import MDP, require_one_mdp, tidied
+from jaxrl_tabular.numerics import disguise, reveal
 from jaxrl_tabular.structs import Struct
 
 _LONGEST_TIME = 2**31 - 1
@@ -111,14 +112,3 @@ class Sampler(Struct):
         return each.replace(
             reward=jnp.where(self.legal, each.reward, 0), truncated=jnp.zeros_like(self.legal)
         )
-
-
-def disguise(number: Array, like: Array) -> Array:
-    """The bits of a number under 2^29 inside an ordinary float, which is never denormal or NaN."""
-    bits = 8 * like.dtype.itemsize
-    return lax.bitcast_convert_type(number.astype(f"int{bits}") | 1 << bits - 2, like.dtype)
-
-
-def reveal(disguised: Array) -> Array:
-    number = lax.bitcast_convert_type(disguised, jnp.dtype(f"int{8 * disguised.dtype.itemsize}"))
-    return number.astype(jnp.int32) & (2**29 - 1)

@@ -1,5 +1,6 @@
 """The three forms of an array: unrolled into scalars, a table in memory, or a formula."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from jaxrl_tabular.compiler import memory, places
 from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
 from jaxrl_tabular.compiler.memory import Buffer, Version, Writes
 from jaxrl_tabular.compiler.places import Coordinate, Pass, Place, Shape
-from jaxrl_tabular.compiler.scalars import subtract
+from jaxrl_tabular.compiler.scalars import maximum, subtract
 
 UNROLL_LIMIT = 128
 FEW = 32  # An array up to this size is better off in registers.
@@ -171,21 +172,17 @@ def _broadcast_from(place: Place, shape: Shape) -> Place:
     return tuple(x if length > 1 else 0 for x, length in zip(trailing, shape, strict=True))
 
 
-def written(b: Builder, x: Operand, place: Place, value: Any) -> Operand:
-    """`x` with one element replaced."""
+def written(b: Builder, x: Operand, place: Place, value: Any, wanted: Value) -> Operand:
+    """`x` with one element replaced, where that is `wanted`."""
+    index = places.as_value(b, places.flat_index(b, place, x.shape))
+    write = ((b.select(wanted, index, b.constant(-1, index.dtype)), value),)
     if isinstance(x, np.ndarray):
         result = x.copy()
-        axes = (
-            range(n) if isinstance(i, Value) else [i] for i, n in zip(place, x.shape, strict=True)
-        )
-        start, offset = places.flattened(b, place, x.shape)
-        for other in np.broadcast(0, *np.ix_(*axes)):
-            flat = int(np.ravel_multi_index(other[1:], x.shape)) if x.shape else 0
-            here = b.compare("eq", places.as_value(b, start), flat - offset)
-            old = on_words(b.adopt, x.flat[flat])
-            result.flat[flat] = select(b, here, value, old) if isinstance(start, Value) else value
+        spans = (range(n) if isinstance(i, Value) else [i] for i, n in zip(place, x.shape, strict=True))
+        for other in itertools.product(*spans):
+            old = element_at(b, x, other)
+            result[other] = _overlaid(b, old, *places.flattened(b, other, x.shape), write)
         return result
-    write = ((places.as_value(b, places.flat_index(b, place, x.shape)), value),)
     if isinstance(x, Table):
         return replace(x, writes=x.writes + write)
     return Formula(
@@ -226,7 +223,7 @@ def _merged(b: Builder, condition: Value, x: Table, y: Table) -> Table:
     indices = dict.fromkeys(b.adopt(index) for index, _ in x.writes[shared:] + y.writes[shared:])
     flat = [replace(table, shape=(size(table),)) for table in (x, y)]
     merged = (
-        (index, b.select(condition, *(table.element(b, (index,)) for table in flat)))
+        (index, b.select(condition, *(t.element(b, (maximum(b, index, 0),)) for t in flat)))
         for index in indices
     )
     return replace(x, writes=(*x.writes[:shared], *merged))

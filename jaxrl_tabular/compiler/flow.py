@@ -144,14 +144,15 @@ def _scan(
     def corner(x: Operand) -> places.Place:
         return turn, *(0 for _ in x.shape[1:])
 
-    rows = [
-        shapes.reshape(
-            inner, indexing.read_box(inner, x, corner(x), (1, *x.shape[1:])), x.shape[1:]
-        )
-        for x in xs
-    ]
+    def row(x: Operand) -> Operand:
+        if not isinstance(x, np.ndarray):
+            box = indexing.read_box(inner, x, corner(x), (1, *x.shape[1:]))
+            return shapes.reshape(inner, box, x.shape[1:])
+        turns = [_words(b, [x[i, ...]]) for i in range(length)][:: -1 if reverse else 1]
+        return _filled(x[0, ...], map(loop.one_of, zip(*turns, strict=True)))
+
     state = carry.arrays(values)
-    results = lower(inner, jaxpr, [*consts, *state[:carried], *rows])
+    results = lower(inner, jaxpr, [*consts, *state[:carried], *map(row, xs)])
     results[carried:] = [
         indexing.write_box(inner, stack, corner(stack), shapes.reshape(inner, y, (1, *y.shape)))
         for stack, y in zip(state[carried:], results[carried:], strict=True)
@@ -209,7 +210,8 @@ def _cond(
         with _overwriting_nothing(b):
             return lower(b, branch, operands)
 
-    if not any(costly := [_is_costly(branch) for branch in branches]):
+    apart = b.view.parent is not None  # One lane is at work already, so a jump costs nothing.
+    if not any(costly := [_is_costly(x) or (apart and bool(x.eqns)) for x in branches]):
         return [select_case(b, which, x) for x in zip(*map(in_step, branches), strict=True)]
 
     which = unrolled(b, which)

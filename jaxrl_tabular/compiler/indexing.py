@@ -13,7 +13,6 @@ from jaxrl_tabular.compiler.arrays import (
     UNROLL_LIMIT,
     Key,
     Operand,
-    Table,
     element_at,
     elementwise,
     from_elements,
@@ -46,12 +45,15 @@ def read_box(b: Builder, x: Operand, corner: Place, box: Shape) -> Operand:
     return tabulate(b, box, lambda b, place: element_at(b, x, _within(b, corner, place)))
 
 
-def write_box(b: Builder, x: Operand, corner: Place, box: Operand) -> Operand:
-    pending = len(x.writes) if isinstance(x, Table) else 0
+def write_box(
+    b: Builder, x: Operand, corner: Place, box: Operand, wanted: Value | None = None
+) -> Operand:
+    wanted, pending = wanted or b.constant(True, BOOL), len(getattr(x, "writes", ()))
     if pending + size(box) > UNROLL_LIMIT or (size(box) > FEW and not isinstance(box, np.ndarray)):
+        box = elementwise(b, select, from_elements([wanted], ()), box, read_box(b, x, corner, box.shape))
         return tables.with_block(b, x, corner, box, dtype_of(b, box))
     for place, value in np.ndenumerate(unrolled(b, box)):
-        x = written(b, x, _within(b, corner, place), value)
+        x = written(b, x, _within(b, corner, place), value, wanted)
     return x
 
 
@@ -143,15 +145,10 @@ def _scatter(
             axes.scatter_indices_batching_dims,
         )
         corner, inside = _moved_in(b, _corner(b, indices, position, rank, *named), box, x.shape)
-        old, new = (
-            read_box(b, x, corner, box),
-            shapes.moved(b, updates, box, partial(source, position)),
-        )
+        new = shapes.moved(b, updates, box, partial(source, position))
         if combine is not None:
-            new = elementwise(b, combine, old, new)
-        if mode != GatherScatterMode.CLIP:  # To drop a write is to write back what is there.
-            new = elementwise(b, select, from_elements([inside], ()), new, old)
-        x = write_box(b, x, corner, new)
+            new = elementwise(b, combine, read_box(b, x, corner, box), new)
+        x = write_box(b, x, corner, new, None if mode == GatherScatterMode.CLIP else inside)
     return x
 
 

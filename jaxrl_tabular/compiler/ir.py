@@ -128,12 +128,12 @@ class Builder:
         homes = (self.program.homes[name] for name in _NAME.findall(text))
         return max([self.view, *homes], key=lambda block: block.depth)
 
-    def slot(self, dtype: np.dtype) -> Value:
-        """The address of room on the stack for one vector."""
+    def slot(self, dtype: np.dtype, count: int = 1) -> Value:
+        """The address of room on the stack for vectors."""
         outermost = self
         while outermost.parent:
             outermost = outermost.parent
-        room = f"alloca {self.vector_type(stored_dtype(dtype))}, align 64"
+        room = f"alloca {self.vector_type(stored_dtype(dtype))}, i32 {count}, align 64"
         return outermost.emit(dtype, room, type="ptr", reads=object())
 
     def adopt(self, value: Value) -> Value:

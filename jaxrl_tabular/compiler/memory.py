@@ -13,7 +13,7 @@ from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Value, scalar_type, 
 from jaxrl_tabular.compiler.scalars import add, convert
 
 _ROW_BYTES = 16  # Shuffles within 128 bits are the cheap ones.
-Writes = tuple[tuple[Value, Value], ...]  # Flat index and value, the oldest first
+Writes = tuple[tuple[Value, Value], ...]  # Flat index, or -1 for none, and value; the oldest first
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +81,9 @@ def load(b: Builder, buffer: Buffer, start: Value, offset: int, row: range) -> V
 
 def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> None:
     value = convert(b, b.adopt(value), buffer.stored_dtype)
-    addresses = _addresses(b, buffer, b.adopt(index))
-    b.lines.append(f"call void @llvm.masked.scatter({value}, {addresses}, {b.constant(1, BOOL)})")
+    index = b.adopt(index)
+    wanted = b.compare("ge", index, 0) if index.constant is None else b.constant(True, BOOL)
+    b.lines.append(f"call void @llvm.masked.scatter({value}, {_addresses(b, buffer, index)}, {wanted})")
 
 
 def load_run(b: Builder, buffer: Buffer, start: Value, mask: Value) -> Value:
@@ -109,6 +110,14 @@ def _addresses(b: Builder, buffer: Buffer, index: Value) -> Value:
     return b.emit(INDEX, instruction, type=f"<{b.width} x ptr>")
 
 
+def _lane(b: Builder, x: Value, lane: int) -> Value:
+    """By way of the stack, since a load is cheaper than taking a lane out of a wide register."""
+    if b.width == 1:
+        return b.first(x)
+    place = b.emit(INDEX, f"getelementptr i32, {b.spilled(x)}, i32 {lane}", type="ptr")
+    return b.emit(INDEX, f"load volatile i32, {place}", type="i32")
+
+
 def _gather(b: Builder, buffer: Buffer, index: Value) -> Value:
     addresses, type = _addresses(b, buffer, index), b.vector_type(buffer.stored_dtype)
     call = f"call {type} @llvm.masked.gather({addresses}, {b.constant(1, BOOL)}, {type} poison)"
@@ -123,8 +132,7 @@ def _load_rows(b: Builder, buffer: Buffer, start: Value, offset: int, count: int
     element, rows = scalar_type(dtype), []
     row_type = f"<{count} x {element}>"
     for number in range(b.width):
-        index = b.emit(INDEX, f"extractelement {starts}, i32 {number}", type="i32")
-        index = b.emit(INDEX, f"zext {index} to i64", type="i64")
+        index = b.emit(INDEX, f"zext {_lane(b, starts, number)} to i64", type="i64")
         place = f"getelementptr [1 x {element}], {buffer.pointer}, {index}, i64 {offset}"
         instruction = f"load {row_type}, {b.emit(INDEX, place, type='ptr')}, align {dtype.itemsize}"
         rows.append(b.emit(dtype, instruction, type=row_type, reads=buffer.state))

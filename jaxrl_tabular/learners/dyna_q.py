@@ -9,8 +9,8 @@ from jax import Array, lax
 from jaxrl_tabular import checks
 from jaxrl_tabular.learners.tabular import Memory, OffPolicy
 from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.numerics import float_type, one_more
-from jaxrl_tabular.sampler import Transition, disguise, reveal
+from jaxrl_tabular.numerics import disguise, float_type, one_more, reveal
+from jaxrl_tabular.sampler import Transition
 from jaxrl_tabular.structs import Struct, static
 
 
@@ -55,13 +55,12 @@ class SampleModel(Struct):
             seen=seen,
         )
 
-    def sample(self, key: Array) -> tuple[Array, Array, Array, Array]:
+    def sample(self, word: Array) -> tuple[Array, Array, Array, Array]:
         """A pair, and its reward, discount and next state."""
-        first, second = jax.random.bits(key, (2,), jnp.uint32)
-        row, slot = lax.mulhi(first, self.rows), jnp.uint32(0)
+        row, slot = lax.mulhi(word, self.rows), jnp.uint32(0)
         if self.seen is not None:
-            counts = self.seen[row]
-            slot = (counts <= lax.mulhi(second, counts[-1])).sum(dtype=jnp.uint32)
+            counts = self.seen[row]  # What choosing the row left of the word chooses the outcome.
+            slot = (counts <= lax.mulhi(word * self.rows, counts[-1])).sum(dtype=jnp.uint32)
         destination, reward = self.outcomes[row, slot]
         destination = reveal(destination)
         discount = jnp.where(destination & 1 == 1, 0, self.discount)
@@ -89,11 +88,13 @@ class DynaQ(OffPolicy):
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         model = memory.extra.record(self.entry(transition), transition)
 
-        def plan(number: Array, memory: Memory) -> Memory:
-            pair, reward, discount, state = model.sample(jax.random.fold_in(key, number))
-            return self.moved(memory, pair, reward + discount * self.estimate(memory, state).max())
+        def plan(memory: Memory, word: Array) -> tuple[Memory, None]:
+            pair, reward, discount, state = model.sample(word)
+            target = reward + discount * self.estimate(memory, state).max()
+            return self.moved(memory, pair, target), None
 
         memory = super().learn(memory.replace(extra=None), transition, key)
         if self.planning_steps:
-            memory = lax.fori_loop(0, self.planning_steps, plan, memory)
+            words = jax.random.bits(key, (self.planning_steps,), jnp.uint32)
+            memory = lax.scan(plan, memory, words)[0]
         return memory.replace(extra=model)

@@ -27,34 +27,30 @@ class _MonteCarlo(TableLearner):
         vars(self)["buffer_size"] = size
 
     def first_extra(self, task: Task, table: Array) -> Any:
-        """The episode, and for each entry how often it occurs there."""
-        visits = jnp.zeros(table.size, jnp.uint32) if self.first_visit else None
-        return Episode.empty(self.buffer_size, jnp.uint32(0), task.discount), visits
+        """The episode; and for first visits its number, and the last in which each entry occurred."""
+        marks = (jnp.uint32(1), jnp.zeros(table.size, jnp.uint32)) if self.first_visit else None
+        return Episode.empty(self.buffer_size, task.discount), marks
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
-        episode, visits = memory.extra
-        episode, due = episode.extended(self.entry(transition), transition)
+        (episode, marks), entry = memory.extra, self.entry(transition)
+        repeated = False if marks is None else marks[1][entry] == marks[0]
+        episode, due = episode.extended(transition, 2 * entry + repeated)
+        if marks is not None:
+            marks = marks[0] + due, marks[1].at[entry].set(marks[0])
 
-        def count(position: Array, visits: Array) -> Array:
-            return visits.at[episode.notes[position]].add(1)
+        def visit(memory: Memory, total: Array, note: Array) -> Memory:
+            return self.moved(memory, note >> 1, total, note & 1 == 0)
 
-        def visit(carry: Any, entry: Array, total: Array) -> Any:
-            memory, visits = carry
-            if visits is None:
-                return self.moved(memory, entry, total), None
-            earlier = visits[entry] - 1
-            return self.moved(memory, entry, total, earlier == 0), visits.at[entry].set(earlier)
+        def finish(memory: Memory) -> Memory:
+            unseen = lax.cond(
+                transition.terminated,
+                lambda: jnp.zeros_like(transition.reward),
+                lambda: transition.discount * self.next_value(memory, transition),
+            )
+            return episode.backward(visit, memory, unseen)
 
-        def finish(memory: Memory, visits: Array | None) -> Any:
-            if visits is not None:
-                visits = lax.fori_loop(jnp.uint32(0), episode.length, count, visits)
-            following = self.next_value(memory, transition)
-            return episode.backward(visit, (memory, visits), transition, following)
-
-        memory, visits = lax.cond(
-            due, finish, lambda *same: same, memory.replace(extra=None), visits
-        )
-        return memory.replace(extra=(episode.emptied(due), visits))
+        memory = lax.cond(due, finish, lambda same: same, memory.replace(extra=None))
+        return memory.replace(extra=(episode.emptied(due), marks))
 
 
 class MonteCarloPrediction(_MonteCarlo, Prediction):

@@ -145,25 +145,25 @@ class Reinforce(_PolicyGradient):
         vars(self)["buffer_size"] = size
 
     def init(self, task: Task, key: Array) -> PolicyMemory:
-        memory = super().init(task, key)
-        note = jnp.int32(0), jnp.int32(0), memory.weight, memory.weight
-        return memory.replace(episode=Episode.empty(self.buffer_size, note, task.discount))
+        episode = Episode.empty(self.buffer_size, task.discount, notes=2)
+        return super().init(task, key).replace(episode=episode)
 
     def update(self, memory: Any, transition: Transition, key: Array) -> PolicyMemory:
-        values, state = memory.critic.values, transition.state
+        state, actions = transition.state, memory.legal.shape[1]
         # The baseline is noted now, so that this episode's returns cannot bias it.
-        note = state, transition.action, values[state], memory.weight
-        episode, due = memory.episode.extended(note, transition)
+        episode, due = memory.episode.extended(
+            transition, state * actions + transition.action, memory.critic.values[state], memory.weight
+        )
 
-        def visit(carry: Any, note: Any, total: Array) -> Any:
-            (memory, gradient), (state, action, baseline, weight) = carry, note
+        def visit(carry: Any, total: Array, pair: Array, baseline: Array, weight: Array) -> Any:
+            (memory, gradient), (state, action) = carry, divmod(pair, actions)
             row = weight * (total - baseline) * _score(memory, state, action)
             return self._criticised(memory, state, total), gradient.at[state].add(row)
 
         def finish(memory: PolicyMemory) -> PolicyMemory:
             start = memory, jnp.zeros_like(memory.preferences)
-            following = memory.critic.values[transition.next_state]
-            return self._ascended(*episode.backward(visit, start, transition, following))
+            unseen = transition.discount * memory.critic.values[transition.next_state]
+            return self._ascended(*episode.backward(visit, start, unseen))
 
         memory = lax.cond(due, finish, lambda same: same, memory.replace(episode=None))
         return self._ticked(memory.replace(episode=episode.emptied(due)), transition)
