@@ -67,7 +67,7 @@ def ours(mdp, learner, steps, engine="fused"):
 
 
 def rates(contenders, steps=None):
-    """Million steps a second. They take turns, each with the `steps` or as many as fill a moment."""
+    """Million steps a second. They take turns, with `steps` or as many as fill a moment."""
     lengths = dict.fromkeys(contenders, steps or 20)
     for name, run in contenders.items():
         run(1)
@@ -147,7 +147,7 @@ def compare_sizes():
     models = [jt.envs.random_walk(size - 2).replace(time_limit=20) for size in sizes]
     for learner in jt.MonteCarloControl(), jt.SarsaLambda(), jt.QLearning():
         contenders = {
-            size: lambda steps, setup=lambda pair=(mdp, learner): pair: jt.sweep(  # noqa: B008
+            size: lambda steps, setup=lambda pair=(mdp, learner): pair: jt.sweep(
                 setup, {}, seeds=RUNS, steps=steps, metrics=(), progress=False
             )
             for size, mdp in zip(sizes, models, strict=True)

@@ -1,4 +1,4 @@
-"""Learners as careful Numba loops: `prange` over runs, float32, and by default an inlined generator.
+"""Careful Numba loops: `prange` over runs, float32, and by default an inlined generator.
 
 They do the library's work: random ties, the start distribution, termination and the time limit.
 """
@@ -76,7 +76,9 @@ def q_learning(uniform=splitmix_uniform):
     start, choose, outcome = draws(uniform)
 
     @parallel
-    def loop(cumulative, successor, reward, ends, starts, discount, limit, alpha, epsilon, tables, steps):
+    def loop(
+        cumulative, successor, reward, ends, starts, discount, limit, alpha, epsilon, tables, steps
+    ):
         for run in numba.prange(len(tables)):
             q, time = tables[run], 0
             rng, state = start(seeded(run), starts)
@@ -100,7 +102,9 @@ def monte_carlo(capacity):
     start, choose, outcome = draws(splitmix_uniform)
 
     @parallel
-    def loop(cumulative, successor, reward, ends, starts, discount, limit, alpha, epsilon, tables, steps):
+    def loop(
+        cumulative, successor, reward, ends, starts, discount, limit, alpha, epsilon, tables, steps
+    ):
         for run in numba.prange(len(tables)):
             q, time, length, episode = tables[run], 0, 0, 1
             flat, last_seen = q.ravel(), np.zeros(q.size, np.int32)
@@ -130,11 +134,13 @@ def monte_carlo(capacity):
 
 
 def sarsa_lambda(trace_decay, dense):
-    """Accumulating traces: a whole vectorised table, or a list of those above float32's rounding."""
+    """Accumulating traces: a whole vectorised table, or a list of those not yet negligible."""
     start, choose, outcome = draws(splitmix_uniform)
 
     @parallel
-    def loop(cumulative, successor, reward, ends, starts, discount, limit, alpha, epsilon, tables, steps):
+    def loop(
+        cumulative, successor, reward, ends, starts, discount, limit, alpha, epsilon, tables, steps
+    ):
         fading = np.float32(discount * trace_decay)
         for run in numba.prange(len(tables)):
             q, time, count = tables[run], 0, 0
@@ -181,7 +187,9 @@ def dyna_q(planning_steps):
     start, choose, outcome = draws(splitmix_uniform)
 
     @parallel
-    def loop(cumulative, successor, reward, ends, starts, discount, limit, alpha, epsilon, tables, steps):
+    def loop(
+        cumulative, successor, reward, ends, starts, discount, limit, alpha, epsilon, tables, steps
+    ):
         outcomes = cumulative.shape[2]
         for run in numba.prange(len(tables)):
             q, time, rows = tables[run], 0, 0

@@ -1,8 +1,9 @@
 """Fast, exact tabular reinforcement learning on JAX."""
 
-from jaxrl_tabular import elementary, envs
+from jaxrl_tabular import envs
 from jaxrl_tabular.alias import Categorical
 from jaxrl_tabular.compiler.ir import Unsupported
+from jaxrl_tabular.elementary import exp, log
 from jaxrl_tabular.experience.replay import replay
 from jaxrl_tabular.experience.rollout import Rollout, rollout
 from jaxrl_tabular.formats.csv_model import from_csv
@@ -47,6 +48,7 @@ from jaxrl_tabular.learners.ucbvi import UCBVI
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.own import Snapshot
 from jaxrl_tabular.metrics.selection import METRICS
+from jaxrl_tabular.numerics import pairwise_sum
 from jaxrl_tabular.planning.average_reward import AverageSolution, average_reward
 from jaxrl_tabular.planning.distributions import occupancy, stationary_distribution
 from jaxrl_tabular.planning.estimate import ConvergenceError
@@ -137,9 +139,9 @@ __all__ = [
     "average_reward",
     "bellman_backup",
     "check_learner",
-    "elementary",
     "envs",
     "evaluate",
+    "exp",
     "finite_horizon",
     "from_csv",
     "from_dense",
@@ -151,8 +153,10 @@ __all__ = [
     "greedy_policy",
     "is_proper",
     "load_mdp",
+    "log",
     "modified_policy_iteration",
     "occupancy",
+    "pairwise_sum",
     "policy_iteration",
     "replay",
     "rollout",

@@ -18,6 +18,24 @@ def control(learner=jt.QLearning, step_size=0.2, epsilon=0.3):
     return learner(step_size=step_size, exploration=jt.EpsilonGreedy(epsilon=epsilon))
 
 
+class PlainQ(jt.Learner):
+    """Q-learning as a user would write it, with one table for a memory."""
+
+    step_size: float = 0.1
+    exploration: jt.Exploration = jt.EpsilonGreedy()
+
+    def init(self, task, key):
+        return task.q_table()
+
+    def act(self, memory, observation, key):
+        return self.exploration.select(memory[observation.state], key)
+
+    def update(self, memory, transition, key):
+        pair = transition.state, transition.action
+        target = transition.reward + transition.discount * memory[transition.next_state].max()
+        return memory.at[pair].add(self.step_size * (target - memory[pair]))
+
+
 @dataclass
 class Model:
     """An MDP in float64."""

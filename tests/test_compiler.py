@@ -95,7 +95,8 @@ def bitwise(x, y):
 
 
 def transcendental(x, y):
-    return [*each(lax.exp, lax.log, lax.tanh, lax.logistic, lax.rsqrt)(x), lax.pow(x, y)]
+    unary = each(lax.exp, lax.expm1, lax.log, lax.log1p, lax.tanh, lax.logistic, lax.rsqrt)(x)
+    return [*unary, lax.pow(x, y), lax.erf_inv(jnp.float32(x) / 8)]
 
 
 def extremes(x):
@@ -158,6 +159,75 @@ def writes(x, i, v):
     ]
 
 
+def whole_arrays(x, i):
+    y = x * 2 + jnp.arange(5, dtype=x.dtype)[None]
+    return [
+        y,
+        y.at[i[0], i[1]].add(3).T,
+        y[i[0]],
+        x[x.shape[0] - 1 - jnp.arange(40) % 7, 2],
+        jnp.where(i[0] > 0, 1, x),
+        y.reshape(8, 25)[::-1, 1::2],
+        jnp.concatenate([x[3:], y[:9]]),
+        jnp.pad(y, 1),
+        *(f(y, axis=axis) for f in (jnp.sum, jnp.max) for axis in (0, 1, None)),
+        y.argmin(axis=1),
+        jnp.tile(y.ravel(), (2, 1)).at[1, 7].set(9).sum(axis=1),
+        y.T @ x,
+        lax.dynamic_update_slice(x, y[:30], (i[2], i[2])),
+        x.at[:35, 1:3].add(y[5:, :2]),
+    ]
+
+
+def rewrites(x, i):
+    return [jnp.where(i[0] > 0, x[::-1], x + x[0][None]).at[i[1], 2].set(x[i[2], 1])]
+
+
+def loops(x, i):
+    def turn(carry, row):
+        table, total = carry
+        table = lax.fori_loop(0, i[0] % 4, lambda k, t: t.at[row % 40, k].add(t[k, 0]), table)
+        return (table, total + table[row % 40, 1]), (total, table[:, 0] + row)
+
+    (table, total), stacked = lax.scan(turn, (x, x[0, 0]), i, reverse=True)
+    digits = lax.while_loop(
+        lambda c: c[0] != 0, lambda c: (lax.div(c[0], np.int32(10)), c[1] + 1), (i[1], 0)
+    )
+    return [table, total, *stacked, digits[1], lax.scan(lambda c, r: (c + r, None), x[0], x)[0]]
+
+
+def loops_in_place(x, i):
+    """Old versions of the table are read during the loops and after them."""
+    first = lax.fori_loop(0, i[0] % 5, lambda k, t: t.at[k + 1, 0].add(t[k, 0] + x[k, 0]), x)
+    second = lax.fori_loop(0, 3, lambda k, t: t.at[i[k], k].add(1), first.at[i[1], 4].set(5))
+    third, _ = lax.fori_loop(0, i[1] % 3, lambda _, c: (c[1] + 1, c[0]), (second, second))
+    return [third.at[0, 1].add(first[i[0], 0])]
+
+
+def branches(x, i):
+    def looping(table, n):
+        return lax.fori_loop(0, n % 6, lambda k, t: t.at[k, 1].add(t[k, 2]), table), n + 1
+
+    def cheap(table, n):
+        return table.at[n, 0].set(7), table[1, 1]
+
+    x = x.at[i[2], 1].add(1)
+    y, n = lax.switch(
+        i[0] % 4,
+        [lambda *same: same, looping, cheap, lambda t, n: (t * 2, t.sum(dtype=n.dtype))],
+        x,
+        i[1],
+    )
+    y = lax.cond(
+        n > 0, lambda: lax.cond(n > 4, lambda: y + 1, lambda: y.at[0, 0].add(1)), lambda: y
+    )
+    return [y.at[3, 3].add(n)]
+
+
+def branches_beside_old_versions(x, i):
+    return [branches(x, i)[0].at[0, 0].add(x[i[2], 1])]
+
+
 def calls(x, i):
     smooth = jax.custom_vjp(jnp.abs)
     smooth.defvjp(lambda x: (jnp.abs(x), None), lambda _, g: (g,))
@@ -175,6 +245,7 @@ def random_numbers(words):
     return [
         jax.random.uniform(key),
         jax.random.bits(keys[0], (5,), "uint8"),
+        jax.random.bits(keys[2], (70, 3), "uint32"),
         jax.random.randint(keys[1], (), 0, 7, "int32"),
         jax.random.key_data(jax.random.fold_in(keys[words[0] % 3], words[1])),
     ]
@@ -197,6 +268,7 @@ def logic(x):
 
 
 INDICES = "index", (3,)
+IN_PLACE = writes, rewrites, loops_in_place, branches, branches_beside_old_versions
 CASES = [
     *(case(comparisons, t, t) for t in TYPES),
     *(case(conversions, t) for t in TYPES),
@@ -211,6 +283,8 @@ CASES = [
     case(movements, ("float32", (3, 4))),
     *(case(reads, (t, (40, 7)), INDICES) for t in ("float32", "float64", "int8", "bool")),
     *(case(writes, (t, (40, 5)), INDICES, (t, (3,))) for t in ("whole", "int32")),
+    *(case(whole_arrays, (t, (40, 5)), INDICES) for t in ("whole", "int32")),
+    *(case(function, ("int32", (40, 5)), INDICES) for function in (loops, *IN_PLACE[1:])),
     case(calls, "float32", INDICES),
     case(random_numbers, ("uint32", (2,))),
 ]
@@ -256,7 +330,20 @@ def assert_matches_jax(function, values, target=NARROW, in_place=False):
 
 @pytest.mark.parametrize(("function", "inputs"), CASES)
 def test_lowered_primitives_match_jax(function, inputs):
-    assert_matches_jax(function, arguments(inputs), in_place=function is writes)
+    assert_matches_jax(function, arguments(inputs), in_place=function in IN_PLACE)
+
+
+@pytest.mark.parametrize("function", [loops_in_place, branches])
+def test_loops_and_branches_are_right_in_a_single_lane(function):
+    values = arguments([("int32", (40, 5)), INDICES])
+    assert_matches_jax(function, values, cpu.Target(**vars(NARROW) | {"width": 1}), in_place=True)
+
+
+def test_a_loop_over_a_table_that_nothing_else_needs_copies_nothing():
+    jaxpr = jax.make_jaxpr(lambda i, x: branches(x, i))(
+        np.int32([0] * 3), np.zeros((40, 5), "int32")
+    )
+    assert loop_function(jaxpr, 16).scratch == ()
 
 
 @pytest.mark.parametrize("width", [1, 2, 16, 64])

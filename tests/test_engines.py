@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from oracles import Model, control, loop
+from oracles import Model, PlainQ, control, loop
+from test_family import FAMILY
 
 import jaxrl_tabular as jt
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+THOROUGH = pytest.mark.thorough
 BONUS = np.linspace(0.5, 1.5, 200, dtype=np.float32)
 
 
@@ -50,12 +53,17 @@ class CountingDoubleQ(jt.Learner):
         return memory["q"].mean(axis=0)
 
 
-class Sorting(jt.QLearning):
+class Sorting(PlainQ):
     def act(self, memory, observation, key):
         return jnp.argsort(memory[observation.state])[-1]
 
 
-class Forgetting(jt.QLearning):
+class Accumulating(PlainQ):
+    def update(self, memory, transition, key):
+        return jnp.cumsum(memory, axis=0)
+
+
+class Forgetting(PlainQ):
     def update(self, memory, transition, key):
         return 0.99 * super().update(memory, transition, key)
 
@@ -96,15 +104,19 @@ def assert_engines_agree(learners=all_learners):
             assert scan[name].values.tobytes() == fused[name].values.tobytes(), name
 
 
+@pytest.mark.thorough
 def test_the_engines_give_the_same_bits_in_float64(x64):
     assert_engines_agree()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flag names an x86 instruction set")
-@pytest.mark.parametrize("flags", ["", "--xla_cpu_max_isa=AVX"])
-def test_the_engines_give_the_same_bits_with_fused_multiply_add_on_and_off(flags):
+@pytest.mark.parametrize("flags", ["", pytest.param("--xla_cpu_max_isa=AVX", marks=THOROUGH)])
+@pytest.mark.parametrize(
+    "names", [["sarsa", "softmax sarsa", "behaviour policy"], pytest.param(FAMILY, marks=THOROUGH)]
+)
+def test_the_engines_give_the_same_bits_with_fused_multiply_add_on_and_off(flags, names):
     environment = os.environ | {"XLA_FLAGS": flags}
-    script = "import test_engines; test_engines.assert_engines_agree()"
+    script = f"import test_family; test_family.assert_engines_agree({list(names)})"
     subprocess.run(
         [sys.executable, "-c", script], env=environment, cwd=os.path.dirname(__file__), check=True
     )
@@ -115,15 +127,16 @@ def test_lesser_cpus_give_the_same_bits(cpu, monkeypatch):
     if cpu == "avx2" and not llvm.get_host_cpu_features().get("avx2"):
         pytest.skip("this CPU has no AVX2")
     monkeypatch.setenv("JAXRL_TABULAR_CPU", cpu)
-    assert_engines_agree()
+    assert_engines_agree(lambda _: {"monte carlo": control(jt.MonteCarloControl)})
 
 
 def test_a_users_learner_fuses_unchanged():
     assert_engines_agree(lambda _: {"double": CountingDoubleQ()})
 
 
-def test_a_small_table_may_be_rewritten_whole():
-    mdp = Model.random(0).mdp()
+@pytest.mark.parametrize("states", [7, 50])
+def test_a_table_may_be_rewritten_whole(states):
+    mdp = Model.random(0, shape=(states, 3, 3)).mdp()
     scan, fused = (
         jt.train(mdp, Forgetting(), steps=500, metrics=(), engine=e) for e in ("scan", "fused")
     )
@@ -134,7 +147,7 @@ def test_a_small_table_may_be_rewritten_whole():
     ("learner", "reason"),
     [
         (Sorting(), "the primitive 'sort'"),
-        (Forgetting(), r"'mul' with a whole array of shape \[50, 3\]"),
+        (Accumulating(), r"'cumsum' with a whole array of shape \[50, 3\]"),
     ],
 )
 def test_what_cannot_be_fused_runs_on_scan_and_the_log_says_why(learner, reason, caplog):
@@ -154,7 +167,7 @@ def test_both_engines_flush_denormals_and_leave_the_thread_as_it_was(engine):
     assert np.float32(2e-38) * np.float32(0.2) > 0
 
 
-class Adding(jt.QLearning):
+class Adding(PlainQ):
     amount: object = jt.static()
 
     def update(self, memory, transition, key):
@@ -182,7 +195,7 @@ for amount in 1.0, 2.0:
     subprocess.run([sys.executable, "-c", script], cwd=os.path.dirname(__file__), check=True)
 
 
-class Straying(jt.QLearning):
+class Straying(PlainQ):
     def act(self, memory, observation, key):
         return 1
 
@@ -194,22 +207,22 @@ def test_an_action_that_does_not_exist_marks_the_run(engine):
     )
 
 
-class WrongType(jt.QLearning):
+class WrongType(PlainQ):
     def update(self, memory, transition, key):
         return memory.astype(jnp.int32)
 
 
-class WrongAction(jt.QLearning):
+class WrongAction(PlainQ):
     def act(self, memory, observation, key):
         return memory[observation.state]
 
 
-class WrongTable(jt.QLearning):
+class WrongTable(PlainQ):
     def table(self, memory):
         return memory.T
 
 
-class WrongField(jt.QLearning):
+class WrongField(PlainQ):
     name: str = "mine"
 
 

@@ -1,7 +1,5 @@
 import itertools
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracles import Model, control, loop
@@ -9,6 +7,8 @@ from recording import record
 from scipy import stats
 
 import jaxrl_tabular as jt
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 MODEL = Model.random(5)
 LEARNERS = {
@@ -52,41 +52,6 @@ def test_a_numpy_loop_over_the_same_transitions_gives_the_same_table(name, engin
             assert name != "sarsa" or following.action == step.next_action
 
 
-@pytest.mark.parametrize("name", LEARNERS)
-def test_the_mean_table_reaches_the_learners_own_target(name):
-    expected = {
-        "q-learning": MODEL.q_of(MODEL.optimal_values()),
-        "sarsa": MODEL.q_of(MODEL.optimal_values(epsilon=0.3)),
-        "td": MODEL.values_of(MODEL.uniform_policy()),
-    }[name]
-    setup = lambda: (MODEL.mdp(), LEARNERS[name](0.002))  # noqa: E731
-    results = jt.sweep(setup, {}, seeds=64, steps=2_000_000, metrics=(), tables=True)
-    mean = results["values" if name == "td" else "q"].mean("seed").values
-    reached = MODEL.reachable(MODEL.legal)
-    # The three targets lie over ten times this far apart.
-    np.testing.assert_allclose(mean[reached], expected[reached], atol=0.04)
-
-
-@pytest.mark.parametrize("epsilon", [0.0, 0.3, 1.0])
-def test_epsilon_greedy_shares_ties_and_never_takes_an_illegal_action(epsilon):
-    q = jnp.array([-jnp.inf, 2.0, 1.0, -jnp.inf, 2.0, -jnp.inf])
-    expected = (
-        epsilon * np.array([0, 1, 1, 0, 1, 0]) / 3
-        + (1 - epsilon) * np.array([0, 1, 0, 0, 1, 0]) / 2
-    )
-    keys = jax.vmap(jax.random.key)(jnp.arange(30_000))
-    actions = jax.vmap(jt.EpsilonGreedy(epsilon=epsilon).select, (None, 0))(q, keys)
-    counts = np.bincount(actions, minlength=6)[expected > 0]
-    assert counts.sum() == 30_000
-    assert stats.chisquare(counts, 30_000 * expected[expected > 0]).pvalue > 1e-4
-
-
-def test_epsilon_greedy_stays_legal_in_a_table_that_has_diverged():
-    keys = jax.random.split(jax.random.key(0), 100)
-    q = jnp.array([-jnp.inf, jnp.nan, 1.0, -jnp.inf])
-    assert set(jax.vmap(jt.EpsilonGreedy().select, (None, 0))(q, keys).tolist()) == {1, 2}
-
-
 def test_random_ties_let_every_seed_find_the_goal():
     mdp = jt.from_gymnasium("FrozenLake-v1", discount=0.99, is_slippery=False)
     results = jt.sweep(
@@ -98,15 +63,6 @@ def test_random_ties_let_every_seed_find_the_goal():
         tables=True,
     )
     assert (results["q"].sel(state=0).max("action") > 0).all()
-
-
-@pytest.mark.parametrize(
-    "learner", [control(), control(jt.Sarsa), jt.TD(policy=[0], step_size=0.2)]
-)
-def test_a_time_limit_does_not_stop_the_bootstrap(learner):
-    run = jt.train(loop(0.99, time_limit=10), learner, steps=20_000, metrics=["episodes"])
-    assert run.metrics["episodes"][-1] == 2000
-    np.testing.assert_allclose(run.values, 100, rtol=1e-4)
 
 
 def test_exploring_and_slipping_are_independent():

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 import xarray
-from oracles import Model, control, loop
+from oracles import Model, PlainQ, control, loop
 
 import jaxrl_tabular as jt
 from jaxrl_tabular import machine
@@ -181,7 +181,7 @@ def test_a_list_of_points_gives_one_axis():
             )
 
 
-class Overshooting(jt.QLearning):
+class Overshooting(PlainQ):
     gain: float = 1.0
 
     def update(self, memory, transition, key):

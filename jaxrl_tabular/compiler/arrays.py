@@ -178,7 +178,9 @@ def written(b: Builder, x: Operand, place: Place, value: Any, wanted: Value) -> 
     write = ((b.select(wanted, index, b.constant(-1, index.dtype)), value),)
     if isinstance(x, np.ndarray):
         result = x.copy()
-        spans = (range(n) if isinstance(i, Value) else [i] for i, n in zip(place, x.shape, strict=True))
+        spans = (
+            range(n) if isinstance(i, Value) else [i] for i, n in zip(place, x.shape, strict=True)
+        )
         for other in itertools.product(*spans):
             old = element_at(b, x, other)
             result[other] = _overlaid(b, old, *places.flattened(b, other, x.shape), write)

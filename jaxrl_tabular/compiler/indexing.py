@@ -50,7 +50,9 @@ def write_box(
 ) -> Operand:
     wanted, pending = wanted or b.constant(True, BOOL), len(getattr(x, "writes", ()))
     if pending + size(box) > UNROLL_LIMIT or (size(box) > FEW and not isinstance(box, np.ndarray)):
-        box = elementwise(b, select, from_elements([wanted], ()), box, read_box(b, x, corner, box.shape))
+        box = elementwise(
+            b, select, from_elements([wanted], ()), box, read_box(b, x, corner, box.shape)
+        )
         return tables.with_block(b, x, corner, box, dtype_of(b, box))
     for place, value in np.ndenumerate(unrolled(b, box)):
         x = written(b, x, _within(b, corner, place), value, wanted)

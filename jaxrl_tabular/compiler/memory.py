@@ -83,7 +83,9 @@ def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> None:
     value = convert(b, b.adopt(value), buffer.stored_dtype)
     index = b.adopt(index)
     wanted = b.compare("ge", index, 0) if index.constant is None else b.constant(True, BOOL)
-    b.lines.append(f"call void @llvm.masked.scatter({value}, {_addresses(b, buffer, index)}, {wanted})")
+    b.lines.append(
+        f"call void @llvm.masked.scatter({value}, {_addresses(b, buffer, index)}, {wanted})"
+    )
 
 
 def load_run(b: Builder, buffer: Buffer, start: Value, mask: Value) -> Value:

@@ -93,7 +93,7 @@ def assign(b: Builder, assignments: Sequence[tuple[Operand, Buffer]]) -> None:
         changed(b, buffer)
 
 
-def _assign_in_passes(b: Builder, assignments: list[tuple[Operand, Buffer]]) -> bool:
+def _assign_in_passes(b: Builder, assignments: Sequence[tuple[Operand, Buffer]]) -> bool:
     """One pass for each shape. Does nothing if one would read an element that is overwritten."""
     passes, destinations = [], {buffer for _, buffer in assignments}
     by_shape = sorted(assignments, key=lambda pair: pair[0].shape)

@@ -17,7 +17,7 @@ Columns = dict[str, np.ndarray]
 
 
 def columns_of(experience: Any) -> Columns:
-    """From a `Rollout`, or from anything with named columns, such as a dictionary or a data frame."""
+    """From a `Rollout`, or from named columns, such as a dictionary or a data frame."""
     if checks.is_traced(experience):
         raise TypeError("replay checks its transitions, so they cannot be traced")
     if isinstance(experience, Rollout):

@@ -19,7 +19,7 @@ _BYTES_PER_STEP = 160  # With the copies that are made on the way
 
 
 class Rollout(Struct):
-    """Arrays are [episodes, steps]. Past an episode's end they hold zeros, which `mask` rules out."""
+    """Arrays are [episodes, steps]. Past an episode's end they hold 0, and `mask` is false."""
 
     transitions: Transition
     mask: Array

@@ -42,4 +42,6 @@ class Episode(Struct):
             carry = visit(carry, reward + later, reveal(index).astype(jnp.uint32), *notes)
             return position - 1, self.discount * (reward + later), carry
 
-        return lax.while_loop(lambda state: state[0] > 0, step_back, (self.length, unseen, carry))[2]
+        return lax.while_loop(lambda state: state[0] > 0, step_back, (self.length, unseen, carry))[
+            2
+        ]

@@ -27,7 +27,7 @@ class _MonteCarlo(TableLearner):
         vars(self)["buffer_size"] = size
 
     def first_extra(self, task: Task, table: Array) -> Any:
-        """The episode; and for first visits its number, and the last in which each entry occurred."""
+        """The episode; for first visits also its number, and the last one that saw each entry."""
         marks = (jnp.uint32(1), jnp.zeros(table.size, jnp.uint32)) if self.first_visit else None
         return Episode.empty(self.buffer_size, task.discount), marks
 

@@ -152,7 +152,10 @@ class Reinforce(_PolicyGradient):
         state, actions = transition.state, memory.legal.shape[1]
         # The baseline is noted now, so that this episode's returns cannot bias it.
         episode, due = memory.episode.extended(
-            transition, state * actions + transition.action, memory.critic.values[state], memory.weight
+            transition,
+            state * actions + transition.action,
+            memory.critic.values[state],
+            memory.weight,
         )
 
         def visit(carry: Any, total: Array, pair: Array, baseline: Array, weight: Array) -> Any:

@@ -15,8 +15,8 @@ class PSRL(Replanning):
     """Before each episode, solve one model drawn from the posterior (Osband et al., 2013).
 
     The prior is worth `prior` visits to each pair. Next states are Dirichlet, with those visits
-    spread evenly. Mean rewards are normal, around the middle of the rewards' range, and one reward's
-    standard deviation is taken to be half of that range.
+    spread evenly. Mean rewards are normal, around the middle of the rewards' range, and the
+    standard deviation of one reward is taken to be half of that range.
     """
 
     prior: Any = 1.0

@@ -10,7 +10,7 @@ from jaxrl_tabular.learners.replanning import Evidence, Replanning
 
 
 class UCBVI(Replanning):
-    """UCBVI (Azar, Osband and Munos, 2017) with Hoeffding's bonus. After T steps, a pair seen n times:
+    """UCBVI (Azar, Osband and Munos, 2017) with Hoeffding's bonus, for n visits in T steps:
 
         Q(s, a) = mean(r + discount * V(s')) + bonus * width * sqrt(log(1 + T) / (2 n))
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl_tabular.engines.rounding import rounded_as_written
 from jaxrl_tabular.interaction import Progress
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.targets import OptimalPolicy, Target
@@ -18,7 +19,7 @@ from jaxrl_tabular.planning.outcomes import Outcomes
 
 def shown_table(available: Array, learner: Learner, memory: Any) -> tuple[Array, Array]:
     """The learner's table, with illegal actions ruled out; and whether it has diverged."""
-    table = learner.table(memory)
+    table = rounded_as_written(type(learner).table, learner, memory)(learner, memory)
     if table.ndim == 1:
         return table, ~jnp.isfinite(table).all()
     available = jnp.broadcast_to(available, table.shape)

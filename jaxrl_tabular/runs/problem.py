@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxrl_tabular import checks, engines, interaction, machine
-from jaxrl_tabular.interaction import Agent, World
+from jaxrl_tabular.engines.rounding import rounded_as_written
+from jaxrl_tabular.interaction import Agent, Progress, World
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.targets import Criterion, Target
 from jaxrl_tabular.learners.task import Task
@@ -21,7 +22,11 @@ from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sampler import Sampler
 from jaxrl_tabular.structs import Struct
 
-begin = jax.jit(interaction.begin, static_argnames="metrics")
+
+@functools.partial(jax.jit, static_argnames="metrics")
+def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> Progress:
+    first = functools.partial(interaction.begin, metrics=metrics)
+    return rounded_as_written(first, world, task, agent)(world, task, agent)
 
 
 class Problem(Struct):

@@ -40,7 +40,7 @@ def check_learner(mdp: MDP, learner: Learner, *, steps: int = 500) -> LearnerRep
         ValueError: If it takes an illegal action, or its table stops being finite.
     """
     name, options = type(learner).__name__, {"steps": steps, "log_points": 1}
-    run = train(mdp, learner, engine="scan", metrics=["reward"], **options)  # type: ignore[arg-type]
+    run = train(mdp, learner, engine="scan", metrics=["reward"], **options)
     if np.isnan(run.metrics.get("reward", 0)).any():
         raise ValueError(f"{name}.act took an illegal action; see observation.legal")
     if run.diverged:
@@ -54,7 +54,7 @@ def check_learner(mdp: MDP, learner: Learner, *, steps: int = 500) -> LearnerRep
             "the key, and keep all that changes in the memory"
         )
     try:
-        fused = train(mdp, learner, engine="fused", metrics=["reward"], **options)  # type: ignore[arg-type]
+        fused = train(mdp, learner, engine="fused", metrics=["reward"], **options)
     except Unsupported as reason:
         return LearnerReport(False, str(reason).removesuffix(engines.USE_SCAN), None)
     return LearnerReport(True, None, _same(run.memory, fused.memory))

@@ -1,0 +1,90 @@
+"""Users' metrics, and the check of a user's learner."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracles import Model, PlainQ, loop
+
+import jaxrl_tabular as jt
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+
+def visits(run):
+    return run.memory.estimates.updates
+
+
+def test_a_users_metrics_see_the_learners_state_and_may_not_apply():
+    learners = {
+        "counting": jt.QLearning(step_size=jt.Harmonic()),
+        "synchronous": jt.SynchronousQLearning(step_size=1),
+    }
+    metrics = ["episodes", visits, {"rate": lambda run: run.table[0, 0] / run.step}]
+    mdp = loop(0.5, time_limit=1)
+    results = jt.sweep(
+        lambda learner: (mdp, learner), {"learner": learners}, seeds=1, steps=2, metrics=metrics
+    ).squeeze()
+    np.testing.assert_array_equal(results["visits"], [[1, 2], [np.nan, np.nan]])
+    np.testing.assert_array_equal(results["episodes"], [[1, 2], [np.nan, np.nan]])
+    np.testing.assert_array_equal(results["rate"], [[1, 1.25 / 2], [1, 1.5 / 2]])
+
+    traced = jax.jit(lambda learner: jt.train(mdp, learner, steps=2, metrics=metrics).metrics)
+    np.testing.assert_array_equal(traced(learners["counting"])["visits"].ravel(), [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("metrics", "message"),
+    [
+        ([lambda run: 0], "give this metric a name"),
+        ({"regret": visits}, "the name 'regret' is taken"),
+        ({"size": 3}, "a metric is a name or a function"),
+        ({"alpha": visits}, "'alpha' names both an axis and a metric"),
+        ({"size": lambda run: float(run.step)}, "in the metric 'size'"),
+    ],
+)
+def test_bad_metrics_are_named(metrics, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jt.sweep(
+            lambda alpha: (loop(0.5), jt.QLearning()),
+            {"alpha": [1]},
+            seeds=1,
+            steps=1,
+            metrics=metrics,
+        )
+
+
+class Sorting(PlainQ):
+    def act(self, memory, observation, key):
+        return jnp.argsort(memory[observation.state])[-1]
+
+
+class Careless(PlainQ):
+    def act(self, memory, observation, key):
+        return jax.random.randint(key, (), 0, 3)
+
+
+class Masking(PlainQ):
+    def update(self, memory, transition, key):
+        return memory.at[transition.state, transition.action].set(0 * memory.min())
+
+
+class Impure(PlainQ):
+    def update(self, memory, transition, key):
+        return memory.at[transition.state, transition.action].set(np.random.default_rng().random())
+
+
+def test_the_check_says_whether_a_learner_fuses():
+    mdp = Model.random(0).mdp()
+    assert jt.check_learner(mdp, PlainQ()) == jt.LearnerReport(True, None, True)
+    report = jt.check_learner(mdp, Sorting())
+    assert not report.fuses and "the primitive 'sort'" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("learner", "message"),
+    [(Careless(), "took an illegal action"), (Masking(), "holds a NaN"), (Impure(), "is not pure")],
+)
+def test_the_check_names_what_a_learner_does_wrong(learner, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jt.check_learner(Model.random(0).mdp(), learner)
