@@ -19,7 +19,8 @@ from jaxrl_tabular.learners.psrl import log_gamma_draws
 
 pytestmark = pytest.mark.usefixtures("unoptimised", "x64")
 
-MODEL = Model.random(1, shape=(12, 3, 3), ending=0.1, time_limit=20)
+MODEL = Model.random(5, shape=(12, 3, 3), ending=0.3, time_limit=20)
+MODEL.terminated &= MODEL.probability < 0.3
 UNIFORM = MODEL.uniform_policy()
 GREEDY = jt.EpsilonGreedy(epsilon=0.3)
 SLOWING = jt.Polynomial(power=0.7)
