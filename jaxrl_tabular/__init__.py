@@ -70,11 +70,14 @@ from jaxrl_tabular.planning.solvers import (
     solve,
     value_iteration,
 )
+from jaxrl_tabular.records.netcdf import load_results, save_results
 from jaxrl_tabular.runs.protocol_check import LearnerReport, check_learner
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.training import train
 from jaxrl_tabular.sampler import Observation, Sampler, Transition
 from jaxrl_tabular.structs import Struct, static
+from jaxrl_tabular.sweeps.describing import sweep_arguments
+from jaxrl_tabular.sweeps.merging import merge
 from jaxrl_tabular.sweeps.sweep import sweep
 
 __all__ = [
@@ -153,7 +156,9 @@ __all__ = [
     "greedy_policy",
     "is_proper",
     "load_mdp",
+    "load_results",
     "log",
+    "merge",
     "modified_policy_iteration",
     "occupancy",
     "pairwise_sum",
@@ -161,12 +166,14 @@ __all__ = [
     "replay",
     "rollout",
     "save_mdp",
+    "save_results",
     "soft_value_iteration",
     "solve",
     "state_values",
     "static",
     "stationary_distribution",
     "sweep",
+    "sweep_arguments",
     "to_dense",
     "to_gymnasium",
     "train",

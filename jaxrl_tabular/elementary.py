@@ -95,12 +95,19 @@ def tanh(x: Array) -> Array:
 
 
 def power(x: Array, y: Array) -> Array:
-    """Its relative error is about |y log x| roundings."""
+    """It needs x64 mode. In float64 its relative error is about |y log x| roundings."""
+    dtype, x, y = x.dtype, x.astype(np.float64), y.astype(np.float64)
     size, whole = jnp.abs(x), lax.floor(y) == y
-    result = jnp.where((y == 0) | (size == 1), 1, exp(y * log(size)))
+    # Small whole powers are exact where they can be.
+    bits, square, product = jnp.abs(y).astype(np.int32), size, jnp.ones_like(size)
+    for bit in range(6):
+        product, square = jnp.where(bits & 1 << bit, product * square, product), square * square
+    product = jnp.where(y < 0, 1 / product, product)
+    result = jnp.where(whole & (jnp.abs(y) < 64), product, exp(y * log(size)))
+    result = jnp.where(size == 1, 1, result)
     odd = whole & (lax.floor(y / 2) * 2 != y)
-    result = jnp.where(odd & (lax.bitcast_convert_type(x, _integer_type(x)) < 0), -result, result)
-    return jnp.where((x < 0) & ~whole & ((x > -jnp.inf) | (y != y)), jnp.nan, result)
+    result = jnp.where(odd & (lax.bitcast_convert_type(x, np.int64) < 0), -result, result)
+    return jnp.where((x < 0) & ~whole & ((x > -jnp.inf) | (y != y)), jnp.nan, result).astype(dtype)
 
 
 def erf_inv(x: Array) -> Array:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
 from jaxrl_tabular.learners.task import Task
@@ -12,6 +12,7 @@ from jaxrl_tabular.numerics import Counter, RunningSum
 from jaxrl_tabular.randomness import key_from_words, philox
 from jaxrl_tabular.sampler import Observation, Sampler, Transition
 from jaxrl_tabular.structs import Struct
+from jaxrl_tabular.wide_product import high_word
 
 # The third word of Philox's counter, after the two of the step number. A block of four random
 # words that nothing uses is never computed, so Q-learning pays for one.
@@ -130,7 +131,7 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
 
 def _reset(sampler: Sampler, learner: Learner, word: Array) -> Observation:
     if learner.exploring_starts:
-        return sampler.observe(lax.mulhi(word, jnp.uint32(len(sampler.legal))))
+        return sampler.observe(high_word(word, jnp.uint32(len(sampler.legal))))
     return sampler.reset(key_from_words(word))
 
 

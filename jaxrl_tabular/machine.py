@@ -28,6 +28,16 @@ def platform() -> str:
     return getattr(device, "platform", device) or jax.default_backend()
 
 
+def local_devices() -> list[Any]:
+    """This process's devices, or only the one that `jax.default_device` names."""
+    chosen = jax.default_device.value
+    return [chosen] if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)
+
+
+def device_memory(device: Any) -> int:
+    return (device.memory_stats() or {}).get("bytes_limit", 2**33)
+
+
 def thread_count() -> int:
     if setting := os.environ.get(_THREADS_VARIABLE):
         if not setting.isdecimal() or int(setting) < 1:
@@ -37,7 +47,11 @@ def thread_count() -> int:
 
 
 def run_in_parallel(
-    work: Callable[[Job], None], jobs: Iterable[Job], *, join: bool = False
+    work: Callable[[Job], None],
+    jobs: Iterable[Job],
+    *,
+    join: bool = False,
+    threads: int | None = None,
 ) -> None:
     """Do the jobs on all cores. The calling thread only waits, so Ctrl-C reaches it at once.
 
@@ -72,7 +86,7 @@ def run_in_parallel(
             while take_job():
                 pass
 
-    threads = thread_count()
+    threads = threads or thread_count()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxrl_tabular")
     try:
         for worker in [pool.submit(take_jobs) for _ in range(threads)]:

@@ -7,10 +7,11 @@ import jax
 import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_tabular import checks
+from jaxrl_tabular.wide_product import high_word
 
 _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 _KEY_INCREMENTS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
@@ -23,7 +24,7 @@ def philox(key: Array, *counter: ArrayLike) -> tuple[Array, Array, Array, Array]
     x0, x1, x2, x3 = jnp.broadcast_arrays(*(jnp.asarray(word, jnp.uint32) for word in counter))
     m0, m1 = _MULTIPLIERS
     for _ in range(10):
-        x0, x1, x2, x3 = lax.mulhi(x2, m1) ^ x1 ^ k0, x2 * m1, lax.mulhi(x0, m0) ^ x3 ^ k1, x0 * m0
+        x0, x1, x2, x3 = high_word(x2, m1) ^ x1 ^ k0, x2 * m1, high_word(x0, m0) ^ x3 ^ k1, x0 * m0
         k0, k1 = k0 + _KEY_INCREMENTS[0], k1 + _KEY_INCREMENTS[1]
     return x0, x1, x2, x3
 
@@ -61,6 +62,15 @@ def key_from_words(first: Array, second: ArrayLike = 0) -> Array:
 
 def is_key(value: Any) -> bool:
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def as_numbers(leaf: Array) -> Array:
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def like(numbers: Array, original: Any) -> Array:
+    """The reverse of `as_numbers`."""
+    return jax.random.wrap_key_data(numbers, dtype=original.dtype) if is_key(original) else numbers
 
 
 def seed_words(seed: Any) -> Any:

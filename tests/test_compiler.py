@@ -148,7 +148,7 @@ def reads(x, i):
 
 
 def writes(x, i, v):
-    before = x
+    before, x = x, x.at[len(x), 0].set(1).at[i[0], 7].add(1)  # Both are dropped.
     x = x.at[i[0], i[1]].set(v[0]).at[i[1], i[2]].add(v[1]).at[i[2]].max(v[2])
     x = x.at[i, i[::-1]].add(v).at[i[0], :3].multiply(v).at[i[2], i[0]].min(v[0], mode="clip")
     x = x.at[i[1], i[1]].subtract(v[1], mode="promise_in_bounds")
@@ -177,6 +177,17 @@ def whole_arrays(x, i):
         lax.dynamic_update_slice(x, y[:30], (i[2], i[2])),
         x.at[:35, 1:3].add(y[5:, :2]),
     ]
+
+
+def long_formulas(x, i):
+    values, many = x[:, 0], (jnp.arange(100) + i[0]) % 40
+    for _ in range(12):
+        values = 1 + values[x % 40].max(axis=1)
+    return [values, (x * 2).at[many[:16]].add(x[:16]), lax.fori_loop(0, 0, lambda _, y: y + 1, x)]
+
+
+def whole_powers(x):
+    return [jnp.float32(2) ** jnp.float32(x % 30), jnp.float64(x % 9) ** jnp.float64(x % 13)]
 
 
 def rewrites(x, i):
@@ -284,7 +295,11 @@ CASES = [
     *(case(reads, (t, (40, 7)), INDICES) for t in ("float32", "float64", "int8", "bool")),
     *(case(writes, (t, (40, 5)), INDICES, (t, (3,))) for t in ("whole", "int32")),
     *(case(whole_arrays, (t, (40, 5)), INDICES) for t in ("whole", "int32")),
-    *(case(function, ("int32", (40, 5)), INDICES) for function in (loops, *IN_PLACE[1:])),
+    *(
+        case(function, ("int32", (40, 5)), INDICES)
+        for function in (loops, long_formulas, *IN_PLACE[1:])
+    ),
+    case(whole_powers, "int32"),
     case(calls, "float32", INDICES),
     case(random_numbers, ("uint32", (2,))),
 ]
@@ -317,7 +332,9 @@ def assert_matches_jax(function, values, target=NARROW, in_place=False):
             lambda *a: function(*a[: len(values)]),
         )
     arrays, fences = zip(*map(fenced, arrays), strict=True)
-    Kernel(jax.make_jaxpr(step)(*(x[0] for x in arrays)), target)(arrays, 1, np.ones(RUNS, bool))
+    kernel = Kernel(jax.make_jaxpr(step)(*(x[0] for x in arrays)), target)
+    scratch = [np.zeros((RUNS, size), dtype) for dtype, size in kernel.scratch]
+    kernel([*arrays, *scratch], 1, np.ones(RUNS, bool))
 
     assert all(intact() for intact in fences)
     for number, (found, right) in enumerate(zip(arrays[-len(expected) :], expected, strict=True)):
@@ -381,6 +398,7 @@ def test_every_rule_is_compared_above():
         lambda x: (x > 0) @ (x > 1),
         lambda x: lax.dot(x, x, preferred_element_type="float64"),
         lambda x: x[:0].sum(),
+        lambda x: x.astype(jnp.bfloat16)[0],
         lambda x: jax.random.bits(
             jnp.take(jax.random.split(key_from_words(x[0].astype("uint32"))), x.argmax())
         ),

@@ -16,6 +16,8 @@ from jaxrl_tabular.compiler.scalars import maximum, subtract
 
 UNROLL_LIMIT = 128
 FEW = 32  # An array up to this size is better off in registers.
+DEEPEST = 48  # A deeper formula is stored, since Python's stack is limited.
+MOVE = 12  # The depth of a read at other places. Nested, those multiply the code.
 
 
 class Overwritten(Exception):
@@ -148,11 +150,19 @@ def unrolled(b: Builder, x: Operand) -> np.ndarray:
     return from_elements((element_at(b, x, place) for place in np.ndindex(x.shape)), x.shape)
 
 
+def depth_of(*operands: Operand) -> int:
+    return max((x.depth for x in operands if isinstance(x, Formula)), default=0)
+
+
 def tabulate(
-    b: Builder, shape: Sequence[int], element: Callable[[Builder, Place], Any], *sources: Operand
+    b: Builder,
+    shape: Sequence[int],
+    element: Callable[[Builder, Place], Any],
+    *sources: Operand,
+    depth: int | None = None,
 ) -> Operand:
     """The array with these elements. It is unrolled if it is small, or if its `sources` are."""
-    depth = 1 + max((x.depth for x in sources if isinstance(x, Formula)), default=0)
+    depth = depth_of(*sources) + MOVE if depth is None else depth
     formula = Formula(tuple(shape), element, depth)
     limit = UNROLL_LIMIT if all(isinstance(x, np.ndarray) for x in sources) else FEW
     return formula if size(formula) > limit else unrolled(b, formula)
@@ -164,7 +174,8 @@ def elementwise(b: Builder, function: Callable[..., Any], *operands: Operand) ->
     def element(b: Builder, place: Place) -> Any:
         return function(b, *(element_at(b, x, _broadcast_from(place, x.shape)) for x in operands))
 
-    return tabulate(b, np.broadcast_shapes(*(x.shape for x in operands)), element, *operands)
+    shape = np.broadcast_shapes(*(x.shape for x in operands))
+    return tabulate(b, shape, element, *operands, depth=depth_of(*operands) + 1)
 
 
 def _broadcast_from(place: Place, shape: Shape) -> Place:

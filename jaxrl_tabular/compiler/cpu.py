@@ -3,16 +3,15 @@
 import ctypes
 import functools
 import os
-import threading
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from jaxrl_tabular.compiler import native
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.loop import PARAMETERS
 
 _VARIABLE = "JAXRL_TABULAR_CPU"
-_LLVM_LOCK = threading.Lock()
 
 # XLA flushes denormals to zero, so the kernel does too, and then restores the thread's mode.
 _ENTRY_POINTS = {
@@ -74,30 +73,20 @@ def _target(setting: str) -> Target:
 
 
 def optimised_module(loop: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
-    """No instruction carries a fast-math flag, so LLVM neither reorders nor contracts any."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=3, jit=True
-    )
-    entry_point = _ENTRY_POINTS[target.architecture]
-    module = llvm.parse_assembly(
-        f"{loop}\ndefine void @kernel({PARAMETERS}) {{{entry_point}ret void\n}}\n"
+    text = (
+        f"{loop}\ndefine void @kernel({PARAMETERS}) "
+        f"{{{_ENTRY_POINTS[target.architecture]}ret void\n}}\n"
         'attributes #0 = { noinline nounwind "denormal-fp-math"="preserve-sign" '
         '"min-legal-vector-width"="512" }'
     )
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
-    module.verify()
-    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
-    builder.getModulePassManager().run(module, builder)
-    return module, machine
+    return native.optimised(text, target.triple, target.cpu, target.features, jit=True)
 
 
 class MachineCode:
     """A compiled loop. `call(pointers, origins, count, lanes)` releases the GIL."""
 
     def __init__(self, loop: str, target: Target) -> None:
-        with _LLVM_LOCK:
+        with native.LOCK:
             self._engine = llvm.create_mcjit_compiler(*optimised_module(loop, target))
             self._engine.finalize_object()
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int32] * 2)

@@ -130,6 +130,8 @@ def _scan(
     **params: Any,
 ) -> list[Operand]:
     fixed, carried = _scan_counts(params)
+    if not length:
+        return list(operands[fixed : fixed + carried])
     consts, xs = _settled(b, operands[:fixed]), operands[fixed + carried :]
     stacks = [
         Table.of(tables.scratch(b, aval.dtype, length * size(aval)), (length, *aval.shape))

@@ -9,10 +9,14 @@ from jax.lax import GatherScatterMode
 
 from jaxrl_tabular.compiler import places, scalars, shapes, tables
 from jaxrl_tabular.compiler.arrays import (
+    DEEPEST,
     FEW,
+    MOVE,
     UNROLL_LIMIT,
+    Formula,
     Key,
     Operand,
+    depth_of,
     element_at,
     elementwise,
     from_elements,
@@ -42,7 +46,10 @@ def _within(b: Builder, corner: Place, place: Place) -> Place:
 
 
 def read_box(b: Builder, x: Operand, corner: Place, box: Shape) -> Operand:
-    return tabulate(b, box, lambda b, place: element_at(b, x, _within(b, corner, place)))
+    def element(b: Builder, place: Place) -> Any:
+        return element_at(b, x, _within(b, corner, place))
+
+    return tabulate(b, box, element, depth=depth_of(x) + MOVE)
 
 
 def write_box(
@@ -54,6 +61,8 @@ def write_box(
             b, select, from_elements([wanted], ()), box, read_box(b, x, corner, box.shape)
         )
         return tables.with_block(b, x, corner, box, dtype_of(b, box))
+    if isinstance(x, Formula) and x.depth + size(box) > DEEPEST:
+        x = tables.copied(b, x, dtype_of(b, x))
     for place, value in np.ndenumerate(unrolled(b, box)):
         x = written(b, x, _within(b, corner, place), value, wanted)
     return x
@@ -112,7 +121,7 @@ def _gather(
             raise Unsupported("a fill value for keys")
         return b.select(inside, value, b.constant(fill_value, value.dtype))
 
-    return tabulate(b, shape, element, indices)
+    return tabulate(b, shape, element, indices, depth=depth_of(x, indices) + MOVE)
 
 
 def _scatter(

@@ -1,21 +1,38 @@
-"""Runs a compiled loop over a batch of NumPy arrays, a vector of runs at a time."""
+"""Runs a compiled loop over a batch of arrays, in calls short enough to be stopped."""
 
 import functools
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxrl_tabular.compiler import cuda, ptx
 from jaxrl_tabular.compiler.cpu import MachineCode, Target
 from jaxrl_tabular.compiler.loop import LARGEST_ARRAY, loop_function
 from jaxrl_tabular.machine import cancelled, run_in_parallel
 
 _FIRST_CALL, _SECONDS_PER_CALL = 64, 0.02  # Native code cannot be interrupted.
 _machine_code = functools.lru_cache(maxsize=256)(MachineCode)
+_kernel_ptx = functools.lru_cache(maxsize=256)(ptx.kernel_ptx)
+
+
+def _in_short_calls(call: Callable[[int], None], count: int) -> None:
+    steps = _FIRST_CALL
+    while count > 0 and not cancelled():
+        steps, started = min(steps, count), time.perf_counter()
+        call(steps)
+        count -= steps
+        steps = int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started)) or 1
+
+
+def _strides(array: Any, rank: int) -> tuple[int, ...]:
+    """The elements from run to run along each batch axis, which is 0 where they share the array."""
+    shape = array.shape
+    return tuple(math.prod(shape[axis + 1 :]) * (shape[axis] > 1) for axis in range(rank))
 
 
 def _width_for(runs: int, target: Target) -> int:
@@ -26,7 +43,10 @@ def _width_for(runs: int, target: Target) -> int:
 
 
 class Kernel:
-    """Repeats `state = jaxpr(fixed, state)` in place.
+    """Repeats `state = jaxpr(fixed, state)` in place, for the runs that `active` marks.
+
+    Its arrays are the jaxpr's inputs and then the `scratch`. Each is contiguous, and has the batch
+    axes of `active` in front. Those of the fixed inputs may have length 1 instead.
 
     Raises:
         Unsupported: At once, if the jaxpr cannot be lowered. Machine code is made on first use.
@@ -34,57 +54,62 @@ class Kernel:
 
     def __init__(self, jaxpr: Any, target: Target) -> None:
         self._target, self._x64 = target, jax.enable_x64.value
-        self._shapes = [variable.aval.shape for variable in jaxpr.invars]
         self._loop = functools.cache(functools.partial(loop_function, jaxpr))
-        self._scratch = self._loop(target.width).scratch
+        self.scratch = self._loop(target.width).scratch
         self._compiling = threading.Lock()
 
     def __call__(self, arrays: Sequence[np.ndarray], count: int, active: np.ndarray) -> None:
-        """Repeat the step `count` times for the runs that `active` marks.
-
-        Each array is contiguous, with batch axes before those of its input. Those of the state
-        are `active`'s, and those of the others broadcast to them.
-        """
-        runs = np.flatnonzero(active)
+        runs = np.argwhere(active)
         if count < 1 or not len(runs):
             return
-        origins = np.empty((len(arrays), len(runs)), np.int64)
-        for origin, array, shape in zip(origins, arrays, self._shapes, strict=True):
-            batch = array.shape[: array.ndim - len(shape)]
-            places = np.arange(math.prod(batch)).reshape(batch) * math.prod(shape)
-            origin[:] = np.broadcast_to(places, active.shape).ravel()[runs]
-
-        sizes = [x.size for x in arrays] + [n * self._target.width for _, n in self._scratch]
-        width = _width_for(len(runs), self._target) if max(sizes) <= LARGEST_ARRAY else 1
+        origins = np.array([_strides(array, active.ndim) for array in arrays], np.int64) @ runs.T
+        small = max(array.size for array in arrays) <= LARGEST_ARRAY
+        width = _width_for(len(runs), self._target) if small else 1
         # Spare lanes repeat the last run, so they write the very values that it does.
         lanes = np.minimum(np.arange(-(-len(runs) // width) * width), len(runs) - 1)
         blocks = origins[:, lanes].reshape(len(arrays), -1, width).swapaxes(0, 1)
         nearest = blocks.min(axis=2)
-        addresses, strides = np.array([(array.ctypes.data, array.itemsize) for array in arrays]).T
+        addresses, sizes = np.array([(array.ctypes.data, array.itemsize) for array in arrays]).T
+        pointers = np.ascontiguousarray(addresses + nearest * sizes)
+        offsets = np.ascontiguousarray(blocks - nearest[..., None], np.int32)
 
         # XLA may call from a thread of its own, where the caller's setting does not hold.
         with self._compiling, jax.enable_x64(self._x64):
             code = _machine_code(self._loop(width).text, self._target)
 
         def run(block: int) -> None:
+            where = pointers[block].ctypes.data, offsets[block].ctypes.data
             real = min(width, len(runs) - block * width)
-            scratch = [np.zeros((real, size), dtype) for dtype, size in self._scratch]
-            pointers = np.array(
-                [*(addresses + nearest[block] * strides), *(x.ctypes.data for x in scratch)]
-            )
-            rows = np.minimum(np.arange(width), real - 1)
-            offsets = np.array(
-                [*(blocks[block] - nearest[block, :, None]), *(rows * x.shape[1] for x in scratch)],
-                np.int32,
-            )
-            left, steps = count, _FIRST_CALL
-            while left and not cancelled():
-                steps, started = min(steps, left), time.perf_counter()
-                code.call(pointers.ctypes.data, offsets.ctypes.data, steps, real)
-                left -= steps
-                steps = int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started)) or 1
+            _in_short_calls(lambda steps: code.call(*where, steps, real), count)
 
         if len(blocks) == 1:
             run(0)
         else:
             run_in_parallel(run, range(len(blocks)), join=True)
+
+
+class GpuKernel:
+    """A `Kernel` for arrays on an NVIDIA card, which `count` and `active` are on too."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self._loop = loop_function(jaxpr, 1)
+        self.scratch = self._loop.scratch
+        ptx.require_supported(self._loop.text)
+
+    def ptx(self, arrays: Sequence[Any], active: Any) -> str:
+        rank = len(active.shape)
+        strides = tuple(
+            tuple(stride * array.dtype.itemsize for stride in _strides(array, rank))
+            for array in (active, *arrays)
+        )
+        return _kernel_ptx(self._loop.text, tuple(active.shape), strides)
+
+    def __call__(self, arrays: Sequence[Any], count: Any, active: Any, stream: int) -> None:
+        code, queue, runs = self.ptx(arrays, active), cuda.Stream(stream), math.prod(active.shape)
+        where, *addresses = (
+            x.__cuda_array_interface__["data"][0] for x in (count, active, *arrays)
+        )
+        block = 32 if runs <= 2**14 else 128  # Small blocks spread few runs over the whole card.
+        _in_short_calls(
+            lambda steps: queue.launch(code, runs, block, steps, addresses), queue.read_int32(where)
+        )

@@ -12,10 +12,11 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxrl_tabular import elementary
 from jaxrl_tabular.compiler import flow, indexing, reductions, scalars, shapes, tables
 from jaxrl_tabular.compiler.arrays import (
-    Formula,
+    DEEPEST,
     Key,
     Operand,
     constants,
+    depth_of,
     element_at,
     elementwise,
     from_elements,
@@ -24,8 +25,6 @@ from jaxrl_tabular.compiler.arrays import (
 )
 from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
 from jaxrl_tabular.randomness import is_key
-
-_DEEPEST_FORMULA = 48  # Python's stack is limited.
 
 
 class _Explained(Unsupported):
@@ -50,7 +49,7 @@ def lower(b: Builder, jaxpr: Any, operands: Sequence[Operand]) -> list[Operand]:
         b.program.equation = id(equation)
         results = _apply(b, equation, [read(atom) for atom in equation.invars])
         for variable, x in zip(equation.outvars, results, strict=True):
-            deep = isinstance(x, Formula) and x.depth > _DEEPEST_FORMULA
+            deep = depth_of(x) > DEEPEST
             environment[variable] = tables.copied(b, x, variable.aval.dtype) if deep else x
     b.program.equation = outer
     return [read(atom) for atom in jaxpr.outvars]
@@ -62,11 +61,11 @@ def _apply(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> list[Oper
         raise _Explained(f"the primitive '{name}' with an empty array")
     if name in _CALLS:
         return lower(b, params.get("jaxpr") or params["call_jaxpr"], operands)
-    if name in _KEY_METHODS and len(equation.outvars) == 1:
-        return [_key_method(b, equation, operands)]
-    if name not in RULES:
+    if name not in RULES and name not in _KEY_METHODS:
         raise _Explained(f"the primitive '{name}'")
     try:
+        if name in _KEY_METHODS:
+            return [_key_method(b, equation, operands)]
         results = RULES[name](b, *operands, **params)
     except _Explained:
         raise

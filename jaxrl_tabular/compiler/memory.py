@@ -82,10 +82,11 @@ def load(b: Builder, buffer: Buffer, start: Value, offset: int, row: range) -> V
 def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> None:
     value = convert(b, b.adopt(value), buffer.stored_dtype)
     index = b.adopt(index)
-    wanted = b.compare("ge", index, 0) if index.constant is None else b.constant(True, BOOL)
-    b.lines.append(
-        f"call void @llvm.masked.scatter({value}, {_addresses(b, buffer, index)}, {wanted})"
-    )
+    wanted = b.compare("ge", index, 0)
+    if b.width == 1:
+        return store_run(b, buffer, index, wanted, value)
+    addresses = _addresses(b, buffer, index)
+    b.lines.append(f"call void @llvm.masked.scatter({value}, {addresses}, {wanted})")
 
 
 def load_run(b: Builder, buffer: Buffer, start: Value, mask: Value) -> Value:
@@ -128,7 +129,7 @@ def _gather(b: Builder, buffer: Buffer, index: Value) -> Value:
 
 def _load_rows(b: Builder, buffer: Buffer, start: Value, offset: int, count: int) -> list[Value]:
     """`count` neighbouring elements, a power of two, for each lane."""
-    if count == 1:
+    if count == 1 and b.width > 1:
         return [_gather(b, buffer, add(b, start, offset))]
     dtype, starts = buffer.stored_dtype, add(b, b.adopt(buffer.origin), start)
     element, rows = scalar_type(dtype), []

@@ -15,6 +15,7 @@ from jaxrl_tabular.compiler.arrays import (
     Formula,
     Operand,
     Table,
+    depth_of,
     element_at,
     from_elements,
     require_small,
@@ -143,7 +144,7 @@ def _dot(
         left = element_at(b, x, place[:x_end] + place[summed:])
         return scalars.multiply(b, left, element_at(b, y, place[:batch] + place[x_end:]))
 
-    terms = Formula(shape, term, 1 + max(getattr(operand, "depth", 0) for operand in (x, y)))
+    terms = Formula(shape, term, depth_of(x, y) + 1)
     return _reduce(scalars.add, b, terms, axes=range(summed, len(shape)))
 
 

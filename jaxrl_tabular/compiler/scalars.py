@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.compiler.ir import BOOL, Builder, Unsupported, Value
+from jaxrl_tabular.compiler.ir import BOOL, Builder, Unsupported, Value, scalar_type
 
 Rule = Callable[..., Value]
 
@@ -39,6 +39,7 @@ def minimum(b: Builder, x: Value, y: Any) -> Value:
 
 def convert(b: Builder, x: Value, new_dtype: Any, **_: Any) -> Value:
     old, new = x.dtype, np.dtype(new_dtype)
+    scalar_type(new)  # It refuses the types that have none.
     if old == new:
         return x
     if new == BOOL:

@@ -13,6 +13,7 @@ from jaxrl_tabular.compiler.arrays import (
     Formula,
     Operand,
     Table,
+    depth_of,
     element_at,
     select,
     size,
@@ -61,7 +62,7 @@ def broadcast(
     def element(b: Builder, place: Place) -> Any:
         return element_at(b, x, tuple(place[axis] if length > 1 else 0 for axis, length in axes))
 
-    formula = Formula(tuple(shape), element, getattr(x, "depth", 0) + 1, uniform=size(x) == 1)
+    formula = Formula(tuple(shape), element, depth_of(x) + 1, uniform=size(x) == 1)
     return formula if size(formula) > FEW else unrolled(b, formula)
 
 

@@ -27,7 +27,7 @@ from jaxrl_tabular.compiler.places import PASS_WIDTH, Pass, Place
 
 def scratch(b: Builder, dtype: Any, count: int) -> Buffer:
     if not isinstance(dtype, np.dtype):
-        raise Unsupported("a large array of keys")
+        raise Unsupported("an array of keys that is large, or that a loop stacks")
     return memory.argument(b, dtype, count, b.loop)
 
 
@@ -126,9 +126,9 @@ def with_block(b: Builder, x: Operand, corner: Place, block: Operand, dtype: np.
     place = tuple(places.plus(inner, *pair) for pair in zip(corner, cursor.place, strict=True))
     if (run := cursor.run_start(place, x.shape)) is None:
         index = places.as_value(inner, places.flat_index(inner, place, x.shape))
-        first = inner.spread(index), inner.spread(value)  # For the lanes past the end
-        index, value = map(inner.select, [cursor.mask] * 2, (index, value), first)
-        memory.store(inner, buffer, index, value)
+        memory.store(
+            inner, buffer, inner.select(cursor.mask, index, inner.constant(-1, INDEX)), value
+        )
     else:
         start = places.as_value(inner, places.plus(inner, run, cursor.indices))
         memory.store_run(inner, buffer, start, cursor.mask, value)

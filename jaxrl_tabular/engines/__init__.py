@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxrl_tabular.checks import is_traced
 from jaxrl_tabular.compiler.ir import Unsupported
-from jaxrl_tabular.engines import fused, scan
+from jaxrl_tabular.engines import fused, scan, targets
 from jaxrl_tabular.engines.scan import Step
 
 _ENGINES = ("auto", "scan", "fused")
@@ -21,11 +21,11 @@ _log = logging.getLogger("jaxrl_tabular")
 
 @dataclass(frozen=True)
 class Engine:
-    cpu: fused.Target | None  # What to fuse for, if at all
+    target: fused.Target | None  # What to fuse for, if at all
 
     @property
     def name(self) -> str:
-        return "fused" if self.cpu else "scan"
+        return "fused" if self.target else "scan"
 
 
 def checked_engine(engine: str) -> str:
@@ -43,7 +43,8 @@ def choose(engine: str, step: Step, fixed: Any, state: Any, subject: str) -> Eng
     if checked_engine(engine) == "scan":
         return Engine(None)
     try:
-        return Engine(fused.prepare(step, fixed, state))
+        fused.kernel(step, fixed, state, target := targets.current())
+        return Engine(target)
     except Unsupported as reason:
         problem = f"the fused engine cannot run {subject}: it does not support {reason}"
         if engine == "fused":
@@ -67,9 +68,9 @@ def repeat(
     `longest` bounds `count` for differentiation. A run that is not `active` only pads its batch,
     so the engine may skip it.
     """
-    if engine.cpu is None:
+    if engine.target is None:
         return scan.repeat(step, fixed, state, count, active)
-    return fused.repeat(step, fixed, state, count, active, engine.cpu)
+    return fused.repeat(step, fixed, state, count, active, engine.target)
 
 
 @repeat.defjvp

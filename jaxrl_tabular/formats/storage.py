@@ -5,11 +5,11 @@ import dataclasses
 import os
 import zipfile
 import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxrl_tabular.files import replacing
 from jaxrl_tabular.machine import require_memory
 from jaxrl_tabular.mdp import MDP, require_one_mdp
 
@@ -26,18 +26,8 @@ def save_mdp(mdp: MDP, path: str | os.PathLike[str]) -> None:
         for field in dataclasses.fields(mdp)
         if (value := getattr(mdp, field.name)) is not None
     }
-    path = Path(path).resolve()
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        with partial.open("wb") as file:
-            np.savez_compressed(file, allow_pickle=False, **arrays, **{_VERSION: FORMAT_VERSION})
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        np.savez_compressed(file, allow_pickle=False, **arrays, **{_VERSION: FORMAT_VERSION})
 
 
 def load_mdp(path: str | os.PathLike[str]) -> MDP:

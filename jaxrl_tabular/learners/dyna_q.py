@@ -12,6 +12,7 @@ from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.numerics import disguise, float_type, one_more, reveal
 from jaxrl_tabular.sampler import Transition
 from jaxrl_tabular.structs import Struct, static
+from jaxrl_tabular.wide_product import high_word
 
 
 class SampleModel(Struct):
@@ -57,10 +58,10 @@ class SampleModel(Struct):
 
     def sample(self, word: Array) -> tuple[Array, Array, Array, Array]:
         """A pair, and its reward, discount and next state."""
-        row, slot = lax.mulhi(word, self.rows), jnp.uint32(0)
+        row, slot = high_word(word, self.rows), jnp.uint32(0)
         if self.seen is not None:
             counts = self.seen[row]  # What choosing the row left of the word chooses the outcome.
-            slot = (counts <= lax.mulhi(word * self.rows, counts[-1])).sum(dtype=jnp.uint32)
+            slot = (counts <= high_word(word * self.rows, counts[-1])).sum(dtype=jnp.uint32)
         destination, reward = self.outcomes[row, slot]
         destination = reveal(destination)
         discount = jnp.where(destination & 1 == 1, 0, self.discount)

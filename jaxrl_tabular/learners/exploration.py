@@ -14,6 +14,7 @@ from jaxrl_tabular.learners.schedules import counts_used, is_schedule, scheduled
 from jaxrl_tabular.learners.targets import EpsilonGreedyQ, OptimalQ, Target
 from jaxrl_tabular.numerics import pairwise_sum
 from jaxrl_tabular.structs import Struct
+from jaxrl_tabular.wide_product import high_word
 
 
 class Exploration(Struct, ABC):
@@ -57,7 +58,7 @@ def expected(probabilities: Array, q: Array) -> Array:
 def pick(weights: Array, word: Array) -> Array:
     """An index in proportion to whole `weights`, whose sums are exact in any order."""
     total = jnp.cumsum(weights, dtype=jnp.uint32)
-    return (total <= lax.mulhi(word, total[-1])).sum(dtype=jnp.int32)
+    return (total <= high_word(word, total[-1])).sum(dtype=jnp.int32)
 
 
 def pick_evenly(chosen: Array, key: Array) -> Array:

@@ -2,14 +2,14 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxrl_tabular import engines, interaction, machine
 from jaxrl_tabular.compiling import quick_jit
@@ -20,24 +20,14 @@ from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.scores import score, table_of
 from jaxrl_tabular.metrics.selection import OwnMetrics
 from jaxrl_tabular.numerics import Counter, float_type
-from jaxrl_tabular.randomness import is_key
+from jaxrl_tabular.randomness import as_numbers, is_key, like
+from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
 from jaxrl_tabular.runs.problem import Plan, Problem, begin
 from jaxrl_tabular.structs import Struct, static
 
 _SLICE_SECONDS = 0.1
 _FIRST_SLICE, _LONGEST_SLICE = 64, 2**30
-_CPU_BATCH = 64, 2**26  # The most runs, and the most bytes
-_ACCELERATOR_BATCH = 4096, 2**30
-
-
-def batch_width(plan: Plan) -> int:
-    """The size to which every batch is padded.
-
-    It depends on nothing about the sweep. So XLA rounds a run alike wherever it occurs, and
-    another grid or number of seeds needs no XLA compilation.
-    """
-    runs, size = _CPU_BATCH if machine.platform() == "cpu" else _ACCELERATOR_BATCH
-    return min(runs, 1 << (size // plan.bytes_per_run or 1).bit_length() - 1)
+_MOST_COPIES = 4096
 
 
 @dataclass(frozen=True)
@@ -52,81 +42,142 @@ class Point:
 class _Inputs(Struct):
     problem: Problem  # Stacked like the rest, unless it is shared
     agent: Agent
-    reference: Reference | None
+    references: Reference | None  # One for each run, unless all share one
     active: Array
-    shared: bool = static()
+    shared: tuple[bool, bool] = static()  # The problem, and the reference
     metrics: tuple[str, ...] = static()
     engine: engines.Engine = static()
+    placement: Placement = static()
 
-    def for_each_run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        axes = self.replace(problem=None if self.shared else 0, agent=0, reference=0, active=0)
-        return jax.vmap(function, (axes, *(0 for _ in arguments)))(self, *arguments)
+    def _marked(self, each_run: Any, shared: Any) -> Any:
+        problem, references = (shared if flag else each_run for flag in self.shared)
+        return self.replace(problem=problem, agent=each_run, references=references, active=each_run)
+
+    def on_devices(self) -> "_Inputs":
+        specs = self._marked(EACH_RUN, SHARED)
+        return jax.tree.map(lambda spec, part: self.placement.put(part, spec), specs, self)
+
+    def for_each_run(self, function: Callable[..., Any], *arguments: Any, chunk: int = 0) -> Any:
+        """`function(inputs, *arguments)` for each run, with at most `chunk` runs at a time."""
+        axes = self._marked(0, None), *(0 for _ in arguments)
+
+        def on_device(*local: Any) -> Any:
+            if chunk in (0, self.placement.width):
+                return jax.vmap(function, axes)(*local)
+
+            def piece(start: Array) -> Any:
+                def cut(own: bool, part: Any) -> Any:
+                    rows = functools.partial(
+                        lax.dynamic_slice_in_dim, start_index=start, slice_size=chunk
+                    )
+                    return jax.tree.map(rows, part) if own else part
+
+                owned = self._marked(True, False), *(True for _ in arguments)
+                return jax.vmap(function, axes)(*jax.tree.map(cut, owned, local))
+
+            pieces = lax.map(piece, jnp.arange(0, self.placement.width, chunk))
+            return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pieces)
+
+        specs = self._marked(EACH_RUN, SHARED), *(EACH_RUN for _ in arguments)
+        return self.placement.on_each_device(on_device, *specs)(self, *arguments)
 
 
 class Batch:
-    """Up to `batch_width` runs. Every array that it returns has one row for each."""
+    """Up to `placement.capacity` runs. Every array that it returns has one row for each."""
 
-    def __init__(self, plan: Plan, points: Sequence[Point], seeds: np.ndarray):
-        width, self._size = batch_width(plan), len(points)
-        rows = np.minimum(np.arange(width), len(points) - 1)
-        padded = [points[row] for row in rows]
-        shared = all(point.problem is points[0].problem for point in points)
-        inputs = _Inputs(
-            problem=points[0].problem if shared else _stack([point.problem for point in padded]),
-            agent=Agent(learner=_stack([point.learner for point in padded]), seed=seeds[rows]),
-            reference=_stack([point.reference for point in padded]),
-            active=np.arange(width) < len(points),  # type: ignore[arg-type]
-            shared=shared,
+    def __init__(
+        self,
+        plan: Plan,
+        placement: Placement,
+        points: Sequence[Point],
+        numbers: np.ndarray,
+        seeds: np.ndarray,
+    ) -> None:
+        """Run i has `points[numbers[i]]` and `seeds[i]`."""
+        self._positions = placement.positions(len(numbers))
+        self._rows = np.zeros(placement.capacity, int)  # The padding repeats the first run.
+        self._rows[self._positions] = np.arange(len(numbers))
+        used, which = np.unique(numbers[self._rows], return_inverse=True)
+        problems, learners, references = (
+            [getattr(points[i], name) for i in used] for name in ("problem", "learner", "reference")
+        )
+        one_problem = all(problem is problems[0] for problem in problems)
+        # Whether targets differ must not change the program, unless copies would cost much.
+        one_reference = placement.width > _MOST_COPIES and all(
+            reference is references[0] for reference in references
+        )
+        self._inputs = _Inputs(
+            problem=problems[0] if one_problem else _stack(problems, which),
+            agent=Agent(learner=_stack(learners, which), seed=seeds[self._rows]),
+            references=references[0] if one_reference else _stack(references, which),
+            active=np.isin(np.arange(placement.capacity), self._positions),  # type: ignore[arg-type]
+            shared=(one_problem, one_reference),
             metrics=plan.metrics,
             engine=plan.engine,
-        )
-        self._inputs = jax.device_put(inputs)
+            placement=placement,
+        ).on_devices()
         self._run = _begin(self._inputs)
-        self._guess: Any = np.zeros((width, points[0].problem.mdp.num_states), float_type())
+        guess = np.zeros((placement.capacity, problems[0].mdp.num_states), float_type())
+        self._guess = placement.put(guess, EACH_RUN)
         self._slice, self._own_metrics = _FIRST_SLICE, plan.own_metrics
+        self.steps = 0
 
-    def log_points(self, stretches: Iterable[int], report: Callable[[int], None]) -> Iterator[int]:
-        """Run, and pause to yield the number of each log point. `report` hears of steps taken."""
-        for number, stretch in enumerate(stretches):
-            self._advance(stretch, report)
-            yield number
-
-    def _advance(self, steps: int, report: Callable[[int], None]) -> None:
-        while steps:
+    def advance_to(self, steps: int) -> Iterator[int]:
+        """Run, and pause after each slice to yield its length."""
+        while self.steps < steps:
             if machine.cancelled():
                 raise machine.Cancelled
-            count, started = min(steps, self._slice), time.perf_counter()
+            count, started = min(steps - self.steps, self._slice), time.perf_counter()
             self._run = jax.block_until_ready(_advance(self._inputs, self._run, np.int32(count)))
+            if machine.cancelled():  # The kernel may have stopped short.
+                raise machine.Cancelled
             fitting = int(count * _SLICE_SECONDS / (time.perf_counter() - started))
             self._slice = max(min(fitting, _LONGEST_SLICE), self._slice // 2, 1)
-            steps -= count
-            report(count * self._size)
+            self.steps += count
+            yield count
+
+    def _own_rows(self, array: Any) -> np.ndarray:
+        rows = array.to_numpy() if isinstance(array, Counter) else np.asarray(as_numbers(array))
+        return rows[self._positions]
 
     def scores(self) -> dict[str, np.ndarray]:
-        scores, self._guess = _score(self._inputs, self._run, self._guess)
+        scores: dict[str, Any] = {}
+        if self._inputs.metrics:
+            scores, self._guess = _score(self._inputs, self._run, self._guess)
         if self._own_metrics:
             scores |= _own_scores(self._inputs, self._run, self._own_metrics)
-        return {
-            name: (value.to_numpy() if isinstance(value, Counter) else np.asarray(value))[
-                : self._size
-            ]
-            for name, value in scores.items()
-        }
+        return {name: self._own_rows(value) for name, value in scores.items()}
 
-    def tables(self) -> tuple[np.ndarray, np.ndarray]:
-        """The learner's table, and whether it has diverged."""
+    def tables(self, *, wanted: bool = True) -> tuple[Any, np.ndarray]:
+        """The learner's table, if it is wanted off the device, and whether it has diverged."""
         tables, diverged = _tables(self._inputs, self._run)
-        return np.asarray(tables)[: self._size], np.asarray(diverged)[: self._size]
+        return self._own_rows(tables) if wanted else None, self._own_rows(diverged)
 
     def first_memory(self) -> Any:
         return _first(self._run.memory)
 
+    def state(self) -> dict[str, np.ndarray]:
+        """All that the runs need to go on, by name."""
+        leaves = jax.tree.leaves_with_path((self._run, self._guess))
+        return {jax.tree_util.keystr(path): self._own_rows(leaf) for path, leaf in leaves}
 
-def _stack(trees: Sequence[Any]) -> Any:
-    distinct = list({id(tree): tree for tree in trees}.values())
-    row_of = {id(tree): row for row, tree in enumerate(distinct)}
-    rows = np.array([row_of[id(tree)] for tree in trees])
-    return jax.tree.map(lambda *x: (jnp if is_key(x[0]) else np).stack(x)[rows], *distinct)
+    def restore(self, state: Mapping[str, np.ndarray], steps: int) -> bool:
+        """Go on from another batch's `state`, unless that has another form."""
+        forms = [{name: (x.shape, x.dtype) for name, x in s.items()} for s in (state, self.state())]
+        if forms[0] != forms[1]:
+            return False
+
+        def restored(path: Any, leaf: Array) -> Array:
+            rows = state[jax.tree_util.keystr(path)][self._rows]
+            return like(self._inputs.placement.put(rows, EACH_RUN), leaf)
+
+        self._run, self._guess = jax.tree.map_with_path(restored, (self._run, self._guess))
+        self.steps = steps
+        return True
+
+
+def _stack(trees: Sequence[Any], rows: np.ndarray) -> Any:
+    return jax.tree.map(lambda *x: (jnp if is_key(x[0]) else np).stack(x)[rows], *trees)
 
 
 @jax.jit
@@ -150,16 +201,17 @@ def _advance(inputs: _Inputs, run: Progress, count: Array) -> Progress:
 @quick_jit
 def _score(inputs: _Inputs, run: Progress, guess: Array) -> tuple[dict[str, Any], Array]:
     def measure(one: _Inputs, run: Progress, guess: Array) -> tuple[dict[str, Any], Array]:
-        return score(one.metrics, one.problem.mdp, one.reference, one.agent.learner, run, guess)
+        return score(one.metrics, one.problem.mdp, one.references, one.agent.learner, run, guess)
 
-    return inputs.for_each_run(measure, run, guess)
+    return inputs.for_each_run(measure, run, guess, chunk=inputs.placement.scored_together)
 
 
 @functools.partial(jax.jit, static_argnames="metrics")
 def _own_scores(inputs: _Inputs, run: Progress, metrics: OwnMetrics) -> dict[str, Array]:
-    return inputs.for_each_run(
-        lambda one, run: own_scores(metrics, one.problem.mdp, one.agent.learner, run), run
-    )
+    def measure(one: _Inputs, run: Progress) -> dict[str, Array]:
+        return own_scores(metrics, one.problem.mdp, one.agent.learner, run)
+
+    return inputs.for_each_run(measure, run, chunk=inputs.placement.scored_together)
 
 
 @jax.jit

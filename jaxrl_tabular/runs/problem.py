@@ -71,6 +71,7 @@ class Plan:
     own_outputs: tuple[Output, ...]
     table: Output
     bytes_per_run: int
+    scoring_bytes: int  # For each run, while it is scored
 
     @classmethod
     def of(cls, problem: Problem, learner: Learner, settings: Settings) -> Self:
@@ -100,7 +101,9 @@ class Plan:
         )
         fixed = problem.world, agent
         engine = engines.choose(settings.engine, interaction.step, fixed, run, name)
-        return cls(engine, metrics, own, outputs, table, size)
+        return cls(
+            engine, metrics, own, outputs, table, size, 4 * size_in_bytes(problem.mdp.probability)
+        )
 
 
 def checked_table(learner: Learner, task: Task, memory: Any) -> Output:

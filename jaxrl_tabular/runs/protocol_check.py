@@ -13,7 +13,7 @@ from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.selection import Selection
-from jaxrl_tabular.randomness import is_key, seed_words
+from jaxrl_tabular.randomness import as_numbers, seed_words
 from jaxrl_tabular.runs.problem import Problem
 from jaxrl_tabular.runs.settings import checked_learner
 from jaxrl_tabular.runs.training import train
@@ -71,7 +71,6 @@ def _traced_afresh(mdp: MDP, learner: Learner) -> Any:
 
 def _same(first: Any, second: Any) -> bool:
     def content(tree: Any) -> list[bytes]:
-        leaves = (jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(tree))
-        return [np.asarray(leaf).tobytes() for leaf in leaves]
+        return [np.asarray(as_numbers(leaf)).tobytes() for leaf in jax.tree.leaves(tree)]
 
     return content(first) == content(second)

@@ -21,6 +21,7 @@ from jaxrl_tabular.metrics.selection import Metrics
 from jaxrl_tabular.numerics import float_type
 from jaxrl_tabular.randomness import seed_words
 from jaxrl_tabular.runs.batch import Batch, Point
+from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan, Problem, begin
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.settings import Settings, checked_learner
@@ -75,8 +76,15 @@ def _in_slices(
 ) -> _Outcome:
     def work() -> _Outcome:
         point = Point(problem, agent.learner, reference)
-        batch = Batch(plan, [point], np.asarray(agent.seed)[None])
-        scores = [batch.scores() for _ in batch.log_points(settings.stretches, lambda _: None)]
+        placement = Placement.of(plan, machine.local_devices()[:1], 1)
+        batch = Batch(plan, placement, [point], np.zeros(1, int), np.asarray(agent.seed)[None])
+        scores = []
+        for end in (
+            settings.log_steps if plan.metrics or plan.own_metrics else settings.log_steps[-1:]
+        ):
+            for _ in batch.advance_to(end):
+                pass
+            scores.append(batch.scores())
         table, diverged = (jnp.asarray(array[0]) for array in batch.tables())
         curves = jax.tree.map(lambda *parts: np.concatenate(parts), *scores)
         return table, diverged, batch.first_memory(), curves

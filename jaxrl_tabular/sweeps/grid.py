@@ -24,7 +24,7 @@ class Grid:
             axes = {_checked_name(name): _labelled(name, axis) for name, axis in grid.items()}
             return cls(
                 {name: [{name: value} for value in axis.values()] for name, axis in axes.items()},
-                {name: (name, _label_array(list(axis))) for name, axis in axes.items()},
+                {name: (name, label_array(list(axis))) for name, axis in axes.items()},
             )
         points = list(grid) if isinstance(grid, Iterable) else [grid]
         if not all(isinstance(point, Mapping) for point in points):
@@ -38,7 +38,7 @@ class Grid:
             labels = [_label(point.get(name, math.nan)) for point in points]
             _checked_name(name)
             if not any(label is _UNLABELLED for label in labels):
-                coordinates[name] = "point", _label_array(labels)
+                coordinates[name] = "point", label_array(labels)
         return cls({"point": [dict(point) for point in points]}, coordinates)
 
     @property
@@ -49,6 +49,18 @@ class Grid:
         """The keywords of each point, with the last axis changing fastest."""
         for parts in itertools.product(*self.axes.values()):
             yield {name: value for part in parts for name, value in part.items()}
+
+    def labels(self) -> Iterator[dict[str, Any]]:
+        """The coordinates of each point, in the same order."""
+        columns = {name: (axis, x.tolist()) for name, (axis, x) in self.coordinates.items()}
+        for index in np.ndindex(self.shape):
+            place = dict(zip(self.axes, index, strict=True))
+            yield {name: labels[place[axis]] for name, (axis, labels) in columns.items()}
+
+
+def plain_labels(results: Any, name: str) -> list[Any]:
+    """A coordinate of a result, as Python's own values."""
+    return np.atleast_1d(results[name].values).tolist()
 
 
 def checked_seeds(seeds: Any) -> range | list[int]:
@@ -77,7 +89,7 @@ def _label(value: Any) -> Any:
     return getattr(value, "__name__", _UNLABELLED)
 
 
-def _label_array(labels: list[Any]) -> np.ndarray:
+def label_array(labels: list[Any]) -> np.ndarray:
     kinds = {float if type(label) is int else type(label) for label in labels}
     if kinds in ({float}, {str}, {bool}):
         return np.array(labels)

@@ -1,7 +1,7 @@
 """The arrays that a sweep fills, and the dataset that they become."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -59,7 +59,7 @@ class Results:
     """Batches write to their own rows, so they need no lock."""
 
     def __init__(self, layout: Layout, points: int, seeds: int) -> None:
-        self._layout = layout
+        self.layout = layout
         self._arrays = {
             name: np.full(
                 (points, seeds, *(layout.sizes[dimension] for dimension in dimensions)),
@@ -74,20 +74,27 @@ class Results:
         place: Any = (*runs, *log_point, *map(slice, values.shape[1:]))
         self._arrays[name][place] = values
 
+    def rows(self, runs: Runs) -> dict[str, np.ndarray]:
+        return {name: array[runs] for name, array in self._arrays.items()}
+
+    def fill(self, runs: Runs, rows: Mapping[str, np.ndarray]) -> None:
+        for name in self._arrays:
+            self.record(runs, name, rows[name])
+
     def dataset(
         self,
         grid: Grid,
         seeds: np.ndarray,
         settings: Settings,
         targets: Sequence[str],
-        engines: Sequence[str],
+        attributes: Mapping[str, Any],
     ) -> "xarray.Dataset":
         import xarray
 
         axes = tuple(grid.axes)
         variables = {
             name: (
-                (*axes, "seed", *self._layout.arrays[name][0]),
+                (*axes, "seed", *self.layout.arrays[name][0]),
                 array.reshape(*grid.shape, *array.shape[1:]),
             )
             for name, array in self._arrays.items()
@@ -95,13 +102,10 @@ class Results:
         coordinates = {
             **grid.coordinates,
             "seed": seeds,
-            **{name: np.arange(size) for name, size in self._layout.sizes.items()},
+            **{name: np.arange(size) for name, size in self.layout.sizes.items()},
             "step": np.array(settings.log_steps),
             "diverged": variables.pop("diverged"),
             "target": (axes, np.array(targets).reshape(grid.shape)),
         }
-        attributes = {
-            "engine": ", ".join(sorted(set(engines))),
-            "target": ", ".join(dict.fromkeys(targets)),
-        }
-        return xarray.Dataset(variables, coordinates, attributes)
+        target = ", ".join(dict.fromkeys(targets))
+        return xarray.Dataset(variables, coordinates, {"target": target, **attributes})

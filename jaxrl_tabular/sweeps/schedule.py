@@ -12,7 +12,8 @@ from jaxrl_tabular import machine
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.references import Reference
-from jaxrl_tabular.runs.batch import Point, batch_width
+from jaxrl_tabular.runs.batch import Point
+from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan, Problem, size_in_bytes
 from jaxrl_tabular.runs.settings import Settings, checked_learner
 
@@ -27,19 +28,24 @@ class Group:
     problem_bytes: int
     points_by_mdp: dict[int, list[int]] = field(default_factory=dict)
 
-    def batches(self, seeds: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The numbers of the point and of the seed of each run, batch by batch."""
-        width, lists = batch_width(self.plan), list(self.points_by_mdp.values())
-        runs = seeds * sum(map(len, lists))
+    @property
+    def points(self) -> list[int]:
+        return [point for points in self.points_by_mdp.values() for point in points]
+
+    def batches(
+        self, wanted: np.ndarray, placement: Placement, threads: int
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The numbers of the point and of the seed of each `wanted` run, batch by batch."""
+        width, lists = placement.capacity, list(self.points_by_mdp.values())
+        runs = int(wanted[self.points].sum())
         # A batch holds one MDP once. Where that leaves it mostly padding, each run gets a copy.
         if runs / len(lists) < width / 4 and width * self.problem_bytes <= _MOST_STACKED_BYTES:
-            lists = [[point for points in lists for point in points]]
-        size = min(width, -(-runs // machine.thread_count()))
+            lists = [self.points]
+        size = min(width, max(-(-runs // threads), len(placement.devices)))
         for points in map(np.array, lists):
-            for first in range(0, len(points) * seeds, size):
-                place, seed = np.divmod(
-                    np.arange(first, min(first + size, len(points) * seeds)), seeds
-                )
+            places = np.flatnonzero(wanted[points])
+            for first in range(0, len(places), size):
+                place, seed = np.divmod(places[first : first + size], wanted.shape[1])
                 yield points[place], seed
 
 
@@ -48,6 +54,7 @@ class Schedule:
 
     def __init__(self, settings: Settings) -> None:
         self.points: list[Point] = []
+        self.plans: list[Plan] = []  # Of each point
         self.groups: dict[Hashable, Group] = {}
         self._settings = settings
         self._problems: dict[Hashable, Problem] = {}
@@ -71,14 +78,7 @@ class Schedule:
             self.groups[form] = Group(plan, size_in_bytes(problem))
         self.groups[form].points_by_mdp.setdefault(id(problem), []).append(len(self.points))
         self.points.append(Point(problem, learner, self._references[key]))
-
-    def working_bytes(self, runs: int) -> int:
-        """A generous estimate of what the batches in flight hold, copies and scratch included."""
-        batch = max(
-            16 * batch_width(group.plan) * group.plan.bytes_per_run
-            for group in self.groups.values()
-        )
-        return min(runs, machine.thread_count()) * batch
+        self.plans.append(self.groups[form].plan)
 
 
 def _form(tree: Any) -> Hashable:

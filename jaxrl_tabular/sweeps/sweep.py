@@ -1,29 +1,33 @@
 """`sweep`: every point of a grid with every seed."""
 
+import contextlib
 import logging
 import math
-import threading
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+import jax
 import numpy as np
 
 from jaxrl_tabular import checks, machine
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.selection import Metrics
-from jaxrl_tabular.randomness import words_of_seeds
-from jaxrl_tabular.runs.batch import Batch
+from jaxrl_tabular.records.checkpoint import Checkpoint
+from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan
 from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.sweeps import describing, hosts
+from jaxrl_tabular.sweeps.execution import Execution
 from jaxrl_tabular.sweeps.grid import Grid, checked_seeds
-from jaxrl_tabular.sweeps.results import Layout, Results, Runs
+from jaxrl_tabular.sweeps.results import Layout, Results
 from jaxrl_tabular.sweeps.schedule import Schedule
 
 if TYPE_CHECKING:
     import xarray
 
-_BYTES_PER_POINT, _BYTES_PER_SEED = 1000, 40
+_BYTES_PER_POINT, _BYTES_PER_SEED = 4000, 40
 _log = logging.getLogger("jaxrl_tabular")
 
 
@@ -38,8 +42,10 @@ def sweep(
     log_points: int | Iterable[int] = 25,
     tables: bool | Literal["all"] = False,
     progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_seconds: float = 2,
 ) -> "xarray.Dataset":
-    """Run a learner for every point of `grid` and every seed, on all cores.
+    """Run a learner for every point of `grid` and every seed, on all cores, devices and hosts.
 
     Args:
         setup: Called with each point's keywords; returns `(mdp, learner)`.
@@ -52,6 +58,8 @@ def sweep(
         log_points: How many evenly spaced steps to record at, or the steps themselves.
         tables: True adds the final `q` or `values`, and "all" those at every log point.
         progress: Whether to draw a bar on standard error; by default only on a terminal.
+        checkpoint: A folder to save the work in, and to resume from.
+        checkpoint_seconds: The least time between two saves; 0 for as often as possible.
 
     Returns:
         A variable for each metric, with dimensions (*axes, seed, step).
@@ -62,6 +70,8 @@ def sweep(
     points, seeds = Grid.of(grid), checked_seeds(seeds)
     if tables not in (False, True, "all"):
         raise ValueError(f'tables must be False, True or "all", not {tables!r}')
+    tables = tables if tables == "all" else bool(tables)
+    seconds = checks.not_negative("checkpoint_seconds", checkpoint_seconds)
     if taken := set(points.coordinates) & set(dict(settings.metrics.own)):
         raise ValueError(f"{taken.pop()!r} names both an axis and a metric")
     count = math.prod(points.shape)
@@ -77,48 +87,43 @@ def sweep(
 
     require_room(Layout(settings, tables, []), 0)
     schedule = _schedule(setup, points, settings)
-    plans = [group.plan for group in schedule.groups.values()]
-    layout = Layout(settings, tables, plans)
-    require_room(layout, schedule.working_bytes(count * len(seeds)))
-
-    results, numbers = Results(layout, count, len(seeds)), np.fromiter(seeds, np.int64)
-    words = words_of_seeds(numbers)
-    logs = settings.metrics.built_in or settings.metrics.own or tables == "all"
-    stretches = settings.stretches if logs else settings.log_steps[-1:]
-    bar = tqdm(
-        total=count * len(seeds) * settings.log_steps[-1],
-        unit=" steps",
-        unit_scale=True,
-        disable=None if progress is None else not progress,
+    owner, numbers = hosts.owners(schedule, len(seeds)), np.fromiter(seeds, np.int64)
+    mine, layout = (
+        owner == jax.process_index(),
+        Layout(settings, tables, [*dict.fromkeys(schedule.plans)]),
     )
-    counting = threading.Lock()
+    placements, threads, devices = _placed(schedule, mine)
+    require_room(layout, _working_bytes(placements, min(threads, int(mine.sum()))))
+    results = Results(layout, count, len(seeds))
+    recipe = describing.recipe_of(schedule, points, settings, tables)
+    hosts.require_same_sweep(recipe.description(), numbers)
 
-    def report(taken: int) -> None:
-        with counting:
-            bar.update(taken)
-
-    def work(job: tuple[Plan, Runs]) -> None:
-        plan, runs = job
-        batch = Batch(plan, [schedule.points[i] for i in runs[0]], words[runs[1]])
-        for log_point in batch.log_points(stretches, report):
-            for name, values in batch.scores().items():
-                results.record(runs, name, values, log_point)
-            if tables == "all":
-                results.record(runs, plan.table.name, batch.tables()[0], log_point)
-        final, diverged = batch.tables()
-        results.record(runs, "diverged", diverged)
-        if tables and tables != "all":
-            results.record(runs, plan.table.name, final)
-
-    with bar:
-        groups = schedule.groups.values()
-        machine.run_in_parallel(
-            work, ((group.plan, runs) for group in groups for runs in group.batches(len(seeds)))
+    with contextlib.ExitStack() as stack:
+        saved = None
+        if checkpoint is not None:
+            code = describing.code_of(schedule, recipe)
+            saved = Checkpoint(checkpoint, recipe, code, seconds, jax.process_index())
+            stack.enter_context(saved)
+        bar = tqdm(
+            total=int(mine.sum()) * settings.log_steps[-1],
+            unit=" steps",
+            unit_scale=True,
+            disable=None if progress is None else not progress,
         )
+        report = stack.enter_context(bar).update
+        Execution(
+            schedule, numbers, settings.log_steps, tables, results, placements, saved, report
+        ).run(mine, threads)
+    hosts.exchange(results, owner)
+
+    attributes = {
+        "engine": ", ".join(sorted({plan.engine.name for plan in placements})),
+        "devices": hosts.total(devices),
+        "versions": describing.versions(),
+        **recipe.attributes(),
+    }
     targets = [point.learner.target().name for point in schedule.points]
-    dataset = results.dataset(
-        points, numbers, settings, targets, [plan.engine.name for plan in plans]
-    )
+    dataset = results.dataset(points, numbers, settings, targets, attributes)
     if diverged := int(dataset["diverged"].sum()):
         _log.warning(
             '%d of %d runs diverged or took an illegal action; see results["diverged"]',
@@ -126,6 +131,27 @@ def sweep(
             count * len(seeds),
         )
     return dataset
+
+
+def _placed(schedule: Schedule, mine: np.ndarray) -> tuple[dict[Plan, Placement], int, int]:
+    """The placement of each plan, the batches to run at once, and the number of devices used."""
+    runs = dict.fromkeys(schedule.plans, 0)
+    for group in schedule.groups.values():
+        runs[group.plan] = max(runs[group.plan], int(mine[group.points].sum()))
+    devices = machine.local_devices()[: max(runs.values())]
+    placements = {
+        plan: Placement.of(plan, devices[:count] or machine.local_devices()[:1], count)
+        for plan, count in runs.items()
+    }
+    on_cpu = machine.platform() == "cpu"
+    threads = max(machine.thread_count() // max(len(devices), 1), 1) if on_cpu else 1
+    return placements, threads, len(devices)
+
+
+def _working_bytes(placements: Mapping[Plan, Placement], batches: int) -> int:
+    """A generous estimate of the host's memory that batches hold, copies and scratch included."""
+    copies = 16 if machine.platform() == "cpu" else 1
+    return batches * max(copies * x.capacity * plan.bytes_per_run for plan, x in placements.items())
 
 
 def _schedule(setup: Callable[..., Any], grid: Grid, settings: Settings) -> Schedule:

@@ -1,0 +1,122 @@
+"""Models and learners as JSON and plain arrays. Reading them back imports no foreign code."""
+
+import dataclasses
+import hashlib
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_tabular.randomness import is_key
+from jaxrl_tabular.structs import Struct
+
+Arrays = dict[str, np.ndarray]  # By the digest of their content
+
+
+def digest(description: Any) -> str:
+    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _name(thing: Any) -> str:
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    return f"{str(getattr(named, '__module__', '')).split('.')[0]}:{named.__qualname__}"
+
+
+def encoded(value: Any, arrays: Arrays) -> Any:
+    """The arrays in it are added to `arrays`. Code is only named."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Struct):
+        fields = (field.name for field in dataclasses.fields(value))  # type: ignore[arg-type]
+        return {
+            "class": _name(value),
+            "fields": {x: encoded(getattr(value, x), arrays) for x in fields},
+        }
+    if is_key(value):
+        return {
+            "key": encoded(jax.random.key_data(value), arrays),
+            "kind": str(jax.random.key_impl(value)),
+        }
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        array = np.asarray(value)
+        if not array.shape:  # By its digits, so that a float32 0.1 reads as 0.1
+            return float(str(array)) if array.dtype.kind == "f" else array.item()
+        content = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
+        arrays[name := digest([content, array.shape, array.dtype.name])] = array
+        return {"array": name}
+    if type(value) in (tuple, list):
+        return {type(value).__name__: [encoded(item, arrays) for item in value]}
+    if type(value) is dict:
+        return {"dict": [[encoded(x, arrays) for x in item] for item in value.items()]}
+    return {"code": _name(value)}
+
+
+def has_foreign_code(description: Any) -> bool:
+    """Whether it names something whose behaviour this library's version does not settle."""
+    if isinstance(description, list):
+        return any(map(has_foreign_code, description))
+    if not isinstance(description, dict):
+        return False
+    name = description.get("class", description.get("code"))
+    foreign = isinstance(name, str) and not name.startswith("jaxrl_tabular:")
+    return foreign or any(map(has_foreign_code, description.values()))
+
+
+def _subclasses(cls: Any) -> Iterator[Any]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def decoded(description: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    match description:
+        case {"class": name, "fields": fields}:
+            known = [cls for cls in _subclasses(Struct) if _name(cls) == name]
+            if not known:
+                raise TypeError(f"the class {name} is not defined; define or import it first")
+            return known[-1](**{field: decoded(x, arrays) for field, x in fields.items()})
+        case {"key": words, "kind": kind}:
+            return jax.random.wrap_key_data(decoded(words, arrays), impl=kind)
+        case {"array": name}:
+            return arrays[name]
+        case {"tuple": items}:
+            return tuple(decoded(item, arrays) for item in items)
+        case {"list": items}:
+            return [decoded(item, arrays) for item in items]
+        case {"dict": items}:
+            return {decoded(key, arrays): decoded(item, arrays) for key, item in items}
+        case {"code": name}:
+            package, function = name.split(":", 1)
+            if package == "optax":
+                import optax  # noqa: F401
+
+                if (
+                    callable(found := vars(sys.modules[package]).get(function))
+                    and function.islower()
+                ):
+                    return found
+            raise TypeError(f"results do not hold code, so {name} must come from a setup of yours")
+    return description
+
+
+def difference(old: Any, new: Any, path: str = "") -> str | None:
+    """The first place where two descriptions differ, in words."""
+    if json.dumps(old, sort_keys=True) == json.dumps(new, sort_keys=True):
+        return None
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        if "array" in old:
+            return f"{path} holds other numbers"
+        for name in old:
+            inner = path if name == "fields" else f"{path}.{name}".lstrip(".")
+            if found := difference(old[name], new[name], inner):
+                return found
+    return f"{path} was {_shown(old)}, and is now {_shown(new)}"
+
+
+def _shown(description: Any) -> str:
+    if isinstance(description, dict):
+        description = description.get("class", description.get("code", description))
+    return f"{json.dumps(description):.100}"

@@ -1,0 +1,66 @@
+"""How many runs go at once, and on which devices."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxrl_tabular import machine
+from jaxrl_tabular.runs.problem import Plan
+
+_CPU_BATCH = 64, 2**26  # The most runs, and the most bytes
+_ACCELERATOR_BATCH = 4096, 2**30
+_MOST_THREADS = 2**18
+_CPU_SCORING_BYTES = 2**28
+EACH_RUN, SHARED = PartitionSpec("runs"), PartitionSpec()
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1
+
+
+@dataclass(frozen=True)
+class Placement:
+    devices: tuple[Any, ...]
+    width: int  # To which each device's runs are padded
+    scored_together: int
+
+    @classmethod
+    def of(cls, plan: Plan, devices: Sequence[Any], runs: int) -> Self:
+        """XLA rounds differently at different widths. So wherever it does the learning, or on a
+        CPU, the width depends on nothing about the sweep; that also saves compiling for another."""
+        on_cpu = machine.platform() == "cpu"
+        most, room = _CPU_BATCH if on_cpu else _ACCELERATOR_BATCH
+        spare = _CPU_SCORING_BYTES if on_cpu else machine.device_memory(devices[0]) // 8
+        if not on_cpu and plan.engine.name == "fused":
+            most = min(max(2 * (-(-runs // len(devices))) - 1, 1024), _MOST_THREADS)
+            room = spare
+        width = _power_of_two(min(most, room // plan.bytes_per_run))
+        return cls(tuple(devices), width, min(width, _power_of_two(spare // plan.scoring_bytes)))
+
+    @property
+    def capacity(self) -> int:
+        return len(self.devices) * self.width
+
+    def positions(self, runs: int) -> np.ndarray:
+        """Runs are dealt to the devices in turn."""
+        slot, device = np.divmod(np.arange(runs), len(self.devices))
+        return device * self.width + slot
+
+    def put(self, tree: Any, spec: PartitionSpec) -> Any:
+        alone = len(self.devices) == 1
+        return jax.device_put(tree, self.devices[0] if alone else NamedSharding(self._mesh, spec))
+
+    def on_each_device(self, function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
+        if len(self.devices) == 1:
+            return function
+        return jax.shard_map(
+            function, mesh=self._mesh, in_specs=specs, out_specs=EACH_RUN, check_vma=False
+        )
+
+    @property
+    def _mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), ("runs",))

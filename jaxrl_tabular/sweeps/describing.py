@@ -1,0 +1,114 @@
+"""Between a sweep's arguments and its recipe, in both directions."""
+
+import functools
+import hashlib
+import importlib.metadata
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxrl_tabular import interaction, machine
+from jaxrl_tabular.interaction import Agent
+from jaxrl_tabular.metrics.own import own_scores
+from jaxrl_tabular.metrics.scores import table_of
+from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.records.encoding import decoded, digest, encoded, has_foreign_code
+from jaxrl_tabular.records.recipe import Recipe
+from jaxrl_tabular.runs.batch import Point
+from jaxrl_tabular.runs.problem import Plan, begin
+from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.sweeps.grid import Grid, plain_labels
+from jaxrl_tabular.sweeps.schedule import Schedule
+
+if TYPE_CHECKING:
+    import xarray
+
+
+def versions() -> str:
+    return f"jaxrl_tabular {importlib.metadata.version('jaxrl-tabular')}, JAX {jax.__version__}"
+
+
+def recipe_of(schedule: Schedule, grid: Grid, settings: Settings, tables: bool | str) -> Recipe:
+    recipe = Recipe(
+        settings={
+            "steps": settings.log_steps[-1],
+            "log_points": list(settings.log_steps),
+            "metrics": list(settings.metrics.built_in),
+            "own_metrics": [name for name, _ in settings.metrics.own],
+            "tables": tables,
+            "precision": float_type().name,
+        },
+        axes=list(grid.axes),
+    )
+    names: dict[int, str] = {}
+    for point, plan, labels in zip(schedule.points, schedule.plans, grid.labels(), strict=True):
+        if id(point.problem) not in names:
+            model = encoded(point.problem.mdp, recipe.arrays)
+            recipe.models[names.setdefault(id(point.problem), digest(model))] = model
+        # Only `fused` gives the same bits on every platform.
+        engine = "fused" if plan.engine.name == "fused" else f"scan on {machine.platform()}"
+        learner, model = encoded(point.learner, recipe.arrays), names[id(point.problem)]
+        recipe.points.append(
+            {"labels": labels, "model": model, "learner": learner, "engine": engine}
+        )
+    return recipe
+
+
+def code_of(schedule: Schedule, recipe: Recipe) -> dict[str, Any]:
+    """A digest of each program with a user's code in it, which a name alone does not settle."""
+    digests = {}
+    for number, group in enumerate(schedule.groups.values()):
+        first = group.points[0]
+        if group.plan.own_metrics or has_foreign_code(recipe.points[first]["learner"]):
+            point = schedule.points[first]
+            name = type(point.learner).__name__ + " or of a metric" * bool(group.plan.own_metrics)
+            digests[f"{name} (group {number})"] = _program_digest(point, group.plan)
+    return {"versions": versions(), "digests": digests}
+
+
+def _program_digest(point: Point, plan: Plan) -> str:
+    def program(problem: Any, agent: Agent) -> Any:
+        run = begin(problem.world, problem.task, agent, metrics=())
+        run, judged = interaction.step((problem.world, agent), run), (problem.mdp, agent.learner)
+        return run, table_of(*judged, run), own_scores(plan.own_metrics, *judged, run)
+
+    agent = Agent(learner=point.learner, seed=np.zeros(2, np.uint32))
+    lowered = jax.jit(program).trace(point.problem, agent).lower(lowering_platforms=("cpu",))
+    return hashlib.sha256(lowered.as_text().encode()).hexdigest()
+
+
+def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
+    """The keywords with which `sweep` makes these results again, but for metrics of your own.
+
+    The classes of your own learners must be defined. JAX's precision must be as it was.
+    """
+    recipe, named = Recipe.of(results), functools.partial(plain_labels, results)
+    settings = recipe.settings
+    if settings["precision"] != float_type().name:
+        raise ValueError(
+            f"these results are in {settings['precision']}; "
+            f'set jax.config.update("jax_enable_x64", {settings["precision"] == "float64"})'
+        )
+    model = functools.cache(lambda name: decoded(recipe.models[name], recipe.arrays))
+    points = {
+        tuple(point["labels"][axis] for axis in recipe.axes): point for point in recipe.points
+    }
+
+    def setup(**labels: Any) -> Any:
+        place = labels["_place"] if recipe.axes == ["point"] else tuple(labels.values())
+        return model(points[place]["model"]), decoded(points[place]["learner"], recipe.arrays)
+
+    grid: Any = {axis: named(axis) for axis in recipe.axes}
+    if recipe.axes == ["point"]:
+        # A tuple is no label, so the result does not show it.
+        listed = (dict(points[number,]["labels"]) for number in grid["point"])
+        grid = [{"_place": (labels.pop("point"),), **labels} for labels in listed]
+    engines = {point["engine"].split()[0] for point in recipe.points}
+    return {
+        "setup": setup,
+        "grid": grid,
+        "seeds": named("seed"),
+        "engine": engines.pop() if len(engines) == 1 else "auto",
+        **{name: settings[name] for name in ("steps", "log_points", "metrics", "tables")},
+    }

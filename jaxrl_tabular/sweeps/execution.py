@@ -1,0 +1,127 @@
+"""Carries out this process's runs of a sweep, and keeps its checkpoint."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl_tabular import machine
+from jaxrl_tabular.randomness import words_of_seeds
+from jaxrl_tabular.records.checkpoint import Checkpoint, Pace, Part
+from jaxrl_tabular.runs.batch import Batch
+from jaxrl_tabular.runs.placement import Placement
+from jaxrl_tabular.sweeps.results import Results, Runs
+from jaxrl_tabular.sweeps.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class _Job:
+    runs: Runs
+    saved: tuple[Path, np.ndarray] | None = None  # The file that has their state, and their rows
+
+
+@dataclass
+class Execution:
+    schedule: Schedule
+    seeds: np.ndarray
+    log_steps: Sequence[int]
+    tables: bool | str
+    results: Results
+    placements: dict[Any, Placement]  # For each plan
+    checkpoint: Checkpoint | None
+    report: Callable[[int], Any]  # Hears of the steps taken
+
+    def run(self, mine: np.ndarray, threads: int) -> None:
+        """Do the runs that `mine`, which is [points, seeds], marks."""
+        self._reporting, self._superseded = threading.Lock(), list[Path]()
+        left = mine.copy()
+        resumed = self._load(self.checkpoint, left) if self.checkpoint else []
+
+        def jobs() -> Iterator[_Job]:
+            yield from resumed
+            for group in self.schedule.groups.values():
+                yield from map(_Job, group.batches(left, self.placements[group.plan], threads))
+
+        machine.run_in_parallel(self._work, jobs(), threads=threads)
+        if self.checkpoint:
+            self.checkpoint.finish(None, *self._superseded)
+
+    def _tell(self, steps: int) -> None:
+        with self._reporting:
+            self.report(steps)
+
+    def _load(self, checkpoint: Checkpoint, left: np.ndarray) -> list[_Job]:
+        """Take the finished runs off `left`, and those under way too, for which it gives jobs."""
+        order, running = np.argsort(self.seeds), []
+        finished = np.zeros_like(left)
+        for path, part in checkpoint.parts():
+            seeds = order[np.searchsorted(self.seeds, part.seeds, sorter=order) % len(order)]
+            asked = self.seeds[seeds] == part.seeds
+            if part.state:
+                running.append((-part.steps, path, part.points, seeds, asked))
+                continue
+            finished[part.points[asked], seeds[asked]] = True
+            rows = asked & left[part.points, seeds]
+            self.results.fill((part.points[rows], seeds[rows]), part.rows(rows).results)
+            left[part.points[rows], seeds[rows]] = False
+            self._tell(int(rows.sum()) * self.log_steps[-1])
+
+        jobs, mine = [], left.copy()
+        for _, path, points, seeds, asked in sorted(running, key=lambda item: item[:2]):
+            rows = np.flatnonzero(asked & left[points, seeds])
+            left[points[rows], seeds[rows]] = False
+            size = self.placements[self.schedule.plans[points[0]]].capacity
+            pieces = [rows[first : first + size] for first in range(0, len(rows), size)]
+            jobs += [_Job((points[piece], seeds[piece]), (path, piece)) for piece in pieces]
+            # A file with runs that this process will not finish must stay.
+            if (asked & (mine | finished)[points, seeds]).all():
+                self._superseded.append(path)
+        return jobs
+
+    def _work(self, job: _Job) -> None:
+        runs, checkpoint = job.runs, self.checkpoint
+        plan = self.schedule.plans[runs[0][0]]
+        words = words_of_seeds(self.seeds[runs[1]])
+        batch = Batch(plan, self.placements[plan], self.schedule.points, runs[0], words)
+        logged = self._resume(batch, job)
+        own_file = checkpoint and checkpoint.new_path("running")
+        pace = checkpoint and Pace(checkpoint.seconds)
+
+        def part(**progress: Any) -> Part:
+            return Part(runs[0], self.seeds[runs[1]], self.results.rows(runs), **progress)
+
+        pauses = plan.metrics or plan.own_metrics or self.tables == "all"
+        for number in range(logged if pauses else len(self.log_steps) - 1, len(self.log_steps)):
+            for count in batch.advance_to(self.log_steps[number]):
+                self._tell(count * len(words))
+                if checkpoint and own_file and pace and pace.due:
+                    with pace.saving():
+                        state = batch.state()
+                        checkpoint.write(
+                            own_file, part(state=state, steps=batch.steps, logged=number)
+                        )
+                    checkpoint.save_finished()
+            for name, values in batch.scores().items():
+                self.results.record(runs, name, values, number)
+            if self.tables == "all":
+                self.results.record(runs, plan.table.name, batch.tables()[0], number)
+        final, diverged = batch.tables(wanted=self.tables is True)
+        self.results.record(runs, "diverged", diverged)
+        if self.tables is True:
+            self.results.record(runs, plan.table.name, final)
+        if checkpoint and own_file:
+            checkpoint.finish(part(), own_file)
+
+    def _resume(self, batch: Batch, job: _Job) -> int:
+        """The number of log points that the runs have behind them."""
+        if not (job.saved and self.checkpoint and (part := self.checkpoint.read(job.saved[0]))):
+            return 0
+        part = part.rows(job.saved[1])
+        if not batch.restore(part.state, part.steps):
+            return 0
+        self.results.fill(job.runs, part.results)
+        self._tell(part.steps * len(part.seeds))
+        return part.logged

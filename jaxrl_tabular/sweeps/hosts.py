@@ -1,0 +1,61 @@
+"""Sharing a sweep among the processes that `jax.distributed` has joined."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_tabular.records.encoding import digest
+from jaxrl_tabular.sweeps.results import Results
+from jaxrl_tabular.sweeps.schedule import Schedule
+
+_BYTES_AT_ONCE = 2**24
+
+
+def _from_all(array: np.ndarray) -> np.ndarray:
+    """[processes, ...]. It goes as bytes, since JAX would narrow 64-bit numbers."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    if jax.process_count() == 1:
+        return array[None]
+    gathered = process_allgather(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return np.asarray(gathered).view(array.dtype).reshape(-1, *array.shape)
+
+
+def require_same_sweep(description: Any, seeds: np.ndarray) -> None:
+    if jax.process_count() > 1:
+        names = _from_all(np.array([digest([description, seeds.tolist()])]))[:, 0]
+        if others := np.flatnonzero(names != names[0]).tolist():
+            raise ValueError(
+                f"every process must make the same sweep, but process {others[0]}'s differs from "
+                "process 0's; to compute parts of one, do not join the processes, and use merge"
+            )
+
+
+def owners(schedule: Schedule, seeds: int) -> np.ndarray:
+    """[points, seeds]: the process of each run. Each gets the same share of each kind of work."""
+    count = jax.process_count()
+    owner = np.zeros((len(schedule.points), seeds), np.min_scalar_type(count))
+    for turn, group in enumerate(schedule.groups.values() if count > 1 else ()):
+        runs = len(group.points) * seeds
+        owner[group.points] = ((np.arange(runs) * count // runs + turn) % count).reshape(-1, seeds)
+    return owner
+
+
+def total(number: int) -> int:
+    return int(_from_all(np.array([number])).sum())
+
+
+def exchange(results: Results, owner: np.ndarray) -> None:
+    """Give every process all the results."""
+    if (count := jax.process_count()) == 1:
+        return
+    shares = [np.flatnonzero(owner == process) for process in range(count)]
+    longest = max(map(len, shares))
+    at_once = min(max(_BYTES_AT_ONCE // results.layout.bytes_per_run, 1), longest)
+    for first in range(0, longest, at_once):
+        pieces = [share[first : first + at_once] for share in shares]
+        padded = np.resize(pieces[jax.process_index()], at_once)
+        for name, rows in results.rows(np.divmod(padded, owner.shape[1])).items():
+            for piece, theirs in zip(pieces, _from_all(rows), strict=True):
+                results.record(np.divmod(piece, owner.shape[1]), name, theirs[: len(piece)])

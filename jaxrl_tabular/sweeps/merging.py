@@ -1,0 +1,158 @@
+"""`merge`: one result from parts that have other seeds or other points."""
+
+import collections
+import itertools
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxrl_tabular.records.encoding import difference
+from jaxrl_tabular.records.recipe import Recipe
+from jaxrl_tabular.sweeps.grid import label_array, plain_labels
+
+if TYPE_CHECKING:
+    import xarray
+
+
+def merge(parts: Iterable["xarray.Dataset"]) -> "xarray.Dataset":
+    """Join the results of sweeps that together give every point every seed once.
+
+    Labels and seeds come in the order in which the parts first show them.
+
+    Raises:
+        ValueError: If parts overlap, leave a gap, or differ in a setting, model, learner or engine.
+    """
+    import xarray
+
+    if isinstance(parts, xarray.Dataset) or not (parts := list(parts)):
+        raise ValueError("give merge a list of results")
+    recipes = [Recipe.of(part) for part in parts]
+    axes = recipes[0].axes
+    for number, (part, recipe) in enumerate(zip(parts, recipes, strict=True)):
+        old, new = (
+            {**x.settings, "log_points": plain_labels(data, "step"), "axes": sorted(x.axes)}
+            for data, x in ((parts[0], recipes[0]), (part, recipe))
+        )
+        if found := difference(old, new):
+            raise ValueError(f"part {number} disagrees with part 0: {found}")
+    parts = [_whole(part, axes) for part in parts]
+    if axes == ["point"]:
+        parts = _renumbered(parts, recipes)
+
+    dimensions = [*axes, "seed"]
+    labels = {
+        name: list(dict.fromkeys(x for part in parts for x in plain_labels(part, name)))
+        for name in dimensions
+    }
+    numbers = {name: {label: i for i, label in enumerate(labels[name])} for name in dimensions}
+    places = [
+        {name: [numbers[name][x] for x in plain_labels(part, name)] for name in dimensions}
+        for part in parts
+    ]
+    recipe = _joined_recipe(parts, recipes, labels)
+    _require_each_once(places, labels)
+
+    sizes = {
+        name: max(part.sizes.get(name, 0) for part in parts) for x in parts for name in x.sizes
+    }
+    sizes |= {name: len(labels[name]) for name in dimensions}
+    merged = {
+        name: _joined(name, parts, places, sizes)
+        for name in dict.fromkeys(name for part in parts for name in part.variables)
+        if name not in labels
+    }
+    variables = {
+        name: merged.pop(name) for part in parts for name in part.data_vars if name in merged
+    }
+    coordinates: dict[Any, Any] = {name: label_array(labels[name]) for name in dimensions}
+    attributes = {**parts[0].attrs, **recipe.attributes()}
+    attributes["devices"] = max(part.attrs["devices"] for part in parts)
+    attributes["engine"] = ", ".join(sorted({x["engine"].split()[0] for x in recipe.points}))
+    attributes["target"] = ", ".join(dict.fromkeys(map(str, merged["target"][1].flat)))
+    return xarray.Dataset(variables, coordinates | merged, attributes)
+
+
+def _whole(part: "xarray.Dataset", axes: list[str]) -> "xarray.Dataset":
+    """With the dimensions that selecting one label took away."""
+    lost = [name for name in (*axes, "seed") if name not in part.dims]
+    extra = {name: part[name].expand_dims(lost) for name in ("diverged", "target")}
+    if "seed" in lost:
+        extra["target"] = extra["target"].squeeze("seed", drop=True)
+    part = part.expand_dims(lost).assign_coords({name: x.variable for name, x in extra.items()})
+    return part.transpose(*axes, "seed", ...)
+
+
+def _renumbered(parts: list[Any], recipes: list[Recipe]) -> list[Any]:
+    """In lists of points, those with the same labels, model and learner are the same."""
+    known: dict[Any, int] = {}
+    renumbered = []
+    for part, recipe in zip(parts, recipes, strict=True):
+        by_number, seen = (
+            {x["labels"]["point"]: x for x in recipe.points},
+            collections.Counter[str](),
+        )
+        recipe.points = [by_number[number] for number in plain_labels(part, "point")]
+        for point in recipe.points:
+            seen[
+                content := json.dumps(
+                    point | {"labels": point["labels"] | {"point": 0}, "engine": 0}
+                )
+            ] += 1
+            point["labels"]["point"] = known.setdefault((content, seen[content]), len(known))
+        renumbered.append(part.assign_coords(point=[x["labels"]["point"] for x in recipe.points]))
+    return renumbered
+
+
+def _joined_recipe(parts: list[Any], recipes: list[Recipe], labels: dict[str, list[Any]]) -> Recipe:
+    joined = Recipe(recipes[0].settings, recipes[0].axes)
+    points: dict[Any, Any] = {}
+    for number, (part, recipe) in enumerate(zip(parts, recipes, strict=True)):
+        joined.models |= recipe.models
+        joined.arrays |= recipe.arrays
+        own = {tuple(x["labels"][axis] for axis in joined.axes): x for x in recipe.points}
+        for place in itertools.product(*(plain_labels(part, axis) for axis in joined.axes)):
+            if place not in own:
+                raise ValueError(f"part {number} has the labels {place}, which its sweep had not")
+            first = points.setdefault(place, own[place])
+            if found := joined.point_difference(first, recipe, own[place]):
+                raise ValueError(f"part {number} disagrees with an earlier one: {found}")
+    every = itertools.product(*(labels[axis] for axis in joined.axes))
+    joined.points = [points[place] for place in every if place in points]
+    return joined
+
+
+def _require_each_once(places: list[dict[str, list[int]]], labels: dict[str, list[Any]]) -> None:
+    def first(mask: np.ndarray) -> str:
+        index = np.unravel_index(mask.argmax(), mask.shape)
+        return ", ".join(
+            f"{name}={labels[name][i]!r}" for name, i in zip(labels, index, strict=True)
+        )
+
+    counts = np.zeros([len(axis) for axis in labels.values()], np.int32)
+    for place in places:
+        np.add.at(counts, np.ix_(*place.values()), 1)
+    if (counts > 1).any():
+        raise ValueError(f"the parts overlap: more than one has {first(counts > 1)}")
+    if (counts == 0).any():
+        raise ValueError(f"the parts leave a gap: none has {first(counts == 0)}")
+
+
+def _joined(name: Any, parts: list[Any], places: list[Any], sizes: dict[Any, int]) -> Any:
+    """As in a sweep, what a part lacks is NaN."""
+    having = [
+        (part[name], place) for part, place in zip(parts, places, strict=True) if name in part
+    ]
+    dimensions, arrays = having[0][0].dims, [array.values for array, _ in having]
+    shape = tuple(sizes[dimension] for dimension in dimensions)
+    if dimensions == (name,):
+        return dimensions, max(arrays, key=len)
+    mixed = len({array.dtype.kind == "U" for array in arrays}) > 1
+    dtype = np.dtype(object) if mixed else np.result_type(*arrays)
+    if dtype.kind != "f" and len(having) < len(parts):
+        dtype = np.dtype(float if dtype.kind in "biu" else object)
+    joined = np.full(shape, np.nan if dtype.kind in "fO" else 0, dtype)
+    for (array, place), values in zip(having, arrays, strict=True):
+        joined[np.ix_(*(place.get(d, range(n)) for d, n in array.sizes.items()))] = values
+    return dimensions, joined

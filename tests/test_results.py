@@ -1,0 +1,108 @@
+"""Saving results, merging them, and running them again."""
+
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+import xarray
+from oracles import PlainQ
+from studies import assert_same_bits
+
+import jaxrl_tabular as jt
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+COIN = jt.from_outcomes([[[(0.5, 0, 0, True), (0.5, 0, 1, False)]]], discount=0.9, time_limit=9)
+LEARNERS = {
+    "$q_1$, é": lambda size: jt.QLearning(step_size=jt.Linear(start=size, duration=50)),
+    None: lambda size: jt.TD(policy=[0], step_size=size),
+    3: lambda size: PlainQ(step_size=size),
+}
+GRID = {"learner": LEARNERS, "alpha": [0.1, 0.5]}
+
+
+def sweep(grid=GRID, mdp=COIN, **options):
+    defaults = {"seeds": 4, "steps": 40, "log_points": 2, "tables": True}
+    defaults["metrics"] = ["reward", "episodes"]
+    return jt.sweep(lambda learner, alpha: (mdp, learner(alpha)), grid, **defaults | options)
+
+
+def test_a_saved_result_opens_in_plain_xarray_and_runs_again(tmp_path):
+    jt.save_results(results := sweep(), tmp_path / "r.nc")
+    plain = xarray.load_dataset(tmp_path / "r.nc")
+    assert plain.attrs["jaxrl_tabular_format"] == 1
+    np.testing.assert_array_equal(plain["q"], results["q"])
+    loaded = jt.load_results(tmp_path / "r.nc")
+    assert loaded.identical(results) and loaded["episodes"].dtype == np.int64
+    assert_same_bits(jt.sweep(**jt.sweep_arguments(loaded)), results)
+    part = loaded.sel(alpha=[0.5], seed=[3])
+    assert_same_bits(jt.sweep(**jt.sweep_arguments(part)), part)
+
+
+def test_results_of_format_1_open_and_run_again():
+    stored = jt.load_results(Path(__file__).with_name("stored") / "results_1.nc")
+    assert_same_bits(jt.sweep(**jt.sweep_arguments(stored)), stored)
+
+
+def test_an_optimizer_comes_back_by_name_and_other_code_is_asked_for():
+    def again(optimizer):
+        learner = jt.ActorCritic(optimizer=optimizer)
+        results = jt.sweep(lambda: (COIN, learner), {}, seeds=1, steps=1, metrics=())
+        return jt.sweep_arguments(results)["setup"]()[1]
+
+    assert again(optax.sgd).optimizer is optax.sgd
+    with pytest.raises(TypeError, match="results do not hold code"):
+        again(optax.sgd(0.1))
+
+
+def test_a_damaged_or_newer_file_is_named_and_a_failed_save_keeps_the_old_one(tmp_path):
+    jt.save_results(results := sweep(), path := tmp_path / "r.nc")
+    content = path.read_bytes()
+    with pytest.raises((TypeError, ValueError)):
+        jt.save_results(results.assign_attrs(note={1: 2}), path)
+    assert path.read_bytes() == content and len([*tmp_path.iterdir()]) == 1
+    place = content.index(results["reward"].values.tobytes()[:64])
+    for damaged in content[:-200], b"", content[:place] + b"\xff" * 3 + content[place + 3 :]:
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"r.nc is not a sweep's result, or is damaged"):
+            jt.load_results(path)
+    jt.save_results(results.assign_attrs(jaxrl_tabular_format=2), path)
+    with pytest.raises(ValueError, match="has format 2; upgrade"):
+        jt.load_results(path)
+
+
+def test_parts_by_seeds_and_by_points_merge_into_the_whole(tmp_path):
+    first, *rest = ({label: make} for label, make in LEARNERS.items())
+    parts = [
+        sweep(GRID | {"learner": first}, seeds=2),
+        sweep({"alpha": GRID["alpha"], "learner": first}, seeds=[2, 3]),
+        *(sweep({"learner": one, "alpha": [alpha]}) for one in rest for alpha in GRID["alpha"]),
+    ]
+    jt.save_results(parts[0], tmp_path / "r.nc")
+    merged = jt.merge([jt.load_results(tmp_path / "r.nc"), *parts[1:]])
+    assert_same_bits(merged, whole := sweep())
+    assert merged.attrs["recipe"] == whole.attrs["recipe"]
+    assert_same_bits(jt.merge([whole.sel(seed=i) for i in range(4)]), whole)
+
+
+def test_lists_of_points_merge_and_run_again():
+    points = [{"learner": LEARNERS[None], "alpha": alpha} for alpha in (0.1, 0.2, 0.2, 0.4)]
+    parts = [sweep(points[:1]), sweep(points[1:], seeds=2), sweep(points[1:], seeds=[2, 3])]
+    assert_same_bits(merged := jt.merge(parts), sweep(points))
+    assert_same_bits(jt.sweep(**jt.sweep_arguments(merged)), merged)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seeds": [3, 4]}, "overlap: more than one has learner=.*alpha=0.1, seed=3"),
+        ({"seeds": [4], "grid": GRID | {"alpha": [0.1]}}, "gap: none has .*alpha=0.5, seed=4"),
+        ({"seeds": [4], "steps": 41}, "part 1 disagrees with part 0: steps was 40"),
+        ({"seeds": [4], "mdp": COIN.replace(discount=0.5)}, "model.discount was 0.9"),
+        ({"seeds": [4], "grid": GRID | {"alpha": {0.1: 0.1, 0.5: 0.6}}}, "start was 0.5"),
+    ],
+)
+def test_parts_that_do_not_fit_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        jt.merge([sweep(), sweep(**options)])
