@@ -117,12 +117,19 @@ ROWS = {
 }
 
 
+def test_dynas_model_holds_logged_outcomes_that_the_mdp_lacks():
+    mdp = jt.from_outcomes([[[(1, 0, 1, True)]]], discount=1)
+    rows = dict.fromkeys(["state", "action"], np.zeros(100)) | {"terminated": np.ones(100)}
+    rows |= {"reward": np.arange(100) < 99, "next_state": np.full(100, np.nan)}
+    assert jt.replay(jt.DynaQ(step_size=0.02, planning_steps=50), rows, mdp).q > 0.9
+
+
 def test_a_gap_in_a_log_cuts_the_episode_and_columns_may_be_spelled_freely():
     import pandas
 
     frame = pandas.DataFrame(ROWS).rename(columns={"state": "State", "next_state": "Next state"})
     learner = jt.MonteCarloPrediction(policy=[0, 1, 0], step_size=1, initial=[0, 0, 10])
-    run = jt.replay(learner, frame.astype(float), shape=(3, 2), discount=0.5)
+    run = jt.replay(learner, frame.assign(time=1.7e12).astype(object), shape=(3, 2), discount=0.5)
     np.testing.assert_array_equal(run.values, [6, 2, 10])
 
 

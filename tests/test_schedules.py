@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from oracles import loop
 from recording import record
@@ -137,6 +138,28 @@ def test_a_constant_step_keeps_its_noise():
     np.testing.assert_allclose([q.mean(), q.std()], [0.5, (0.8 / 1.2) ** 0.5 / 2], atol=0.02)
 
 
+def test_a_gradient_survives_a_temperature_that_reaches_zero(x64):
+    def total(size):
+        rule = jt.Softmax(temperature=jt.Linear(duration=10))
+        learner = jt.ExpectedSarsa(step_size=size, exploration=rule)
+        rows = {"state": [0] * 20, "action": [0, 1] * 10, "reward": [1, 2] * 10}
+        rows |= {"next_state": [0] * 20, "terminated": [False] * 20}
+        return jt.replay(learner, rows, shape=(1, 2), discount=0.9).q.sum()
+
+    np.testing.assert_allclose(jax.grad(total)(0.3), (total(0.3001) - total(0.2999)) / 2e-4, 1e-5)
+
+
+def test_the_slope_in_lambda_is_right_or_else_nan(x64):
+    def value(trace_decay):
+        learner = jt.TDLambda(policy=[0, 0], step_size=0.5, trace_decay=trace_decay)
+        rows = {"state": [0, 1], "action": [0, 0], "reward": [0, 1], "next_state": [1, 1]}
+        return jt.replay(learner, rows | {"terminated": [0, 1]}, shape=(2, 1), discount=0.9).values[
+            0
+        ]
+
+    np.testing.assert_allclose(jax.vmap(jax.jacfwd(value))(np.array([0.5, 0])), [0.45, np.nan])
+
+
 def repeated(count, reward):
     return {"state": [0] * count, "action": [0] * count, "reward": [reward] * count} | {
         "next_state": [0] * count,
@@ -174,6 +197,11 @@ def test_a_result_can_be_the_next_runs_first_table():
         (lambda: jt.Linear(duration=0), "duration must be one positive number"),
         (lambda: jt.Harmonic(over="time"), "over must be one of steps, episodes, visits"),
         (lambda: jt.Exponential(end=-1, half_life=3), "end must be finite and at least 0"),
+        (lambda: jt.Reinforce(optimizer=optax.scale_by_adam), "such as optax.adam"),
+        (
+            lambda: jt.train(loop(0.9), jt.MonteCarloControl(exploring_starts=True), steps=1),
+            "need episodes that end",
+        ),
         (lambda: jt.UCB().select(jnp.zeros(2), jax.random.key(0)), r"at\(clock, state\)"),
     ],
 )

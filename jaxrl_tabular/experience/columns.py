@@ -12,7 +12,7 @@ from jaxrl_tabular.numerics import float_type
 from jaxrl_tabular.sampler import Transition
 
 _REQUIRED = "state", "action", "reward", "next_state", "terminated"
-_OPTIONAL = "truncated", "next_action", "time"
+_OPTIONAL = "truncated", "next_action"
 Columns = dict[str, np.ndarray]
 
 
@@ -32,7 +32,7 @@ def columns_of(experience: Any) -> Columns:
     if missing := [name for name in _REQUIRED if name not in names]:
         raise ValueError(f"the column {missing[0]!r} is missing; there are {', '.join(names)}")
     wanted = (name for name in (*_REQUIRED, *_OPTIONAL) if name in names)
-    columns = {name: checks.numeric_array(name, experience[names[name]]) for name in wanted}
+    columns = {name: _numbers(name, experience[names[name]]) for name in wanted}
     shape = (columns["state"].size,)
     if not columns["state"].size:
         raise ValueError("there are no transitions")
@@ -41,7 +41,15 @@ def columns_of(experience: Any) -> Columns:
     for name in {"terminated", "truncated"} & set(columns):
         columns[name] = checks.flags(name, columns[name], shape, default=False)
     _require(np.isfinite(columns["reward"]), "the reward is not finite")
+    columns["next_state"] = np.where(  # Logs often give an ending no state.
+        columns["terminated"] & ~(columns["next_state"] >= 0), 0, columns["next_state"]
+    )
     return columns
+
+
+def _numbers(name: str, column: Any) -> np.ndarray:
+    untyped = getattr(column, "dtype", None) == np.dtype(object)
+    return checks.numeric_array(f"the column {name!r}", list(column) if untyped else column)
 
 
 def _require(good: np.ndarray, problem: str, *columns: np.ndarray) -> None:
@@ -56,14 +64,14 @@ def _indices(name: str, column: np.ndarray, count: int) -> np.ndarray:
     return column.astype(np.int32)
 
 
-def seen_task(columns: Columns, states: int, actions: int, discount: Any) -> Task:
-    """The task for data that came with no model."""
+def seen_task(columns: Columns, legal: Any, discount: Any) -> Task:
+    """Logged outcomes need not be those of any model."""
     outcomes = np.unique(
         np.stack([columns[name] for name in _REQUIRED], axis=1, dtype=float), axis=0
     )
     rewards = columns["reward"]
     return Task(
-        legal=np.ones((states, actions), bool),  # type: ignore[arg-type]
+        legal=legal,
         discount=discount,
         time_limit=None,
         reward_range=np.array([rewards.min(), rewards.max()], float_type()),  # type: ignore[arg-type]
@@ -81,13 +89,9 @@ def in_sequence(columns: Columns, task: Task, *, next_actions: bool, horizon: in
 
     rows = np.arange(len(state))
     follows = np.append(next_state[:-1] == state[1:], False)
-    if "time" in columns:
-        time = _indices("time", columns["time"], 2**31)
-        follows[:-1] &= time[1:] == time[:-1] + 1
     truncated = columns.get("truncated", False) | (~follows & ~terminated)
     done = terminated | truncated
-    if "time" not in columns:
-        time = rows - np.maximum.accumulate(np.where(np.roll(done, 1), rows, 0))
+    time = rows - np.maximum.accumulate(np.where(np.roll(done, 1), rows, 0))
     if horizon:
         _require(time < horizon, f"the episode is longer than the horizon of {horizon} steps")
 

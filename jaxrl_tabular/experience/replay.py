@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular import checks, engines, interaction
+from jaxrl_tabular import checks, engines, interaction, machine
 from jaxrl_tabular.experience.columns import columns_of, in_sequence, in_sweeps, seen_task
 from jaxrl_tabular.interaction import Agent
 from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
@@ -17,7 +17,7 @@ from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.scores import shown_table
 from jaxrl_tabular.numerics import Counter
 from jaxrl_tabular.randomness import seed_words
-from jaxrl_tabular.runs.problem import checked_table
+from jaxrl_tabular.runs.problem import checked_table, size_in_bytes
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.settings import checked_learner
 from jaxrl_tabular.sampler import Transition
@@ -41,7 +41,7 @@ def replay(
     Args:
         learner: The learning rule, which may be traced.
         experience: A `Rollout`, or the columns `state`, `action`, `reward`, `next_state` and
-            `terminated`, and optionally `truncated`, `next_action` and `time`.
+            `terminated`, and optionally `truncated` and `next_action`.
         mdp: The model, for its legal actions and discount. Without one, give the next two.
         shape: The numbers of states and actions.
         discount: From 0 to 1.
@@ -56,12 +56,15 @@ def replay(
             checks.whole_number("each of shape", n, least=1, most=2**29)
             for n in checks.shaped("shape", shape, (2,))
         )
-        task = seen_task(columns, states, actions, checks.fraction("discount", discount))
+        machine.require_memory(8 * states * actions, f"a table of shape {shape}")
+        legal: Any = np.ones((states, actions), bool)
+        discount = checks.fraction("discount", discount)
     else:
-        task = Task.of(mdp)
-    if checks.is_traced(task.legal):
+        legal, discount = Task.of(mdp).legal, mdp.discount
+    if checks.is_traced(legal):
         raise TypeError("replay checks its transitions against the MDP, so that cannot be traced")
-    agent = Agent(learner=checked_learner(task, learner), seed=seed_words(seed))
+    task = seen_task(columns, legal, discount)
+    agent = Agent(learner=checked_learner(task, learner, acts=False), seed=seed_words(seed))
     target = agent.learner.target()
     transitions = in_sequence(
         columns, task, next_actions=learner.needs_next_action, horizon=target.criterion.horizon
@@ -69,6 +72,8 @@ def replay(
     if isinstance(learner, SynchronousLearner):
         transitions = in_sweeps(transitions, task)
 
+    size = size_in_bytes(_first_memory.eval_shape(task, agent))
+    machine.require_memory(4 * size, f"{type(learner).__name__} on these transitions")
     count, state = len(transitions.state), (_first_memory(task, agent), Counter.zero())
     checked_table(agent.learner, task, state[0])
     length = max(1 << (count - 1).bit_length(), 64)  # So that few lengths need compiling

@@ -106,8 +106,16 @@ class Softmax(Exploration):
 
     def _weights(self, q: Array) -> Array:
         legal, best = q != -jnp.inf, q.max()
-        coldness = 1 / jnp.asarray(_now(self.temperature), q.dtype)
-        exponent = (jnp.where(legal, q, best) - best) * coldness
+        temperature, gap = (
+            jnp.asarray(_now(self.temperature), q.dtype),
+            jnp.where(legal, q, best) - best,
+        )
+        frozen = temperature < 1e-15  # A derivative would overflow, and give NaN in place of 0.
+        exponent = jnp.where(
+            frozen,
+            lax.stop_gradient(gap * (1 / temperature)),
+            gap * (1 / jnp.where(frozen, 1, temperature)),
+        )
         # At temperature 0 a best action's exponent is NaN, as are all in a diverged run.
         return jnp.where(legal, jnp.where(exponent < 0, elementary.exp(exponent), 1), 0)
 

@@ -1,5 +1,6 @@
 """Softmax policy gradients: REINFORCE with a baseline, and actor-critic."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -32,6 +33,12 @@ class PolicyMemory(Struct):
     episode: Episode | None
 
 
+def _takes_a_learning_rate(function: Any) -> bool:
+    if getattr(function, "__module__", "").startswith("optax"):
+        return next(iter(inspect.signature(function).parameters), None) == "learning_rate"
+    return callable(function)
+
+
 class _PolicyGradient(Learner):
     step_size: Any = None
     critic_step_size: Any = 0.1
@@ -50,7 +57,7 @@ class _PolicyGradient(Learner):
                     "this optimizer has its learning rate already; to use step_size, "
                     "give the function that makes it, as in optimizer=optax.adam"
                 )
-        elif self.optimizer is None or callable(self.optimizer):
+        elif self.optimizer is None or _takes_a_learning_rate(self.optimizer):
             size = 0.1 if self.step_size is None else self.step_size
             fields["step_size"] = scheduled(checks.not_negative, "step_size", size)
             if "visits" in counts_used(size):
@@ -59,7 +66,9 @@ class _PolicyGradient(Learner):
                     'over="steps" or over="episodes"'
                 )
         else:
-            raise TypeError(f"optimizer must be one of optax's, not {self.optimizer!r:.60}")
+            raise TypeError(
+                f"optimizer must be one of optax's, such as optax.adam, not {self.optimizer!r:.60}"
+            )
 
     def _optimizer(self, clock: Clock) -> Any:
         import optax

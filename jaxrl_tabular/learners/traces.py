@@ -7,6 +7,7 @@ traces have decayed by a fixed factor, beyond which that difference of sums woul
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -28,6 +29,18 @@ class Traces(Struct):
     traced: Array  # uint32, the entries with a weight
     count: Array
     least_step: Array  # A trace is dropped once it is lost in the rounding of this.
+
+
+@jax.custom_jvp
+def _voided_by_slope_at_zero(error: Array, *factors: Array) -> Array:
+    """`error`. A trace of 0 is not kept, so a derivative through it is unknown, and not 0."""
+    return error
+
+
+@_voided_by_slope_at_zero.defjvp
+def _voided(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    lost = [(x == 0) & (dx != 0) for x, dx in zip(primals[1:], tangents[1:], strict=True)]
+    return primals[0], jnp.where(jnp.stack(lost).any(), jnp.nan, tangents[0])
 
 
 def _brought_up_to_date(estimates: Estimates, traces: Traces, due: Array) -> Any:
@@ -95,6 +108,7 @@ class _Traced(TableLearner):
         old, added = read(traces.weights, entry), size / traces.decay
         new = jnp.where(added > 0, added, old) if self.replacing else old + added
         fading = jnp.where(transition.done, 0, transition.discount * self.trace_decay)
+        error = _voided_by_slope_at_zero(error, size, fading)
         return memory.replace(
             estimates=estimates.shifted(entry, (old - new) * traces.errors),
             extra=Traces(

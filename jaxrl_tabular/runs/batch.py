@@ -65,6 +65,7 @@ class _Inputs(Struct):
             if chunk in (0, self.placement.width):
                 return jax.vmap(function, axes)(*local)
 
+            @jax.jit
             def piece(start: Array) -> Any:
                 def cut(own: bool, part: Any) -> Any:
                     rows = functools.partial(
@@ -75,7 +76,11 @@ class _Inputs(Struct):
                 owned = self._marked(True, False), *(True for _ in arguments)
                 return jax.vmap(function, axes)(*jax.tree.map(cut, owned, local))
 
-            pieces = lax.map(piece, jnp.arange(0, self.placement.width, chunk))
+            def unless_padding(start: Array) -> Any:
+                nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(piece, start))
+                return lax.cond(local[0].active[start], piece, lambda _: nothing, start)
+
+            pieces = lax.map(unless_padding, jnp.arange(0, self.placement.width, chunk))
             return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pieces)
 
         specs = self._marked(EACH_RUN, SHARED), *(EACH_RUN for _ in arguments)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxrl_tabular import checks
 from jaxrl_tabular.engines import checked_engine
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.schedules import counts_used
 from jaxrl_tabular.learners.targets import PolicyValues, Target
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.metrics.selection import Selection
@@ -51,7 +52,7 @@ def _log_steps(steps: int, log_points: Any) -> tuple[int, ...]:
     return tuple(sorted(chosen | {steps}))
 
 
-def checked_learner(task: Task, learner: Any) -> Learner:
+def checked_learner(task: Task, learner: Any, *, acts: bool = True) -> Learner:
     """The learner with arrays for leaves, once it and the task are known to suit each other."""
     if not isinstance(learner, Learner):
         raise TypeError(f"expected a learner such as QLearning(step_size=0.1), not {learner!r}")
@@ -59,6 +60,8 @@ def checked_learner(task: Task, learner: Any) -> Learner:
         raise TypeError("set needs_next_action without a type annotation, which makes it a field")
     _require_suitable(learner.target(), task)
     learner.check(task)
+    if acts and not checks.is_traced(task):
+        _require_episodes(learner, task)
 
     def as_array(path: Any, leaf: Any) -> Any:
         if is_key(leaf):
@@ -72,6 +75,15 @@ def checked_learner(task: Task, learner: Any) -> Learner:
         )  # A copy: `setup` may refill it.
 
     return jax.tree.map_with_path(as_array, learner)
+
+
+def _require_episodes(learner: Learner, task: Task) -> None:
+    ends = task.can_terminate or task.time_limit is not None or learner.target().criterion.horizon
+    if not ends and (learner.exploring_starts or "episodes" in counts_used(learner)):
+        raise ValueError(
+            "exploring starts and schedules over episodes need episodes that end, "
+            "so give this MDP a time_limit"
+        )
 
 
 def _require_suitable(target: Any, task: Task) -> None:
