@@ -6,18 +6,19 @@ python benchmarks/learners.py [--parts family numba scaling] [--only NAME ...]
 import argparse
 import functools
 import statistics
-import sys
 
 import jax
 import numpy as np
 import optax
+import reporting
 from learning import DISCOUNT, EPSILON, PROBLEMS, STEP_SIZE
-from reporting import print_table, seconds
+from reporting import REPEATS, print_table, require_alike
 
 import jaxrl_tabular as jt
 
-RUNS, REPEATS, SECONDS = 256, 3, 0.25
+RUNS = 256
 PLANNING_STEPS, TRACE_DECAY = 10, 0.9
+rates = functools.partial(reporting.rates, runs=RUNS)
 
 
 def family(mdp):
@@ -66,23 +67,6 @@ def ours(mdp, learner, steps, engine="fused"):
     return table.values
 
 
-def rates(contenders, steps=None):
-    """Million steps a second. They take turns, with `steps` or as many as fill a moment."""
-    lengths = dict.fromkeys(contenders, steps or 20)
-    for name, run in contenders.items():
-        run(1)
-        while not steps and (took := seconds(run, lengths[name])) < SECONDS / 2:
-            lengths[name] = int(lengths[name] * SECONDS / took)
-    times = [
-        {name: seconds(run, lengths[name]) for name, run in contenders.items()}
-        for _ in range(REPEATS)
-    ]
-    return {
-        name: RUNS * lengths[name] / statistics.median(turn[name] for turn in times) / 1e6
-        for name in contenders
-    }
-
-
 def compare_family(models, only):
     rows = []
     for name in only or family(models[0]):
@@ -122,8 +106,8 @@ def compare_with_numba(models, only):
             for number, loop in enumerate(loops[name]):
                 run = functools.partial(from_numba(loop), mdp, STEP_SIZE, EPSILON, RUNS)
                 contenders[number] = run
-            require_alike(name, [run(20_000) for run in contenders.values()])
-            found = rates(contenders, 200_000 if name == "MonteCarloControl" else 40_000)
+            require_alike({key: run(20_000) for key, run in contenders.items()})
+            found = rates(contenders, steps=200_000 if name == "MonteCarloControl" else 40_000)
             own = found.pop("fused")
             ratios.append(own / max(found.values()))
             cells.append(f"{own:.3g} against {max(found.values()):.3g}: {ratios[-1]:.1f}")
@@ -132,27 +116,19 @@ def compare_with_numba(models, only):
     print_table(title, ["", *PROBLEMS, "Geometric mean"], rows)
 
 
-def require_alike(name, tables):
-    """The mean entry of each contender's tables must agree with ours within sampling noise."""
-    own, *others = (table.mean(axis=(1, 2), dtype=float) for table in tables)
-    for other in others:
-        noise = 4 * np.sqrt((other.var() + own.var()) / RUNS) + 1e-5 * abs(own.mean())
-        if abs(other.mean() - own.mean()) > noise:
-            sys.exit(f"Numba's {name} learns otherwise: {other.mean()} against {own.mean()}")
+def without_tables(mdp, learner, steps):
+    jt.sweep(lambda: (mdp, learner), {}, seeds=RUNS, steps=steps, metrics=(), progress=False)
 
 
 def compare_sizes():
     """The episodes stay the same as states are added, since they never reach the new ones."""
     sizes, rows = (100, 10_000, 100_000), []
     models = [jt.envs.random_walk(size - 2).replace(time_limit=20) for size in sizes]
-    for learner in jt.MonteCarloControl(), jt.SarsaLambda(), jt.QLearning():
+    for learner in jt.MonteCarloControl(), jt.QLearning():
         contenders = {
-            size: lambda steps, setup=lambda pair=(mdp, learner): pair: jt.sweep(
-                setup, {}, seeds=RUNS, steps=steps, metrics=(), progress=False
-            )
-            for size, mdp in zip(sizes, models, strict=True)
+            mdp.num_states: functools.partial(without_tables, mdp, learner) for mdp in models
         }
-        found = rates(contenders, 400_000)
+        found = rates(contenders, steps=1_000_000)
         rows.append([type(learner).__name__, *(f"{rate:.3g}" for rate in found.values())])
     print_table("Million steps a second on random walks", ["States", *map(str, sizes)], rows)
 

@@ -2,15 +2,45 @@
 
 import json
 import resource
+import statistics
 import subprocess
 import sys
 import time
+
+REPEATS, SECONDS = 3, 0.25
 
 
 def seconds(function, *arguments):
     started = time.perf_counter()
     function(*arguments)
     return time.perf_counter() - started
+
+
+def rates(contenders, runs, steps=None):
+    """Million steps a second. They take turns, with `steps` or as many as fill a moment."""
+    lengths = dict.fromkeys(contenders, steps or 20)
+    for name, run in contenders.items():
+        run(1)
+        while not steps and (took := seconds(run, lengths[name])) < SECONDS / 2:
+            lengths[name] = int(lengths[name] * SECONDS / took)
+    times = [
+        {name: seconds(run, lengths[name]) for name, run in contenders.items()}
+        for _ in range(REPEATS)
+    ]
+    return {
+        name: runs * lengths[name] / statistics.median(turn[name] for turn in times) / 1e6
+        for name in contenders
+    }
+
+
+def require_alike(tables):
+    """The mean entry of each contender's tables must be the first one's, within sampling noise."""
+    means = {name: table.mean(axis=(1, 2), dtype=float) for name, table in tables.items()}
+    own = next(iter(means.values()))
+    for name, other in means.items():
+        noise = 4 * ((other.var() + own.var()) / len(own)) ** 0.5 + 1e-5 * abs(own.mean())
+        if abs(other.mean() - own.mean()) > noise:
+            sys.exit(f"contender {name} learns otherwise: {other.mean()} against {own.mean()}")
 
 
 def print_table(title, header, rows):

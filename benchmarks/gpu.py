@@ -1,0 +1,141 @@
+"""Q-learning on one NVIDIA GPU beside plain JAX and a hand-written kernel, and value iteration.
+
+python benchmarks/gpu.py [--runs N ...] [--problems ID ...] [--states N]
+"""
+
+import argparse
+import functools
+import statistics
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from learning import DISCOUNT, EPSILON, PROBLEMS, STEP_SIZE
+from learning_peers import model_arrays, plain_jax
+from reporting import print_table, rates, require_alike, seconds
+
+import jaxrl_tabular as jt
+from jaxrl_tabular.compiler.cuda import Stream
+
+SHARED_BYTES = 48 * 1024
+
+
+def compiled(**constants):
+    from cuda.bindings import nvrtc
+
+    source = Path(__file__).with_name("q_learning.cu").read_bytes()
+    _, program = nvrtc.nvrtcCreateProgram(source, b"q_learning.cu", 0, [], [])
+    options = [b"--use_fast_math", *(f"-D{name}={x}".encode() for name, x in constants.items())]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log, code = (
+        b" " * size(program)[1] for size in (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetPTXSize)
+    )
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        nvrtc.nvrtcGetProgramLog(program, log)
+        sys.exit(log.decode())
+    nvrtc.nvrtcGetPTX(program, code)
+    return code.rstrip(b"\0").decode()
+
+
+def hand_written_kernels(mdp, runs):
+    """The arrays that they take, and the PTX for each block size and place of the table."""
+    cumulative, successor, reward, ends, starts, _, limit = model_arrays(mdp)
+    outcomes = np.stack([2 * successor + ends, reward.view(np.int32)], axis=-1, dtype=np.int32)
+    constants = dict(zip("SAK", reward.shape, strict=True))
+    constants |= {"STARTS": len(starts), "RUNS": runs, "LIMIT": limit, "DISCOUNT": f"{DISCOUNT}f"}
+    constants |= {"ALPHA": f"{STEP_SIZE}f", "EPSILON": f"{EPSILON}f"}
+    return (cumulative, outcomes, starts), {
+        (block, shared): compiled(**constants, BLOCK=block, IN_SHARED_MEMORY=int(shared))
+        for block in (32, 64, 128, 256)
+        for shared in (False, True)
+        if not shared or 4 * mdp.legal.size * block <= SHARED_BYTES
+    }
+
+
+def hand_written(mdp, runs):
+    """The fastest of its variants."""
+    arrays, kernels = hand_written_kernels(mdp, runs)
+    arrays, tables = (
+        jax.device_put(arrays),
+        jax.ShapeDtypeStruct((runs, *mdp.legal.shape), "float32"),
+    )
+
+    def variant(code, block):
+        def launch(context, result, *inputs):
+            count, *addresses = (x.__cuda_array_interface__["data"][0] for x in (*inputs, result))
+            stream = Stream(context.stream)
+            stream.launch(code, runs, block, stream.read_int32(count), addresses)
+
+        call = jax.jit(buffer_callback(launch, tables))
+        return lambda steps: call(np.int32(steps), *arrays).block_until_ready()
+
+    variants = {key: variant(code, key[0]) for key, code in kernels.items()}
+    found = rates(variants, runs, steps=20_000)
+    return lambda steps: np.asarray(variants[max(found, key=found.get)](steps))
+
+
+def ours(mdp, runs, steps):
+    learner = jt.QLearning(step_size=STEP_SIZE, exploration=jt.EpsilonGreedy(epsilon=EPSILON))
+    options = {"engine": "fused", "metrics": (), "tables": True, "progress": False}
+    return jt.sweep(lambda: (mdp, learner), {}, seeds=runs, steps=steps, **options)["q"].values
+
+
+def compare_learning(problem, sizes):
+    mdp, rows = jt.from_gymnasium(problem, discount=DISCOUNT), []
+    for runs in sizes:
+        contenders = {
+            "fused": functools.partial(ours, mdp, runs),
+            "plain JAX": functools.partial(plain_jax, mdp, STEP_SIZE, EPSILON, runs),
+            "by hand": hand_written(mdp, runs),
+        }
+        require_alike({name: run(5000) for name, run in contenders.items()})
+        plain = rates({"plain JAX": contenders.pop("plain JAX")}, runs, steps=5000)["plain JAX"]
+        fused, by_hand = rates(contenders, runs, steps=min(2**33 // runs, 10**6)).values()
+        speeds = (f"{rate:,.0f}" for rate in (fused, plain, by_hand))
+        rows.append([f"{runs:,}", *speeds, f"{fused / plain:.1f}", f"{fused / by_hand:.2f}"])
+    header = ["Runs", "fused", "plain JAX", "by hand", "fused / plain", "fused / by hand"]
+    print_table(f"Million steps a second on {problem}", header, rows)
+
+
+def median_seconds(function):
+    function()
+    return statistics.median(seconds(lambda: jax.block_until_ready(function())) for _ in range(5))
+
+
+def compare_bandwidth(states):
+    """A sweep must read each outcome's next state, probability and next value, and each reward."""
+    mdp, block = jt.envs.garnet(0, states, 4, 2, discount=0.999), jnp.zeros(64 * states)
+    copy = 2 * block.nbytes / median_seconds(functools.partial(jax.jit(jnp.negative), block))
+
+    def timed(sweeps):
+        solve = jax.jit(lambda mdp: jt.value_iteration(mdp, tolerance=1e-9, max_iterations=sweeps))
+        return median_seconds(functools.partial(solve, mdp)), int(solve(mdp).iterations)
+
+    (short, few), (long, many) = timed(4), timed(24)
+    sweep = (long - short) / (many - few)
+    rate = 4 * (3 * mdp.reward.size + mdp.legal.size + states) / sweep
+    row = [f"{1e3 * sweep:.2f}", f"{rate / 1e9:.0f}", f"{copy / 1e9:.0f}", f"{rate / copy:.0%}"]
+    header = ["ms a sweep", "GB/s", "GB/s of a copy", "Share"]
+    print_table(f"Value iteration on a Garnet of {states:,} states", header, [row])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, nargs="*", default=[4**n for n in range(5, 10)])
+    parser.add_argument("--problems", nargs="*", default=PROBLEMS)
+    parser.add_argument("--states", type=int, default=4_000_000)
+    options = parser.parse_args()
+    if (device := jax.devices()[0]).platform != "gpu":
+        sys.exit("JAX sees no GPU; install the package's cuda extra")
+    print(f"JAX {jax.__version__}, {device.device_kind}")
+    with jax.default_device(device):
+        for problem in options.problems:
+            compare_learning(problem, options.runs)
+        compare_bandwidth(options.states)
+
+
+if __name__ == "__main__":
+    main()
