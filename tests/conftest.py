@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -5,20 +6,23 @@ import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-# The suite's time is nearly all compiling. test_engines also runs XLA's default generator.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# The suite's time is nearly all compiling. test_engines also runs XLA's default settings.
+FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
+FLAGS += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
+gc.set_threshold(200_000)
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture
-def unoptimised():
-    """Compile faster, in tests that are not about how XLA rounds."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
+def optimised():
+    """For tests that depend on how XLA rounds, or on its speed."""
     jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
-@pytest.fixture(params=["float32", "float64"])
+@pytest.fixture(params=["float32", pytest.param("float64", marks=pytest.mark.thorough)])
 def precision(request):
     with jax.enable_x64(request.param == "float64"):
         yield request.param
@@ -30,6 +34,6 @@ def x64():
         yield
 
 
-@pytest.fixture(params=["scan", "fused"])
+@pytest.fixture(params=[pytest.param("scan", marks=pytest.mark.thorough), "fused"])
 def engine(request):
     return request.param

@@ -11,8 +11,6 @@ from scipy.special import logsumexp, softmax
 import jaxrl_tabular as jt
 from jaxrl_tabular import envs
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def ring(rewards):
     rows = [[[(1, (s + 1) % len(rewards), r, False)]] for s, r in enumerate(rewards)]

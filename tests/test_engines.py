@@ -14,7 +14,6 @@ from test_family import FAMILY
 
 import jaxrl_tabular as jt
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 THOROUGH = pytest.mark.thorough
 BONUS = np.linspace(0.5, 1.5, 200, dtype=np.float32)
 

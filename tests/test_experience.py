@@ -7,8 +7,6 @@ from oracles import Model
 
 import jaxrl_tabular as jt
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 MODEL = Model.random(5, ending=0.2, time_limit=None)
 MOVES = {"DF": 2, "EF": 1, "CE": 1, "AC": 2, "BA": 0, "DB": 0, "EB": 3, "BD": 1}
 PATHS = "DF", "EF", "CEF", "ACEF", "BACEF", "DBACEF", "EBDF"

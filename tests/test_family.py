@@ -10,8 +10,6 @@ from oracles import Model, loop
 
 import jaxrl_tabular as jt
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 MODEL = Model.random(5, discount=0.8, shape=(12, 3, 3), time_limit=5)
 MODEL.start = np.full(12, 1 / 12)
 ENDLESS = replace(MODEL, terminated=np.zeros_like(MODEL.terminated), time_limit=None)

@@ -11,8 +11,6 @@ from scipy import sparse
 import jaxrl_tabular as jt
 from jaxrl_tabular import envs
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def assert_same(one, other):
     assert jax.tree.structure(one) == jax.tree.structure(other)

@@ -26,8 +26,6 @@ from jaxrl_tabular.metrics.selection import Selection
 from jaxrl_tabular.runs.problem import Problem
 from jaxrl_tabular.runs.settings import checked_learner
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 LEARNERS = {
     **{name: learner for name, (learner, _) in FAMILY.items()},
     "reinforce": jt.Reinforce(),

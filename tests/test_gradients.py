@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 import jaxrl_tabular as jt
 from jaxrl_tabular import envs
 
-pytestmark = pytest.mark.usefixtures("x64", "unoptimised")
+pytestmark = pytest.mark.usefixtures("x64")
 RNG = np.random.default_rng(0)
 PAY, TILT, LEAN = RNG.normal(size=(7, 3, 3)), RNG.normal(size=(7, 3, 3)), RNG.normal(size=(7, 3))
 

@@ -8,8 +8,6 @@ from scipy import stats
 
 import jaxrl_tabular as jt
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 MODEL = Model.random(5)
 LEARNERS = {
     "q-learning": lambda size: control(jt.QLearning, size),

@@ -23,7 +23,6 @@ import jaxrl_tabular as jt
 from jaxrl_tabular.records.checkpoint import Checkpoint
 from jaxrl_tabular.runs import batch, placement
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 TOTALS = ["reward", "episodes"]
 
 

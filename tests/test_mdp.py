@@ -8,8 +8,6 @@ from oracles import Model, control, loop
 
 import jaxrl_tabular as jt
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 STAY = [(1.0, 1, 1.0, False)]
 
 

@@ -8,8 +8,6 @@ from oracles import Model, PlainQ, loop
 
 import jaxrl_tabular as jt
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def visits(run):
     return run.memory.estimates.updates

@@ -17,6 +17,7 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": __name__})
 
 
+@pytest.mark.thorough
 def test_the_first_sweep_prints_its_table(capsys):
     runpy.run_path(str(ROOT / "examples/first_sweep.py"), run_name="__main__")
     output = capsys.readouterr()

@@ -11,6 +11,8 @@ from jaxrl_tabular.planning.estimate import Goal
 from jaxrl_tabular.planning.optimise import ADAPTIVE, optimise
 from jaxrl_tabular.planning.sweeps import Synchronous
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 def assert_within_bound(result, expected):
     assert result.converged
@@ -21,7 +23,9 @@ def swap(discount):
     return jt.from_outcomes([[[(1, 1, 100, False)]], [[(1, 0, -100, False)]]], discount=discount)
 
 
-@pytest.mark.parametrize("shape", [(7, 3, 3), (40, 5, 20)])
+@pytest.mark.parametrize(
+    "shape", [(7, 3, 3), pytest.param((40, 5, 20), marks=pytest.mark.thorough)]
+)
 @pytest.mark.parametrize("discount", [0.0, 0.5, 0.9, 0.99, 0.999])
 def test_the_bound_holds_on_random_models(shape, discount):
     for seed in range(12):

@@ -15,8 +15,6 @@ from oracles import control
 import jaxrl_tabular as jt
 from jaxrl_tabular import envs
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 VALUES = json.loads(Path(__file__).with_name("reference_values.json").read_text())
 MAKERS = {
     "random_walk_5": envs.random_walk,
@@ -25,6 +23,13 @@ MAKERS = {
     "access_control_release_first": partial(envs.access_control, accept_first=False),
 }
 TOTALS = re.compile(r"(start_value|v_star|q_star|v)(?:_gamma_([\d.]+))?")
+
+
+@pytest.fixture(params=[pytest.param("float32", marks=pytest.mark.thorough), "float64"])
+def precision(request):
+    """float64 comes first here, since it can tell apart the most."""
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
 
 
 def make(name, **options):
@@ -169,6 +174,7 @@ def test_plain_iteration_would_stop_far_too_early_on_haddad_monmege(x64):
     np.testing.assert_allclose(values[stop, 20], VALUES["haddad_monmege"]["naive_stop_start_value"])
 
 
+@pytest.mark.thorough
 def test_epsilon_greedy_values_on_the_cliff(precision):
     mdp, expected = envs.cliff(), VALUES["cliff"]
     q = np.round(solve(mdp).q, 3)
@@ -187,6 +193,7 @@ def test_epsilon_greedy_values_on_the_cliff(precision):
     np.testing.assert_allclose(run.metrics["rms_error"][-1], np.sqrt((error**2).mean()), rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_the_textbooks_policies():
     stakes = solve(envs.gambler()).policy
     assert all(

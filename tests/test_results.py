@@ -11,8 +11,6 @@ from studies import assert_same_bits
 
 import jaxrl_tabular as jt
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 COIN = jt.from_outcomes([[[(0.5, 0, 0, True), (0.5, 0, 1, False)]]], discount=0.9, time_limit=9)
 LEARNERS = {
     "$q_1$, é": lambda size: jt.QLearning(step_size=jt.Linear(start=size, duration=50)),

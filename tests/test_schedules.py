@@ -11,7 +11,6 @@ from scipy import stats
 
 import jaxrl_tabular as jt
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 INF = np.inf
 
 

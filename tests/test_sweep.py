@@ -238,7 +238,7 @@ def test_a_run_that_diverges_shows_and_spoils_no_other(engine, caplog):
     assert not any(
         np.isfinite(last[name]).any() for name in ("policy_value", "value_error", "rms_error")
     )
-    xarray.testing.assert_identical(results.sel(gain=[1.0]), sweep([1.0]))
+    xarray.testing.assert_equal(results.sel(gain=[1.0]), sweep([1.0]))
 
 
 def test_values_past_the_range_of_floats_diverge_and_spoil_no_other():

@@ -8,8 +8,6 @@ from oracles import Model, control, loop
 
 import jaxrl_tabular as jt
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def test_jit_and_vmap_give_the_runs_that_plain_calls_give(engine):
     mdp = Model.random(0).mdp()
@@ -67,6 +65,7 @@ def test_gradients_match_the_closed_form(engine):
     )
 
 
+@pytest.mark.thorough
 def test_gradients_are_finite_and_right_beside_illegal_actions(engine, x64):
     model = replace(Model.random(1), time_limit=50)
 

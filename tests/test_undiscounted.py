@@ -9,8 +9,6 @@ from scipy.optimize import linprog
 import jaxrl_tabular as jt
 from jaxrl_tabular import envs
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def undiscounted(*states, **options):
     return jt.from_outcomes(states, discount=1, **options)
@@ -173,7 +171,16 @@ def test_episodes_too_long_for_iteration_are_solved_by_elimination(x64):
     assert abs(solution.values[32] - 0.7) <= solution.error_bound
 
 
-@pytest.mark.parametrize("name", ["FrozenLake8x8-v1", "CliffWalkingSlippery-v1", "CliffWalking-v1"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "CliffWalkingSlippery-v1",
+        *(
+            pytest.param(x, marks=pytest.mark.thorough)
+            for x in ("FrozenLake8x8-v1", "CliffWalking-v1")
+        ),
+    ],
+)
 def test_learners_are_scored_exactly_while_their_policies_loop(name):
     mdp = jt.from_gymnasium(name, discount=1)
     model, largest = Model.of(mdp, 1), np.abs(jt.solve(mdp).values).max()

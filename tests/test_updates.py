@@ -17,7 +17,7 @@ from scipy import stats
 import jaxrl_tabular as jt
 from jaxrl_tabular.learners.psrl import log_gamma_draws
 
-pytestmark = pytest.mark.usefixtures("unoptimised", "x64")
+pytestmark = pytest.mark.usefixtures("x64")
 
 MODEL = Model.random(5, shape=(12, 3, 3), ending=0.3, time_limit=20)
 MODEL.terminated &= MODEL.probability < 0.3

@@ -92,7 +92,7 @@ class GpuKernel:
     """A `Kernel` for arrays on an NVIDIA card, which `count` and `active` are on too."""
 
     def __init__(self, jaxpr: Any) -> None:
-        self._loop = loop_function(jaxpr, 1)
+        self._loop = loop_function(jaxpr, 1, has_vectors=False)
         self.scratch = self._loop.scratch
         ptx.require_supported(self._loop.text)
 

@@ -36,7 +36,7 @@ class Loop:
     scratch: tuple[tuple[np.dtype, int], ...]  # The type and size that each lane needs
 
 
-def loop_function(jaxpr: Any, width: int) -> Loop:
+def loop_function(jaxpr: Any, width: int, *, has_vectors: bool = True) -> Loop:
     """`state = jaxpr(fixed, state)`, where the state is the last inputs, as many as the outputs."""
     avals = [variable.aval for variable in jaxpr.invars]
     state = range(len(avals) - len(jaxpr.outvars), len(avals))
@@ -46,7 +46,7 @@ def loop_function(jaxpr: Any, width: int) -> Loop:
     in_registers, preserved = {i for i in state if not avals[i].shape}, set[Any]()
     while True:
         b = Builder(width)
-        b.program.preserved = preserved
+        b.program.preserved, b.program.has_vectors = preserved, has_vectors
         try:
             whole = _build(b, jaxpr, state, sorted(in_registers))
         except Overwritten as early:

@@ -13,6 +13,7 @@ from jaxrl_tabular import elementary
 from jaxrl_tabular.compiler import flow, indexing, reductions, scalars, shapes, tables
 from jaxrl_tabular.compiler.arrays import (
     DEEPEST,
+    FEW,
     Key,
     Operand,
     constants,
@@ -21,6 +22,7 @@ from jaxrl_tabular.compiler.arrays import (
     elementwise,
     from_elements,
     select_case,
+    size,
     unrolled,
 )
 from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
@@ -100,7 +102,10 @@ def _key_method(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> Oper
     stacked, shape = shapes.stack(b, *outputs, axis=0), result.shape  # type: ignore[attr-defined]
     if is_key(result):
         return _wrap_keys(b, shapes.reshape(b, stacked, (*shape, *generator.key_shape)))
-    return shapes.reshape(b, stacked, shape)
+    bits = shapes.reshape(b, stacked, shape)
+    # For a single lane, what follows is better done in passes than unrolled.
+    in_passes = b.view.parent is not None and size(bits) > FEW
+    return tables.copied(b, bits, result.dtype) if in_passes else bits  # type: ignore[attr-defined]
 
 
 def _on_each_element(rule: scalars.Rule) -> Callable[..., Operand]:

@@ -13,7 +13,6 @@ Coordinate = int | Value
 Place = tuple[Coordinate, ...]
 Shape = tuple[int, ...]
 
-# It is the same on every machine, since it sets the order of a long sum.
 PASS_WIDTH = 16
 
 
@@ -94,12 +93,14 @@ def reshaped(b: Builder, place: Place, shape: Shape, other: Shape) -> Place:
 class Pass(Counted):
     """A loop over a whole array of one lane, whose own lanes are neighbouring elements."""
 
-    def __init__(self, b: Builder, shape: Sequence[int]) -> None:
-        self.view, size = Builder(PASS_WIDTH, b), math.prod(shape)
-        super().__init__(self.view, size, PASS_WIDTH)
+    def __init__(self, b: Builder, shape: Sequence[int], *, ordered: bool = False) -> None:
+        """An `ordered` pass has the same width on every machine, as a sum needs."""
+        width = PASS_WIDTH if ordered or b.program.has_vectors else 1
+        self.view, size = Builder(width, b), math.prod(shape)
+        super().__init__(self.view, size, width)
         block = self.block
         index = scalars.add(block, self.indices, block.lane_numbers())
-        whole = size % PASS_WIDTH == 0
+        whole = size % width == 0
         self.mask = block.constant(True, BOOL) if whole else block.compare("lt", index, size)
         self.flat = index if whole else scalars.minimum(block, index, size - 1)
         self.shape, self.place = tuple(shape), unflattened(block, self.flat, tuple(shape))

@@ -143,7 +143,7 @@ def folded(
     combine: Callable[[Builder, Value, Value], Value],
 ) -> Value:
     """Combine more than `PASS_WIDTH` elements, in an order that depends on their number alone."""
-    cursor = Pass(b, shape)
+    cursor = Pass(b, shape, ordered=True)
     inner, view = cursor.block, cursor.view
     value = element(inner, cursor.place)
     so_far = inner.declare(value.dtype)

@@ -66,9 +66,11 @@ def _indices(name: str, column: np.ndarray, count: int) -> np.ndarray:
 
 def seen_task(columns: Columns, legal: Any, discount: Any) -> Task:
     """Logged outcomes need not be those of any model."""
-    outcomes = np.unique(
-        np.stack([columns[name] for name in _REQUIRED], axis=1, dtype=float), axis=0
-    )
+    keys = [columns[name] for name in _REQUIRED]
+    order = np.lexsort(keys[::-1])
+    changes = np.array([key[order][1:] != key[order][:-1] for key in keys])
+    pair = np.cumsum(np.append(True, changes[:2].any(axis=0)))
+    outcomes = np.bincount(pair[np.append(True, changes.any(axis=0))])
     rewards = columns["reward"]
     return Task(
         legal=legal,
@@ -76,7 +78,7 @@ def seen_task(columns: Columns, legal: Any, discount: Any) -> Task:
         time_limit=None,
         reward_range=np.array([rewards.min(), rewards.max()], float_type()),  # type: ignore[arg-type]
         can_terminate=columns["terminated"].any(),  # type: ignore[arg-type]
-        max_outcomes=int(np.unique(outcomes[:, :2], axis=0, return_counts=True)[1].max()),
+        max_outcomes=int(outcomes.max()),
     )
 
 
