@@ -5,24 +5,26 @@ import jaxrl_tabular as jt
 mdp = jt.envs.cliff()
 
 
-def study(seeds=1000, metrics=("policy_value", "reward", "episodes")):
+def study(seeds=1000):
     def setup(learner):
         return mdp, learner(step_size=0.5, exploration=jt.EpsilonGreedy(epsilon=0.1))
 
     grid = {"learner": [jt.Sarsa, jt.QLearning]}
-    return jt.sweep(setup, grid, seeds=seeds, steps=15_000, metrics=metrics, tables=True)
+    return jt.sweep(setup, grid, seeds=seeds, steps=15_000)
 
 
-def reward_per_episode(results):
-    """Between each log point and the one before."""
-    totals = results[["reward", "episodes"]].sum("seed").diff("step")
-    return totals["reward"] / totals["episodes"]
+def findings(results):
+    """Q-learning finds the shortest path, worth -13. SARSA's is longer, and safer to explore on."""
+    return jt.stats.summary(results["policy_value"])
+
+
+def figure(results):
+    ax = jt.plot.learning_curves(jt.stats.per_episode(results, "reward"), optimum=-13)
+    ax.set_ylim(-100, 0)
+    return ax
 
 
 if __name__ == "__main__":
     results = study()
-    print("Q-learning finds the shortest path, worth -13. SARSA earns more while it explores.\n")
-    print("Median value of the greedy policy")
-    print(results["policy_value"].isel(step=-1).median("seed").to_pandas().round(1).to_string())
-    print("\nReward per episode, at the end")
-    print(reward_per_episode(results).isel(step=-1).to_pandas().round(1).to_string())
+    print(findings(results).round(3).to_string())
+    figure(results).figure.savefig("cliff.png", dpi=120)

@@ -13,11 +13,20 @@ def study(seeds=500, planning=(0, 5, 50)):
     return jt.sweep(setup, grid, seeds=seeds, steps=5000, metrics=["episodes"])
 
 
-def steps_per_episode(results):
-    """Between each log point and the one before."""
-    return results["step"].diff("step") / results["episodes"].mean("seed").diff("step")
+def findings(results):
+    """Steps per episode. The shortest path has 14, and exploring adds a few."""
+    return (
+        jt.stats.per_episode(results, "step")["estimate"].isel(step=slice(4, None, 5)).to_pandas()
+    )
+
+
+def figure(results):
+    ax = jt.plot.learning_curves(jt.stats.per_episode(results, "step"), optimum=14)
+    ax.set(yscale="log", ylim=(10, 2000))
+    return ax
 
 
 if __name__ == "__main__":
-    print("Steps per episode. The shortest path has 14, and exploring adds a few.\n")
-    print(steps_per_episode(study()).isel(step=slice(3, None, 4)).to_pandas().T.round(1))
+    results = study()
+    print(findings(results).round(3).to_string())
+    figure(results).figure.savefig("dyna_maze.png", dpi=120)

@@ -12,9 +12,7 @@ def setup(alpha, epsilon):
 grid = {"alpha": [0.05, 0.1, 0.3], "epsilon": [0.1, 0.3]}
 results = jt.sweep(setup, grid, seeds=256, steps=1_000_000, progress=True)
 
-final = results["policy_value"].isel(step=-1).reset_coords(drop=True)
-table = final.mean("seed").to_dataframe("mean")
-table["standard error"] = (final.std("seed", ddof=1) / final.sizes["seed"] ** 0.5).to_series()
-print(f"Exact value of the learned policy, over {final.sizes['seed']} seeds:\n")
-print(table.round(4))
-print(f"\nThe optimum is {(mdp.start * jt.solve(mdp).values).sum():.4f}.")
+print("Exact value of the learned policy:\n")
+print(jt.stats.summary(results["policy_value"]).round(4).to_string(index=False))
+print(f"\nThe optimum is {results['optimal_value'].max():.4f}.")
+jt.plot.learning_curves(results["policy_value"]).figure.savefig("first_sweep.png", dpi=120)

@@ -14,10 +14,19 @@ def study(seeds=10_000):
 
 def share_of_left(results):
     """Going left is the only action with any regret, so the regret counts how often it is taken."""
-    totals = results.sum("seed").diff("step")
-    return totals["regret"] / COST_OF_LEFT / totals["episodes"]
+    return jt.stats.per_episode(results.assign(left=results["regret"] / COST_OF_LEFT), "left")
+
+
+def findings(results):
+    return share_of_left(results)["estimate"].isel(step=slice(None, None, 4)).to_pandas()
+
+
+def figure(results):
+    """Exploration alone goes left in 5% of the episodes."""
+    return jt.plot.learning_curves(share_of_left(results), optimum=0.05)
 
 
 if __name__ == "__main__":
-    print("Share of episodes that go left. Exploration alone accounts for 0.05.\n")
-    print(share_of_left(study()).isel(step=slice(None, None, 3)).to_pandas().round(2))
+    results = study()
+    print(findings(results).round(3).to_string())
+    figure(results).figure.savefig("maximization_bias.png", dpi=120)

@@ -15,6 +15,20 @@ def study(seeds=500, lengths=(1, 2, 4, 8, 16, 64)):
     return jt.sweep(setup, grid, seeds=seeds, steps=1000, metrics=["rms_error"], log_points=10)
 
 
+def findings(results):
+    """The best step size for each n, and its error over the run. An n in between does best."""
+    return jt.stats.best_setting(
+        jt.stats.area_under_curve(results["rms_error"]), "alpha"
+    ).to_pandas()
+
+
+def figure(results):
+    ax = jt.plot.sensitivity(jt.stats.area_under_curve(results["rms_error"]), "alpha")
+    ax.set(xscale="linear", ylabel="RMS error, averaged over the run")
+    return ax
+
+
 if __name__ == "__main__":
-    print("RMS error, averaged over the run. An n between the extremes does best.\n")
-    print(study()["rms_error"].mean(["seed", "step"]).to_pandas().round(3))
+    results = study()
+    print(findings(results).round(3).to_string())
+    figure(results).figure.savefig("n_step_walk.png", dpi=120)

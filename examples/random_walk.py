@@ -18,6 +18,16 @@ def study(seeds=1000):
     return jt.sweep(setup, grid, seeds=seeds, steps=900, metrics=["rms_error"], log_points=50)
 
 
+def findings(results):
+    """The error, averaged over the run. TD's best beats Monte Carlo's best."""
+    return jt.stats.summary(jt.stats.area_under_curve(results["rms_error"]))
+
+
+def figure(results):
+    return jt.plot.learning_curves(results["rms_error"].sel(alpha=[0.02, 0.05, 0.1]))
+
+
 if __name__ == "__main__":
-    print("RMS error, averaged over the run. TD's best beats Monte Carlo's best.\n")
-    print(study()["rms_error"].mean(["seed", "step"]).to_pandas().round(3))
+    results = study()
+    print(findings(results).round(3).to_string())
+    figure(results).figure.savefig("random_walk.png", dpi=120)

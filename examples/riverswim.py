@@ -13,9 +13,20 @@ LEARNERS = {
 
 def study(seeds=64, episodes=10_000):
     grid = {"learner": LEARNERS}
-    return jt.sweep(lambda learner: (mdp, learner), grid, seeds=seeds, steps=episodes * HORIZON)
+    options = {"seeds": seeds, "steps": episodes * HORIZON, "metrics": ["regret"]}
+    return jt.sweep(lambda learner: (mdp, learner), grid, **options)
+
+
+def findings(results):
+    """Each one's regret levels off, but optimism pays far more unless its bonus is tuned."""
+    return jt.stats.summary(results["regret"])
+
+
+def figure(results):
+    return jt.plot.learning_curves(results["regret"])
 
 
 if __name__ == "__main__":
-    print("Total regret. Each levels off, but optimism pays far more unless its bonus is tuned.\n")
-    print(study()["regret"].mean("seed").isel(step=slice(4, None, 5)).to_pandas().round())
+    results = study()
+    print(findings(results).round(3).to_string())
+    figure(results).figure.savefig("riverswim.png", dpi=120)

@@ -2,6 +2,7 @@ import gc
 import os
 
 import jax
+import matplotlib.pyplot as plt
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -10,8 +11,15 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
 FLAGS += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
+plt.switch_backend("agg")
 gc.set_threshold(200_000)
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True)
+def closed_figures():
+    yield
+    plt.close("all")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ _ERRORS, _TOTALS = ("value_error", "rms_error"), ("regret", "reward", "episodes"
 METRICS = ("policy_value", *_ERRORS, *_TOTALS)
 RESULT_NAMES = (
     *METRICS,
-    *("q", "values", "action_probability", "horizon_q", "diverged", "target"),
+    *("q", "values", "action_probability", "horizon_q", "diverged", "target", "optimal_value"),
     *("point", "seed", "step", "episode_step", "state", "action"),
 )
 

@@ -74,6 +74,9 @@ def _subclasses(cls: Any) -> Iterator[Any]:
 def decoded(description: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     match description:
         case {"class": name, "fields": fields}:
+            package, own = name.split(":", 1)
+            if package == "jaxrl_tabular":
+                getattr(sys.modules[package], own, None)  # It loads on first use.
             known = [cls for cls in _subclasses(Struct) if _name(cls) == name]
             if not known:
                 raise TypeError(f"the class {name} is not defined; define or import it first")

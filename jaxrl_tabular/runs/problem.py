@@ -48,6 +48,16 @@ class Problem(Struct):
         world = World(sampler=sampler, gap=gap)
         return cls(mdp=mdp.unnamed(), task=task, world=world, optimal=optimal)
 
+    def optimal_value(self) -> float:
+        """The best that `policy_value` can be."""
+        if self.optimal is None or not self.optimal.converged:
+            return math.nan
+        values, start = np.asarray(self.optimal.values, float), np.asarray(self.mdp.start, float)
+        first = np.atleast_2d(values)[0]
+        return float(
+            np.average(first[start > 0], weights=start[start > 0]) if values.ndim else values
+        )
+
     def reference(self, target: Target) -> Reference | None:
         return None if self.optimal is None else reference(self.mdp, self.optimal, target)
 

@@ -77,10 +77,12 @@ def merge(parts: Iterable["xarray.Dataset"]) -> "xarray.Dataset":
 def _whole(part: "xarray.Dataset", axes: list[str]) -> "xarray.Dataset":
     """With the dimensions that selecting one label took away."""
     lost = [name for name in (*axes, "seed") if name not in part.dims]
-    extra = {name: part[name].expand_dims(lost) for name in ("diverged", "target")}
-    if "seed" in lost:
-        extra["target"] = extra["target"].squeeze("seed", drop=True)
-    part = part.expand_dims(lost).assign_coords({name: x.variable for name, x in extra.items()})
+    spans = {"diverged": lost, "target": [x for x in lost if x != "seed"]}
+    spans["optimal_value"] = spans["target"]
+    extra = {
+        name: part[name].expand_dims(x).variable for name, x in spans.items() if name in part.coords
+    }
+    part = part.expand_dims(lost).assign_coords(extra)
     return part.transpose(*axes, "seed", ...)
 
 

@@ -86,7 +86,7 @@ class Results:
         grid: Grid,
         seeds: np.ndarray,
         settings: Settings,
-        targets: Sequence[str],
+        of_points: Mapping[str, Sequence[Any]],
         attributes: Mapping[str, Any],
     ) -> "xarray.Dataset":
         import xarray
@@ -105,7 +105,7 @@ class Results:
             **{name: np.arange(size) for name, size in self.layout.sizes.items()},
             "step": np.array(settings.log_steps),
             "diverged": variables.pop("diverged"),
-            "target": (axes, np.array(targets).reshape(grid.shape)),
+            **{name: (axes, np.reshape(x, grid.shape)) for name, x in of_points.items()},
         }
-        target = ", ".join(dict.fromkeys(targets))
+        target = ", ".join(dict.fromkeys(of_points["target"]))
         return xarray.Dataset(variables, coordinates, {"target": target, **attributes})

@@ -57,7 +57,7 @@ class Schedule:
         self.plans: list[Plan] = []  # Of each point
         self.groups: dict[Hashable, Group] = {}
         self._settings = settings
-        self._problems: dict[Hashable, Problem] = {}
+        self.problems: dict[Hashable, Problem] = {}
         self._references: dict[Hashable, Reference | None] = {}
         self._last: tuple[MDP, Task, Hashable] | None = None
 
@@ -67,10 +67,10 @@ class Schedule:
         _, task, content = self._last
         learner = checked_learner(task, learner)
         target = learner.target()
-        if (wanted := (content, target.criterion)) not in self._problems:
+        if (wanted := (content, target.criterion)) not in self.problems:
             machine.require_memory(8 * size_in_bytes(mdp), "preparing one more distinct MDP")
-            self._problems[wanted] = Problem.of(mdp, task, self._settings.metrics, target.criterion)
-        problem = self._problems[wanted]
+            self.problems[wanted] = Problem.of(mdp, task, self._settings.metrics, target.criterion)
+        problem = self.problems[wanted]
         if (key := (id(problem), _content(target))) not in self._references:
             self._references[key] = problem.reference(target)
         if (form := _form((problem.mdp, learner, self._references[key]))) not in self.groups:

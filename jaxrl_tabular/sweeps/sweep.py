@@ -122,8 +122,11 @@ def sweep(
         "versions": describing.versions(),
         **recipe.attributes(),
     }
-    targets = [point.learner.target().name for point in schedule.points]
-    dataset = results.dataset(points, numbers, settings, targets, attributes)
+    of_points: dict[str, list[Any]] = {"target": [x.learner.target().name for x in schedule.points]}
+    if "policy_value" in layout.arrays:
+        best = {id(problem): problem.optimal_value() for problem in schedule.problems.values()}
+        of_points["optimal_value"] = [best[id(point.problem)] for point in schedule.points]
+    dataset = results.dataset(points, numbers, settings, of_points, attributes)
     if diverged := int(dataset["diverged"].sum()):
         _log.warning(
             '%d of %d runs diverged or took an illegal action; see results["diverged"]',

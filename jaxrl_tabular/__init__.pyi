@@ -1,0 +1,181 @@
+from . import envs, plot, stats
+from .alias import Categorical
+from .compiler.ir import Unsupported
+from .elementary import exp, log
+from .experience.replay import replay
+from .experience.rollout import Rollout, rollout
+from .formats.csv_model import from_csv
+from .formats.function import from_function
+from .formats.grid import from_grid
+from .formats.gymnasium import from_gymnasium, to_gymnasium
+from .formats.matrices import from_dense, from_sparse, to_dense
+from .formats.outcomes import from_outcomes
+from .formats.storage import load_mdp, save_mdp
+from .learners.clock import Clock
+from .learners.differential_q import DifferentialQLearning
+from .learners.double_q import DoubleQLearning
+from .learners.dyna_q import DynaQ
+from .learners.exploration import UCB, EpsilonGreedy, Exploration, Softmax
+from .learners.monte_carlo import MonteCarloControl, MonteCarloPrediction
+from .learners.n_step import NStepSarsa, NStepTD
+from .learners.one_step import TD, ExpectedSarsa, QLearning, Sarsa
+from .learners.policy_gradient import ActorCritic, Reinforce
+from .learners.protocol import Learner, SynchronousLearner
+from .learners.psrl import PSRL
+from .learners.schedules import (
+    Constant,
+    Exponential,
+    Harmonic,
+    Linear,
+    Polynomial,
+    Schedule,
+)
+from .learners.synchronous_q import SynchronousQLearning
+from .learners.targets import (
+    AverageRewardQ,
+    EpsilonGreedyQ,
+    HorizonPolicy,
+    OptimalPolicy,
+    OptimalQ,
+    PolicyValues,
+    Target,
+)
+from .learners.task import Task
+from .learners.traces import QLambda, SarsaLambda, TDLambda
+from .learners.ucbvi import UCBVI
+from .mdp import MDP
+from .metrics.own import Snapshot
+from .metrics.selection import METRICS
+from .numerics import pairwise_sum
+from .planning.average_reward import AverageSolution, average_reward
+from .planning.distributions import occupancy, stationary_distribution
+from .planning.estimate import ConvergenceError
+from .planning.finite_horizon import HorizonSolution, finite_horizon
+from .planning.operators import (
+    action_values,
+    bellman_backup,
+    greedy_policy,
+    is_proper,
+    state_values,
+)
+from .planning.solvers import (
+    Evaluation,
+    Solution,
+    evaluate,
+    modified_policy_iteration,
+    policy_iteration,
+    soft_value_iteration,
+    solve,
+    value_iteration,
+)
+from .records.netcdf import load_results, save_results
+from .runs.protocol_check import LearnerReport, check_learner
+from .runs.run import Run
+from .runs.training import train
+from .sampler import Observation, Sampler, Transition
+from .structs import Struct, static
+from .sweeps.describing import sweep_arguments
+from .sweeps.merging import merge
+from .sweeps.sweep import sweep
+
+__all__ = [
+    "MDP",
+    "METRICS",
+    "PSRL",
+    "TD",
+    "UCB",
+    "UCBVI",
+    "ActorCritic",
+    "AverageRewardQ",
+    "AverageSolution",
+    "Categorical",
+    "Clock",
+    "Constant",
+    "ConvergenceError",
+    "DifferentialQLearning",
+    "DoubleQLearning",
+    "DynaQ",
+    "EpsilonGreedy",
+    "EpsilonGreedyQ",
+    "Evaluation",
+    "ExpectedSarsa",
+    "Exploration",
+    "Exponential",
+    "Harmonic",
+    "HorizonPolicy",
+    "HorizonSolution",
+    "Learner",
+    "LearnerReport",
+    "Linear",
+    "MonteCarloControl",
+    "MonteCarloPrediction",
+    "NStepSarsa",
+    "NStepTD",
+    "Observation",
+    "OptimalPolicy",
+    "OptimalQ",
+    "PolicyValues",
+    "Polynomial",
+    "QLambda",
+    "QLearning",
+    "Reinforce",
+    "Rollout",
+    "Run",
+    "Sampler",
+    "Sarsa",
+    "SarsaLambda",
+    "Schedule",
+    "Snapshot",
+    "Softmax",
+    "Solution",
+    "Struct",
+    "SynchronousLearner",
+    "SynchronousQLearning",
+    "TDLambda",
+    "Target",
+    "Task",
+    "Transition",
+    "Unsupported",
+    "action_values",
+    "average_reward",
+    "bellman_backup",
+    "check_learner",
+    "envs",
+    "evaluate",
+    "exp",
+    "finite_horizon",
+    "from_csv",
+    "from_dense",
+    "from_function",
+    "from_grid",
+    "from_gymnasium",
+    "from_outcomes",
+    "from_sparse",
+    "greedy_policy",
+    "is_proper",
+    "load_mdp",
+    "load_results",
+    "log",
+    "merge",
+    "modified_policy_iteration",
+    "occupancy",
+    "pairwise_sum",
+    "plot",
+    "policy_iteration",
+    "replay",
+    "rollout",
+    "save_mdp",
+    "save_results",
+    "soft_value_iteration",
+    "solve",
+    "state_values",
+    "static",
+    "stationary_distribution",
+    "stats",
+    "sweep",
+    "sweep_arguments",
+    "to_dense",
+    "to_gymnasium",
+    "train",
+    "value_iteration",
+]

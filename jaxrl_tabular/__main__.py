@@ -1,0 +1,5 @@
+import sys
+
+from jaxrl_tabular.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The `jaxrl-tabular` command: a thin layer over the library."""

@@ -1,0 +1,168 @@
+"""What each command does."""
+
+import functools
+import inspect
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxrl_tabular as jt
+from jaxrl_tabular.cli import output, problems, studies
+from jaxrl_tabular.cli.choices import LEARNERS, chosen
+from jaxrl_tabular.files import replacing
+
+
+def _solve(options: Namespace) -> None:
+    import jax
+
+    with jax.enable_x64(options.float64):
+        mdp = problems.load(options)
+        solution = jax.device_get(jt.solve(mdp, tolerance=options.tolerance))
+        start, legal = np.asarray(mdp.start, float), np.asarray(mdp.available)
+    actions = mdp.action_names or range(mdp.num_actions)
+    rows = [
+        {
+            "state": _plain(mdp.state_name(state)),
+            "value": float(str(value)),
+            "action": _plain(actions[action]) if legal[state].any() else None,
+        }
+        for state, (value, action) in enumerate(zip(solution.values, solution.policy, strict=True))
+    ]
+    facts = {
+        "discount": float(str(np.asarray(mdp.discount))),
+        "start_value": float(start[start > 0] @ solution.values[start > 0] / start.sum()),
+        "error_bound": float(solution.error_bound),
+    }
+    output.show(rows, facts, options.format)
+
+
+def _plain(name: Any) -> Any:
+    return name if isinstance(name, int | float) else str(name)
+
+
+def _sweep(options: Namespace) -> None:
+    import jax
+
+    if options.out is not None:
+        output.require_writable(options.out, force=options.force)
+    metrics = options.metrics and [chosen("metric", name, jt.METRICS) for name in options.metrics]
+    if options.metric:
+        chosen("recorded metric", options.metric, metrics or jt.METRICS)
+    with jax.enable_x64(options.float64):
+        grid, mdp = studies.grid_of(options), problems.load(options)
+        names = "seeds", "steps", "log_points", "tables", "engine", "checkpoint"
+        results = jt.sweep(
+            lambda **settings: (mdp, studies.learner_of(mdp, **settings)),
+            grid,
+            metrics=metrics,
+            progress=not options.quiet,
+            **{name: getattr(options, name) for name in names},
+        )
+    if options.out is not None:
+        output.require_writable(options.out, force=options.force)
+        jt.save_results(results, options.out)
+    _show_summary(results, options)
+
+
+def _metric(results: Any, name: str | None) -> Any:
+    axes = set(results["diverged"].dims)
+    names = [str(key) for key, x in results.items() if set(x.dims) == axes | {"step"}]
+    if not names:
+        raise ValueError("no metric of one number was recorded for these learners")
+    if name is not None:
+        return results[chosen("recorded metric", name, names)]
+    # A prediction's policy is given, so its value tells nothing.
+    predicts = (results["target"] == "V of the policy").any()
+    return results["rms_error" if predicts and "rms_error" in names else names[0]]
+
+
+def _show_summary(results: Any, options: Namespace) -> None:
+    values = _metric(results, options.metric)
+    facts = {"metric": values.name, "step": int(values["step"][-1]), "confidence": 0.95}
+    if values.name == "policy_value" and len(best := np.unique(values["optimal_value"])) == 1:
+        facts["optimal_value"] = float(best[0])
+    known = values.name in ("value_error", "rms_error", "regret")
+    table = jt.stats.summary(values, higher_is_better=not known)
+    output.show(table.to_dict("records"), facts, options.format)
+
+
+def _loaded(options: Namespace) -> Any:
+    problems.require_file(Path(options.results))
+    results = jt.load_results(options.results)
+    for selection in options.select:
+        name, equals, words = selection.partition("=")
+        if not equals:
+            raise ValueError(f"--select takes AXIS=LABEL, as in learner=sarsa, not {selection!r}")
+        axis = chosen("axis", name, _axes(results))
+        labels = [str(label) for label in results[axis].values.tolist()]
+        wanted = [words] if words in labels else [word.strip() for word in words.split(",")]
+        spelled = (_as_label(word, results[axis].dtype) for word in wanted)
+        results = results.isel({axis: [labels.index(chosen(axis, x, labels)) for x in spelled]})
+    return results
+
+
+def _as_label(word: str, dtype: np.dtype) -> str:
+    """So that .10 finds 0.1."""
+    try:
+        return str(float(word)) if dtype.kind == "f" else word
+    except ValueError:
+        return word
+
+
+def _axes(results: Any) -> list[str]:
+    return [str(name) for name in results["diverged"].dims if name != "seed"]
+
+
+def _plot(options: Namespace) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
+    form = Path(options.out).suffix[1:] or "png"
+    form = chosen(
+        "kind of image", form, ("png", "pdf", "svg", "eps", "jpg", "jpeg", "tiff", "webp")
+    )
+    output.require_writable(options.out, force=options.force)
+    results = _loaded(options)
+    along = [chosen("axis", name, _axes(results)) for name in options.along or ()]
+    if len(along) > 2 or (along and options.log):
+        raise ValueError("--along takes one axis or two, and does not go with --log")
+    values, statistic = _metric(results, options.metric), options.statistic
+    draw: Any = functools.partial(jt.plot.learning_curves, log=options.log)
+    draw = (draw, jt.plot.sensitivity, jt.plot.heat_map)[len(along)]
+    statistic = statistic and getattr(jt.stats, statistic.replace("-", "_"))
+    draw(values, *along, statistic=statistic, ax=figure.subplots())
+    with replacing(options.out) as file:
+        figure.savefig(file, format=form, dpi=200)
+
+
+def _list(options: Namespace) -> None:
+    def about(thing: Any) -> str:
+        return (
+            " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split())
+            .split(". ")[0]
+            .rstrip(".:")
+        )
+
+    entries = {
+        "problem": {name: about(make) for name, make in problems.built_in().items()}
+        | dict.fromkeys(problems.gymnasium_ids(), "From Gymnasium"),
+        "learner": {name: f"jt.{cls}" for name, cls in LEARNERS.items()},
+        "metric": dict.fromkeys(jt.METRICS, ""),
+    }
+    rows = [
+        {"kind": kind, "name": name, "about": x}
+        for kind, named in entries.items()
+        for name, x in named.items()
+    ]
+    output.show(rows, {}, options.format)
+
+
+COMMANDS = {
+    "solve": _solve,
+    "sweep": _sweep,
+    "report": lambda options: _show_summary(_loaded(options), options),
+    "plot": _plot,
+    "list": _list,
+}

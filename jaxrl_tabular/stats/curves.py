@@ -1,0 +1,100 @@
+"""Statistics of whole learning curves."""
+
+import numpy as np
+import xarray as xr
+
+from jaxrl_tabular.stats import intervals
+from jaxrl_tabular.stats.location import median
+from jaxrl_tabular.stats.samples import checked, direction, final, summarised
+
+
+def area_under_curve(values: xr.DataArray) -> xr.DataArray:
+    """Each run's mean height from its first log point to its last, by the trapezoid rule.
+
+    It keeps the seeds and the name, so it can go into `mean`, `compare` or `best_setting`.
+    """
+    values = checked(values, "step")
+    if values.sizes["step"] < 2:
+        raise ValueError("an area needs at least two log points")
+    steps = values["step"].astype(float)
+    with np.errstate(invalid="ignore"):
+        return (values.assign_coords(step=steps).integrate("step") / np.ptp(steps.values)).rename(
+            values.name
+        )
+
+
+def steps_to_reach(
+    values: xr.DataArray,
+    threshold: float | xr.DataArray,
+    *,
+    confidence: float = 0.95,
+    higher_is_better: bool | None = None,
+) -> xr.Dataset:
+    """The first log point at which each run is at least as good as `threshold`.
+
+    Returns:
+        `steps` for each seed, which is `inf` for a run that never gets there; the count of those as
+        `never`; and the median over all runs, as `estimate` with `low` and `high`.
+    """
+    values = checked(values, "step")
+    sign = direction(values, higher_is_better)
+    steps = checked(values["step"].where(sign * values >= sign * threshold, np.inf).min("step"))
+    last = final(values).drop_vars("step").broadcast_like(steps).transpose(*steps.dims)
+    found = median(steps, confidence=confidence, higher_is_better=False)
+    extra = {"never": np.isinf(steps.values).sum(axis=-1)}
+    found = summarised(
+        last, **{name: found[name].values for name in ("estimate", "low", "high")}, **extra
+    )
+    return found.assign(steps=steps.reset_coords(drop=True))
+
+
+def convergence_rate(errors: xr.DataArray, *, confidence: float = 0.95) -> xr.Dataset:
+    """The slope of log(mean error) against log(step), by least squares: -0.5 for 1 / sqrt(n).
+
+    The interval resamples whole runs, since a run's errors are not independent. Select the steps
+    first, to leave out those before the error starts to fall.
+    """
+    errors = checked(errors, "step").transpose(..., "step", "seed")
+    errors = errors.isel(step=errors["step"].values > 0)
+    if errors.sizes["step"] < 2:
+        raise ValueError("a rate needs at least two log points after step 0")
+    if (errors < 0).any():
+        raise ValueError("a rate is for errors, but some of these values are negative")
+    x, count = np.log(errors["step"].values), errors.shape[-1]
+    x = (x - x.mean()) / ((x - x.mean()) ** 2).sum()
+
+    def slopes(weights: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            found = x @ np.log(errors.values @ weights)
+        return np.where(np.isfinite(found), found, np.nan)
+
+    estimate = slopes(np.full((count, 1), 1 / count))[..., 0]
+    replicates = slopes(intervals.tallied(intervals.resampled(count), count))
+    found = intervals.percentiles(estimate, replicates, count, confidence)
+    return summarised(final(errors).drop_vars("step"), **found)
+
+
+def per_episode(
+    results: xr.Dataset, total: str = "reward", *, confidence: float = 0.95
+) -> xr.Dataset:
+    """A running `total`, or `"step"`, for each episode ended since the log point before.
+
+    It divides sums over all seeds, at equal steps. Averaging episode number n would instead hear
+    only from the seeds that got that far. The interval is a bootstrap over seeds.
+    """
+    if missing := [name for name in (total, "episodes") if name not in results.variables]:
+        raise ValueError(f"this needs the metric {missing[0]!r}, which the sweep did not record")
+    episodes = checked(results["episodes"], "step")
+    totals = results[total].variable.set_dims(episodes.sizes).values.astype(float)
+    axis, count = episodes.get_axis_num("step"), episodes.shape[-1]
+    gained, ended = (np.diff(x, axis=axis, prepend=0) for x in (totals, episodes.values))
+
+    def ratios(weights: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return np.where(ended @ weights > 0, gained @ weights / (ended @ weights), np.nan)
+
+    estimate = ratios(np.ones((count, 1)))[..., 0]
+    replicates = ratios(intervals.tallied(intervals.resampled(count), count))
+    found = intervals.percentiles(estimate, replicates, count, confidence)
+    name = "steps" if total == "step" else total
+    return summarised(episodes.rename(f"{name} per episode"), **found, episodes=ended.sum(axis=-1))

@@ -1,0 +1,36 @@
+"""One table of a sweep's outcome."""
+
+import pandas as pd
+import xarray as xr
+
+from jaxrl_tabular.stats.location import mean, median
+from jaxrl_tabular.stats.samples import checked, final
+
+
+def summary(
+    values: xr.DataArray, *, confidence: float = 0.95, higher_is_better: bool | None = None
+) -> pd.DataFrame:
+    """A row for each setting, at the last step: its labels, mean, median, intervals and counts."""
+    values = final(checked(values))
+    table = mean(values, confidence=confidence)
+    middle = median(values, confidence=confidence, higher_is_better=higher_is_better)
+    columns: dict[str, xr.DataArray] = {}
+    for name, statistic in ("mean", table), ("median", middle):
+        columns |= {name: statistic["estimate"], f"{name}_low": statistic["low"]}
+        columns[f"{name}_high"] = statistic["high"]
+    columns |= {name: table[name] for name in ("runs", "diverged", "minus_infinity")}
+    labels = {
+        str(name): x
+        for name, x in table.coords.items()
+        if x.dims and name not in ("target", "optimal_value")
+    }
+    if clash := set(labels) & set(columns):
+        raise ValueError(f"the axis {clash.pop()!r} has the name of a column; rename it")
+    ordered = {name: labels[name] for name in map(str, table["runs"].dims) if name in labels}
+    sizes = table["runs"].sizes
+    return pd.DataFrame(
+        {
+            name: x.variable.set_dims(sizes).values.ravel()
+            for name, x in (ordered | labels | columns).items()
+        }
+    )
