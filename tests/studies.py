@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 
 import jax
 from oracles import Model, control
@@ -30,4 +31,5 @@ if __name__ == "__main__":
     options = json.loads(sys.argv[2])
     if cluster := options.pop("cluster", None):
         jax.distributed.initialize(*cluster)
+    time.sleep(options.pop("delay", 0))
     jt.save_results(study(**options), sys.argv[1])

@@ -1,5 +1,6 @@
 """Sweeps on several devices and hosts, and sweeps that are broken off."""
 
+import collections
 import errno
 import json
 import logging
@@ -39,12 +40,19 @@ def test_four_devices_give_the_bits_of_one(engine, tmp_path):
     assert_same_bits(found, study(engine=engine))
 
 
-def test_two_hosts_give_the_bits_of_one_and_share_a_checkpoint(tmp_path, steps_taken):
+def start_hosts(folder, *each, **options):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
+    return [
+        start(folder / f"{i}.nc", cluster=[address, len(each), i], **own, **options)
+        for i, own in enumerate(each)
+    ]
+
+
+def test_two_hosts_give_the_bits_of_one_and_share_a_checkpoint(tmp_path, steps_taken):
     options = {"metrics": TOTALS, "checkpoint": str(tmp_path / "saved")}
-    hosts = [start(tmp_path / f"{i}.nc", cluster=[address, 2, i], **options) for i in range(2)]
+    hosts = start_hosts(tmp_path, {}, {}, **options)
     assert [host.wait(200) for host in hosts] == [0, 0]
     shares = [np.load(path)["seeds"].size for path in (tmp_path / "saved").glob("finished-0-*")]
     assert sum(shares) == 35
@@ -188,19 +196,42 @@ def test_another_sweeps_checkpoint_is_refused_and_left_alone(change, message, tm
     assert snapshot(tmp_path) == before
 
 
-def test_a_learner_whose_code_was_edited_is_another_learner(tmp_path):
-    def sweep(amount):
+Rates = collections.namedtuple("Rates", "size")
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"amount": 2.0}, "the code of .*Mine"),
+        ({"size": 0.2}, "learner.rates.leaves was"),
+        ({"target": jt.EpsilonGreedyQ(epsilon=0.1)}, "target.* is now .*EpsilonGreedyQ"),
+    ],
+)
+def test_an_edited_learner_is_another_learner(edit, message, tmp_path):
+    def sweep(amount=1.0, size=0.1, target=jt.OptimalQ(), **options):  # noqa: B008
         class Mine(PlainQ):
+            rates: Rates
+
             def update(self, memory, transition, key):
-                return memory + amount
+                return memory + amount * self.rates.size
 
-        return jt.sweep(
-            lambda: (loop(0.5), Mine()), {}, seeds=1, steps=2, metrics=(), checkpoint=tmp_path
-        )
+            def target(self):
+                return target
 
-    assert sweep(1.0).identical(sweep(1.0))
-    with pytest.raises(FileExistsError, match="the code of Mine"):
-        sweep(2.0)
+        pair = loop(0.5), Mine(rates=Rates(size))
+        return jt.sweep(lambda: pair, {}, **{"seeds": 1} | options, steps=2, metrics=())
+
+    assert (first := sweep(checkpoint=tmp_path)).identical(sweep(checkpoint=tmp_path))
+    with pytest.raises(FileExistsError, match=message):
+        sweep(checkpoint=tmp_path, **edit)
+    with pytest.raises(ValueError, match=message):
+        jt.merge([first, sweep(seeds=[1], **edit)])
+
+
+@pytest.mark.thorough
+def test_hosts_wait_for_one_that_is_late(tmp_path):
+    hosts = start_hosts(tmp_path, {}, {"delay": 40}, metrics=TOTALS)
+    assert [host.wait(200) for host in hosts] == [0, 0]
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path, steps_taken):

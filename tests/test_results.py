@@ -84,6 +84,33 @@ def test_parts_by_seeds_and_by_points_merge_into_the_whole(tmp_path):
     assert_same_bits(jt.merge([whole.sel(seed=i) for i in range(4)]), whole)
 
 
+def test_a_part_that_was_cut_down_otherwise_is_refused():
+    mdp = jt.envs.forest()
+    first, second = (
+        jt.sweep(lambda: (mdp, jt.QLearning()), {}, seeds=[i], steps=1, metrics=(), tables=True)
+        for i in range(2)
+    )
+    for part, message in (
+        (second.sel(state=[1, 2]), "selection of 'state'"),
+        (second.drop_vars("q"), "lacks 'q'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            jt.merge([first, part])
+
+
+def test_points_that_lack_a_keyword_resume_and_save(tmp_path):
+    points = [{}, {"size": 0.5}, {"name": "a"}, {"name": 2**53 + 1}]
+
+    def run():
+        setup = lambda size=0.1, name=None: (COIN, PlainQ(step_size=size))  # noqa: E731
+        return jt.sweep(
+            setup, points, seeds=4, steps=9, metrics=["reward", "episodes"], checkpoint=tmp_path
+        )
+
+    jt.save_results(run(), tmp_path / "r.nc")
+    assert_same_bits(jt.load_results(tmp_path / "r.nc"), run())
+
+
 def test_lists_of_points_merge_and_run_again():
     points = [{"learner": LEARNERS[None], "alpha": alpha} for alpha in (0.1, 0.2, 0.2, 0.4)]
     parts = [sweep(points[:1]), sweep(points[1:], seeds=2), sweep(points[1:], seeds=[2, 3])]

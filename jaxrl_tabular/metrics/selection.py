@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
 
-_ERRORS, _TOTALS = ("value_error", "rms_error"), ("regret", "reward", "episodes")
-METRICS = ("policy_value", *_ERRORS, *_TOTALS)
+_ERRORS, TOTALS = ("value_error", "rms_error"), ("regret", "reward", "episodes")
+METRICS = ("policy_value", *_ERRORS, *TOTALS)
 RESULT_NAMES = (
     *METRICS,
     *("q", "values", "action_probability", "horizon_q", "diverged", "target", "optimal_value"),
@@ -40,6 +40,8 @@ class Selection:
                     raise TypeError(f"a metric is a name or a function, not {function!r:.60}")
                 if not isinstance(name, str) or name.startswith("<"):
                     raise ValueError("give this metric a name, as in {'size': function}")
+                if "/" in name:
+                    raise ValueError(f"a result cannot be saved with a / in the name {name!r}")
                 if name in RESULT_NAMES or name in own:
                     raise ValueError(f"the name {name!r} is taken; give the metric another")
                 own[name] = function
@@ -51,5 +53,5 @@ class Selection:
 
     def built_in_for(self, learner: Learner) -> tuple[str, ...]:
         left_out = () if learner.target().has_error else _ERRORS
-        unused = _TOTALS if isinstance(learner, SynchronousLearner) else ()
+        unused = TOTALS if isinstance(learner, SynchronousLearner) else ()
         return tuple(name for name in self.built_in if name not in (*left_out, *unused))

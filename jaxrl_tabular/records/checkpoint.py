@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl_tabular.files import replacing
-from jaxrl_tabular.records.encoding import Arrays, digest
+from jaxrl_tabular.records.encoding import Arrays
 from jaxrl_tabular.records.recipe import FORMAT_VERSION, VERSION_NAME, Recipe, require_format
 
 _MANIFEST = "checkpoint.json"
@@ -63,17 +63,11 @@ class Pace:
 
 
 class Checkpoint:
-    """Use it in a `with` block, which keeps other sweeps out and saves what is finished at the end.
+    """Use it in a `with` block, which keeps other sweeps out and saves at the end."""
 
-    `code` has a digest of each program that the recipe can only name, and the `versions` for which
-    those digests hold.
-    """
-
-    def __init__(
-        self, folder: Any, recipe: Recipe, code: dict[str, Any], seconds: float, process: int
-    ) -> None:
+    def __init__(self, folder: Any, recipe: Recipe, seconds: float, process: int) -> None:
         self.folder, self.seconds, self._process = Path(folder), seconds, process
-        self._recipe, self._code, self._name = recipe, code, digest(recipe.description())
+        self._recipe, self._name = recipe, recipe.name()
         self._pace, self._writing, self._closed = Pace(seconds), threading.RLock(), False
         self._finished: list[Part] = []
         self._obsolete: list[Path] = []
@@ -91,11 +85,9 @@ class Checkpoint:
         with contextlib.ExitStack() as undo:
             undo.callback(self._lock.release)
             if not self._has_manifest():
-                manifest = {VERSION_NAME: FORMAT_VERSION, "code": self._code}
+                manifest = {VERSION_NAME: FORMAT_VERSION, "recipe": self._recipe.description()}
                 with replacing(self.folder / _MANIFEST) as file:
-                    file.write(
-                        json.dumps(manifest | {"recipe": self._recipe.description()}).encode()
-                    )
+                    file.write(json.dumps(manifest).encode())
             for partial in self.folder.glob(f".*-{self._process}-*.npz.*"):
                 partial.unlink()
             undo.pop_all()
@@ -123,10 +115,6 @@ class Checkpoint:
         require_format(version, f"the checkpoint {self.folder}")
         if found := Recipe(**manifest["recipe"]).difference(self._recipe):
             self._refuse(found)
-        if manifest["code"]["versions"] == self._code["versions"]:
-            for name, program in self._code["digests"].items():
-                if manifest["code"]["digests"].get(name) != program:
-                    self._refuse(f"the code of {name} has changed")
         return True
 
     def _refuse(self, reason: str) -> None:

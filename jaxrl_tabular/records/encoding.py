@@ -51,7 +51,8 @@ def encoded(value: Any, arrays: Arrays) -> Any:
         return {type(value).__name__: [encoded(item, arrays) for item in value]}
     if type(value) is dict:
         return {"dict": [[encoded(x, arrays) for x in item] for item in value.items()]}
-    return {"code": _name(value)}
+    leaves = [leaf for leaf in jax.tree.leaves(value) if leaf is not value]
+    return {"code": _name(value), "leaves": [encoded(leaf, arrays) for leaf in leaves]}
 
 
 def has_foreign_code(description: Any) -> bool:

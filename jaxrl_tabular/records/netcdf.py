@@ -24,7 +24,7 @@ def save_results(results: "xarray.Dataset", path: str | os.PathLike[str]) -> Non
     stored = results.drop_encoding()
     for name, labels in results.coords.items():
         if labels.dtype == object and not all(isinstance(x, str) for x in labels.values.flat):
-            text = np.vectorize(json.dumps, [str])(labels.values)
+            text = np.reshape([json.dumps(x) for x in labels.values.flat], labels.shape)
             stored = stored.assign_coords({name: (labels.dims, text, {**labels.attrs, _JSON: 1})})
     checked = {name: {"fletcher32": True} for name, array in stored.items() if array.ndim}
     # In memory first, since HDF5 does not recover from a write that fails.
@@ -46,6 +46,6 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
     require_format(version, path)
     for name, labels in results.coords.items():
         if labels.attrs.pop(_JSON, False):
-            values = np.vectorize(json.loads, [object])(labels.values)
+            values = np.fromiter(map(json.loads, labels.values.flat), object).reshape(labels.shape)
             results = results.assign_coords({name: (labels.dims, values, labels.attrs)})
     return results

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from jaxrl_tabular.records.encoding import Arrays, difference
+from jaxrl_tabular.records.encoding import Arrays, difference, digest
 
 if TYPE_CHECKING:
     import xarray
@@ -25,16 +25,25 @@ def require_format(version: Any, subject: Any) -> None:
 
 @dataclass
 class Recipe:
-    """Each point has its `labels`, the name of its `model`, its `learner` and its `engine`."""
+    """Each point has its `labels`, the name of its `model`, its `learner`, `target` and `engine`.
+
+    If it runs a user's code, which can only be named, `code` is a digest of its program. Another
+    version of this library or of JAX may give another digest for the same code.
+    """
 
     settings: dict[str, Any]
     axes: list[str]
+    versions: str
     points: list[dict[str, Any]] = field(default_factory=list)
     models: dict[str, Any] = field(default_factory=dict)
     arrays: Arrays = field(default_factory=dict)
 
     def description(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if name != "arrays"}
+
+    def name(self) -> str:
+        """A digest that an upgrade does not change."""
+        return digest([self.settings, self.axes, [point | {"code": None} for point in self.points]])
 
     def attributes(self) -> dict[str, Any]:
         packed = io.BytesIO()
@@ -58,10 +67,14 @@ class Recipe:
     def point_difference(self, mine: Any, other: Self, theirs: Any) -> str | None:
         """How a point of another recipe differs from one of this."""
         old, new = (
-            {**point, "labels": None, "model": recipe.models[point["model"]]}
+            {**point, "labels": None, "code": None, "model": recipe.models[point["model"]]}
             for recipe, point in ((self, mine), (other, theirs))
         )
         found = difference(old, new)
+        if not found and self.versions == other.versions and mine["code"] != theirs["code"]:
+            found = (
+                f"the code of {mine['learner']['class'].split(':')[1]} or of a metric has changed"
+            )
         return found and (f"at the point {mine['labels']}, {found}" if mine["labels"] else found)
 
     def difference(self, other: Self) -> str | None:
@@ -71,7 +84,9 @@ class Recipe:
         if found := difference(self.axes, other.axes, "the grid's list of axes"):
             return found
         for name in dict.fromkeys(name for points in labels for point in points for name in point):
-            old, new = ([*dict.fromkeys(x.get(name) for x in points)] for points in labels)
+            old, new = (
+                [*{repr(x.get(name)): x.get(name) for x in points}.values()] for points in labels
+            )
             if found := difference(old, new, f"the grid's {name}"):
                 return found
         pairs = zip(self.points, other.points, strict=True)

@@ -12,11 +12,12 @@ from jaxrl_tabular import interaction, machine
 from jaxrl_tabular.interaction import Agent
 from jaxrl_tabular.metrics.own import own_scores
 from jaxrl_tabular.metrics.scores import table_of
+from jaxrl_tabular.metrics.selection import OwnMetrics
 from jaxrl_tabular.numerics import float_type
 from jaxrl_tabular.records.encoding import decoded, digest, encoded, has_foreign_code
 from jaxrl_tabular.records.recipe import Recipe
 from jaxrl_tabular.runs.batch import Point
-from jaxrl_tabular.runs.problem import Plan, begin
+from jaxrl_tabular.runs.problem import begin
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
 from jaxrl_tabular.sweeps.schedule import Schedule
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
     import xarray
 
 
-def versions() -> str:
+@functools.cache
+def _versions() -> str:
     return f"jaxrl_tabular {importlib.metadata.version('jaxrl-tabular')}, JAX {jax.__version__}"
 
 
@@ -40,6 +42,7 @@ def recipe_of(schedule: Schedule, grid: Grid, settings: Settings, tables: bool |
             "precision": float_type().name,
         },
         axes=list(grid.axes),
+        versions=_versions(),
     )
     names: dict[int, str] = {}
     for point, plan, labels in zip(schedule.points, schedule.plans, grid.labels(), strict=True):
@@ -48,34 +51,36 @@ def recipe_of(schedule: Schedule, grid: Grid, settings: Settings, tables: bool |
             recipe.models[names.setdefault(id(point.problem), digest(model))] = model
         # Only `fused` gives the same bits on every platform.
         engine = "fused" if plan.engine.name == "fused" else f"scan on {machine.platform()}"
-        learner, model = encoded(point.learner, recipe.arrays), names[id(point.problem)]
         recipe.points.append(
-            {"labels": labels, "model": model, "learner": learner, "engine": engine}
+            {
+                "labels": labels,
+                "model": names[id(point.problem)],
+                "learner": encoded(point.learner, recipe.arrays),
+                "target": encoded(point.learner.target(), recipe.arrays),
+                "engine": engine,
+                "code": None,
+            }
         )
+    for group in schedule.groups.values():
+        first, metrics = group.points[0], group.plan.own_metrics
+        if metrics or has_foreign_code(recipe.points[first]["learner"]):
+            code = _program_digest(schedule.points[first], metrics)
+            for number in group.points:
+                recipe.points[number]["code"] = code
     return recipe
 
 
-def code_of(schedule: Schedule, recipe: Recipe) -> dict[str, Any]:
-    """A digest of each program with a user's code in it, which a name alone does not settle."""
-    digests = {}
-    for number, group in enumerate(schedule.groups.values()):
-        first = group.points[0]
-        if group.plan.own_metrics or has_foreign_code(recipe.points[first]["learner"]):
-            point = schedule.points[first]
-            name = type(point.learner).__name__ + " or of a metric" * bool(group.plan.own_metrics)
-            digests[f"{name} (group {number})"] = _program_digest(point, group.plan)
-    return {"versions": versions(), "digests": digests}
+@functools.partial(jax.jit, static_argnames="metrics")
+def _program(problem: Any, agent: Agent, metrics: OwnMetrics) -> Any:
+    run = begin(problem.world, problem.task, agent, metrics=())
+    run, judged = interaction.step((problem.world, agent), run), (problem.mdp, agent.learner)
+    return run, table_of(*judged, run), own_scores(metrics, *judged, run)
 
 
-def _program_digest(point: Point, plan: Plan) -> str:
-    def program(problem: Any, agent: Agent) -> Any:
-        run = begin(problem.world, problem.task, agent, metrics=())
-        run, judged = interaction.step((problem.world, agent), run), (problem.mdp, agent.learner)
-        return run, table_of(*judged, run), own_scores(plan.own_metrics, *judged, run)
-
+def _program_digest(point: Point, metrics: OwnMetrics) -> str:
     agent = Agent(learner=point.learner, seed=np.zeros(2, np.uint32))
-    lowered = jax.jit(program).trace(point.problem, agent).lower(lowering_platforms=("cpu",))
-    return hashlib.sha256(lowered.as_text().encode()).hexdigest()
+    lowered = _program.trace(point.problem, agent, metrics).lower(lowering_platforms=("cpu",))
+    return hashlib.sha256(lowered.as_text().encode()).hexdigest()[:32]
 
 
 def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:

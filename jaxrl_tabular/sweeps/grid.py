@@ -92,13 +92,17 @@ def _label(value: Any) -> Any:
 def label_array(labels: list[Any]) -> np.ndarray:
     kinds = {float if type(label) is int else type(label) for label in labels}
     if kinds in ({float}, {str}, {bool}):
-        return np.array(labels)
+        array = np.array(labels)
+        if all(x == kept or x != x for x, kept in zip(labels, array.tolist(), strict=True)):
+            return array
     return np.fromiter(labels, object)  # NumPy would turn mixed labels into text.
 
 
 def _checked_name(name: Any) -> str:
     if not isinstance(name, str):
         raise TypeError(f"the name of an axis must be a keyword of setup, not {name!r}")
+    if "/" in name:
+        raise ValueError(f"a result cannot be saved with a / in the name {name!r}")
     if name in RESULT_NAMES:
         raise ValueError(f"the result uses the name {name!r} itself; give the axis another")
     return name
@@ -122,6 +126,8 @@ def _labelled(name: str, axis: Any) -> dict[Any, Any]:
         raise TypeError(
             f"axis {name!r} needs numbers or text for labels; give it as {{label: object}}"
         )
+    if any(label != label for label in labels):
+        raise ValueError(f"axis {name!r} has NaN for a label; give it as {{label: object}}")
     _require_distinct(f"axis {name!r}", labels, "; to name its values, give {label: object}")
     return dict(zip(labels, values, strict=True))
 

@@ -1,5 +1,6 @@
 """Sharing a sweep among the processes that `jax.distributed` has joined."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -10,6 +11,17 @@ from jaxrl_tabular.sweeps.results import Results
 from jaxrl_tabular.sweeps.schedule import Schedule
 
 _BYTES_AT_ONCE = 2**24
+_PATIENCE_MS = 24 * 24 * 3600 * 1000
+_meetings = itertools.count()
+
+
+def _wait_for_all() -> None:
+    """A collective gives up on a late process, at first after 30 seconds. The coordinator waits for
+    as long as that process is alive, but JAX has no public name for it."""
+    from jax._src.distributed import global_state
+
+    if client := global_state.client:
+        client.wait_at_barrier(f"jaxrl_tabular {next(_meetings)}", _PATIENCE_MS)
 
 
 def _from_all(array: np.ndarray) -> np.ndarray:
@@ -24,6 +36,7 @@ def _from_all(array: np.ndarray) -> np.ndarray:
 
 def require_same_sweep(description: Any, seeds: np.ndarray) -> None:
     if jax.process_count() > 1:
+        _wait_for_all()
         names = _from_all(np.array([digest([description, seeds.tolist()])]))[:, 0]
         if others := np.flatnonzero(names != names[0]).tolist():
             raise ValueError(
@@ -50,6 +63,7 @@ def exchange(results: Results, owner: np.ndarray) -> None:
     """Give every process all the results."""
     if (count := jax.process_count()) == 1:
         return
+    _wait_for_all()
     shares = [np.flatnonzero(owner == process) for process in range(count)]
     longest = max(map(len, shares))
     at_once = min(max(_BYTES_AT_ONCE // results.layout.bytes_per_run, 1), longest)

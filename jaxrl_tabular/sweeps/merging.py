@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxrl_tabular.metrics.selection import TOTALS
 from jaxrl_tabular.records.encoding import difference
 from jaxrl_tabular.records.recipe import Recipe
 from jaxrl_tabular.sweeps.grid import label_array, plain_labels
 
 if TYPE_CHECKING:
     import xarray
+
+_NOT_FOR_SYNCHRONOUS = set(TOTALS)  # Though such a learner has the usual target
 
 
 def merge(parts: Iterable["xarray.Dataset"]) -> "xarray.Dataset":
@@ -37,6 +40,7 @@ def merge(parts: Iterable["xarray.Dataset"]) -> "xarray.Dataset":
         )
         if found := difference(old, new):
             raise ValueError(f"part {number} disagrees with part 0: {found}")
+        _require_uncut(number, part, parts, axes)
     parts = [_whole(part, axes) for part in parts]
     if axes == ["point"]:
         parts = _renumbered(parts, recipes)
@@ -74,6 +78,17 @@ def merge(parts: Iterable["xarray.Dataset"]) -> "xarray.Dataset":
     return xarray.Dataset(variables, coordinates | merged, attributes)
 
 
+def _require_uncut(number: int, part: Any, parts: list[Any], axes: list[str]) -> None:
+    """Only labels and seeds may have been selected. Anything else that is missing would be NaN."""
+    for name in {name for other in parts for name in other.indexes} - {*axes, "seed", "step"}:
+        if name in part.coords and not np.array_equal(part[name], np.arange(part[name].size)):
+            raise ValueError(f"part {number} has a selection of {name!r}; select after merging")
+    for other in parts:
+        alike = set(other["target"].values.flat) == set(part["target"].values.flat)
+        if alike and (lacking := set(other) - set(part) - _NOT_FOR_SYNCHRONOUS):
+            raise ValueError(f"part {number} lacks {lacking.pop()!r}, which another has")
+
+
 def _whole(part: "xarray.Dataset", axes: list[str]) -> "xarray.Dataset":
     """With the dimensions that selecting one label took away."""
     lost = [name for name in (*axes, "seed") if name not in part.dims]
@@ -99,7 +114,7 @@ def _renumbered(parts: list[Any], recipes: list[Recipe]) -> list[Any]:
         for point in recipe.points:
             seen[
                 content := json.dumps(
-                    point | {"labels": point["labels"] | {"point": 0}, "engine": 0}
+                    [point["labels"] | {"point": 0}, point["model"], point["learner"]]
                 )
             ] += 1
             point["labels"]["point"] = known.setdefault((content, seen[content]), len(known))
@@ -108,7 +123,7 @@ def _renumbered(parts: list[Any], recipes: list[Recipe]) -> list[Any]:
 
 
 def _joined_recipe(parts: list[Any], recipes: list[Recipe], labels: dict[str, list[Any]]) -> Recipe:
-    joined = Recipe(recipes[0].settings, recipes[0].axes)
+    joined = Recipe(recipes[0].settings, recipes[0].axes, recipes[0].versions)
     points: dict[Any, Any] = {}
     for number, (part, recipe) in enumerate(zip(parts, recipes, strict=True)):
         joined.models |= recipe.models
@@ -117,11 +132,11 @@ def _joined_recipe(parts: list[Any], recipes: list[Recipe], labels: dict[str, li
         for place in itertools.product(*(plain_labels(part, axis) for axis in joined.axes)):
             if place not in own:
                 raise ValueError(f"part {number} has the labels {place}, which its sweep had not")
-            first = points.setdefault(place, own[place])
-            if found := joined.point_difference(first, recipe, own[place]):
+            first, origin = points.setdefault(place, (own[place], recipe))
+            if found := origin.point_difference(first, recipe, own[place]):
                 raise ValueError(f"part {number} disagrees with an earlier one: {found}")
     every = itertools.product(*(labels[axis] for axis in joined.axes))
-    joined.points = [points[place] for place in every if place in points]
+    joined.points = [points[place][0] for place in every if place in points]
     return joined
 
 

@@ -101,8 +101,7 @@ def sweep(
     with contextlib.ExitStack() as stack:
         saved = None
         if checkpoint is not None:
-            code = describing.code_of(schedule, recipe)
-            saved = Checkpoint(checkpoint, recipe, code, seconds, jax.process_index())
+            saved = Checkpoint(checkpoint, recipe, seconds, jax.process_index())
             stack.enter_context(saved)
         bar = tqdm(
             total=int(mine.sum()) * settings.log_steps[-1],
@@ -119,7 +118,7 @@ def sweep(
     attributes = {
         "engine": ", ".join(sorted({plan.engine.name for plan in placements})),
         "devices": hosts.total(devices),
-        "versions": describing.versions(),
+        "versions": recipe.versions,
         **recipe.attributes(),
     }
     of_points: dict[str, list[Any]] = {"target": [x.learner.target().name for x in schedule.points]}
