@@ -221,7 +221,8 @@ def test_an_edited_learner_is_another_learner(edit, message, tmp_path):
         pair = loop(0.5), Mine(rates=Rates(size))
         return jt.sweep(lambda: pair, {}, **{"seeds": 1} | options, steps=2, metrics=())
 
-    assert (first := sweep(checkpoint=tmp_path)).identical(sweep(checkpoint=tmp_path))
+    first = sweep(checkpoint=tmp_path)
+    assert first.identical(sweep(checkpoint=tmp_path))
     with pytest.raises(FileExistsError, match=message):
         sweep(checkpoint=tmp_path, **edit)
     with pytest.raises(ValueError, match=message):

@@ -46,7 +46,7 @@ def show(rows: Rows, facts: Mapping[str, Any], form: str) -> None:
         pads = [str.ljust if isinstance(x, str) else str.rjust for x in rows[0].values()]
         print(end="\n" * bool(facts))
         for line in cells:
-            padded = (pad(*cell) for pad, *cell in zip(pads, line, widths, strict=True))
+            padded = (pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True))
             print("  ".join(padded).rstrip())
 
 
