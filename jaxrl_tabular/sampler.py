@@ -86,8 +86,12 @@ class Sampler(Struct):
     @jax.jit
     def step(self, observation: Observation, action: Array, key: Array) -> Transition:
         """Take an action. One that is illegal or does not exist ends the episode and pays NaN."""
-        state, action = observation.state, jnp.asarray(action, jnp.int32)
-        outcome = self.outcomes[state, action, self.choice.sample(key, state, action)]
+        state, action = jnp.asarray(observation.state), jnp.asarray(action, jnp.int32)
+        pair = (
+            state.astype(jnp.uint32),
+            action.astype(jnp.uint32),
+        )  # These need no check for a sign.
+        outcome = self.outcomes[*pair, self.choice.sample(key, *pair)]
         destination = reveal(outcome[..., 0])
         exists = (action >= 0) & (action < self.legal.shape[1])
         next_state, terminated = destination >> 1, (destination & 1 == 1) | ~exists

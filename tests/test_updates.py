@@ -160,6 +160,14 @@ def test_learners_that_draw_numbers_match_numpy_given_the_same_ones():
     np.testing.assert_allclose(replayed(dyna).q, expected, rtol=0, atol=1e-11)
 
 
+def test_dyna_plans_alike_where_a_pair_does_not_fit_in_its_destinations_word():
+    small, large = (
+        jt.replay(jt.DynaQ(), COLUMNS, shape=(states, 3), discount=0.9) for states in (12, 20_000)
+    )
+    assert [run.memory.extra.outcomes.shape[2] for run in (small, large)] == [2, 3]
+    np.testing.assert_array_equal(large.q[:12], small.q)
+
+
 def test_differential_q_learning_matches_numpy():
     model = replace(MODEL, terminated=np.zeros_like(MODEL.terminated))
     (episodes, columns), learner = sampled(model), jt.DifferentialQLearning(gain_rate=0.3)

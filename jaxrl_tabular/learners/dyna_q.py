@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular import checks
+from jaxrl_tabular.learners.estimates import write
 from jaxrl_tabular.learners.tabular import Memory, OffPolicy
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.numerics import disguise, float_type, one_more, reveal
@@ -16,43 +17,53 @@ from jaxrl_tabular.wide_product import high_word
 
 
 class SampleModel(Struct):
-    """The outcomes seen so far, with a row for each pair in the order of first visits."""
+    """The outcomes seen so far, with a row for each pair in the order of first visits.
+
+    Planning is bound by its reads, so each outcome holds its pair too, in the same word if it fits.
+    """
 
     rows: Array  # [] uint32, in use
     row_of: Array  # [S * A] uint32, counting from 1; 0 for a pair not yet seen
-    pairs: Array  # [S * A] uint32
-    outcomes: Array  # [S * A, K, 2]: the destination and the reward
-    seen: Array | None  # [S * A, K] uint32: the visits that gave outcome k or an earlier one
+    outcomes: Array  # [S * A, K, 2 or 3]: the reward, the destination, and the pair
+    seen: Array | None  # [S * A, K or 4] uint32: the visits that gave outcome k or an earlier one
     discount: Array
+    destination_bits: int = static()
 
     @classmethod
     def empty(cls, task: Task) -> Self:
-        shape = task.legal.size, task.max_outcomes
+        pairs, slots, bits = task.legal.size, task.max_outcomes, task.num_states.bit_length() + 1
         return cls(
             rows=jnp.uint32(0),
-            row_of=jnp.zeros(shape[0], jnp.uint32),
-            pairs=jnp.zeros(shape[0], jnp.uint32),
-            outcomes=jnp.zeros((*shape, 2), float_type()),
-            seen=jnp.zeros(shape, jnp.uint32) if task.max_outcomes > 1 else None,
+            row_of=jnp.zeros(pairs, jnp.uint32),
+            outcomes=jnp.zeros((pairs, slots, 2 if pairs << bits < 2**29 else 3), float_type()),
+            seen=jnp.zeros((pairs, slots + (slots == 3)), jnp.uint32) if slots > 1 else None,
             discount=task.discount,
+            destination_bits=bits,
         )
+
+    @property
+    def _packed(self) -> bool:
+        return self.outcomes.shape[2] == 2
 
     def record(self, pair: Array, transition: Transition) -> Self:
         new = self.row_of[pair] == 0
         row = jnp.where(new, self.rows, self.row_of[pair] - 1)
         reward, seen, slot = transition.reward, self.seen, jnp.uint32(0)
-        destination = disguise(2 * transition.next_state + transition.terminated, reward)
+        destination = (2 * transition.next_state + transition.terminated).astype(jnp.uint32)
+        words = (
+            [pair << self.destination_bits | destination] if self._packed else [destination, pair]
+        )
+        outcome = jnp.stack([reward, *(disguise(word, reward) for word in words)])
         if seen is not None:
-            known, slots = self.outcomes[row], jnp.arange(seen.shape[1], dtype=jnp.uint32)
-            fits = (known[:, 0] == 0) | ((known[:, 0] == destination) & (known[:, 1] == reward))
-            slot = jnp.where(fits, slots, slots[-1]).min()
-            counts = seen[row]
-            seen = seen.at[row].set(jnp.where(slots >= slot, one_more(counts), counts))
+            known, counts = self.outcomes[row], seen[row]
+            fits = (known[:, 1] == 0) | (known == outcome[None]).all(axis=1)
+            slots = jnp.arange(len(counts), dtype=jnp.uint32)
+            slot = jnp.where(fits, slots[: len(fits)], len(fits) - 1).min()
+            seen = seen.at[row].set(jnp.where(slots >= slot, one_more(counts), counts), mode="clip")
         return self.replace(
             rows=self.rows + new,
-            row_of=self.row_of.at[pair].set(row + 1),
-            pairs=self.pairs.at[row].set(pair),
-            outcomes=self.outcomes.at[row, slot].set(jnp.stack([destination, reward])),
+            row_of=write(self.row_of, pair, row + 1),
+            outcomes=self.outcomes.at[row, slot].set(outcome, mode="clip"),
             seen=seen,
         )
 
@@ -62,10 +73,11 @@ class SampleModel(Struct):
         if self.seen is not None:
             counts = self.seen[row]  # What choosing the row left of the word chooses the outcome.
             slot = (counts <= high_word(word * self.rows, counts[-1])).sum(dtype=jnp.uint32)
-        destination, reward = self.outcomes[row, slot]
-        destination = reveal(destination)
+        reward, *words = self.outcomes[row, slot]
+        first, last = (reveal(words[i]).astype(jnp.uint32) for i in (0, -1))
+        destination, bits = first & (1 << self.destination_bits) - 1, self.destination_bits
         discount = jnp.where(destination & 1 == 1, 0, self.discount)
-        return self.pairs[row], reward, discount, (destination >> 1).astype(jnp.uint32)
+        return last >> bits if self._packed else last, reward, discount, destination >> 1
 
 
 class DynaQ(OffPolicy):

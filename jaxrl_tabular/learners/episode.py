@@ -24,7 +24,9 @@ class Episode(Struct):
     def extended(self, transition: Transition, index: Array, *notes: Array) -> tuple[Self, Array]:
         """With one more step; and whether it must now be learned from, being over or full."""
         row = jnp.stack([transition.reward, disguise(index, transition.reward), *notes])
-        episode = self.replace(rows=self.rows.at[self.length].set(row), length=self.length + 1)
+        episode = self.replace(
+            rows=self.rows.at[self.length].set(row, mode="clip"), length=self.length + 1
+        )
         return episode, transition.done | (episode.length == len(self.rows))
 
     def emptied(self, where: Array) -> Self:

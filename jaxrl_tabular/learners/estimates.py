@@ -19,7 +19,9 @@ def read(table: Array, entry: Array | None) -> Array:
 def write(table: Array, entry: Array | None, value: Any, where: Any = None) -> Array:
     if where is not None:
         value = jnp.where(where, value, read(table, entry))
-    return value if entry is None else table.reshape(-1).at[entry].set(value).reshape(table.shape)
+    if entry is None:
+        return value
+    return table.reshape(-1).at[entry].set(value, mode="clip").reshape(table.shape)
 
 
 class Estimates(Struct):

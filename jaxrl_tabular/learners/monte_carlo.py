@@ -1,17 +1,34 @@
 """Monte Carlo prediction and control."""
 
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular import checks
 from jaxrl_tabular.learners.episode import Episode
+from jaxrl_tabular.learners.estimates import Estimates, read, write
 from jaxrl_tabular.learners.exploration import pick_evenly
 from jaxrl_tabular.learners.tabular import Memory, OnPolicy, Prediction, TableLearner
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.sampler import Observation, Transition
 from jaxrl_tabular.structs import static
+
+
+def _notes(entry: Estimates) -> list[Array]:
+    """As floats. A count takes two, which hold it exactly."""
+    floats = [x for x in (entry.values, entry.lost) if x is not None]
+    halves = () if entry.updates is None else (entry.updates >> 16, entry.updates & 0xFFFF)
+    return [*floats, *(half.astype(entry.values.dtype) for half in halves)]
+
+
+def _noted(notes: Sequence[Array], like: Estimates) -> Estimates:
+    leaves = list(notes)
+    if like.updates is not None:
+        leaves[-2:] = [leaves[-2].astype(jnp.uint32) << 16 | leaves[-1].astype(jnp.uint32)]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 class _MonteCarlo(TableLearner):
@@ -26,20 +43,22 @@ class _MonteCarlo(TableLearner):
         size = checks.whole_number("buffer_size", self.buffer_size, least=1, most=2**31 - 1)
         vars(self)["buffer_size"] = size
 
-    def first_extra(self, task: Task, table: Array) -> Any:
-        """The episode; for first visits also its number, and the last one that saw each entry."""
-        marks = (jnp.uint32(1), jnp.zeros(table.size, jnp.uint32)) if self.first_visit else None
-        return Episode.empty(self.buffer_size, task.discount), marks
+    def first_extra(self, task: Task, table: Array) -> Episode:
+        before = _notes(Estimates.of(table.ravel()[0], self.step_size)) if self.first_visit else []
+        return Episode.empty(self.buffer_size, task.discount, notes=len(before))
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
-        (episode, marks), entry = memory.extra, self.entry(transition)
-        repeated = False if marks is None else marks[1][entry] == marks[0]
-        episode, due = episode.extended(transition, 2 * entry + repeated)
-        if marks is not None:
-            marks = marks[0] + due, marks[1].at[entry].set(marks[0])
+        entry = self.entry(transition)
+        before = jax.tree.map(lambda table: read(table, entry), memory.estimates)
+        episode, due = memory.extra.extended(transition, entry, *_notes(before) * self.first_visit)
 
-        def visit(memory: Memory, total: Array, note: Array) -> Memory:
-            return self.moved(memory, note >> 1, total, note & 1 == 0)
+        def visit(memory: Memory, total: Array, entry: Array, *notes: Array) -> Memory:
+            if not self.first_visit:
+                return self.moved(memory, entry, total)
+            # Each visit starts from the entry as it was, and the first visit writes last.
+            after = _noted(notes, before).toward(None, total, self.step_size, memory.clock)
+            estimates = jax.tree.map(lambda x, new: write(x, entry, new), memory.estimates, after)
+            return memory.replace(estimates=estimates)
 
         def finish(memory: Memory) -> Memory:
             unseen = lax.cond(
@@ -50,7 +69,7 @@ class _MonteCarlo(TableLearner):
             return episode.backward(visit, memory, unseen)
 
         memory = lax.cond(due, finish, lambda same: same, memory.replace(extra=None))
-        return memory.replace(extra=(episode.emptied(due), marks))
+        return memory.replace(extra=episode.emptied(due))
 
 
 class MonteCarloPrediction(_MonteCarlo, Prediction):

@@ -155,7 +155,7 @@ class Control(TableLearner):
         return super().init(task, key).replace(clock=clock)
 
     def act(self, memory: Memory, observation: Observation, key: Array) -> Array:
-        state = observation.state
+        state = observation.state.astype(jnp.uint32)  # It then needs no check for a sign.
         return self.exploration.at(memory.clock, state).select(self.estimate(memory, state), key)
 
 

@@ -53,7 +53,13 @@ def _brought_up_to_date(estimates: Estimates, traces: Traces, due: Array) -> Any
         estimates, weight = estimates.shifted(entry, weight * traces.errors), weight * traces.decay
         stays = weight > negligible
         weights = write(weights, entry, jnp.where(stays, weight, 0))
-        return estimates, weights, traced.at[kept].set(entry), position + 1, kept + stays
+        return (
+            estimates,
+            weights,
+            traced.at[kept].set(entry, mode="clip"),
+            position + 1,
+            kept + stays,
+        )
 
     end, zero = jnp.where(due, traces.count, 0), jnp.uint32(0)
     estimates, weights, traced, _, kept = lax.while_loop(
@@ -115,7 +121,7 @@ class _Traced(TableLearner):
                 weights=write(traces.weights, entry, new),
                 decay=traces.decay * fading,
                 errors=traces.errors + traces.decay * error,
-                traced=traces.traced.at[traces.count].set(entry),
+                traced=traces.traced.at[traces.count].set(entry, mode="clip"),
                 count=traces.count + ((old == 0) & (new > 0)),
                 least_step=jnp.minimum(traces.least_step, size),
             ),
