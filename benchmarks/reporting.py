@@ -21,7 +21,9 @@ def rates(contenders, runs, steps=None):
     lengths = dict.fromkeys(contenders, steps or 20)
     for name, run in contenders.items():
         run(1)
-        while not steps and (took := seconds(run, lengths[name])) < SECONDS / 2:
+        while (
+            not steps and (took := min(seconds(run, lengths[name]) for _ in range(2))) < SECONDS / 2
+        ):
             lengths[name] = int(lengths[name] * SECONDS / took)
     times = [
         {name: seconds(run, lengths[name]) for name, run in contenders.items()}

@@ -263,7 +263,9 @@ def random_numbers(words):
 
 
 def case(function, *inputs):
-    return pytest.param(function, inputs, id=f"{function.__name__}-{'-'.join(map(str, inputs))}")
+    name = f"{function.__name__}-{'-'.join(map(str, inputs))}"
+    variant = any(dtype in name for dtype in ("int8", "int64", "whole'"))
+    return pytest.param(function, inputs, id=name, marks=[pytest.mark.thorough] * variant)
 
 
 def conversions(x):

@@ -181,6 +181,7 @@ def test_the_stationary_distribution_of_periodic_and_sticky_chains():
     np.testing.assert_allclose(jt.stationary_distribution(mdp, [0, 0]), [0.75, 0.25], rtol=1e-4)
 
 
+@pytest.mark.thorough
 def test_a_warm_start_saves_iterations():
     mdp = envs.frozenlake_8x8()
     cold = jt.value_iteration(mdp)

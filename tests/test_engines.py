@@ -111,7 +111,7 @@ def test_the_engines_give_the_same_bits_in_float64(x64):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flag names an x86 instruction set")
 @pytest.mark.parametrize("flags", ["", pytest.param("--xla_cpu_max_isa=AVX", marks=THOROUGH)])
 @pytest.mark.parametrize(
-    "names", [["sarsa", "softmax sarsa", "behaviour policy"], pytest.param(FAMILY, marks=THOROUGH)]
+    "names", [["softmax sarsa", "behaviour policy"], pytest.param(FAMILY, marks=THOROUGH)]
 )
 def test_the_engines_give_the_same_bits_with_fused_multiply_add_on_and_off(flags, names):
     environment = os.environ | {"XLA_FLAGS": flags}
@@ -121,7 +121,7 @@ def test_the_engines_give_the_same_bits_with_fused_multiply_add_on_and_off(flags
     )
 
 
-@pytest.mark.parametrize("cpu", ["avx2", "scalar"])
+@pytest.mark.parametrize("cpu", ["avx2", pytest.param("scalar", marks=THOROUGH)])
 def test_lesser_cpus_give_the_same_bits(cpu, monkeypatch):
     if cpu == "avx2" and not llvm.get_host_cpu_features().get("avx2"):
         pytest.skip("this CPU has no AVX2")
@@ -183,6 +183,7 @@ def test_a_traced_value_outside_the_fields_is_refused_rather_than_given_no_gradi
         jax.jit(jax.grad(q))(0.1)
 
 
+@pytest.mark.thorough
 def test_clearing_jaxs_caches_reaches_the_kernels():
     script = """
 import jax, jaxrl_tabular as jt, oracles, test_engines

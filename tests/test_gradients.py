@@ -67,7 +67,11 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    ("name", "discount"), [*((name, 0.9) for name in CASES), ("optimum", 1), ("policy", 1)]
+    ("name", "discount"),
+    [
+        *((name, 0.9) for name in CASES),
+        *(pytest.param(x, 1, marks=pytest.mark.thorough) for x in ("optimum", "policy")),
+    ],
 )
 def test_gradients_match_finite_differences_of_numpy(name, discount):
     model, (ours, theirs) = Model.random(3, discount, ending=0.5), CASES[name]
@@ -99,6 +103,7 @@ def test_the_gradient_of_a_soft_policy_is_that_of_inverse_rl():
     )
 
 
+@pytest.mark.thorough
 def test_second_derivatives_and_failures():
     def value(discount):
         return jt.solve(loop(0.5).replace(discount=discount), tolerance=1e-10).values[0]

@@ -57,7 +57,7 @@ def test_prediction_is_scored_where_its_policy_goes():
 
 
 @pytest.mark.parametrize(("name", "states"), [("Taxi-v4", 400), ("FrozenLake8x8-v1", 53)])
-@pytest.mark.parametrize("discount", [0.99, 0.999])
+@pytest.mark.parametrize("discount", [pytest.param(0.99, marks=pytest.mark.thorough), 0.999])
 def test_half_learned_policies_are_scored_exactly(name, states, discount):
     mdp = jt.from_gymnasium(name, discount=discount)
     model = Model.of(mdp, discount)

@@ -145,6 +145,7 @@ def test_a_model_that_points_share_is_prepared_once(monkeypatch):
     assert len(prepared) == 2
 
 
+@pytest.mark.thorough
 def test_one_sweep_crosses_models_of_different_sizes_with_learner_classes():
     def cross(model, learner):
         return model.mdp(), jt.TD(policy=model.uniform_policy()) if learner is jt.TD else learner()

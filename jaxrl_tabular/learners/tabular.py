@@ -193,10 +193,10 @@ class OnPolicy(Control):
     needs_next_action: ClassVar[bool] = True
 
     def next_value(self, memory: Memory, transition: Transition) -> Array:
-        state = transition.next_state
+        state = transition.next_state.astype(jnp.uint32)
+        q = self.estimate(memory, state)  # The row that choosing the action has loaded
         if self.needs_next_action and transition.next_action is not None:
-            return self.estimate(memory, state, transition.next_action)
-        q = self.estimate(memory, state)
+            return q[transition.next_action]
         return expected(self.exploration.at(memory.clock, state).probabilities(q), q)
 
     def target(self) -> Target:

@@ -19,7 +19,7 @@ from jaxrl_tabular.numerics import unit_roundoff
 from jaxrl_tabular.sampler import Transition
 from jaxrl_tabular.structs import Struct, static
 
-_LEAST_DECAY = 1 / 32
+_LEAST_DECAY = 1 / 64
 
 
 class Traces(Struct):
@@ -144,5 +144,5 @@ class QLambda(_Traced, OffPolicy):
     """Watkins's Q(lambda): Q-learning with traces, which an action that is not greedy clears."""
 
     def keeps_traces(self, memory: Memory, transition: Transition) -> Array:
-        best = self.estimate(memory, transition.state).max()
-        return self.estimate(memory, transition.state, transition.action) == best
+        q = self.estimate(memory, transition.state)
+        return q[transition.action] == q.max()
