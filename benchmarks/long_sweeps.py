@@ -4,7 +4,6 @@ python benchmarks/long_sweeps.py
 """
 
 import json
-import statistics
 import sys
 import tempfile
 import time
@@ -38,14 +37,17 @@ def checkpoint_cost(seeds, steps):
     def run(**options):
         sweep("Taxi-v4", seeds=seeds, steps=steps, tables=True, metrics=["reward"], **options)
 
-    Checkpoint.write, plain, saving = timed_write, [], []
-    for _ in range(2):
-        plain.append(seconds(run))
-        with tempfile.TemporaryDirectory() as folder:
-            saving.append(seconds(lambda folder=folder: run(checkpoint=folder)))
+    Checkpoint.write, plain = timed_write, seconds(run)
+    with tempfile.TemporaryDirectory() as folder:
+        saving = seconds(lambda: run(checkpoint=folder))
     Checkpoint.write = write
-    times = [f"{statistics.mean(x):.1f} ({min(x):.1f}-{max(x):.1f})" for x in (plain, saving)]
-    return [f"{seeds:,}", f"{steps:,}", *times, f"{sum(writing) / sum(saving):.1%}"]
+    return [
+        f"{seeds:,}",
+        f"{steps:,}",
+        f"{plain:.1f}",
+        f"{saving:.1f}",
+        f"{sum(writing) / saving:.1%}",
+    ]
 
 
 def main():
@@ -56,7 +58,7 @@ def main():
     row = [f"{peak:.0f}", f"{results:.0f}", f"{peak - results:.0f}"]
     print_table("MB for a million runs of FrozenLake", ["Peak", "Results", "The rest"], [row])
     sweep("Taxi-v4", seeds=128, steps=1, tables=True, metrics=["reward"])
-    rows = [checkpoint_cost(256, 60_000_000), checkpoint_cost(16_384, 1_000_000)]
+    rows = [checkpoint_cost(256, 50_000_000), checkpoint_cost(16_384, 800_000)]
     header = ["Runs", "Steps", "Seconds", "With a checkpoint", "Share spent writing"]
     print_table("Checkpoints on Taxi, with tables", header, rows)
 
