@@ -109,6 +109,19 @@ def test_a_comparison_counts_ties_as_half_and_divergence_as_a_loss():
     ]
 
 
+def test_the_rounding_of_a_policy_value_is_no_difference():
+    first, second = (
+        metric(np.full((1, 8, 2), value), step=[5, 10]).assign_coords(optimal_value=8.9)
+        for value in (8.9, 8.899998)
+    )
+    found = stats.compare(first, second)
+    assert (found["p_value"] == 1).all() and (found["probability_of_improvement"] == 0.5).all()
+    assert stats.steps_to_reach(second, 8.9)["estimate"] == 5
+    both = xr.concat([first, second], "other")
+    assert np.ptp(jt.plot.sensitivity(both, "other").get_ylim()) > 0.08
+    assert np.ptp(jt.plot.heat_map(both, "other", "setting").images[0].get_clim()) > 0.08
+
+
 def test_tuning_on_pure_noise_reports_no_gain():
     noise = np.random.default_rng(0).normal(size=(1000, 50, 20))
     found = stats.best_setting(metric(noise, dims=("study", "setting", "seed")), "setting")

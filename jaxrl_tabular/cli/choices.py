@@ -57,4 +57,7 @@ def chosen(kind: str, word: str, choices: Iterable[str]) -> str:
         x for x in choices if plain(x) == plain(word)
     ]:
         return matches[0]
-    raise ValueError(f"there is no {kind} {word!r}; the nearest is {nearest(word, choices)!r}")
+    listed = f", of {', '.join(choices)}" if 1 < len(choices) <= 6 else ""
+    raise ValueError(
+        f"there is no {kind} {word!r}; the nearest is {nearest(word, choices)!r}{listed}"
+    )

@@ -32,6 +32,7 @@ def _solve(options: Namespace) -> None:
     ]
     facts = {
         "discount": float(str(np.asarray(mdp.discount))),
+        "start_states": int((start > 0).sum()),
         "start_value": float(start[start > 0] @ solution.values[start > 0] / start.sum()),
         "error_bound": float(solution.error_bound),
     }

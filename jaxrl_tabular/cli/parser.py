@@ -108,7 +108,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     add("--log", action="store_true", help="make both axes of a learning curve logarithmic")
 
     for parser in sweep, report, plot:
-        parser.add_argument("--metric", help="the one to show; by default the first that tells")
+        parser.add_argument(
+            "--metric", help="the one to show; by default policy_value, or rms_error for prediction"
+        )
     for parser in sweep, plot:
         parser.add_argument("--force", action="store_true", help="overwrite an existing --out")
     for parser in solve, sweep, report, listing:

@@ -7,7 +7,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from jaxrl_tabular.plot import style
-from jaxrl_tabular.plot.summaries import Statistic, failures, require_axis, summarised
+from jaxrl_tabular.plot.summaries import Statistic, failures, require_axis, shown_range, summarised
 from jaxrl_tabular.stats.samples import final
 
 
@@ -105,7 +105,9 @@ def _draw(
         line = ax.axhline(level, color="0.45", linewidth=1, linestyle=(0, (6, 3)), zorder=1)
         entries += [(line, "optimum")] * (not number)
     ax.autoscale_view()
-    bottom, top = ax.get_ylim()
+    bottom, top = (
+        ax.get_ylim() if ax.get_yscale() == "log" else shown_range(summary, *ax.get_ylim())
+    )
     for low, high, colour in bands:  # An infinite edge runs off the figure.
         edges = np.clip(low, bottom, top), np.clip(high, bottom, top)
         ax.fill_between(x, *edges, color=colour, alpha=0.18, linewidth=0)

@@ -6,7 +6,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from jaxrl_tabular.plot import style
-from jaxrl_tabular.plot.summaries import Statistic, failures, require_axis, summarised
+from jaxrl_tabular.plot.summaries import Statistic, failures, require_axis, shown_range, summarised
 from jaxrl_tabular.stats.samples import final
 
 _MOST_LABELLED_CELLS, _MOST_TICKS = 150, 20
@@ -34,6 +34,8 @@ def heat_map(
     cells = summary["estimate"].values
     colours = mpl.colormaps[style.COLOUR_MAP].with_extremes(bad="0.85")
     image = ax.imshow(cells, cmap=colours, origin="lower", aspect="auto")
+    if np.isfinite(cells).any():
+        image.set_clim(shown_range(summary, *image.get_clim()))
     bar = ax.figure.colorbar(image, ax=ax, label=style.literal(label))
     failed = (summary["diverged"] + summary["minus_infinity"]).values > 0
     for (row, column), value in np.ndenumerate(cells):

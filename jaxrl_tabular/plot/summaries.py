@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from jaxrl_tabular import stats
-from jaxrl_tabular.stats.samples import checked
+from jaxrl_tabular.stats.samples import checked, resolution
 
 Statistic = Callable[[xr.DataArray], xr.Dataset]
 
@@ -23,8 +23,20 @@ def summarised(values: Any, statistic: Statistic | None) -> tuple[xr.Dataset, st
             or (values.isnull().any("seed") & values.notnull().any("seed")).any()
         )
         statistic = stats.median if spoiled else stats.mean
+    when = (
+        f" at step {int(values['step']):,}" if "step" in {*values.coords} - {*values.dims} else ""
+    )
     name = getattr(statistic, "__name__", "statistic").replace("_", " ")
-    return statistic(values), f"{values.name or 'value'} ({name} of {values.sizes['seed']:,} seeds)"
+    return statistic(
+        values
+    ), f"{values.name or 'value'}{when} ({name} of {values.sizes['seed']:,} seeds)"
+
+
+def shown_range(summary: xr.Dataset, low: float, high: float) -> tuple[float, float]:
+    """Widened, if need be, so that rounding does not look like an effect."""
+    least = 100 * float(resolution(summary["estimate"], summary.attrs.get("metric")).max())
+    margin = max(least - (high - low), 0) / 2
+    return low - margin, high + margin
 
 
 def require_axis(summary: xr.Dataset, name: str) -> None:

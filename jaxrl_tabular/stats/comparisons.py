@@ -8,7 +8,15 @@ from scipy import stats
 
 from jaxrl_tabular.stats import intervals
 from jaxrl_tabular.stats.location import mean
-from jaxrl_tabular.stats.samples import checked, direction, diverged, final, ranked, summarised
+from jaxrl_tabular.stats.samples import (
+    checked,
+    direction,
+    diverged,
+    final,
+    ranked,
+    resolution,
+    summarised,
+)
 
 
 def compare(
@@ -38,13 +46,14 @@ def compare(
     second, sign = second.transpose(*first.dims), direction(first, higher_is_better)
 
     with np.errstate(invalid="ignore", divide="ignore"):
-        differences = first.values - second.values
+        tied = np.abs(first.values - second.values) <= resolution(first).values
+        differences = np.where(tied, 0, first.values - second.values)
         found, p_value = intervals.student(differences, confidence), np.nan * differences[..., 0]
         if len(shared) > 1:
             spread = differences.std(axis=-1, ddof=1) / np.sqrt(len(shared))
             t = np.where(found["estimate"] == 0, 0, found["estimate"] / spread)
             p_value = 2 * stats.t.sf(np.abs(t), len(shared) - 1)
-    ours, theirs = (sign * ranked(x, sign > 0) for x in (first, second))
+    ours, theirs = (np.where(tied, 0, sign * ranked(x, sign > 0)) for x in (first, second))
     wins = np.where(
         np.isnan(ours) | np.isnan(theirs), np.nan, (ours > theirs) + (ours == theirs) / 2
     )

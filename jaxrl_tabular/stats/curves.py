@@ -5,7 +5,7 @@ import xarray as xr
 
 from jaxrl_tabular.stats import intervals
 from jaxrl_tabular.stats.location import median
-from jaxrl_tabular.stats.samples import checked, direction, final, summarised
+from jaxrl_tabular.stats.samples import checked, direction, final, resolution, summarised
 
 
 def area_under_curve(values: xr.DataArray) -> xr.DataArray:
@@ -38,7 +38,8 @@ def steps_to_reach(
     """
     values = checked(values, "step")
     sign = direction(values, higher_is_better)
-    steps = checked(values["step"].where(sign * values >= sign * threshold, np.inf).min("step"))
+    there = sign * values + resolution(values) >= sign * threshold
+    steps = checked(values["step"].where(there, np.inf).min("step"))
     last = final(values).drop_vars("step").broadcast_like(steps).transpose(*steps.dims)
     found = median(steps, confidence=confidence, higher_is_better=False)
     extra = {"never": np.isinf(steps.values).sum(axis=-1)}

@@ -37,6 +37,14 @@ def final(values: xr.DataArray) -> xr.DataArray:
     return values.isel(step=-1) if "step" in values.dims else values
 
 
+def resolution(values: xr.DataArray, metric: Any = None) -> Any:
+    """The difference that `policy_value`'s own tolerance can make, and which is therefore none."""
+    if (metric or values.name) != "policy_value" or "optimal_value" not in values.coords:
+        return xr.zeros_like(values)
+    size = 1e-4 * abs(values["optimal_value"]) + 1e-6 * abs(values)
+    return size.where(np.isfinite(size), 0).transpose(*values.dims)
+
+
 def direction(values: xr.DataArray, higher_is_better: bool | None) -> int:
     """1 if higher is better, and otherwise -1."""
     higher = (
