@@ -8,7 +8,14 @@ from jax import Array
 from jaxrl_tabular.learners.clock import Clock
 from jaxrl_tabular.learners.schedules import counts_used, is_schedule
 from jaxrl_tabular.numerics import one_more, two_sum
+from jaxrl_tabular.sampler import Transition
 from jaxrl_tabular.structs import Struct
+
+
+def pair_entry(transition: Transition) -> Array:
+    """The entry of an [S, A] table that the transition begins with."""
+    actions = transition.next_legal.shape[-1]
+    return (transition.state * actions + transition.action).astype(jnp.uint32)
 
 
 def read(table: Array, entry: Array | None) -> Array:

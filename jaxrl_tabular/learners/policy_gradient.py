@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxrl_tabular import checks
 from jaxrl_tabular.learners.clock import Clock
 from jaxrl_tabular.learners.episode import Episode
-from jaxrl_tabular.learners.estimates import Estimates
+from jaxrl_tabular.learners.estimates import Estimates, pair_entry
 from jaxrl_tabular.learners.exploration import Softmax
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.schedules import counts_used, scheduled
@@ -162,7 +162,7 @@ class Reinforce(_PolicyGradient):
         # The baseline is noted now, so that this episode's returns cannot bias it.
         episode, due = memory.episode.extended(
             transition,
-            state * actions + transition.action,
+            pair_entry(transition),
             memory.critic.values[state],
             memory.weight,
         )

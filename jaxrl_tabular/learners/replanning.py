@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxrl_tabular import checks
 from jaxrl_tabular.learners.clock import Clock
-from jaxrl_tabular.learners.estimates import Estimates
+from jaxrl_tabular.learners.estimates import Estimates, pair_entry
 from jaxrl_tabular.learners.exploration import best_actions, pick_evenly
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.schedules import Harmonic
@@ -78,7 +78,7 @@ class Replanning(Learner):
             action,
             jnp.where(transition.terminated, len(arrivals), transition.next_state),
         )
-        entry = (state * task.num_actions + action).astype(jnp.uint32)
+        entry = pair_entry(transition)
         evidence = evidence.replace(
             arrivals=arrivals.at[arrival].set(one_more(arrivals[arrival])),
             rewards=evidence.rewards.toward(entry, transition.reward, _AVERAGE, Clock.start(task)),

@@ -23,5 +23,5 @@ class SynchronousQLearning(SynchronousLearner, TableLearner):
         return memory.estimates.values.max(axis=1)[transition.next_state]
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
-        target = transition.reward + transition.discount * self.next_value(memory, transition)
+        target = self.one_step_target(memory, transition)
         return self.moved(memory, None, target, where=memory.estimates.values != -jnp.inf)

@@ -10,7 +10,7 @@ from jax import Array
 from jaxrl_tabular import checks
 from jaxrl_tabular.alias import Categorical
 from jaxrl_tabular.learners.clock import Clock
-from jaxrl_tabular.learners.estimates import Estimates
+from jaxrl_tabular.learners.estimates import Estimates, pair_entry
 from jaxrl_tabular.learners.exploration import EpsilonGreedy, Exploration, expected
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.schedules import scheduled
@@ -79,8 +79,10 @@ class TableLearner(Learner):
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         """`update` but for the clock. By default, one step of temporal difference."""
-        target = transition.reward + transition.discount * self.next_value(memory, transition)
-        return self.moved(memory, self.entry(transition), target)
+        return self.moved(memory, self.entry(transition), self.one_step_target(memory, transition))
+
+    def one_step_target(self, memory: Memory, transition: Transition) -> Array:
+        return transition.reward + transition.discount * self.next_value(memory, transition)
 
     def moved(
         self, memory: Memory, entry: Array | None, target: Array, where: Any = None
@@ -90,8 +92,7 @@ class TableLearner(Learner):
 
     def entry(self, transition: Transition) -> Array:
         """The flat index of what the transition begins with."""
-        actions = transition.next_legal.shape[-1]
-        return (transition.state * actions + transition.action).astype(jnp.uint32)
+        return pair_entry(transition)
 
     def estimate(self, memory: Memory, *index: Array) -> Array:
         """Part of the table."""

@@ -102,7 +102,7 @@ class _Traced(TableLearner):
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         entry, traces = self.entry(transition), memory.extra
-        target = transition.reward + transition.discount * self.next_value(memory, transition)
+        target = self.one_step_target(memory, transition)
         pending = read(traces.weights, entry) * traces.errors
         error = target - (read(memory.estimates.values, entry) + pending)
 

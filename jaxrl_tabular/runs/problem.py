@@ -83,6 +83,11 @@ class Plan:
     bytes_per_run: int
     scoring_bytes: int  # For each run, while it is scored
 
+    @property
+    def has_metrics(self) -> bool:
+        """If not, a run need not pause at its log points to be scored."""
+        return bool(self.metrics or self.own_metrics)
+
     @classmethod
     def of(cls, problem: Problem, learner: Learner, settings: Settings) -> Self:
         try:

@@ -79,9 +79,7 @@ def _in_slices(
         placement = Placement.of(plan, machine.local_devices()[:1], 1)
         batch = Batch(plan, placement, [point], np.zeros(1, int), np.asarray(agent.seed)[None])
         scores = []
-        for end in (
-            settings.log_steps if plan.metrics or plan.own_metrics else settings.log_steps[-1:]
-        ):
+        for end in settings.log_steps if plan.has_metrics else settings.log_steps[-1:]:
             for _ in batch.advance_to(end):
                 pass
             scores.append(batch.scores())

@@ -93,7 +93,7 @@ class Execution:
         def part(**progress: Any) -> Part:
             return Part(runs[0], self.seeds[runs[1]], self.results.rows(runs), **progress)
 
-        pauses = plan.metrics or plan.own_metrics or self.tables == "all"
+        pauses = plan.has_metrics or self.tables == "all"
         for number in range(logged if pauses else len(self.log_steps) - 1, len(self.log_steps)):
             for count in batch.advance_to(self.log_steps[number]):
                 self._tell(count * len(words))
