@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl_tabular.numerics import lookup
 from jaxrl_tabular.structs import Struct
 
 
@@ -39,9 +40,15 @@ class Categorical(Struct):
         shift = _threshold_bits(self.columns.shape[-1])
         low = np.uint32((1 << shift) - 1)
         draw = jax.random.bits(key, shape, jnp.uint32)
-        column = (draw >> shift).astype(jnp.int32)
-        entry = self.columns[(*index, column)]
-        return jnp.where(draw & low < entry & low, column, (entry >> shift).astype(jnp.int32))
+        column = draw >> shift
+        entry = lookup(self.columns, *map(_from_start, index, self.columns.shape), column)
+        return jnp.where(draw & low < entry & low, column, entry >> shift).astype(jnp.int32)
+
+
+def _from_start(index: Array, length: int) -> Array:
+    return (
+        index if jnp.result_type(index).kind == "u" else jnp.where(index < 0, index + length, index)
+    )
 
 
 def _threshold_bits(size: int) -> int:

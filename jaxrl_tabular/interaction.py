@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
 from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.numerics import Counter, RunningSum
+from jaxrl_tabular.numerics import Counter, RunningSum, lookup
 from jaxrl_tabular.randomness import key_from_words, philox
 from jaxrl_tabular.sampler import Observation, Sampler, Transition
 from jaxrl_tabular.structs import Struct
@@ -96,24 +96,11 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
     )
     if horizon := learner.target().criterion.horizon:
         transition = transition.replace(truncated=run.time >= horizon - 1)
-    reached, done = transition.next_observation, transition.done
-    if learner.needs_next_action:
-        extra = philox(agent.seed, run.steps.low, run.steps.high, _EXTRA, 0)
-        next_action = _act(learner, run.memory, reached, key_from_words(*extra[:2]))
-        transition = transition.replace(next_action=next_action)
-    memory = updated(agent, run.memory, transition, run.steps)
-
-    fresh = _reset(sampler, learner, main[1])
-    observation = sampler.observe(
-        jnp.where(done, fresh.state, reached.state), jnp.where(done, fresh.time, reached.time)
-    )
-    action = _act(learner, memory, observation, key_from_words(*main[2:]))
-    if learner.needs_next_action:
-        action = jnp.where(done, action, next_action)
+    memory, observation, action = _learn_and_act(sampler, agent, run, transition)
 
     regret = None
     if run.regret is not None and world.gap is not None:
-        gap = world.gap[(run.time, run.state, run.action)[-world.gap.ndim :]]
+        gap = lookup(world.gap, *(run.time, run.state, run.action)[-world.gap.ndim :])
         regret = run.regret.add(jnp.where(jnp.isnan(transition.reward), jnp.nan, gap))
     return Progress(
         memory=memory,
@@ -125,8 +112,43 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
         words=words,
         reward=run.reward and run.reward.add(transition.reward),
         regret=regret,
-        episodes=run.episodes and run.episodes.add(done),
+        episodes=run.episodes and run.episodes.add(transition.done),
     )
+
+
+def _learn_and_act(
+    sampler: Sampler, agent: Agent, run: Progress, transition: Transition
+) -> tuple[Any, Observation, Array]:
+    """Looking things up is the main cost of a step, so what few steps need is under a `cond`."""
+    learner, done, reached = agent.learner, transition.done, transition.next_observation
+    start = lax.cond(
+        done & ((sampler.only_start < 0) | learner.exploring_starts),
+        lambda: _reset(sampler, learner, run.words[1]).state,
+        lambda: sampler.only_start,
+    )
+
+    def restarted(where: Array) -> Observation:
+        state, time = jnp.where(where, start, reached.state), jnp.where(where, 0, reached.time)
+        return sampler.observe(state, time)
+
+    def act(observation: Observation) -> Array:
+        return _act(learner, memory, observation, key_from_words(*run.words[2:]))
+
+    if learner.needs_next_action:
+        extra = philox(agent.seed, run.steps.low, run.steps.high, _EXTRA, 0)
+        action = _act(learner, run.memory, reached, key_from_words(*extra[:2]))
+        memory = updated(agent, run.memory, transition.replace(next_action=action), run.steps)
+        unforeseen = done
+    elif learner.ignores_final_state:
+        ahead = restarted(transition.terminated)
+        shown = transition.replace(next_state=ahead.state, next_legal=ahead.legal)
+        memory = updated(agent, run.memory, shown, run.steps)
+        action, unforeseen = act(ahead), transition.truncated & ~transition.terminated
+    else:
+        memory = updated(agent, run.memory, transition, run.steps)
+        return memory, restarted(done), act(restarted(done))
+    action = lax.cond(unforeseen, lambda: act(sampler.observe(start)), lambda: action)
+    return memory, restarted(done), action
 
 
 def _reset(sampler: Sampler, learner: Learner, word: Array) -> Observation:

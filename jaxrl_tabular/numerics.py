@@ -75,6 +75,16 @@ def reveal(disguised: Array) -> Array:
     return number.astype(jnp.int32) & (2**29 - 1)
 
 
+def lookup(table: Array, *index: ArrayLike) -> Array:
+    """`table[index]` in fewer instructions, for indices that are not negative."""
+    axes = tuple(range(len(index)))
+    unsigned = jnp.broadcast_arrays(*(jnp.asarray(i).astype(jnp.uint32) for i in index))
+    kept = tuple(unsigned[0].ndim + axis for axis in range(table.ndim - len(axes)))
+    numbers = lax.GatherDimensionNumbers(kept, axes, axes)
+    sizes = (1,) * len(axes) + table.shape[len(axes) :]
+    return lax.gather(table, jnp.stack(unsigned, -1), numbers, sizes, mode="clip")
+
+
 def one_more(count: Array) -> Array:
     """A uint32 count that stays at its largest value."""
     return jnp.minimum(count, np.uint32(2**32 - 2)) + 1

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxrl_tabular.alias import Categorical
 from jaxrl_tabular.compiling import quick_jit
 from jaxrl_tabular.mdp import MDP, require_one_mdp, tidied
-from jaxrl_tabular.numerics import disguise, reveal
+from jaxrl_tabular.numerics import disguise, lookup, reveal
 from jaxrl_tabular.structs import Struct
 
 _LONGEST_TIME = 2**31 - 1
@@ -50,6 +50,7 @@ class Sampler(Struct):
     """An MDP prepared so that `reset` and `step` take constant time. Build it with `of`."""
 
     start: Categorical
+    only_start: Array  # The state, or -1 if there are several
     choice: Categorical  # [S, A], over the K outcomes
     outcomes: Array  # [S, A, K, 2]: the destination and the reward, side by side for one load
     legal: Array  # [S, A]
@@ -64,8 +65,10 @@ class Sampler(Struct):
         # An illegal action must not look like a free way out.
         reward = jnp.where(mdp.legal[..., None], mdp.reward, jnp.nan)
         destination = disguise(2 * mdp.next_state + mdp.terminated, reward)
+        several = (mdp.start > 0).sum() > 1
         return Sampler(
             start=Categorical.of(mdp.start),
+            only_start=jnp.where(several, -1, mdp.start.argmax()).astype(jnp.int32),
             choice=Categorical.of(mdp.probability),
             outcomes=jnp.stack([destination, reward], axis=-1),
             legal=mdp.legal,
@@ -76,7 +79,9 @@ class Sampler(Struct):
     def observe(self, state: ArrayLike, time: ArrayLike = 0) -> Observation:
         """The observation in a state of your choice."""
         state = jnp.asarray(state, jnp.int32)
-        return Observation(state=state, legal=self.legal[state], time=jnp.asarray(time, jnp.int32))
+        return Observation(
+            state=state, legal=lookup(self.legal, state), time=jnp.asarray(time, jnp.int32)
+        )
 
     @jax.jit
     def reset(self, key: Array) -> Observation:
@@ -87,13 +92,10 @@ class Sampler(Struct):
     def step(self, observation: Observation, action: Array, key: Array) -> Transition:
         """Take an action. One that is illegal or does not exist ends the episode and pays NaN."""
         state, action = jnp.asarray(observation.state), jnp.asarray(action, jnp.int32)
-        pair = (
-            state.astype(jnp.uint32),
-            action.astype(jnp.uint32),
-        )  # These need no check for a sign.
-        outcome = self.outcomes[*pair, self.choice.sample(key, *pair)]
+        pair = state.astype(jnp.uint32), action.astype(jnp.uint32)
+        outcome = lookup(self.outcomes, *pair, self.choice.sample(key, *pair))
         destination = reveal(outcome[..., 0])
-        exists = (action >= 0) & (action < self.legal.shape[1])
+        exists = pair[1] < self.legal.shape[1]
         next_state, terminated = destination >> 1, (destination & 1 == 1) | ~exists
         limit = self.time_limit
         return Transition(
@@ -101,7 +103,7 @@ class Sampler(Struct):
             action=action,
             reward=jnp.where(exists, outcome[..., 1], jnp.nan),
             next_state=next_state,
-            next_legal=self.legal[next_state],
+            next_legal=lookup(self.legal, next_state),
             discount=jnp.where(terminated, 0, self.discount),
             terminated=terminated,
             truncated=jnp.bool_(False) if limit is None else observation.time >= limit - 1,

@@ -239,6 +239,16 @@ def branches_beside_old_versions(x, i):
     return [branches(x, i)[0].at[0, 0].add(x[i[2], 1])]
 
 
+def look_ups(x, i):
+    """Branches that few blocks of lanes take, that none takes, and that most take."""
+    x = x.at[i[1] % 40, 1].add(1)
+    return [
+        lax.cond(i[0] == 1000, lambda: x[i[1] % 40] + i[2], lambda: x[0]),
+        lax.cond(i[0] == 77, lambda: x[i[1], i[2]], lambda: i[1]),
+        lax.switch(i[0], [lambda: x[i[2], 0], lambda: i[2], lambda: x[i[1], 1] * 2]),
+    ]
+
+
 def calls(x, i):
     smooth = jax.custom_vjp(jnp.abs)
     smooth.defvjp(lambda x: (jnp.abs(x), None), lambda _, g: (g,))
@@ -299,7 +309,7 @@ CASES = [
     *(case(whole_arrays, (t, (40, 5)), INDICES) for t in ("whole", "int32")),
     *(
         case(function, ("int32", (40, 5)), INDICES)
-        for function in (loops, long_formulas, *IN_PLACE[1:])
+        for function in (loops, long_formulas, look_ups, *IN_PLACE[1:])
     ),
     case(whole_powers, "int32"),
     case(calls, "float32", INDICES),

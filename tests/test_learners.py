@@ -90,3 +90,13 @@ def test_exploring_and_slipping_are_independent():
 def test_bad_settings_are_named(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_a_subclass_sees_the_state_in_which_an_episode_terminates():
+    class Shaped(jt.QLearning):
+        def update(self, memory, transition, key):
+            reward = transition.reward + transition.next_state
+            return super().update(memory, transition.replace(reward=reward), key)
+
+    mdp = jt.from_outcomes([[[(1, 1, 0, True)]]] * 2, discount=0.5, start=0)
+    assert jt.train(mdp, Shaped(step_size=1), steps=3, metrics=()).q[0, 0] == 1

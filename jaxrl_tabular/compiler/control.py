@@ -75,6 +75,21 @@ def in_every_lane(b: Builder, index: str) -> Value:
     return b.spread(b.emit(INDEX, f"bitcast i32 {index} to <1 x i32>", type="<1 x i32>"))
 
 
+def if_any(b: Builder, mask: Value, block: Builder, results: Sequence[Value]) -> list[Value]:
+    """Run `block` in all lanes, unless `mask` has none. The results are then 0."""
+    before, start, bottom, end = (b.label(stem) for stem in ("before", "start", "bottom", "end"))
+    some = _bits(b, mask)[1]
+    b.lines += [f"br label %{before}", f"{before}:", f"br {some}, label %{start}, label %{end}"]
+    b.lines += [f"{start}:", block, f"br label %{bottom}", f"{bottom}:"]
+    b.lines += [f"br label %{end}", f"{end}:"]
+    values = [b.declare(result.dtype) for result in results]
+    b.lines += [
+        f"{x.name} = phi {x.type} [zeroinitializer, %{before}], [{result.name}, %{bottom}]"
+        for x, result in zip(values, results, strict=True)
+    ]
+    return values
+
+
 def for_each_lane(
     b: Builder, mask: Value, view: Builder, results: Sequence[Value] = ()
 ) -> list[Value]:
@@ -108,10 +123,14 @@ def for_each_lane(
     return values
 
 
+def _bits(b: Builder, mask: Value) -> tuple[Value, Value]:
+    """The mask as one integer, and whether any bit of it is set."""
+    bits = b.emit(INDEX, f"bitcast {mask} to i{b.width}", type=f"i{b.width}")
+    return bits, b.emit(BOOL, f"icmp ne {bits}, 0", type="i1")
+
+
 def _for_each_bit(b: Builder, mask: Value, view: Builder, start: str, end: str) -> None:
-    word = f"i{b.width}"
-    bits = b.emit(INDEX, f"bitcast {mask} to {word}", type=word)
-    some = b.emit(BOOL, f"icmp ne {bits}, 0", type="i1")
+    word, (bits, some) = f"i{b.width}", _bits(b, mask)
     b.lines += [f"br {some}, label %{start}, label %{end}", f"{start}:"]
 
     block = b.block()

@@ -1,7 +1,8 @@
 """`scan`, `while` and `cond`.
 
 The lanes take a `scan` in step. They part ways in a `while`, and in a branch that is too costly to
-run for nothing, so those run for one lane at a time, and only for the lanes that need them.
+run for nothing, so those run for one lane at a time, and only for the lanes that need them. A
+branch that only looks something up runs in all lanes, or in none if none takes it.
 """
 
 import contextlib
@@ -55,6 +56,14 @@ def _is_costly(branch: Any) -> bool:
         if any(size(atom.aval) > FEW for atom in touched):
             return True
     return False
+
+
+def _looks_up(branch: Any) -> bool:
+    """Whether it reads from a large array, and gives only small ones."""
+    return all(size(aval) <= FEW for aval in branch.out_avals) and any(
+        equation.primitive.name in _READS and size(equation.invars[0].aval) > FEW
+        for equation in _equations(branch)
+    )
 
 
 def parts_ways(jaxpr: Any) -> bool:
@@ -208,21 +217,25 @@ def _while(
 def _cond(
     lower: Lower, b: Builder, which: Operand, *operands: Operand, branches: Any, **_: Any
 ) -> list[Operand]:
-    def in_step(branch: Any) -> list[Operand]:
+    def in_step(number: int) -> list[Operand]:
+        if _looks_up(branch := branches[number]):
+            taken = b.compare("eq", element_at(b, which, ()), number)
+            return _unless_unused(lower, b, taken, branch, operands)
         with _overwriting_nothing(b):
             return lower(b, branch, operands)
 
     apart = b.view.parent is not None  # One lane is at work already, so a jump costs nothing.
     if not any(costly := [_is_costly(x) or (apart and bool(x.eqns)) for x in branches]):
-        return [select_case(b, which, x) for x in zip(*map(in_step, branches), strict=True)]
+        cases = zip(*map(in_step, range(len(branches))), strict=True)
+        return [select_case(b, which, x) for x in cases]
 
     which = unrolled(b, which)
     for x in operands:
         if isinstance(x, Table) and tables.may_overwrite(b, x):
             tables.committed(b, x)
     before, lanes, results, versions = _versions(b), [Builder(1, b) for _ in branches], [], []
-    for lane, alone, branch in zip(lanes, costly, branches, strict=True):
-        results.append(lower(lane, branch, operands) if alone else in_step(branch))
+    for number, (lane, branch) in enumerate(zip(lanes, branches, strict=True)):
+        results.append(lower(lane, branch, operands) if costly[number] else in_step(number))
         versions.append(_versions(b))
         _restore(before)
     homes = _homes(b, results, branches[0].out_avals)
@@ -250,6 +263,25 @@ def _cond(
         Table.of(homes[i], x.shape) if i in homes else next(chosen)
         for i, x in enumerate(results[0])
     ]
+
+
+def _unless_unused(
+    lower: Lower, b: Builder, taken: Value, branch: Any, operands: Sequence[Operand]
+) -> list[Operand]:
+    block = b.block()
+
+    def held(x: Value) -> Value:
+        """What is computed from this copy stays in the block."""
+        changes = b.home_of(x.name) is b
+        return block.emit(x.dtype, f"freeze {x}", reads=block) if changes else x
+
+    inputs = [
+        _filled(x, map(held, _words(b, [x]))) if isinstance(x, np.ndarray) else x for x in operands
+    ]
+    with _overwriting_nothing(block):
+        results = [unrolled(block, x) for x in lower(block, branch, inputs)]
+    found = iter(control.if_any(b, taken, block, _words(block, results)))
+    return [_filled(x, found) for x in results]
 
 
 def _homes(b: Builder, results: list[list[Operand]], avals: Sequence[Any]) -> dict[int, Buffer]:

@@ -29,17 +29,25 @@ def _in_short_calls(call: Callable[[int], None], count: int) -> None:
         steps = int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started)) or 1
 
 
-def _strides(array: Any, rank: int) -> tuple[int, ...]:
+def _strides(shape: Sequence[int], rank: int) -> tuple[int, ...]:
     """The elements from run to run along each batch axis, which is 0 where they share the array."""
-    shape = array.shape
     return tuple(math.prod(shape[axis + 1 :]) * (shape[axis] > 1) for axis in range(rank))
 
 
-def _width_for(runs: int, target: Target) -> int:
-    """The full width, one register or one lane: a spare lane costs as much as a run."""
-    if runs > target.width // 2:
-        return target.width
-    return target.width // 4 if runs > target.width // 16 else 1
+@functools.lru_cache(maxsize=16)
+def _blocks(
+    shapes: tuple[tuple[int, ...], ...], batch: tuple[int, ...], active: bytes, widest: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The element at which each array begins, [blocks, arrays], and each lane's offset from it."""
+    runs = np.argwhere(np.frombuffer(active, bool).reshape(batch))
+    origins = np.array([_strides(shape, len(batch)) for shape in shapes], np.int64) @ runs.T
+    small = max(map(math.prod, shapes)) <= LARGEST_ARRAY
+    width = min(1 << (len(runs) - 1).bit_length(), widest if small else 1)
+    # Spare lanes repeat the last run, so they write the very values that it does.
+    lanes = np.minimum(np.arange(-(-len(runs) // width) * width), len(runs) - 1)
+    blocks = origins[:, lanes].reshape(len(shapes), -1, width).swapaxes(0, 1)
+    nearest = blocks.min(axis=2)
+    return nearest, np.ascontiguousarray(blocks - nearest[..., None], np.int32)
 
 
 class Kernel:
@@ -59,19 +67,12 @@ class Kernel:
         self._compiling = threading.Lock()
 
     def __call__(self, arrays: Sequence[np.ndarray], count: int, active: np.ndarray) -> None:
-        runs = np.argwhere(active)
-        if count < 1 or not len(runs):
+        if count < 1 or not (runs := np.count_nonzero(active)):
             return
-        origins = np.array([_strides(array, active.ndim) for array in arrays], np.int64) @ runs.T
-        small = max(array.size for array in arrays) <= LARGEST_ARRAY
-        width = _width_for(len(runs), self._target) if small else 1
-        # Spare lanes repeat the last run, so they write the very values that it does.
-        lanes = np.minimum(np.arange(-(-len(runs) // width) * width), len(runs) - 1)
-        blocks = origins[:, lanes].reshape(len(arrays), -1, width).swapaxes(0, 1)
-        nearest = blocks.min(axis=2)
+        shapes = tuple(array.shape for array in arrays)
+        nearest, offsets = _blocks(shapes, active.shape, active.tobytes(), self._target.width)
         addresses, sizes = np.array([(array.ctypes.data, array.itemsize) for array in arrays]).T
-        pointers = np.ascontiguousarray(addresses + nearest * sizes)
-        offsets = np.ascontiguousarray(blocks - nearest[..., None], np.int32)
+        pointers, width = np.ascontiguousarray(addresses + nearest * sizes), offsets.shape[2]
 
         # XLA may call from a thread of its own, where the caller's setting does not hold.
         with self._compiling, jax.enable_x64(self._x64):
@@ -79,13 +80,13 @@ class Kernel:
 
         def run(block: int) -> None:
             where = pointers[block].ctypes.data, offsets[block].ctypes.data
-            real = min(width, len(runs) - block * width)
+            real = min(width, int(runs) - block * width)
             _in_short_calls(lambda steps: code.call(*where, steps, real), count)
 
-        if len(blocks) == 1:
+        if len(offsets) == 1:
             run(0)
         else:
-            run_in_parallel(run, range(len(blocks)), join=True)
+            run_in_parallel(run, range(len(offsets)), join=True)
 
 
 class GpuKernel:
@@ -99,7 +100,7 @@ class GpuKernel:
     def ptx(self, arrays: Sequence[Any], active: Any) -> str:
         rank = len(active.shape)
         strides = tuple(
-            tuple(stride * array.dtype.itemsize for stride in _strides(array, rank))
+            tuple(stride * array.dtype.itemsize for stride in _strides(array.shape, rank))
             for array in (active, *arrays)
         )
         return _kernel_ptx(self._loop.text, tuple(active.shape), strides)

@@ -4,11 +4,12 @@ A gather fetches one element, slowly. So a lane's neighbouring elements, such as
 come in one ordinary load, and a few shuffles turn the rows into vectors of lanes.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from jaxrl_tabular.compiler.control import in_every_lane
 from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Value, scalar_type, stored_dtype
 from jaxrl_tabular.compiler.scalars import add, convert
 
@@ -85,7 +86,9 @@ def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> None:
     wanted = b.compare("ge", index, 0)
     if b.width == 1:
         return store_run(b, buffer, index, wanted, value)
-    addresses = _addresses(b, buffer, index)
+    # An index that LLVM shares with a gather in another block takes 64 bits, so disguise it.
+    zero = in_every_lane(b, b.emit(INDEX, 'call i32 asm "", "=r,0"(i32 0)', type="i32").name)
+    addresses = _addresses(b, replace(buffer, origin=add(b, b.adopt(buffer.origin), zero)), index)
     b.lines.append(f"call void @llvm.masked.scatter({value}, {addresses}, {wanted})")
 
 
@@ -113,12 +116,12 @@ def _addresses(b: Builder, buffer: Buffer, index: Value) -> Value:
     return b.emit(INDEX, instruction, type=f"<{b.width} x ptr>")
 
 
-def _lane(b: Builder, x: Value, lane: int) -> Value:
-    """By way of the stack, since a load is cheaper than taking a lane out of a wide register."""
+def _lane(b: Builder, x: Value, lane: int, use: int) -> Value:
+    """By way of the stack, anew for each use: a load is cheaper than extracting or keeping it."""
     if b.width == 1:
         return b.first(x)
     place = b.emit(INDEX, f"getelementptr i32, {b.spilled(x)}, i32 {lane}", type="ptr")
-    return b.emit(INDEX, f"load volatile i32, {place}", type="i32")
+    return b.emit(INDEX, f"load volatile i32, {place} ; {use}", type="i32")
 
 
 def _gather(b: Builder, buffer: Buffer, index: Value) -> Value:
@@ -135,7 +138,7 @@ def _load_rows(b: Builder, buffer: Buffer, start: Value, offset: int, count: int
     element, rows = scalar_type(dtype), []
     row_type = f"<{count} x {element}>"
     for number in range(b.width):
-        index = b.emit(INDEX, f"zext {_lane(b, starts, number)} to i64", type="i64")
+        index = b.emit(INDEX, f"zext {_lane(b, starts, number, offset)} to i64", type="i64")
         place = f"getelementptr [1 x {element}], {buffer.pointer}, {index}, i64 {offset}"
         instruction = f"load {row_type}, {b.emit(INDEX, place, type='ptr')}, align {dtype.itemsize}"
         rows.append(b.emit(dtype, instruction, type=row_type, reads=buffer.state))

@@ -18,16 +18,18 @@ class DoubleQLearning(OffPolicy):
     Where actions tie in Q1, their values in Q2 are averaged.
     """
 
+    ignores_final_state = True
+
     def first_table(self, task: Task) -> Array:
         return jnp.stack([super().first_table(task)] * 2, axis=1)
 
     def estimate(self, memory: Memory, *index: Array) -> Array:
-        both = memory.estimates.values[index]
+        both = super().estimate(memory, *index)
         return (both[..., 0, :] + both[..., 1, :]) / 2
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         second = jax.random.bits(key, dtype=jnp.uint32) >> 31 == 1
-        both = memory.estimates.values[transition.next_state]
+        both = super().estimate(memory, transition.next_state)
         own, other = jnp.where(second, both[1], both[0]), jnp.where(second, both[0], both[1])
         following = expected(evenly(best_actions(own), own.dtype), other)
         entry = self.entry(transition.replace(state=2 * transition.state + second))

@@ -3,11 +3,11 @@
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxrl_tabular.learners.clock import Clock
 from jaxrl_tabular.learners.schedules import counts_used, is_schedule
-from jaxrl_tabular.numerics import one_more, two_sum
+from jaxrl_tabular.numerics import lookup, one_more, two_sum
 from jaxrl_tabular.sampler import Transition
 from jaxrl_tabular.structs import Struct
 
@@ -20,7 +20,7 @@ def pair_entry(transition: Transition) -> Array:
 
 def read(table: Array, entry: Array | None) -> Array:
     """An entry is a flat uint32 index, or None for the whole table."""
-    return table if entry is None else table.reshape(-1)[entry]
+    return table if entry is None else lookup(table.reshape(-1), entry)
 
 
 def write(table: Array, entry: Array | None, value: Any, where: Any = None) -> Array:
@@ -28,7 +28,9 @@ def write(table: Array, entry: Array | None, value: Any, where: Any = None) -> A
         value = jnp.where(where, value, read(table, entry))
     if entry is None:
         return value
-    return table.reshape(-1).at[entry].set(value, mode="clip").reshape(table.shape)
+    flat, value = table.reshape(-1), jnp.asarray(value, table.dtype)
+    flat = lax.dynamic_update_index_in_dim(flat, value, entry, 0, allow_negative_indices=False)
+    return flat.reshape(table.shape)
 
 
 class Estimates(Struct):

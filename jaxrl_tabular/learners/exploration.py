@@ -16,6 +16,8 @@ from jaxrl_tabular.numerics import pairwise_sum
 from jaxrl_tabular.structs import Struct
 from jaxrl_tabular.wide_product import high_word
 
+_MOST_TO_UNROLL = 16
+
 
 class Exploration(Struct, ABC):
     """In `q`, which is [A], -inf marks the illegal actions."""
@@ -42,9 +44,24 @@ class Exploration(Struct, ABC):
         return jax.tree.map(read, self, is_leaf=is_schedule)
 
 
-def best_actions(q: Array) -> Array:
-    """Written so that a NaN, in a run that has diverged, leaves every legal action in."""
-    return (q != -jnp.inf) & ~(q < q.max())
+def best_value(q: Array) -> Array:
+    """`q.max()` at a third of the cost, since it may overlook a NaN."""
+    if not 1 < len(q) <= _MOST_TO_UNROLL:
+        return q.max()
+    return _larger_of(list(q))
+
+
+def _larger_of(values: list[Array]) -> Array:
+    if len(values) == 1:
+        return values[0]
+    first, second = _larger_of(values[: len(values) // 2]), _larger_of(values[len(values) // 2 :])
+    return lax.select(first > second, first, second)
+
+
+def best_actions(q: Array, or_any: Any = False) -> Array:
+    """A NaN, in a run that has diverged, counts as a best action."""
+    best, lowest = best_value(q), jnp.finfo(q.dtype).min
+    return ~(q < jnp.where(or_any, lowest, jnp.where(best > lowest, best, lowest)))
 
 
 def evenly(chosen: Array, dtype: Any) -> Array:
@@ -61,8 +78,14 @@ def pick(weights: Array, word: Array) -> Array:
     return (total <= high_word(word, total[-1])).sum(dtype=jnp.int32)
 
 
-def pick_evenly(chosen: Array, key: Array) -> Array:
-    return pick(chosen, jax.random.bits(key, dtype=jnp.uint32))
+def pick_evenly(chosen: Array, word: Array) -> Array:
+    if len(chosen) > _MOST_TO_UNROLL:
+        return pick(chosen, word)
+    *counts, total = jnp.cumsum(chosen, dtype=jnp.uint32)
+    rank, index = (word >> 5) * total >> 27, jnp.int32(0)  # The product fits in one word.
+    for number, count in enumerate(counts, 1):
+        index = lax.select(count <= rank, jnp.int32(number), index)
+    return index
 
 
 def _now(number: Any) -> Any:
@@ -85,7 +108,7 @@ class EpsilonGreedy(Exploration):
         coin, die = jax.random.bits(key, (2,), jnp.uint32)
         # 31 bits, so that an epsilon of 1 has a threshold above every draw.
         explore = coin >> 1 < jnp.round(_now(self.epsilon) * 2.0**31).astype(jnp.uint32)
-        return pick((q != -jnp.inf) & (explore | best_actions(q)), die)
+        return pick_evenly(best_actions(q, or_any=explore), die)
 
     def probabilities(self, q: Array) -> Array:
         epsilon, legal = _now(self.epsilon), q != -jnp.inf
@@ -105,7 +128,7 @@ class Softmax(Exploration):
         vars(self)["temperature"] = scheduled(check, "temperature", self.temperature)
 
     def _weights(self, q: Array) -> Array:
-        legal, best = q != -jnp.inf, q.max()
+        legal, best = q != -jnp.inf, best_value(q)
         temperature, gap = (
             jnp.asarray(_now(self.temperature), q.dtype),
             jnp.where(legal, q, best) - best,
@@ -154,7 +177,7 @@ class UCB(Exploration):
         return best_actions(jnp.where(q == -jnp.inf, q, bound))
 
     def select(self, q: Array, key: Array) -> Array:
-        return pick_evenly(self._best(q), key)
+        return pick_evenly(self._best(q), jax.random.bits(key, dtype=jnp.uint32))
 
     def probabilities(self, q: Array) -> Array:
         return evenly(self._best(lax.stop_gradient(q)), q.dtype)

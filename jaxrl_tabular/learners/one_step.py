@@ -18,6 +18,8 @@ class QLearning(OffPolicy):
     Q(s, a) += step_size * (r + discount * max_b Q(s', b) - Q(s, a))
     """
 
+    ignores_final_state = True
+
 
 class Sarsa(OnPolicy):
     """On-policy TD control (Rummery and Niranjan, 1994), where a' is the action taken next.
@@ -33,3 +35,4 @@ class ExpectedSarsa(OnPolicy):
     """
 
     needs_next_action: ClassVar[bool] = False
+    ignores_final_state = True

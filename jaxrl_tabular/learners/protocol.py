@@ -25,6 +25,16 @@ class Learner(Struct, ABC):
     exploring_starts = False
     """If set, each episode starts in a uniformly random state."""
 
+    ignores_final_state: ClassVar[bool] = False
+    """If set, an episode that terminates may show the next one's start as its next state.
+
+    That saves reading a row of the table at every step. A subclass does not inherit the promise.
+    """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.ignores_final_state = vars(cls).get("ignores_final_state", False)
+
     @abstractmethod
     def init(self, task: Task, key: Array) -> Any:
         """The memory before the first step."""

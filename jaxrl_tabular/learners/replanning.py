@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -66,7 +67,8 @@ class Replanning(Learner):
         return evidence, self.plan(evidence, key)
 
     def act(self, memory: tuple[Evidence, Array], observation: Observation, key: Array) -> Array:
-        return pick_evenly(best_actions(memory[1][observation.time, observation.state]), key)
+        q = memory[1][observation.time, observation.state]
+        return pick_evenly(best_actions(q), jax.random.bits(key, dtype=jnp.uint32))
 
     def update(
         self, memory: tuple[Evidence, Array], transition: Transition, key: Array

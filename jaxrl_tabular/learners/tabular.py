@@ -11,12 +11,12 @@ from jaxrl_tabular import checks
 from jaxrl_tabular.alias import Categorical
 from jaxrl_tabular.learners.clock import Clock
 from jaxrl_tabular.learners.estimates import Estimates, pair_entry
-from jaxrl_tabular.learners.exploration import EpsilonGreedy, Exploration, expected
+from jaxrl_tabular.learners.exploration import EpsilonGreedy, Exploration, best_value, expected
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.schedules import scheduled
 from jaxrl_tabular.learners.targets import PolicyValues, Target
 from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.numerics import float_type, lookup
 from jaxrl_tabular.policies import action_probabilities, checked_policy
 from jaxrl_tabular.sampler import Observation, Transition
 from jaxrl_tabular.structs import Struct
@@ -96,7 +96,7 @@ class TableLearner(Learner):
 
     def estimate(self, memory: Memory, *index: Array) -> Array:
         """Part of the table."""
-        return memory.estimates.values[index]
+        return lookup(memory.estimates.values, *index) if index else memory.estimates.values
 
     def table(self, memory: Memory) -> Array:
         return self.estimate(memory)
@@ -156,7 +156,7 @@ class Control(TableLearner):
         return super().init(task, key).replace(clock=clock)
 
     def act(self, memory: Memory, observation: Observation, key: Array) -> Array:
-        state = observation.state.astype(jnp.uint32)  # It then needs no check for a sign.
+        state = observation.state
         return self.exploration.at(memory.clock, state).select(self.estimate(memory, state), key)
 
 
@@ -185,7 +185,7 @@ class OffPolicy(Control):
         return memory.behaviour.sample(key, observation.state)
 
     def next_value(self, memory: Memory, transition: Transition) -> Array:
-        return self.estimate(memory, transition.next_state).max()
+        return best_value(self.estimate(memory, transition.next_state))
 
 
 class OnPolicy(Control):
@@ -194,7 +194,7 @@ class OnPolicy(Control):
     needs_next_action: ClassVar[bool] = True
 
     def next_value(self, memory: Memory, transition: Transition) -> Array:
-        state = transition.next_state.astype(jnp.uint32)
+        state = transition.next_state
         q = self.estimate(memory, state)  # The row that choosing the action has loaded
         if self.needs_next_action and transition.next_action is not None:
             return q[transition.next_action]

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxrl_tabular import checks
 from jaxrl_tabular.learners.estimates import Estimates, read, write
+from jaxrl_tabular.learners.exploration import best_value
 from jaxrl_tabular.learners.tabular import Memory, OffPolicy, OnPolicy, Prediction, TableLearner
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.numerics import unit_roundoff
@@ -145,4 +146,4 @@ class QLambda(_Traced, OffPolicy):
 
     def keeps_traces(self, memory: Memory, transition: Transition) -> Array:
         q = self.estimate(memory, transition.state)
-        return q[transition.action] == q.max()
+        return q[transition.action] == best_value(q)
