@@ -9,6 +9,7 @@ from recording import record
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.metrics.greedy_value import greedy_values
+from jaxrl_tabular.runs import batch
 
 
 def assert_errors(at, table, target, counted, atol=1e-4):
@@ -69,6 +70,71 @@ def test_half_learned_policies_are_scored_exactly(name, states, discount):
         expected = model.start @ model.values_of(model.greedy_policy(q))
         rounding_of_discount = 2**-25 * abs(expected) / (1 - discount)
         assert abs(at["policy_value"] - expected) <= 1e-4 * optimal.max() + rounding_of_discount
+
+
+def assert_greedy_values(model, tables, expected, *, searched=True):
+    """Scores given tables, as those with which runs begin."""
+
+    def setup(table):
+        return mdp, jt.QLearning(initial=np.where(model.legal, tables[table], -np.inf))
+
+    mdp, grid, solved = model.mdp(), {"table": list(range(len(tables)))}, []
+    with pytest.MonkeyPatch.context() as patch:
+        score = batch._score
+        patch.setattr(batch, "_score", lambda *given: solved.append(1) or score(*given))
+        results = jt.sweep(setup, grid, seeds=1, steps=1, log_points=[0], metrics="policy_value")
+    tolerance = 1e-4 * np.abs(jt.solve(mdp).values).max()
+    found = results["policy_value"].sel(seed=0, step=0)
+    np.testing.assert_allclose(found, expected, rtol=1e-6, atol=tolerance)
+    assert jax.default_backend() != "cpu" or bool(solved) != searched
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "ending", "discount"), [(1, 0.02, 0.9375), (5, 0, 1 - 2**-10), (5, 0.2, 1)]
+)
+def test_components_of_every_size_are_solved(outcomes, ending, discount):
+    model = Model.random(0, discount, (150, 3, 5), ending, None)
+    if outcomes == 1:
+        model.probability = np.eye(5)[0] * model.legal[..., None]
+    tables = np.random.default_rng(0).integers(5, size=(12, 150, 3))
+    expected = [model.start @ model.values_of(model.greedy_policy(q)) for q in tables]
+    assert_greedy_values(model, tables, expected)
+
+
+def test_a_chain_too_hard_to_search_is_solved_for_all_states():
+    """Two well-mixed halves, between which moves are rare, defeat both sweeps and elimination."""
+    model = Model.random(1, 1 - 2**-10, (600, 2, 5), 0, None)
+    half = np.arange(600)[:, None, None] // 300
+    crosses = np.random.default_rng(0).random((600, 2, 5)) < 0.003
+    model.next_state = model.next_state % 300 + 300 * (half ^ crosses)
+    model.reward += half
+    expected = model.start @ model.values_of(model.uniform_policy())
+    assert_greedy_values(model, np.zeros((1, 600, 2)), [expected], searched=False)
+
+
+def test_at_discount_1_a_policy_may_idle_lose_for_ever_or_end():
+    def go(state, reward=0, ends=False):
+        return [(1, state, reward, ends)]
+
+    gamble = [(0.5, 0, -1, False), (0.5, 2, 0, False)]
+    outcomes = [
+        [go(0), go(1), go(1, 2), gamble],
+        [go(1, -1), go(0, -3), go(0, 4, True), go(2)],
+        [go(2), go(2, -1), go(1), go(0, 1, True)],
+    ]
+    model = Model.of(jt.from_outcomes(outcomes, discount=1, start=0), 1)
+    policies = {
+        (0, 0, 0): 0,
+        (1, 0, 0): -np.inf,
+        (2, 1, 0): -np.inf,
+        (2, 2, 0): 6,
+        (2, 3, 2): 2,
+        (3, 0, 0): -1,
+        (3, 0, 1): -np.inf,
+        (3, 1, 2): -np.inf,
+        (3, 0, 3): 0,
+    }
+    assert_greedy_values(model, np.eye(4)[np.array([*policies])], [*policies.values()])
 
 
 def test_a_long_cycle_that_defeats_the_fast_method_is_still_scored_exactly():

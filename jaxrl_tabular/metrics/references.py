@@ -36,7 +36,7 @@ class Reference(Struct):
 
     table: Array  # Like the learner's
     counted: Array  # [S, A] or [S]: the entries that a run can update
-    largest_value: Array  # The largest finite |V*|
+    tolerance: Array  # Of a policy's value
     discounted: bool = static(default=False)  # Known to be below 1, which makes scoring simpler
 
 
@@ -114,7 +114,7 @@ def _reference(
     return Reference(
         table=jnp.where(converged, table, jnp.nan),
         counted=counted,
-        largest_value=jnp.where(optimal.converged, largest, jnp.nan),
+        tolerance=jnp.where(optimal.converged, 1e-4 * largest, jnp.nan),
     )
 
 

@@ -32,6 +32,11 @@ def table_of(mdp: MDP, learner: Learner, run: Progress) -> tuple[Array, Array]:
     return table, diverged | run.strayed
 
 
+def totals(run: Progress) -> dict[str, Any]:
+    reward, regret = (total and total.total for total in (run.reward, run.regret))
+    return {"regret": regret, "reward": reward, "episodes": run.episodes}
+
+
 def score(
     metrics: tuple[str, ...],
     mdp: MDP,
@@ -41,13 +46,11 @@ def score(
     guess: Array,
 ) -> tuple[dict[str, Any], Array]:
     """The metrics, and the greedy policy's values, which are the next log point's `guess`."""
-    scores: dict[str, Any] = {"episodes": run.episodes}
-    scores["reward"] = run.reward and run.reward.total
-    scores["regret"] = run.regret and run.regret.total
+    scores = totals(run)
     if reference is not None:
         (table, diverged), target = table_of(mdp, learner, run), learner.target()
         if target.has_error:
-            scores["value_error"], scores["rms_error"] = _errors(table, reference, target)
+            scores["value_error"], scores["rms_error"] = table_errors(table, reference, target)
         if "policy_value" in metrics and table.ndim == 1:
             scores["policy_value"] = _start_value(mdp, reference.table)
         elif "policy_value" in metrics:
@@ -59,7 +62,7 @@ def score(
 def _greedy_value(
     mdp: MDP, reference: Reference, target: Target, table: Array, guess: Array
 ) -> tuple[Array, Array]:
-    tolerance = 1e-4 * reference.largest_value
+    tolerance = reference.tolerance
     if target.criterion.average:
         policy = greedy_choice(Outcomes.of(mdp), table).T
         return gain_from_start(mdp, policy, lax.stop_gradient(tolerance)), guess
@@ -79,7 +82,7 @@ def _start_value(mdp: MDP, values: Array) -> Array:
     return (mdp.start * jnp.where((mdp.start == 0) & jnp.isinf(values), 0, values)).sum()
 
 
-def _errors(table: Array, reference: Reference, target: Target) -> tuple[Array, Array]:
+def table_errors(table: Array, reference: Reference, target: Target) -> tuple[Array, Array]:
     counted, count = reference.counted, reference.counted.sum(dtype=table.dtype)
     difference = jnp.where(counted, table, 0) - jnp.where(counted, reference.table, 0)
     if target.criterion.average:

@@ -17,7 +17,8 @@ from jaxrl_tabular.interaction import Agent, Progress
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.own import own_scores
 from jaxrl_tabular.metrics.references import Reference
-from jaxrl_tabular.metrics.scores import score, table_of
+from jaxrl_tabular.metrics.scores import score, table_of, totals
+from jaxrl_tabular.metrics.search import Search
 from jaxrl_tabular.metrics.selection import OwnMetrics
 from jaxrl_tabular.numerics import Counter, float_type
 from jaxrl_tabular.randomness import as_numbers, is_key, like
@@ -111,7 +112,7 @@ class Batch:
         one_reference = placement.width > _MOST_COPIES and all(
             reference is references[0] for reference in references
         )
-        self._inputs = _Inputs(
+        inputs = _Inputs(
             problem=problems[0] if one_problem else _stack(problems, which),
             agent=Agent(learner=_stack(learners, which), seed=seeds[self._rows]),
             references=references[0] if one_reference else _stack(references, which),
@@ -120,11 +121,16 @@ class Batch:
             metrics=plan.metrics,
             engine=plan.engine,
             placement=placement,
-        ).on_devices()
+        )
+        self._inputs = inputs.on_devices()
         self._run = _begin(self._inputs)
-        guess = np.zeros((placement.capacity, problems[0].mdp.num_states), float_type())
-        self._guess = placement.put(guess, EACH_RUN)
-        self._slice, self._own_metrics = _FIRST_SLICE, plan.own_metrics
+        self._guess: Any = np.zeros((placement.capacity, problems[0].mdp.num_states), float_type())
+        self._search = None
+        if plan.searches:
+            model = inputs.problem.mdp, inputs.problem.available
+            each_run = inputs.references, inputs.agent.learner
+            self._search = Search(plan.engine.target, *model, *each_run, self._positions)  # type: ignore[arg-type]
+        self._slice, self._plan = _FIRST_SLICE, plan
         self.steps = 0
 
     def advance_to(self, steps: int) -> Iterator[int]:
@@ -146,11 +152,15 @@ class Batch:
         return rows[self._positions]
 
     def scores(self) -> dict[str, np.ndarray]:
+        plan, inputs, run = self._plan, self._inputs, self._run
         scores: dict[str, Any] = {}
-        if self._inputs.metrics:
-            scores, self._guess = _score(self._inputs, self._run, self._guess)
-        if self._own_metrics:
-            scores |= _own_scores(self._inputs, self._run, self._own_metrics)
+        if self._search and (found := self._search.scores(run.memory, run.strayed, self._guess)):
+            scores, self._guess = found[0] | totals(run), found[1]
+            scores = {name: scores[name] for name in plan.metrics}
+        elif plan.metrics:
+            scores, self._guess = _score(inputs, run, inputs.placement.put(self._guess, EACH_RUN))
+        if plan.own_metrics:
+            scores |= _own_scores(inputs, run, plan.own_metrics)
         return {name: self._own_rows(value) for name, value in scores.items()}
 
     def tables(self, *, wanted: bool = True) -> tuple[Any, np.ndarray]:

@@ -7,14 +7,17 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxrl_tabular import checks, engines, interaction, machine
+from jaxrl_tabular.compiler import cpu
 from jaxrl_tabular.engines.rounding import rounded_as_written
 from jaxrl_tabular.interaction import Agent, Progress, World
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.targets import Criterion, Target
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.mdp_checks import available_actions
 from jaxrl_tabular.metrics.own import own_scores
 from jaxrl_tabular.metrics.references import Optimum, Reference, optimum, reference, regret_table
 from jaxrl_tabular.metrics.selection import OwnMetrics, Selection
@@ -31,6 +34,7 @@ def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> P
 
 class Problem(Struct):
     mdp: MDP
+    available: Array
     task: Task
     world: World
     optimal: Optimum | None
@@ -46,7 +50,9 @@ class Problem(Struct):
         optimal, sampler = [part() for part in parts] if traced else machine.concurrently(*parts)
         gap = regret_table(optimal) if "regret" in metrics.built_in else None
         world = World(sampler=sampler, gap=gap)
-        return cls(mdp=mdp.unnamed(), task=task, world=world, optimal=optimal)
+        lists = mdp.legal, mdp.probability, mdp.reward
+        available = available_actions(*(lists if traced else map(np.asarray, lists)))
+        return cls(mdp=mdp.unnamed(), available=available, task=task, world=world, optimal=optimal)
 
     def optimal_value(self) -> float:
         """The best that `policy_value` can be."""
@@ -82,6 +88,7 @@ class Plan:
     table: Output
     bytes_per_run: int
     scoring_bytes: int  # For each run, while it is scored
+    searches: bool  # Whether `metrics.search` can find the policy's value
 
     @property
     def has_metrics(self) -> bool:
@@ -116,9 +123,14 @@ class Plan:
         )
         fixed = problem.world, agent
         engine = engines.choose(settings.engine, interaction.step, fixed, run, name)
-        return cls(
-            engine, metrics, own, outputs, table, size, 4 * size_in_bytes(problem.mdp.probability)
+        searches = (
+            "policy_value" in metrics
+            and isinstance(engine.target, cpu.Target)
+            and len(table.axes) == 2
+            and learner.target().criterion == Criterion()
         )
+        scoring = 4 * size_in_bytes(problem.mdp.probability)
+        return cls(engine, metrics, own, outputs, table, size, scoring, searches)
 
 
 def checked_table(learner: Learner, task: Task, memory: Any) -> Output:

@@ -1,0 +1,130 @@
+"""Scores a batch of runs on a CPU, evaluating only the states that each greedy policy reaches.
+
+The search is scalar code in float64, which the fused engine's compiler turns into one native call.
+It gives up at about the cost of solving for all states and runs at once, as `greedy_value` does.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrl_tabular.compiler.cpu import Target
+from jaxrl_tabular.compiler.ir import Unsupported
+from jaxrl_tabular.compiler.kernel import Kernel
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.metrics.references import Reference
+from jaxrl_tabular.metrics.scores import shown_table, table_errors
+from jaxrl_tabular.metrics.search.room import Given, Room
+from jaxrl_tabular.metrics.search.walk import walk_from_start
+from jaxrl_tabular.numerics import lookup
+from jaxrl_tabular.randomness import is_key
+from jaxrl_tabular.structs import Struct
+
+_LEAST_BUDGET, _BUDGET_PER_OUTCOME, _SPARE_EDGES = 2**17, 16, 2**17
+_NAMES = "policy_value", "value_error", "rms_error"
+
+
+class _Fixed(Struct):
+    """Each array has an axis of runs in front, of length 1 if they share it."""
+
+    mdp: MDP
+    available: Array
+    reference: Reference
+    learner: Learner
+    order: Array  # The runs to score
+
+
+class _Found(Struct):
+    done: Array
+    gave_up: Array
+    scores: Array  # [runs, 3]
+    guesses: Array
+    room: Room
+
+
+class Search:
+    def __init__(
+        self,
+        target: Target,
+        mdp: MDP,
+        available: Any,
+        reference: Reference,
+        learner: Learner,
+        runs: np.ndarray,
+    ) -> None:
+        """`reference` and `learner` have a row for each run of the batch, and the model may."""
+        model = jax.tree.map(np.asarray, (mdp, available))
+        mdp, available = model if mdp.discount.ndim else jax.tree.map(lambda x: x[None], model)
+        order: Any = np.resize(runs.astype(np.int32), len(reference.table))
+        self._fixed = _Fixed(
+            mdp=mdp, available=available, reference=reference, learner=learner, order=order
+        )
+        self._target, self._count, states = replace(target, width=1), len(runs), mdp.num_states
+        self._room = Room.empty(states + 1, states + mdp.next_state[0].size + _SPARE_EDGES)
+
+    def scores(self, memory: Any, strayed: Any, guess: Any) -> tuple[dict[str, Any], Any] | None:
+        """The metrics of the tables and the next guesses, or None if it gives up on any run."""
+        found = _Found(
+            done=np.zeros((), np.int32),  # type: ignore[arg-type]
+            gave_up=np.zeros((), bool),  # type: ignore[arg-type]
+            scores=np.zeros((len(guess), len(_NAMES)), guess.dtype),  # type: ignore[arg-type]
+            guesses=np.array(guess),  # type: ignore[arg-type]
+            room=self._room,
+        )
+        leaves, structure = jax.tree.flatten((self._fixed, memory, strayed, found))
+        types = tuple((x.shape, x.dtype) for x in leaves)
+        if not (kernel := _kernel(structure, types, self._target, jax.enable_x64.value)):
+            return None
+        arrays = [*leaves, *(np.empty(size, dtype) for dtype, size in kernel.scratch)]
+        kernel([np.ascontiguousarray(x)[None] for x in arrays], self._count, np.ones(1, bool))
+        scores = dict(zip(_NAMES, found.scores.T, strict=True))
+        return None if found.gave_up else (scores, found.guesses)
+
+
+@functools.lru_cache(maxsize=64)
+def _kernel(structure: Any, types: tuple[Any, ...], target: Target, x64: bool) -> Kernel | None:
+    arguments = structure.unflatten(jax.ShapeDtypeStruct(*type) for type in types)
+    if any(map(is_key, jax.tree.leaves(arguments))):
+        return None
+    try:
+        with jax.enable_x64(True):
+            return Kernel(jax.make_jaxpr(functools.partial(_next_run, x64))(*arguments), target)
+    except Unsupported:  # The learner's `table` may use what its step does not.
+        return None
+
+
+def _next_run(x64: bool, fixed: _Fixed, memory: Any, strayed: Array, found: _Found) -> _Found:
+    run, states = lookup(fixed.order, found.done), fixed.mdp.num_states
+    available, reference, learner, memory, strayed, guess = jax.tree.map(
+        lambda rows: lookup(rows, run),
+        (fixed.available, fixed.reference, fixed.learner, memory, strayed, found.guesses),
+    )
+    with jax.enable_x64(x64):
+        (q, diverged), target = shown_table(available, learner, memory), learner.target()
+        errors = table_errors(q, reference, target) if target.has_error else (0, 0)
+    q = jnp.where(available, q, -jnp.inf)
+    given = Given(mdp=fixed.mdp, run=run, q=q, tolerance=reference.tolerance)
+    guess = jnp.where(jnp.abs(guess) < 1e6 * given.tolerance, guess, 0)  # Else its rounding counts.
+    guess = jnp.pad(guess.astype(jnp.float64), (0, len(found.room.value) - states))
+
+    budget = _LEAST_BUDGET + _BUDGET_PER_OUTCOME * fixed.mdp.next_state[0].size
+    skipped = diverged | strayed | found.gave_up
+    room = walk_from_start(given, found.room.replace(value=guess), budget, skipped)
+    value = jnp.where(skipped, jnp.nan, room.value[states])
+
+    def with_row(rows: Array, row: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(rows, row.astype(rows.dtype), run, 0)
+
+    return _Found(
+        done=found.done + 1,
+        gave_up=found.gave_up | (jnp.isnan(value) & ~skipped),
+        scores=with_row(found.scores, jnp.array([value, *errors])),
+        guesses=with_row(found.guesses, room.value[:states]),
+        room=room,
+    )
