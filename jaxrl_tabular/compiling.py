@@ -1,7 +1,10 @@
 """`jit` for large programs that mostly run on small arrays, where compiling is the wait."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import jax
@@ -9,22 +12,41 @@ import jax
 from jaxrl_tabular import checks, machine
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_SMALL_BYTES = 2**22
+_SMALL_BYTES, _TINY_BYTES = 2**22, 2**17
+
+# JAX 0.10 still has XLA's older CPU code generator, which takes half as long.
+_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+_hurried = ContextVar("hurried", default=False)
+
+
+def size_in_bytes(tree: Any) -> int:
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+
+
+@contextlib.contextmanager
+def hurried(model: Any) -> Iterator[None]:
+    """For work that is done once on this model. If it is tiny, `quick_jit` does not optimise."""
+    token = _hurried.set(size_in_bytes(model) < _TINY_BYTES)
+    try:
+        yield
+    finally:
+        _hurried.reset(token)
 
 
 def quick_jit(function: Function) -> Function:
-    """JAX 0.10 still has XLA's older CPU code generator, which takes half as long."""
     usual = jax.jit(function)
-    if jax.__version_info__ >= (0, 11):
-        return cast(Function, usual)
-    quick = jax.jit(function, compiler_options={"xla_cpu_use_fusion_emitters": False})
+    quick = jax.jit(function, compiler_options=_QUICK) if _QUICK else usual
+    unoptimised = jax.jit(function, compiler_options=_QUICK | _UNOPTIMISED)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         # Only the outermost jit may have options.
         if checks.is_transformed(arguments) or machine.platform() != "cpu":
             return usual(*arguments)
-        size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(arguments))
-        return (quick if size < _SMALL_BYTES else usual)(*arguments)
+        if _hurried.get():
+            return unoptimised(*arguments)
+        return (quick if size_in_bytes(arguments) < _SMALL_BYTES else usual)(*arguments)
 
     return cast(Function, call)

@@ -110,6 +110,16 @@ def concurrently(*calls: Callable[[], Any]) -> list[Any]:
     return results
 
 
+def in_background(call: Callable[[], Any]) -> None:
+    """Get ahead with work whose result is cached. Whoever needs that will meet any error."""
+
+    def attempt() -> None:
+        with contextlib.suppress(Exception):
+            call()
+
+    threading.Thread(target=attempt, name="jaxrl_tabular").start()
+
+
 def cancelled() -> bool:
     """Whether this thread is doing a job that nobody waits for. Ask between its slices."""
     return hasattr(_worker, "stop") and _worker.stop.is_set()

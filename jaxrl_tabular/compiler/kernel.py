@@ -66,6 +66,11 @@ class Kernel:
         self.scratch = self._loop(target.width).scratch
         self._compiling = threading.Lock()
 
+    def code(self, width: int) -> MachineCode:
+        # XLA may call from a thread of its own, where the caller's setting does not hold.
+        with self._compiling, jax.enable_x64(self._x64):
+            return _machine_code(self._loop(width).text, self._target)
+
     def __call__(self, arrays: Sequence[np.ndarray], count: int, active: np.ndarray) -> None:
         if count < 1 or not (runs := np.count_nonzero(active)):
             return
@@ -74,9 +79,7 @@ class Kernel:
         addresses, sizes = np.array([(array.ctypes.data, array.itemsize) for array in arrays]).T
         pointers, width = np.ascontiguousarray(addresses + nearest * sizes), offsets.shape[2]
 
-        # XLA may call from a thread of its own, where the caller's setting does not hold.
-        with self._compiling, jax.enable_x64(self._x64):
-            code = _machine_code(self._loop(width).text, self._target)
+        code = self.code(width)
 
         def run(block: int) -> None:
             where = pointers[block].ctypes.data, offsets[block].ctypes.data

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular import checks, engines, interaction, machine
+from jaxrl_tabular.compiling import size_in_bytes
 from jaxrl_tabular.experience.columns import columns_of, in_sequence, in_sweeps, seen_task
 from jaxrl_tabular.interaction import Agent
 from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
@@ -17,7 +18,7 @@ from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.scores import shown_table
 from jaxrl_tabular.numerics import Counter
 from jaxrl_tabular.randomness import seed_words
-from jaxrl_tabular.runs.problem import checked_table, size_in_bytes
+from jaxrl_tabular.runs.problem import checked_table
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.settings import checked_learner
 from jaxrl_tabular.sampler import Transition

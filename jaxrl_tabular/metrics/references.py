@@ -60,7 +60,7 @@ def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
     return Optimum(q=rate.q, values=rate.gain, converged=rate.converged, determined=unique)
 
 
-@jax.jit
+@quick_jit
 def regret_table(optimal: Optimum) -> Array:
     """V*(s) - Q*(s, a), which is exactly 0 for the best action."""
     best = optimal.q.max(axis=-1, keepdims=True)

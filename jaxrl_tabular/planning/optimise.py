@@ -62,8 +62,10 @@ def _search(
     def retry() -> Estimate:
         return _better(first, _by_policy_iteration(mdp, goal, first.policy, roundings), needed)
 
-    needed = ~first.converged & (first.iterations < goal.max_iterations)
-    if checks.is_traced(needed):
+    traced = checks.is_traced(first)
+    converged, count = (x if traced else np.asarray(x) for x in (first.converged, first.iterations))
+    needed = ~converged & (count < goal.max_iterations)
+    if traced:
         return lax.cond(anyone(needed), retry, lambda: first)
     return retry() if needed else first
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular import engines, interaction, machine
-from jaxrl_tabular.compiling import quick_jit
+from jaxrl_tabular.compiling import hurried, quick_jit
 from jaxrl_tabular.interaction import Agent, Progress
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.own import own_scores
@@ -123,13 +123,15 @@ class Batch:
             placement=placement,
         )
         self._inputs = inputs.on_devices()
-        self._run = _begin(self._inputs)
+        with hurried(problems[0].mdp):
+            self._run = _begin(self._inputs)
         self._guess: Any = np.zeros((placement.capacity, problems[0].mdp.num_states), float_type())
         self._search = None
         if plan.searches:
             model = inputs.problem.mdp, inputs.problem.available
             each_run = inputs.references, inputs.agent.learner
             self._search = Search(plan.engine.target, *model, *each_run, self._positions)  # type: ignore[arg-type]
+            self._search.prepare(self._run.memory, self._run.strayed, self._guess)
         self._slice, self._plan = _FIRST_SLICE, plan
         self.steps = 0
 
@@ -195,7 +197,7 @@ def _stack(trees: Sequence[Any], rows: np.ndarray) -> Any:
     return jax.tree.map(lambda *x: (jnp if is_key(x[0]) else np).stack(x)[rows], *trees)
 
 
-@jax.jit
+@quick_jit
 def _begin(inputs: _Inputs) -> Progress:
     return inputs.for_each_run(
         lambda one: begin(one.problem.world, one.problem.task, one.agent, metrics=one.metrics)
@@ -229,7 +231,7 @@ def _own_scores(inputs: _Inputs, run: Progress, metrics: OwnMetrics) -> dict[str
     return inputs.for_each_run(measure, run, chunk=inputs.placement.scored_together)
 
 
-@jax.jit
+@quick_jit
 def _tables(inputs: _Inputs, run: Progress) -> tuple[Array, Array]:
     return inputs.for_each_run(
         lambda one, run: table_of(one.problem.mdp, one.agent.learner, run), run

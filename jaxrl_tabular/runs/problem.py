@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxrl_tabular import checks, engines, interaction, machine
 from jaxrl_tabular.compiler import cpu
+from jaxrl_tabular.compiling import hurried, size_in_bytes
 from jaxrl_tabular.engines.rounding import rounded_as_written
 from jaxrl_tabular.interaction import Agent, Progress, World
 from jaxrl_tabular.learners.protocol import Learner
@@ -41,14 +42,15 @@ class Problem(Struct):
 
     @classmethod
     def of(cls, mdp: MDP, task: Task, metrics: Selection, criterion: Criterion) -> Self:
-        parts: Any = (
-            lambda: optimum(mdp, criterion) if metrics.needs_planning else None,
-            lambda: Sampler.of(mdp.unnamed()),
-        )
-        # Each takes about a second to compile. Tracers must stay in their own thread.
+        @hurried(mdp)
+        def solved() -> tuple[Optimum | None, Array | None]:
+            optimal = optimum(mdp, criterion) if metrics.needs_planning else None
+            return optimal, regret_table(optimal) if "regret" in metrics.built_in else None
+
+        # Each takes a while to compile. Tracers must stay in their own thread.
+        parts: Any = solved, hurried(mdp)(lambda: Sampler.of(mdp.unnamed()))
         traced = checks.is_traced(mdp)
-        optimal, sampler = [part() for part in parts] if traced else machine.concurrently(*parts)
-        gap = regret_table(optimal) if "regret" in metrics.built_in else None
+        (optimal, gap), sampler = [f() for f in parts] if traced else machine.concurrently(*parts)
         world = World(sampler=sampler, gap=gap)
         lists = mdp.legal, mdp.probability, mdp.reward
         available = available_actions(*(lists if traced else map(np.asarray, lists)))
@@ -65,7 +67,8 @@ class Problem(Struct):
         )
 
     def reference(self, target: Target) -> Reference | None:
-        return None if self.optimal is None else reference(self.mdp, self.optimal, target)
+        with hurried(self.mdp):
+            return None if self.optimal is None else reference(self.mdp, self.optimal, target)
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,3 @@ def checked_table(learner: Learner, task: Task, memory: Any) -> Output:
 @jax.jit
 def _table(learner: Learner, memory: Any) -> Any:
     return learner.table(memory)
-
-
-def size_in_bytes(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

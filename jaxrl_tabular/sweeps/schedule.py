@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from jaxrl_tabular import machine
+from jaxrl_tabular.compiling import size_in_bytes
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.runs.batch import Point
 from jaxrl_tabular.runs.placement import Placement
-from jaxrl_tabular.runs.problem import Plan, Problem, size_in_bytes
+from jaxrl_tabular.runs.problem import Plan, Problem
 from jaxrl_tabular.runs.settings import Settings, checked_learner
 
 _MOST_STACKED_BYTES = 2**26

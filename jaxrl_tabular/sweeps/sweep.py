@@ -1,9 +1,11 @@
 """`sweep`: every point of a grid with every seed."""
 
 import contextlib
+import importlib
 import logging
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -86,6 +88,8 @@ def sweep(
         )
 
     require_room(Layout(settings, tables, []), 0)
+    if "xarray" not in sys.modules:  # It loads while XLA compiles.
+        machine.in_background(lambda: importlib.import_module("xarray"))
     schedule = _schedule(setup, points, settings)
     owner, numbers = hosts.owners(schedule, len(seeds)), np.fromiter(seeds, np.int64)
     mine, layout = (

@@ -5,6 +5,7 @@ It gives up at about the cost of solving for all states and runs at once, as `gr
 """
 
 import functools
+import threading
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrl_tabular import machine
 from jaxrl_tabular.compiler.cpu import Target
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.kernel import Kernel
@@ -28,6 +30,8 @@ from jaxrl_tabular.structs import Struct
 
 _LEAST_BUDGET, _BUDGET_PER_OUTCOME, _SPARE_EDGES = 2**17, 16, 2**17
 _NAMES = "policy_value", "value_error", "rms_error"
+_Form = tuple[Any, tuple[Any, ...], Target, bool]
+_kernels, _compiling = dict[_Form, Kernel | None](), threading.Lock()
 
 
 class _Fixed(Struct):
@@ -41,10 +45,10 @@ class _Fixed(Struct):
 
 
 class _Found(Struct):
-    done: Array
-    gave_up: Array
-    scores: Array  # [runs, 3]
-    guesses: Array
+    done: Any
+    gave_up: Any
+    scores: Any  # [runs, 3]
+    guesses: Any
     room: Room
 
 
@@ -68,35 +72,56 @@ class Search:
         self._target, self._count, states = replace(target, width=1), len(runs), mdp.num_states
         self._room = Room.empty(states + 1, states + mdp.next_state[0].size + _SPARE_EDGES)
 
+    def prepare(self, memory: Any, strayed: Any, guess: Any) -> None:
+        """Begin to compile for arrays like these."""
+        if (form := self._form(self._arguments(memory, strayed, guess))) not in _kernels:
+            machine.in_background(lambda: _kernel(form))
+
     def scores(self, memory: Any, strayed: Any, guess: Any) -> tuple[dict[str, Any], Any] | None:
         """The metrics of the tables and the next guesses, or None if it gives up on any run."""
-        found = _Found(
-            done=np.zeros((), np.int32),  # type: ignore[arg-type]
-            gave_up=np.zeros((), bool),  # type: ignore[arg-type]
-            scores=np.zeros((len(guess), len(_NAMES)), guess.dtype),  # type: ignore[arg-type]
-            guesses=np.array(guess),  # type: ignore[arg-type]
-            room=self._room,
-        )
-        leaves, structure = jax.tree.flatten((self._fixed, memory, strayed, found))
-        types = tuple((x.shape, x.dtype) for x in leaves)
-        if not (kernel := _kernel(structure, types, self._target, jax.enable_x64.value)):
+        *_, found = arguments = self._arguments(memory, strayed, guess)
+        if not (kernel := _kernel(self._form(arguments))):
             return None
-        arrays = [*leaves, *(np.empty(size, dtype) for dtype, size in kernel.scratch)]
-        kernel([np.ascontiguousarray(x)[None] for x in arrays], self._count, np.ones(1, bool))
+        scratch = [np.empty(size, dtype) for dtype, size in kernel.scratch]
+        arrays = [np.ascontiguousarray(x)[None] for x in jax.tree.leaves((arguments, scratch))]
+        kernel(arrays, self._count, np.ones(1, bool))
         scores = dict(zip(_NAMES, found.scores.T, strict=True))
         return None if found.gave_up else (scores, found.guesses)
 
+    def _arguments(self, memory: Any, strayed: Any, guess: Any) -> tuple[Any, Any, Any, _Found]:
+        found = _Found(
+            done=np.zeros((), np.int32),
+            gave_up=np.zeros((), bool),
+            scores=np.zeros((len(guess), len(_NAMES)), guess.dtype),
+            guesses=np.array(guess),
+            room=self._room,
+        )
+        return self._fixed, memory, strayed, found
 
-@functools.lru_cache(maxsize=64)
-def _kernel(structure: Any, types: tuple[Any, ...], target: Target, x64: bool) -> Kernel | None:
+    def _form(self, arguments: Any) -> _Form:
+        leaves, structure = jax.tree.flatten(arguments)
+        types = tuple((x.shape, x.dtype) for x in leaves)
+        return structure, types, self._target, jax.enable_x64.value
+
+
+def _kernel(form: _Form) -> Kernel | None:
+    with _compiling:
+        if form not in _kernels:
+            _kernels[form] = _compiled(*form)
+        return _kernels[form]
+
+
+def _compiled(structure: Any, types: tuple[Any, ...], target: Target, x64: bool) -> Kernel | None:
     arguments = structure.unflatten(jax.ShapeDtypeStruct(*type) for type in types)
     if any(map(is_key, jax.tree.leaves(arguments))):
         return None
     try:
         with jax.enable_x64(True):
-            return Kernel(jax.make_jaxpr(functools.partial(_next_run, x64))(*arguments), target)
+            kernel = Kernel(jax.make_jaxpr(functools.partial(_next_run, x64))(*arguments), target)
     except Unsupported:  # The learner's `table` may use what its step does not.
         return None
+    kernel.code(1)
+    return kernel
 
 
 def _next_run(x64: bool, fixed: _Fixed, memory: Any, strayed: Array, found: _Found) -> _Found:
