@@ -85,6 +85,19 @@ def lookup(table: Array, *index: ArrayLike) -> Array:
     return lax.gather(table, jnp.stack(unsigned, -1), numbers, sizes, mode="clip")
 
 
+def stored(table: Array, value: ArrayLike, *index: ArrayLike) -> Array:
+    """`table.at[index].set(value)` likewise, for one place."""
+    corner = [jnp.asarray(i).astype(jnp.uint32) for i in index]
+    corner += [jnp.uint32(0)] * (table.ndim - len(index))
+    box = jnp.asarray(value, table.dtype).reshape((1,) * len(index) + table.shape[len(index) :])
+    return lax.dynamic_update_slice(table, box, corner, allow_negative_indices=False)
+
+
+def larger(x: Array, y: ArrayLike) -> Array:
+    """`maximum` in one instruction: if either is NaN, it gives `y`."""
+    return lax.select(x > y, x, y)
+
+
 def one_more(count: Array) -> Array:
     """A uint32 count that stays at its largest value."""
     return jnp.minimum(count, np.uint32(2**32 - 2)) + 1

@@ -7,6 +7,7 @@ import pytest
 from oracles import Model, loop
 
 import jaxrl_tabular as jt
+from jaxrl_tabular.planning import native
 from jaxrl_tabular.planning.estimate import Goal
 from jaxrl_tabular.planning.optimise import ADAPTIVE, optimise
 from jaxrl_tabular.planning.sweeps import Synchronous
@@ -61,6 +62,40 @@ def test_the_bound_holds_at_the_rounding_floor(method, discount, precision):
         assert solution.error_bound <= 10 * np.finfo(precision).eps * max(2, *map(abs, exact)) / (
             1 - discount
         )
+
+
+@pytest.mark.parametrize("discount", [0.0, 0.9, 0.999])
+def test_the_native_bound_holds_at_the_floor_and_when_stopped_early(discount, precision):
+    for seed in range(24):
+        model = Model.random(seed, discount, ending=0.1 * (seed % 2))
+        limit = [1, 2, 1000][seed % 3]
+        found = native.solve_natively(
+            model.mdp(), Goal.checked(model.mdp(), 1e-300, limit), None, 1
+        )
+        best = model.exact_values_of(model.q_of(model.optimal_values()).argmax(1))
+        earned, bound = model.exact_values_of(found.policy), Fraction(float(found.error_bound))
+        for value, most, least in zip(found.values, best, earned, strict=True):
+            assert most - bound <= Fraction(float(value)) <= least + bound
+        floor = 40 * np.finfo(precision).eps * max(2, *map(abs, best)) / (1 - discount)
+        assert found.iterations <= limit and (limit < 1000 or bound <= floor)
+
+
+def test_sweeps_in_place_cross_a_long_corridor_at_once():
+    states = np.arange(40_000)
+    moves = np.stack([states - 1, states + 1], 1).clip(0, states[-1])[..., None]
+    ends, ones = moves == 30_000, np.ones(moves.shape)
+    mdp = jt.MDP(next_state=moves, probability=ones, reward=-ones, terminated=ends, discount=0.99)
+    solution = jt.solve(mdp)
+    assert_within_bound(
+        solution, -100 * (1 - 0.99 ** np.where(states == 30_000, 2, abs(states - 30_000)))
+    )
+    assert solution.iterations < 10 or jax.default_backend() != "cpu"
+
+
+@pytest.mark.parametrize("outcomes", [40, 400])  # Natively, and by XLA
+def test_long_lists_of_outcomes_are_solved(outcomes):
+    model = Model.random(0, 0.99, (100, 3, outcomes), ending=0.001)
+    assert_within_bound(jt.solve(model.mdp()), model.optimal_values())
 
 
 def test_the_bound_holds_when_stopped_early():
@@ -129,7 +164,7 @@ def test_values_of_zero_converge(outcomes):
         (lambda: jt.solve(loop(0.999), tolerance=0.01), "jax_enable_x64"),
         (lambda: jt.solve(loop(1 - 1e-8)), "jax_enable_x64"),
         (lambda: jt.solve(loop(0.99, reward=1e38)), "scale the rewards"),
-        (lambda: jt.evaluate(swap(0.99), [0, 0], max_iterations=250), "raise max_iterations"),
+        (lambda: jt.evaluate(swap(0.99), [0, 0], max_iterations=1), "raise max_iterations"),
     ],
 )
 def test_a_tolerance_out_of_reach_raises_with_a_remedy(call, remedy):

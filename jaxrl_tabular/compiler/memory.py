@@ -104,10 +104,17 @@ def store_run(b: Builder, buffer: Buffer, start: Value, mask: Value, value: Valu
     b.lines.append(f"call void @llvm.masked.store({value}, {address}, {mask})")
 
 
+def _place(b: Builder, buffer: Buffer, index: Value, offset: int = 0) -> Value:
+    """The first lane's address. Its origin is added to the pointer, which is done only once."""
+    element, place = scalar_type(buffer.stored_dtype), buffer.pointer
+    for part in b.adopt(buffer.origin), index:
+        wide = b.emit(INDEX, f"zext {b.first(part)} to i64", type="i64")
+        place = b.emit(INDEX, f"getelementptr {element}, {place}, {wide}", type="ptr")
+    return b.emit(INDEX, f"getelementptr {element}, {place}, i64 {offset}", type="ptr")
+
+
 def _first_address(b: Builder, buffer: Buffer, index: Value) -> str:
-    element, index = scalar_type(buffer.stored_dtype), add(b, b.adopt(buffer.origin), index)
-    place = f"getelementptr {element}, {buffer.pointer}, {b.first(index)}"
-    return f"ptr align {buffer.stored_dtype.itemsize} {b.emit(INDEX, place, type='ptr').name}"
+    return f"ptr align {buffer.stored_dtype.itemsize} {_place(b, buffer, index).name}"
 
 
 def _addresses(b: Builder, buffer: Buffer, index: Value) -> Value:
@@ -118,8 +125,6 @@ def _addresses(b: Builder, buffer: Buffer, index: Value) -> Value:
 
 def _lane(b: Builder, x: Value, lane: int, use: int) -> Value:
     """By way of the stack, anew for each use: a load is cheaper than extracting or keeping it."""
-    if b.width == 1:
-        return b.first(x)
     place = b.emit(INDEX, f"getelementptr i32, {b.spilled(x)}, i32 {lane}", type="ptr")
     return b.emit(INDEX, f"load volatile i32, {place} ; {use}", type="i32")
 
@@ -132,9 +137,13 @@ def _gather(b: Builder, buffer: Buffer, index: Value) -> Value:
 
 def _load_rows(b: Builder, buffer: Buffer, start: Value, offset: int, count: int) -> list[Value]:
     """`count` neighbouring elements, a power of two, for each lane."""
-    if count == 1 and b.width > 1:
+    dtype = buffer.stored_dtype
+    if b.width == 1:
+        load = f"load {b.vector_type(dtype)}, {_place(b, buffer, start, offset)}"
+        return [b.emit(dtype, f"{load}, align {dtype.itemsize}", reads=buffer.state)]
+    if count == 1:
         return [_gather(b, buffer, add(b, start, offset))]
-    dtype, starts = buffer.stored_dtype, add(b, b.adopt(buffer.origin), start)
+    starts = add(b, b.adopt(buffer.origin), start)
     element, rows = scalar_type(dtype), []
     row_type = f"<{count} x {element}>"
     for number in range(b.width):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_batching import custom_vmap
-from jax.experimental.buffer_callback import buffer_callback
 
 from jaxrl_tabular.compiler import cpu
+from jaxrl_tabular.compiler.callback import buffer_callback
 from jaxrl_tabular.compiler.kernel import GpuKernel, Kernel
 from jaxrl_tabular.engines.scan import Step
 from jaxrl_tabular.randomness import as_numbers, is_key, like

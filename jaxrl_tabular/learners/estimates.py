@@ -3,11 +3,11 @@
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxrl_tabular.learners.clock import Clock
 from jaxrl_tabular.learners.schedules import counts_used, is_schedule
-from jaxrl_tabular.numerics import lookup, one_more, two_sum
+from jaxrl_tabular.numerics import lookup, one_more, stored, two_sum
 from jaxrl_tabular.sampler import Transition
 from jaxrl_tabular.structs import Struct
 
@@ -28,9 +28,7 @@ def write(table: Array, entry: Array | None, value: Any, where: Any = None) -> A
         value = jnp.where(where, value, read(table, entry))
     if entry is None:
         return value
-    flat, value = table.reshape(-1), jnp.asarray(value, table.dtype)
-    flat = lax.dynamic_update_index_in_dim(flat, value, entry, 0, allow_negative_indices=False)
-    return flat.reshape(table.shape)
+    return stored(table.reshape(-1), value, entry).reshape(table.shape)
 
 
 class Estimates(Struct):

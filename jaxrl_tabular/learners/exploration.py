@@ -12,7 +12,7 @@ from jaxrl_tabular import checks, elementary
 from jaxrl_tabular.learners.clock import Clock
 from jaxrl_tabular.learners.schedules import counts_used, is_schedule, scheduled
 from jaxrl_tabular.learners.targets import EpsilonGreedyQ, OptimalQ, Target
-from jaxrl_tabular.numerics import pairwise_sum
+from jaxrl_tabular.numerics import larger, pairwise_sum
 from jaxrl_tabular.structs import Struct
 from jaxrl_tabular.wide_product import high_word
 
@@ -46,22 +46,18 @@ class Exploration(Struct, ABC):
 
 def best_value(q: Array) -> Array:
     """`q.max()` at a third of the cost, since it may overlook a NaN."""
-    if not 1 < len(q) <= _MOST_TO_UNROLL:
-        return q.max()
-    return _larger_of(list(q))
+    return q.max() if len(q) > _MOST_TO_UNROLL else _largest(list(q))
 
 
-def _larger_of(values: list[Array]) -> Array:
-    if len(values) == 1:
-        return values[0]
-    first, second = _larger_of(values[: len(values) // 2]), _larger_of(values[len(values) // 2 :])
-    return lax.select(first > second, first, second)
+def _largest(values: list[Array]) -> Array:
+    half = len(values) // 2
+    return larger(_largest(values[:half]), _largest(values[half:])) if half else values[0]
 
 
 def best_actions(q: Array, or_any: Any = False) -> Array:
     """A NaN, in a run that has diverged, counts as a best action."""
-    best, lowest = best_value(q), jnp.finfo(q.dtype).min
-    return ~(q < jnp.where(or_any, lowest, jnp.where(best > lowest, best, lowest)))
+    lowest = jnp.finfo(q.dtype).min
+    return ~(q < jnp.where(or_any, lowest, larger(best_value(q), lowest)))
 
 
 def evenly(chosen: Array, dtype: Any) -> Array:

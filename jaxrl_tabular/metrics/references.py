@@ -13,9 +13,8 @@ from jaxrl_tabular.planning.estimate import ConvergenceError, Estimate, Goal
 from jaxrl_tabular.planning.finite_horizon import finite_horizon
 from jaxrl_tabular.planning.mixing import exploring
 from jaxrl_tabular.planning.operators import action_values
-from jaxrl_tabular.planning.optimise import optimise
+from jaxrl_tabular.planning.optimise import optimise, quickest_to_compile
 from jaxrl_tabular.planning.solvers import evaluated
-from jaxrl_tabular.planning.sweeps import Synchronous
 from jaxrl_tabular.policies import action_probabilities
 from jaxrl_tabular.structs import Struct, static
 
@@ -42,7 +41,7 @@ class Reference(Struct):
 
 def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
     if criterion == Criterion():
-        best = _trusted(mdp, optimise(mdp, _ROUNDING_FLOOR, Synchronous()))
+        best = _trusted(mdp, optimise(mdp, _ROUNDING_FLOOR, quickest_to_compile(mdp)))
         return Optimum(
             q=best.q, values=best.values, converged=best.converged, determined=best.converged
         )
@@ -73,7 +72,8 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
     match target:
         case EpsilonGreedyQ(epsilon=epsilon):
             noisy = jax.jit(exploring)(mdp.unnamed(), epsilon)
-            best = optimise(noisy, _ROUNDING_FLOOR, Synchronous(), roundings=4 + mdp.num_actions)
+            method, roundings = quickest_to_compile(noisy), 4 + mdp.num_actions
+            best = optimise(noisy, _ROUNDING_FLOOR, method, roundings=roundings)
             table, converged = action_values(mdp, _trusted(mdp, best).values), best.converged
         case PolicyValues(policy=policy):
             found = _trusted(

@@ -60,13 +60,11 @@ class Model(Struct, ABC):
     def drift(self) -> Array:
         """How uncertain a backup is for each unit of value, through the discount and the sums.
 
-        The discount is off by half the spacing of floats below 1, or by all of it for the last
-        one, where 1 - 1e-20 lands. Below 1 the bound also holds if rows that miss 1 by a rounding
-        are taken at their word; at 1 that reading would make loops grow or fade.
+        Below 1 the bound also holds if rows that miss 1 by a rounding are taken at their word; at 1
+        that reading would make loops grow or fade.
         """
-        discount, roundoff = self.discount, self.roundoff
-        error = roundoff * jnp.where(discount >= 1 - roundoff, 1, jnp.minimum(discount, 0.5))
-        return jnp.where(discount == 1, 0, error + self.excess)
+        error = discount_error(self.discount, self.roundoff)
+        return jnp.where(self.discount == 1, 0, error + self.excess)
 
     def best(self, per_action: Array) -> Array:
         return _tournament(jnp.where(self.legal, per_action, -jnp.inf))[0]
@@ -77,6 +75,11 @@ class Model(Struct, ABC):
     def action_values(self, values: Array) -> Array:
         """Q from finite V."""
         return self.mean_reward + self.discount * self.ahead(values)
+
+
+def discount_error(discount: Array, roundoff: float) -> Array:
+    """Half the spacing of floats below 1, or all of it for the last one, where 1 - 1e-20 lands."""
+    return roundoff * jnp.where(discount >= 1 - roundoff, 1, jnp.minimum(discount, 0.5))
 
 
 def _tournament(rows: Array) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from jaxrl_tabular import checks
 from jaxrl_tabular.compiling import quick_jit
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.planning import native
 from jaxrl_tabular.planning.batching import anyone
 from jaxrl_tabular.planning.estimate import Estimate, Goal
 from jaxrl_tabular.planning.gradients import FixedPoint, differentiable
@@ -19,10 +20,15 @@ from jaxrl_tabular.planning.matrix import Matrix
 from jaxrl_tabular.planning.model import Model
 from jaxrl_tabular.planning.outcomes import Outcomes
 from jaxrl_tabular.planning.policy_iteration import improve_policies
-from jaxrl_tabular.planning.sweeps import Evaluating, InPlace, Method
+from jaxrl_tabular.planning.sweeps import Evaluating, InPlace, Method, Synchronous
 from jaxrl_tabular.planning.view import View
 
 ADAPTIVE = Evaluating(sweeps=62, adaptive=True)
+
+
+def quickest_to_compile(mdp: MDP) -> Method:
+    """Under a transformation it is also plain JAX, with no call into Python."""
+    return ADAPTIVE if not checks.is_transformed(mdp) and native.suits(mdp) else Synchronous()
 
 
 def optimise(
@@ -55,7 +61,10 @@ def _search(
     if method is None or (temperature is None and checks.is_known(mdp.discount, 1)):
         return _by_policy_iteration(mdp, goal, np.full(mdp.num_states, -1, np.int32), roundings)
     excess = mdp.matrix_excess if mdp.probability.dtype == float_type() else None
-    first = _by_iteration(mdp, goal, method, initial, temperature, excess, roundings)
+    first = None
+    if isinstance(method, Evaluating) and method.adaptive and native.suits(mdp):
+        first = native.solve_natively(mdp, goal, initial, roundings)
+    first = first or _by_iteration(mdp, goal, method, initial, temperature, excess, roundings)
     if temperature is not None:
         return first
 

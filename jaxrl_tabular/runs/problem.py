@@ -44,7 +44,9 @@ class Problem(Struct):
     def of(cls, mdp: MDP, task: Task, metrics: Selection, criterion: Criterion) -> Self:
         @hurried(mdp)
         def solved() -> tuple[Optimum | None, Array | None]:
-            optimal = optimum(mdp, criterion) if metrics.needs_planning else None
+            if not metrics.needs_planning:
+                return None, None
+            optimal = optimum(mdp, criterion)
             return optimal, regret_table(optimal) if "regret" in metrics.built_in else None
 
         # Each takes a while to compile. Tracers must stay in their own thread.

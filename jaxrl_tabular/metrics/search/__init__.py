@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxrl_tabular import machine
 from jaxrl_tabular.compiler.cpu import Target
@@ -24,7 +24,7 @@ from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.scores import shown_table, table_errors
 from jaxrl_tabular.metrics.search.room import Given, Room
 from jaxrl_tabular.metrics.search.walk import walk_from_start
-from jaxrl_tabular.numerics import lookup
+from jaxrl_tabular.numerics import lookup, stored
 from jaxrl_tabular.randomness import is_key
 from jaxrl_tabular.structs import Struct
 
@@ -143,13 +143,10 @@ def _next_run(x64: bool, fixed: _Fixed, memory: Any, strayed: Array, found: _Fou
     room = walk_from_start(given, found.room.replace(value=guess), budget, skipped)
     value = jnp.where(skipped, jnp.nan, room.value[states])
 
-    def with_row(rows: Array, row: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(rows, row.astype(rows.dtype), run, 0)
-
     return _Found(
         done=found.done + 1,
         gave_up=found.gave_up | (jnp.isnan(value) & ~skipped),
-        scores=with_row(found.scores, jnp.array([value, *errors])),
-        guesses=with_row(found.guesses, room.value[:states]),
+        scores=stored(found.scores, jnp.array([value, *errors]), run),
+        guesses=stored(found.guesses, room.value[:states], run),
         room=room,
     )

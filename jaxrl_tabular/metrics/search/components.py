@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular.metrics.search.room import DONE, FREE, OPEN, Room, fated, larger
+from jaxrl_tabular.metrics.search.room import DONE, FREE, OPEN, Room, fated
 from jaxrl_tabular.numerics import lookup
+from jaxrl_tabular.planning.extrapolation import Trend
 from jaxrl_tabular.structs import Struct
 
 # Elimination suits grids, and sweeps suit the chains that mix fast, whose rows would fill up.
 _MOST_TO_ELIMINATE_AT_ONCE, _MOST_SWEEPS = 64, 32
-_NOISE, _LEAST_PROGRESS = 2.0**-48, 1e-8  # Together they keep rounding below 1e-6 of a value.
 
 
 class Members(Struct):
@@ -58,14 +58,9 @@ def solve(
 
 
 def _sweep(room: Room, members: Members, tolerance: Array, sweeps: Array) -> tuple[Room, Array]:
-    """Sweep in place. Gives the multiple of `left` that the values still lack, or NaN.
+    """Sweep in place. Gives the multiple of `left` that the values still lack, or NaN."""
 
-    If the last sweep changed every value by between m and M times what it took off `left`, then all
-    later ones together add between m and M times `left`. That holds at any discount, and narrows
-    as fast as the chain mixes.
-    """
-
-    def back_up(state: Array, room: Room, so_far: Any) -> tuple[Room, Any]:
+    def back_up(state: Array, room: Room, trend: Trend) -> tuple[Room, Trend]:
         def add_edge(edge: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             target, weight = lookup(room.target, edge), lookup(room.weight, edge)
             value, left = lookup(room.value, target), lookup(room.left, target)
@@ -73,18 +68,13 @@ def _sweep(room: Room, members: Members, tolerance: Array, sweeps: Array) -> tup
 
         sums = _over_edges(room, state, add_edge, (lookup(room.reward, state), np.float64(0)))
         value, left = (total * lookup(room.scale, state) for total in sums)
-        change, progress = value - lookup(room.value, state), lookup(room.left, state) - left
-        noise, known = _NOISE * jnp.abs(value), progress > _LEAST_PROGRESS * left
-        below = jnp.where(known, (-change - noise) / progress, jnp.inf)
-        above = jnp.where(known, (change - noise) / progress, jnp.inf)
-        return room.put(state, value=value, left=left), tuple(
-            map(larger, so_far, (below, above, left))
-        )
+        before = lookup(room.value, state), lookup(room.left, state)
+        return room.put(state, value=value, left=left), trend.including(before, (value, left))
 
     def sweep(carry: Any) -> Any:
-        room, (below, above, left) = members.visit(back_up, carry[0], (np.float64(-np.inf),) * 3)
-        close = left * (above + below) / 2 <= tolerance
-        return room, jnp.where(close, (above - below) / 2, jnp.nan), carry[2] - 1
+        room, trend = members.visit(back_up, carry[0], Trend.empty())
+        close = trend.left * (trend.above + trend.below) / 2 <= tolerance
+        return room, jnp.where(close, (trend.above - trend.below) / 2, jnp.nan), carry[2] - 1
 
     start = room, jnp.float64(np.nan), sweeps
     return lax.while_loop(lambda carry: jnp.isnan(carry[1]) & (carry[2] > 0), sweep, start)[:2]

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import lookup
+from jaxrl_tabular.numerics import lookup, stored
 from jaxrl_tabular.structs import Struct
 
 UNSEEN, DONE = np.int32(-1), np.int32(2**31 - 1)
@@ -66,19 +66,12 @@ class Room(Struct):
         return lax.select(lookup(self.reward, state) == -jnp.inf, DOOMED, inside)
 
     def put(self, index: Any, **entries: Any) -> Self:
-        def changed(array: Array, entry: Any) -> Array:
-            entry, place = jnp.asarray(entry, array.dtype), jnp.asarray(index).astype(jnp.uint32)
-            return lax.dynamic_update_index_in_dim(array, entry, place, 0)
-
-        return self.replace(**{name: changed(vars(self)[name], x) for name, x in entries.items()})
+        return self.replace(
+            **{name: stored(vars(self)[name], x, index) for name, x in entries.items()}
+        )
 
 
 def fated(fate: Array, solved: Array) -> Array:
     """The value of a state whose component has this fate."""
     closed = jnp.where(fate == FREE, 0, jnp.where(fate == CANCELS, jnp.nan, -jnp.inf))
     return jnp.where(fate == OPEN, solved, closed)
-
-
-def larger(x: Array, y: Array) -> Array:
-    """`maximum` without its care for NaN and the sign of 0."""
-    return lax.select(x > y, x, y)

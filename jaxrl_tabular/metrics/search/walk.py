@@ -19,9 +19,8 @@ from jaxrl_tabular.metrics.search.room import (
     Given,
     Room,
     fated,
-    larger,
 )
-from jaxrl_tabular.numerics import lookup
+from jaxrl_tabular.numerics import larger, lookup
 from jaxrl_tabular.structs import Struct
 
 
