@@ -213,7 +213,13 @@ class Builder:
             return if_false
         if condition.constant is not None:
             return if_true if condition.constant else if_false
-        return self.emit(if_false.dtype, f"select {condition}, {if_true}, {if_false}")
+        if self.width > 1:
+            return self.emit(if_false.dtype, f"select {condition}, {if_true}, {if_false}")
+        # Else LLVM may turn a random choice into a jump, which the CPU cannot predict.
+        operands = ", ".join(str(self.first(x)) for x in (condition, if_true, if_false))
+        dtype, instruction = if_false.dtype, f"select {operands}, !unpredictable !{{}}"
+        chosen = self.emit(dtype, instruction, type=scalar_type(dtype))
+        return self.emit(dtype, f"insertelement {if_false.type} poison, {chosen}, i32 0")
 
     def cast(self, operation: str, x: Value, dtype: np.dtype) -> Value:
         return self.emit(dtype, f"{operation} {x} to {self.vector_type(dtype)}")
