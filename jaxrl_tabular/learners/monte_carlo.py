@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import jax
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -93,4 +94,5 @@ class MonteCarloControl(_MonteCarlo, OnPolicy):
         usual = super().act(memory, observation, key)
         if not self.exploring_starts:
             return usual
-        return jnp.where(observation.time == 0, pick_evenly(observation.legal, key), usual)
+        first = pick_evenly(observation.legal, jax.random.bits(key, dtype=jnp.uint32))
+        return jnp.where(observation.time == 0, first, usual)
