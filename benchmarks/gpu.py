@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
-from learning import DISCOUNT, EPSILON, PROBLEMS, STEP_SIZE
 from learning_peers import model_arrays, plain_jax
+from problems import CLASSICS, DISCOUNT, EPSILON, STEP_SIZE, classic, q_tables
 from reporting import print_table, rates, require_alike, seconds
 
 import jaxrl_tabular as jt
@@ -77,18 +77,12 @@ def hand_written(mdp, runs):
     return lambda steps: np.asarray(variants[max(found, key=found.get)](steps))
 
 
-def ours(mdp, runs, steps):
-    learner = jt.QLearning(step_size=STEP_SIZE, exploration=jt.EpsilonGreedy(epsilon=EPSILON))
-    options = {"engine": "fused", "metrics": (), "tables": True, "progress": False}
-    return jt.sweep(lambda: (mdp, learner), {}, seeds=runs, steps=steps, **options)["q"].values
-
-
 def compare_learning(problem, sizes):
-    mdp, rows = jt.from_gymnasium(problem, discount=DISCOUNT), []
+    mdp, rows = classic(problem), []
     for runs in sizes:
         contenders = {
-            "fused": functools.partial(ours, mdp, runs),
-            "plain JAX": functools.partial(plain_jax, mdp, STEP_SIZE, EPSILON, runs),
+            "fused": functools.partial(q_tables, mdp, runs, engine="fused"),
+            "plain JAX": functools.partial(plain_jax, mdp, runs),
             "by hand": hand_written(mdp, runs),
         }
         require_alike({name: run(5000) for name, run in contenders.items()})
@@ -125,7 +119,7 @@ def compare_bandwidth(states):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, nargs="*", default=[4**n for n in range(5, 10)])
-    parser.add_argument("--problems", nargs="*", default=PROBLEMS)
+    parser.add_argument("--problems", nargs="*", default=CLASSICS)
     parser.add_argument("--states", type=int, default=4_000_000)
     options = parser.parse_args()
     if (device := jax.devices()[0]).platform != "gpu":

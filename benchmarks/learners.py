@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import optax
 import reporting
-from learning import DISCOUNT, EPSILON, PROBLEMS, STEP_SIZE
+from problems import CLASSICS, classic
 from reporting import REPEATS, print_table, require_alike
 
 import jaxrl_tabular as jt
@@ -86,7 +86,7 @@ def compare_family(models, only):
         times = "" if "RiverSwim" in name else ", ".join(f"{ratio:.1f}" for ratio in ratios)
         rows.append([name, speeds, times, f"{rates({'scan': scan})['scan']:.2g}"])
     header = ["", "fused", "Time per update, over Q-learning's", "scan, first problem"]
-    print_table(f"Million steps a second on {', '.join(PROBLEMS)}", header, rows)
+    print_table(f"Million steps a second on {', '.join(CLASSICS)}", header, rows)
 
 
 def compare_with_numba(models, only):
@@ -104,7 +104,7 @@ def compare_with_numba(models, only):
         for mdp in models:
             contenders = {"fused": functools.partial(ours, *family(mdp)[name][:2])}
             for number, loop in enumerate(loops[name]):
-                run = functools.partial(from_numba(loop), mdp, STEP_SIZE, EPSILON, RUNS)
+                run = functools.partial(from_numba(loop), mdp, RUNS)
                 contenders[number] = run
             require_alike({key: run(20_000) for key, run in contenders.items()})
             found = rates(contenders, steps=200_000 if name == "MonteCarloControl" else 40_000)
@@ -113,7 +113,7 @@ def compare_with_numba(models, only):
             cells.append(f"{own:.3g} against {max(found.values()):.3g}: {ratios[-1]:.1f}")
         rows.append([name, *cells, f"{statistics.geometric_mean(ratios):.1f}"])
     title = "Million steps a second, against the faster Numba loop"
-    print_table(title, ["", *PROBLEMS, "Geometric mean"], rows)
+    print_table(title, ["", *CLASSICS, "Geometric mean"], rows)
 
 
 def without_tables(mdp, learner, steps):
@@ -140,7 +140,7 @@ def main():
     parser.add_argument("--only", nargs="+", default=[], metavar="NAME")
     options = parser.parse_args()
     print(f"JAX {jax.__version__}, {RUNS} runs, median of {REPEATS}")
-    models = [jt.from_gymnasium(problem, discount=DISCOUNT) for problem in PROBLEMS]
+    models = [classic(problem) for problem in CLASSICS]
     if "family" in options.parts:
         compare_family(models, options.only)
     if "numba" in options.parts:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from problems import EPSILON, STEP_SIZE
 
 
 def model_arrays(mdp):
@@ -50,15 +51,15 @@ def _plain_jax(model, step_size, epsilon, runs, steps):
     return jax.vmap(run)(jax.random.split(jax.random.key(0), runs))
 
 
-def plain_jax(mdp, step_size, epsilon, runs, steps):
+def plain_jax(mdp, runs, steps):
     """`vmap` of `scan`, with keys split at each step."""
-    return np.asarray(_plain_jax(model_arrays(mdp), step_size, epsilon, runs, steps))
+    return np.asarray(_plain_jax(model_arrays(mdp), STEP_SIZE, EPSILON, runs, steps))
 
 
 def from_numba(loop):
-    def peer(mdp, step_size, epsilon, runs, steps):
+    def peer(mdp, runs, steps):
         tables = np.zeros((runs, *mdp.legal.shape), np.float32)
-        loop(*model_arrays(mdp), np.float32(step_size), np.float32(epsilon), tables, steps)
+        loop(*model_arrays(mdp), np.float32(STEP_SIZE), np.float32(EPSILON), tables, steps)
         return tables
 
     return peer

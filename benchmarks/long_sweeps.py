@@ -1,26 +1,15 @@
-"""What checkpoints cost, and the memory of a million runs.
+"""What checkpoints cost, and the memory of large sweeps."""
 
-python benchmarks/long_sweeps.py
-"""
-
-import json
-import sys
 import tempfile
 import time
 
-from reporting import in_new_process, peak_megabytes, print_table, seconds
-
-import jaxrl_tabular as jt
-
-
-def sweep(problem, **options):
-    mdp = jt.from_gymnasium(problem, discount=0.99)
-    return jt.sweep(lambda: (mdp, jt.QLearning()), {}, progress=False, **options)
+from problems import classic, q_learning
+from reporting import in_new_process, own_task, peak_megabytes, print_table, seconds
 
 
-def memory(runs):
-    results = sweep("FrozenLake-v1", seeds=runs, steps=1000, log_points=5, tables=True)
-    return peak_megabytes(), results.nbytes / 1e6
+def memory(problem, runs, steps, options):
+    results = q_learning(classic(problem), runs, steps, **options)
+    return f"{peak_megabytes():.0f}", f"{results.nbytes / 1e6:.0f}"
 
 
 def checkpoint_cost(seeds, steps):
@@ -35,7 +24,7 @@ def checkpoint_cost(seeds, steps):
         writing.append(time.perf_counter() - started)
 
     def run(**options):
-        sweep("Taxi-v4", seeds=seeds, steps=steps, tables=True, metrics=["reward"], **options)
+        q_learning(classic("Taxi-v4"), seeds, steps, tables=True, metrics=["reward"], **options)
 
     Checkpoint.write, plain = timed_write, seconds(run)
     with tempfile.TemporaryDirectory() as folder:
@@ -51,17 +40,18 @@ def checkpoint_cost(seeds, steps):
 
 
 def main():
-    if sys.argv[1:2] == ["--task"]:
-        print(json.dumps(memory(*json.loads(sys.argv[2]))))
-        return
-    peak, results = in_new_process(1_000_000)
-    row = [f"{peak:.0f}", f"{results:.0f}", f"{peak - results:.0f}"]
-    print_table("MB for a million runs of FrozenLake", ["Peak", "Results", "The rest"], [row])
-    sweep("Taxi-v4", seeds=128, steps=1, tables=True, metrics=["reward"])
+    sweeps = (
+        ("FrozenLake-v1", 1_000_000, 1000, {"log_points": 5, "tables": True}),
+        *(("Taxi-v4", 10_000, steps, {}) for steps in (20_000, 200_000)),
+    )
+    rows = [[*map(str, sweep[:3]), *in_new_process(memory, *sweep)] for sweep in sweeps]
+    print_table("MB, with default metrics", ["", "Runs", "Steps", "Peak", "Results"], rows)
+    q_learning(classic("Taxi-v4"), 128, 1, tables=True, metrics=["reward"])
     rows = [checkpoint_cost(256, 50_000_000), checkpoint_cost(16_384, 800_000)]
     header = ["Runs", "Steps", "Seconds", "With a checkpoint", "Share spent writing"]
     print_table("Checkpoints on Taxi, with tables", header, rows)
 
 
 if __name__ == "__main__":
+    own_task(globals())
     main()

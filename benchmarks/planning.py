@@ -4,17 +4,17 @@ python benchmarks/planning.py [--repeats N] [--only PROBLEM]
 """
 
 import argparse
-import json
 import statistics
 import sys
 
 import jax
 import numpy as np
-from reporting import in_new_process, peak_megabytes, print_table, seconds
+from problems import DISCOUNT, SEED, garnet, slippery_grid
+from reporting import in_new_process, own_task, peak_megabytes, print_table, seconds
 
 import jaxrl_tabular as jt
 
-DISCOUNT, ERROR = 0.99, 1e-3
+ERROR = 1e-3
 
 
 def lists(mdp):
@@ -27,25 +27,18 @@ def lists(mdp):
     return next_state, probability, (probability * reward).sum(-1)
 
 
-def slippery_grid(size=300):
-    """Each move costs 1 until the far corner, where the peers stay for nothing."""
-    drawing = ["." * size] * (size - 1) + ["." * (size - 1) + "G"]
-    return jt.from_grid(drawing, step_reward=-1, rewards={}, slip=0.2, discount=DISCOUNT)
-
-
 def dense(states=1000, actions=10):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     P = rng.dirichlet(np.ones(states), (states, actions))
     return jt.from_dense(P, rng.random((states, actions)), layout="SAS", discount=DISCOUNT)
 
 
 PROBLEMS = {
-    "Garnet": lambda: jt.envs.garnet(0, 100_000, 4, 5, discount=DISCOUNT),
-    "grid": slippery_grid,
+    "Garnet": lambda: garnet(100_000),
+    "grid": lambda: slippery_grid(300),
+    "maze": lambda: slippery_grid(200, walls=0.2),
     "dense": dense,
-    "batch": lambda: jax.vmap(lambda key: jt.envs.garnet(key, 50, 4, 5, discount=DISCOUNT))(
-        np.arange(1000)
-    ),
+    "batch": lambda: jax.vmap(lambda seed: garnet(50, seed))(SEED + np.arange(1000)),
 }
 
 
@@ -210,17 +203,12 @@ def memory_of_solving(states):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", choices=[*PROBLEMS, "memory"])
-    parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.task:
-        print(json.dumps(memory_of_solving(*options.task)))
-        return
-
     print(f"JAX {jax.__version__}, Python {sys.version.split()[0]}")
     if options.only in (None, "memory"):
-        (own, _), (peak, model) = in_new_process(1000), in_new_process(10**6)
+        (own, _), (peak, model) = (in_new_process(memory_of_solving, n) for n in (1000, 10**6))
         row = [f"{model:.0f}", f"{own:.0f}", f"{peak:.0f}", f"{(peak - own) / model:.1f}"]
         header = ["model", "peak for 1,000 states", "peak", "their difference over the model"]
         print_table("MB to validate and solve a million states", header, [row])
@@ -243,4 +231,5 @@ def main():
 
 
 if __name__ == "__main__":
+    own_task(globals())
     main()

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 
+import numpy as np
+
 REPEATS, SECONDS = 3, 0.25
 
 
@@ -14,6 +16,21 @@ def seconds(function, *arguments):
     started = time.perf_counter()
     function(*arguments)
     return time.perf_counter() - started
+
+
+def in_turns(calls, repeats=5):
+    """The seconds of each call, after one to compile. A busy spell slows them all alike."""
+    turns = [[seconds(call) for call in calls.values()] for _ in range(repeats + 1)]
+    return dict(zip(calls, np.transpose(turns[1:]), strict=True))
+
+
+def spread(values, form=".3g"):
+    """The median and the range."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}}-{max(values):{form}})"
+
+
+def ratio(values):
+    return spread(values, ".2f")
 
 
 def rates(contenders, runs, steps=None):
@@ -51,10 +68,18 @@ def print_table(title, header, rows):
         print("| " + " | ".join(row) + " |", flush=True)
 
 
-def in_new_process(*task):
-    """Run this script again with `--task`, and return the JSON that it prints."""
-    command = [sys.executable, sys.argv[0], "--task", json.dumps(task)]
+def in_new_process(function, *arguments):
+    """Run this script again, to call one of its functions. Arguments and result are JSON."""
+    command = [sys.executable, sys.argv[0], "--task", json.dumps([function.__name__, *arguments])]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def own_task(functions):
+    """In a process that `in_new_process` began, do its task and exit."""
+    if sys.argv[1:2] == ["--task"]:
+        name, *arguments = json.loads(sys.argv[2])
+        print(json.dumps(functions[name](*arguments)))
+        sys.exit()
 
 
 def peak_megabytes():

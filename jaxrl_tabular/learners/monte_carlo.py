@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import jax
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 

@@ -1,0 +1,25 @@
+"""Runs every benchmark for a CPU, each in a process of its own."""
+
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+NAMES = (
+    "limits",
+    "learning",
+    "scoring",
+    "scaling",
+    "start_up",
+    "planning",
+    "learners",
+    "long_sweeps",
+)
+
+if __name__ == "__main__":
+    print(
+        f"Python {sys.version.split()[0]}, JAX {version('jax')}, Numba {version('numba')}",
+        flush=True,
+    )
+    for name in NAMES:
+        subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

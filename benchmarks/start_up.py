@@ -1,0 +1,48 @@
+"""The whole of a new process that makes 128 runs of 10,000 steps on FrozenLake 8x8."""
+
+from functools import partial
+
+from reporting import in_new_process, in_turns, own_task, print_table, spread
+
+RUNS, STEPS = 128, 10_000
+
+
+def imports():
+    import gymnasium  # noqa: F401
+    import jax  # noqa: F401
+    import xarray  # noqa: F401
+
+
+def ours(options):
+    from problems import classic, q_learning
+
+    q_learning(classic("FrozenLake8x8-v1"), RUNS, STEPS, **options)
+
+
+def numba_script(generator):
+    import gymnasium
+    import numba_peers
+    import numpy as np
+
+    table = gymnasium.make("FrozenLake8x8-v1").unwrapped.P
+    lists = [[(outcomes * 3)[:3] for outcomes in row.values()] for row in table.values()]
+    chance, reached, reward, ends = np.moveaxis(np.array(lists, np.float32), -1, 0).copy()
+    model = chance.cumsum(-1), reached.astype(np.int32), reward, ends > 0, np.zeros(1, np.int32)
+    settings = np.float32(0.99), np.int32(200), np.float32(0.1), np.float32(0.1)
+    loop = numba_peers.q_learning(getattr(numba_peers, generator))
+    loop(*model, *settings, np.zeros((RUNS, 64, 4), np.float32), STEPS)
+
+
+SCRIPTS = {
+    "Default metrics": (ours, {}),
+    "Tables": (ours, {"metrics": [], "tables": True}),
+    "Importing JAX, xarray and Gymnasium": (imports,),
+    "Numba, np.random": (numba_script, "numpy_uniform"),
+    "Numba, inlined generator": (numba_script, "splitmix_uniform"),
+}
+
+if __name__ == "__main__":
+    own_task(globals())
+    times = in_turns({name: partial(in_new_process, *task) for name, task in SCRIPTS.items()})
+    rows = [[name, spread(seconds)] for name, seconds in times.items()]
+    print_table("Seconds of a new process", ["", "Seconds"], rows)
