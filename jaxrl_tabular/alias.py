@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular.numerics import lookup
+from jaxrl_tabular.numerics import from_start, lookup
 from jaxrl_tabular.structs import Struct
 
 
@@ -41,14 +41,8 @@ class Categorical(Struct):
         low = np.uint32((1 << shift) - 1)
         draw = jax.random.bits(key, shape, jnp.uint32)
         column = draw >> shift
-        entry = lookup(self.columns, *map(_from_start, index, self.columns.shape), column)
+        entry = lookup(self.columns, *map(from_start, index, self.columns.shape), column)
         return jnp.where(draw & low < entry & low, column, entry >> shift).astype(jnp.int32)
-
-
-def _from_start(index: Array, length: int) -> Array:
-    return (
-        index if jnp.result_type(index).kind == "u" else jnp.where(index < 0, index + length, index)
-    )
 
 
 def _threshold_bits(size: int) -> int:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
@@ -20,15 +19,10 @@ _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_s
 _hurried = ContextVar("hurried", default=False)
 
 
-def size_in_bytes(tree: Any) -> int:
-    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
-    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
-
-
 @contextlib.contextmanager
 def hurried(model: Any) -> Iterator[None]:
     """For work that is done once on this model. If it is tiny, `quick_jit` does not optimise."""
-    token = _hurried.set(size_in_bytes(model) < _TINY_BYTES)
+    token = _hurried.set(machine.size_in_bytes(model) < _TINY_BYTES)
     try:
         yield
     finally:
@@ -36,6 +30,7 @@ def hurried(model: Any) -> Iterator[None]:
 
 
 def quick_jit(function: Function) -> Function:
+    """On a CPU, it trades speed for a shorter wait if the arguments are small."""
     usual = jax.jit(function)
     quick = jax.jit(function, compiler_options=_QUICK) if _QUICK else usual
     unoptimised = jax.jit(function, compiler_options=_QUICK | _UNOPTIMISED)
@@ -47,6 +42,6 @@ def quick_jit(function: Function) -> Function:
             return usual(*arguments)
         if _hurried.get():
             return unoptimised(*arguments)
-        return (quick if size_in_bytes(arguments) < _SMALL_BYTES else usual)(*arguments)
+        return (quick if machine.size_in_bytes(arguments) < _SMALL_BYTES else usual)(*arguments)
 
     return cast(Function, call)

@@ -83,16 +83,15 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
     """Execute the chosen action, learn from the outcome, and choose the next action."""
     world, agent = fixed
     sampler, learner = world.sampler, agent.learner
-    main = run.words
     steps = run.steps.add(1)
     words = philox(agent.seed, steps.low, steps.high, _MAIN, 0)
     if isinstance(learner, SynchronousLearner):
-        transitions = sampler.step_everywhere(key_from_words(*main[:2]))
+        transitions = sampler.step_everywhere(key_from_words(*run.words[:2]))
         memory = updated(agent, run.memory, transitions, run.steps)
         return run.replace(memory=memory, steps=steps, words=words)
 
     transition = sampler.step(
-        sampler.observe(run.state, run.time), run.action, key_from_words(main[0])
+        _observe(sampler, run.state, run.time), run.action, key_from_words(run.words[0])
     )
     if horizon := learner.target().criterion.horizon:
         transition = transition.replace(truncated=run.time >= horizon - 1)
@@ -129,7 +128,7 @@ def _learn_and_act(
 
     def restarted(where: Array) -> Observation:
         state, time = jnp.where(where, start, reached.state), jnp.where(where, 0, reached.time)
-        return sampler.observe(state, time)
+        return _observe(sampler, state, time)
 
     def act(observation: Observation) -> Array:
         return _act(learner, memory, observation, key_from_words(*run.words[2:]))
@@ -147,8 +146,12 @@ def _learn_and_act(
     else:
         memory = updated(agent, run.memory, transition, run.steps)
         return memory, restarted(done), act(restarted(done))
-    action = lax.cond(unforeseen, lambda: act(sampler.observe(start)), lambda: action)
+    action = lax.cond(unforeseen, lambda: act(_observe(sampler, start, 0)), lambda: action)
     return memory, restarted(done), action
+
+
+def _observe(sampler: Sampler, state: Array, time: Any) -> Observation:
+    return sampler.observe(state.astype(jnp.uint32), time)  # It then needs no check for a sign.
 
 
 def _reset(sampler: Sampler, learner: Learner, word: Array) -> Observation:

@@ -1,6 +1,7 @@
 """The platform, cores and memory that this process may use."""
 
 import contextlib
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -123,6 +124,11 @@ def in_background(call: Callable[[], Any]) -> None:
 def cancelled() -> bool:
     """Whether this thread is doing a job that nobody waits for. Ask between its slices."""
     return hasattr(_worker, "stop") and _worker.stop.is_set()
+
+
+def size_in_bytes(tree: Any) -> int:
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
 def require_memory(size: int, subject: str, remedy: str = "") -> None:

@@ -76,13 +76,23 @@ def reveal(disguised: Array) -> Array:
 
 
 def lookup(table: Array, *index: ArrayLike) -> Array:
-    """`table[index]` in fewer instructions, for indices that are not negative."""
+    """`table[index]` in fewer instructions, for indices that are not negative.
+
+    As in JAX, one that is too large is clamped, so an axis of length 1 serves every index.
+    """
     axes = tuple(range(len(index)))
     unsigned = jnp.broadcast_arrays(*(jnp.asarray(i).astype(jnp.uint32) for i in index))
     kept = tuple(unsigned[0].ndim + axis for axis in range(table.ndim - len(axes)))
     numbers = lax.GatherDimensionNumbers(kept, axes, axes)
     sizes = (1,) * len(axes) + table.shape[len(axes) :]
     return lax.gather(table, jnp.stack(unsigned, -1), numbers, sizes, mode="clip")
+
+
+def from_start(index: Any, length: int) -> Array:
+    """A user's index, which counts from the end if it is negative, made fit for `lookup`."""
+    if (kind := (index := jnp.asarray(index)).dtype.kind) not in "iu":
+        raise TypeError(f"an index must be an integer, not {index.dtype}")
+    return index if kind == "u" else jnp.where(index < 0, jnp.maximum(index + length, 0), index)
 
 
 def stored(table: Array, value: ArrayLike, *index: ArrayLike) -> Array:

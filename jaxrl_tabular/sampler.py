@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxrl_tabular.alias import Categorical
 from jaxrl_tabular.compiling import quick_jit
 from jaxrl_tabular.mdp import MDP, require_one_mdp, tidied
-from jaxrl_tabular.numerics import disguise, lookup, reveal
+from jaxrl_tabular.numerics import disguise, from_start, lookup, reveal
 from jaxrl_tabular.structs import Struct
 
 _LONGEST_TIME = 2**31 - 1
@@ -78,7 +78,7 @@ class Sampler(Struct):
 
     def observe(self, state: ArrayLike, time: ArrayLike = 0) -> Observation:
         """The observation in a state of your choice."""
-        state = jnp.asarray(state, jnp.int32)
+        state = from_start(state, len(self.legal)).astype(jnp.int32)
         return Observation(
             state=state, legal=lookup(self.legal, state), time=jnp.asarray(time, jnp.int32)
         )

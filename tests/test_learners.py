@@ -1,5 +1,6 @@
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from oracles import Model, control, loop
@@ -100,3 +101,11 @@ def test_a_subclass_sees_the_state_in_which_an_episode_terminates():
 
     mdp = jt.from_outcomes([[[(1, 1, 0, True)]]] * 2, discount=0.5, start=0)
     assert jt.train(mdp, Shaped(step_size=1), steps=3, metrics=()).q[0, 0] == 1
+
+
+def test_a_row_of_numpy_numbers_gets_no_illegal_action():
+    keys, rule = jax.random.split(jax.random.key(0), 50), jt.EpsilonGreedy(epsilon=1)
+    assert set(
+        jax.vmap(lambda key: rule.select(np.array([1, -np.inf, 0]), key))(keys).tolist()
+    ) == {0, 2}
+    assert jt.EpsilonGreedy(epsilon=0).select(np.array([1, 3, 0]), keys[0]) == 1

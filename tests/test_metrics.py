@@ -8,7 +8,9 @@ from oracles import Model, control, loop
 from recording import record
 
 import jaxrl_tabular as jt
+from jaxrl_tabular import machine
 from jaxrl_tabular.metrics.greedy_value import greedy_values
+from jaxrl_tabular.metrics.search import Search
 from jaxrl_tabular.runs import batch
 
 
@@ -181,3 +183,16 @@ def test_a_target_that_cannot_be_trusted_is_refused_or_nan():
     run = jax.jit(lambda mdp: jt.train(mdp, control(), steps=2))(loop(0.999999))
     for name in "policy_value", "value_error", "rms_error", "regret":
         assert np.isnan(run.metrics[name]).all()
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the search is for a CPU")
+def test_a_search_that_is_cancelled_gives_no_scores(monkeypatch):
+    scores, returned = Search.scores, []
+
+    def cancelled_scores(*arguments):
+        machine._worker.stop.set()
+        returned.append(scores(*arguments))
+
+    monkeypatch.setattr(Search, "scores", cancelled_scores)
+    jt.sweep(lambda: (loop(0.9), control()), {}, seeds=1, steps=1)
+    assert not returned

@@ -80,6 +80,12 @@ def test_the_native_bound_holds_at_the_floor_and_when_stopped_early(discount, pr
         assert found.iterations <= limit and (limit < 1000 or bound <= floor)
 
 
+def test_classes_with_different_gains_are_solved_at_a_discount_near_1(x64):
+    moves, reward = np.reshape([1, 0, 3, 2], (4, 1, 1)), np.reshape([0, 0, -1, -1], (4, 1, 1))
+    mdp = jt.MDP(next_state=moves, probability=1 + 0 * moves, reward=reward, discount=1 - 2**-24)
+    assert_within_bound(jt.solve(mdp), reward.ravel() * 2**24)
+
+
 def test_sweeps_in_place_cross_a_long_corridor_at_once():
     states = np.arange(40_000)
     moves = np.stack([states - 1, states + 1], 1).clip(0, states[-1])[..., None]

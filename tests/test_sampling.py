@@ -131,3 +131,12 @@ def test_draws_from_a_learners_key_are_uniform_and_unrelated(precision):
     draws = np.array(jax.jit(jax.vmap(draw))(jnp.arange(20_000, dtype=jnp.uint32))).T
     assert min(stats.kstest(row, "uniform").pvalue for row in draws) > 1e-4
     assert np.abs(np.corrcoef(draws) - np.eye(len(draws))).max() < 4.5 / 20_000**0.5
+
+
+def test_negative_indices_count_from_the_end():
+    table, key = jt.Categorical.of(np.eye(3)), jax.random.key(0)
+    assert [table.sample(key, row) for row in (-1, -2, -4)] == [2, 1, 0]
+    sampler = jt.Sampler.of(jt.from_outcomes([[[(1, s, s, False)]] for s in range(3)], discount=0))
+    assert sampler.step(sampler.observe(-2), 0, key).reward == 1
+    with pytest.raises(TypeError, match="integer"):
+        table.sample(key, 1.5)

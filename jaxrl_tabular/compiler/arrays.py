@@ -161,10 +161,14 @@ def tabulate(
     *sources: Operand,
     depth: int | None = None,
 ) -> Operand:
-    """The array with these elements. It is unrolled if it is small, or if its `sources` are."""
+    """The array with these elements. It is unrolled if it is small, or if its `sources` are.
+
+    A single lane has passes to gain from, so there only a small one is.
+    """
     depth = depth_of(*sources) + MOVE if depth is None else depth
     formula = Formula(tuple(shape), element, depth)
-    limit = UNROLL_LIMIT if all(isinstance(x, np.ndarray) for x in sources) else FEW
+    unrolls = b.view.parent is None and all(isinstance(x, np.ndarray) for x in sources)
+    limit = UNROLL_LIMIT if unrolls else FEW
     return formula if size(formula) > limit else unrolled(b, formula)
 
 

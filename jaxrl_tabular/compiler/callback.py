@@ -1,21 +1,24 @@
-"""Calls into Python from inside `jit`, on XLA's own buffers."""
+"""Calls into Python from inside `jit`, on XLA's own buffers.
+
+No other file imports this experimental API.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 __all__ = ["buffer_callback", "on_host"]
 
 
-def on_host(function: Callable[..., Any], results: Any, *arrays: Array) -> Any:
+def on_host(function: Callable[..., Any], example: Any, *trees: Any) -> Any:
     """`jax.pure_callback` without a copy of the inputs. A shared one has batch axes of length 1."""
 
     def call(_: Any, outputs: Any, *inputs: Any) -> None:
-        found = function(*map(np.asarray, inputs))
+        found = function(*jax.tree.map(np.asarray, inputs))
         jax.tree.map(lambda output, array: np.copyto(np.asarray(output), array), outputs, found)
 
-    return buffer_callback(call, results, vmap_method="expand_dims")(*arrays)
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)
+    return buffer_callback(call, types, vmap_method="expand_dims")(*trees)

@@ -43,7 +43,7 @@ class Target:
     triple: str
     cpu: str
     features: str
-    width: int  # Lanes: four registers' worth, so that one works while another waits for loads
+    width: int  # The most lanes
 
     @property
     def architecture(self) -> str:
@@ -58,6 +58,7 @@ def host_target() -> Target:
 @functools.cache
 def _target(setting: str) -> Target:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    # Four registers' worth, so that one works while another waits for loads
     width = 64 if features.get("avx512f") else 32 if features.get("avx2") else 16
     targets = {
         "native": Target(triple, llvm.get_host_cpu_name(), features.flatten(), width),

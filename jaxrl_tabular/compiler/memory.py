@@ -124,7 +124,10 @@ def _addresses(b: Builder, buffer: Buffer, index: Value) -> Value:
 
 
 def _lane(b: Builder, x: Value, lane: int, use: int) -> Value:
-    """By way of the stack, anew for each use: a load is cheaper than extracting or keeping it."""
+    """By way of the stack, since a load is cheaper than extracting a lane or keeping it.
+
+    `use` goes into a comment, so that the loads for two uses are not merged.
+    """
     place = b.emit(INDEX, f"getelementptr i32, {b.spilled(x)}, i32 {lane}", type="ptr")
     return b.emit(INDEX, f"load volatile i32, {place} ; {use}", type="i32")
 

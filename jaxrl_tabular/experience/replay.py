@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular import checks, engines, interaction, machine
-from jaxrl_tabular.compiling import size_in_bytes
 from jaxrl_tabular.experience.columns import columns_of, in_sequence, in_sweeps, seen_task
 from jaxrl_tabular.interaction import Agent
 from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
@@ -73,7 +72,7 @@ def replay(
     if isinstance(learner, SynchronousLearner):
         transitions = in_sweeps(transitions, task)
 
-    size = size_in_bytes(_first_memory.eval_shape(task, agent))
+    size = machine.size_in_bytes(_first_memory.eval_shape(task, agent))
     machine.require_memory(4 * size, f"{type(learner).__name__} on these transitions")
     count, state = len(transitions.state), (_first_memory(task, agent), Counter.zero())
     checked_table(agent.learner, task, state[0])

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxrl_tabular.learners.schedules import counts_used, is_schedule
 from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.numerics import Counter, float_type, lookup, one_more, pairwise_sum
+from jaxrl_tabular.numerics import Counter, float_type, one_more, pairwise_sum
 from jaxrl_tabular.sampler import Transition
 from jaxrl_tabular.structs import Struct
 
@@ -52,7 +52,7 @@ class Clock(Struct):
         """[A] floats."""
         if self.visits is None:
             raise ValueError("this clock counts no visits; start it with visits=True")
-        return lookup(self.visits, state).astype(float_type())
+        return self.visits[state].astype(float_type())
 
     def visits_to(self, state: Array) -> Array:
         return pairwise_sum(self.visits_to_actions(state))

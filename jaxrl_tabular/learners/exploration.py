@@ -55,7 +55,8 @@ def _largest(values: list[Array]) -> Array:
 
 
 def best_actions(q: Array, or_any: Any = False) -> Array:
-    """A NaN, in a run that has diverged, counts as a best action."""
+    """No illegal action counts, but beside a NaN, in a run that has diverged, any other may."""
+    q = jnp.asarray(q, jnp.result_type(q, float))
     lowest = jnp.finfo(q.dtype).min
     return ~(q < jnp.where(or_any, lowest, larger(best_value(q), lowest)))
 

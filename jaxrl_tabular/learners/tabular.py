@@ -126,7 +126,7 @@ class Prediction(TableLearner):
         return super().init(task, key).replace(behaviour=_sampler(self.policy, task))
 
     def act(self, memory: Any, observation: Observation, key: Array) -> Array:
-        return memory.behaviour.sample(key, observation.state)
+        return memory.behaviour.sample(key, observation.state.astype(jnp.uint32))
 
     def entry(self, transition: Transition) -> Array:
         return transition.state.astype(jnp.uint32)
@@ -156,8 +156,8 @@ class Control(TableLearner):
         return super().init(task, key).replace(clock=clock)
 
     def act(self, memory: Memory, observation: Observation, key: Array) -> Array:
-        state = observation.state
-        return self.exploration.at(memory.clock, state).select(self.estimate(memory, state), key)
+        q = self.estimate(memory, observation.state)
+        return self.exploration.at(memory.clock, observation.state).select(q, key)
 
 
 class OffPolicy(Control):
@@ -182,7 +182,7 @@ class OffPolicy(Control):
     def act(self, memory: Memory, observation: Observation, key: Array) -> Array:
         if memory.behaviour is None:
             return super().act(memory, observation, key)
-        return memory.behaviour.sample(key, observation.state)
+        return memory.behaviour.sample(key, observation.state.astype(jnp.uint32))
 
     def next_value(self, memory: Memory, transition: Transition) -> Array:
         return best_value(self.estimate(memory, transition.next_state))

@@ -13,7 +13,7 @@ from jaxrl_tabular.planning.estimate import ConvergenceError, Estimate, Goal
 from jaxrl_tabular.planning.finite_horizon import finite_horizon
 from jaxrl_tabular.planning.mixing import exploring
 from jaxrl_tabular.planning.operators import action_values
-from jaxrl_tabular.planning.optimise import optimise, quickest_to_compile
+from jaxrl_tabular.planning.optimise import native_or_plain, optimise
 from jaxrl_tabular.planning.solvers import evaluated
 from jaxrl_tabular.policies import action_probabilities
 from jaxrl_tabular.structs import Struct, static
@@ -41,7 +41,7 @@ class Reference(Struct):
 
 def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
     if criterion == Criterion():
-        best = _trusted(mdp, optimise(mdp, _ROUNDING_FLOOR, quickest_to_compile(mdp)))
+        best = _trusted(mdp, optimise(mdp, _ROUNDING_FLOOR, native_or_plain(mdp)))
         return Optimum(
             q=best.q, values=best.values, converged=best.converged, determined=best.converged
         )
@@ -72,7 +72,7 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
     match target:
         case EpsilonGreedyQ(epsilon=epsilon):
             noisy = jax.jit(exploring)(mdp.unnamed(), epsilon)
-            method, roundings = quickest_to_compile(noisy), 4 + mdp.num_actions
+            method, roundings = native_or_plain(noisy), 4 + mdp.num_actions
             best = optimise(noisy, _ROUNDING_FLOOR, method, roundings=roundings)
             table, converged = action_values(mdp, _trusted(mdp, best).values), best.converged
         case PolicyValues(policy=policy):

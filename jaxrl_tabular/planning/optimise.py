@@ -26,8 +26,8 @@ from jaxrl_tabular.planning.view import View
 ADAPTIVE = Evaluating(sweeps=62, adaptive=True)
 
 
-def quickest_to_compile(mdp: MDP) -> Method:
-    """Under a transformation it is also plain JAX, with no call into Python."""
+def native_or_plain(mdp: MDP) -> Method:
+    """What compiles soonest. Under a transformation, it makes no call into Python."""
     return ADAPTIVE if not checks.is_transformed(mdp) and native.suits(mdp) else Synchronous()
 
 
@@ -64,7 +64,8 @@ def _search(
     first = None
     if isinstance(method, Evaluating) and method.adaptive and native.suits(mdp):
         first = native.solve_natively(mdp, goal, initial, roundings)
-    first = first or _by_iteration(mdp, goal, method, initial, temperature, excess, roundings)
+    if first is None:
+        first = _by_iteration(mdp, goal, method, initial, temperature, excess, roundings)
     if temperature is not None:
         return first
 

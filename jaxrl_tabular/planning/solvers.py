@@ -15,7 +15,7 @@ from jaxrl_tabular.numerics import float_type
 from jaxrl_tabular.planning.estimate import MAX_ITERATIONS, Estimate, Goal
 from jaxrl_tabular.planning.mixing import following
 from jaxrl_tabular.planning.operators import action_values, bellman_backup
-from jaxrl_tabular.planning.optimise import ADAPTIVE, optimise, quickest_to_compile
+from jaxrl_tabular.planning.optimise import ADAPTIVE, native_or_plain, optimise
 from jaxrl_tabular.planning.outcomes import Outcomes
 from jaxrl_tabular.planning.sweeps import Evaluating, InPlace, Method, Synchronous, sweep_in_place
 from jaxrl_tabular.policies import checked_policy, is_legal
@@ -171,7 +171,7 @@ def evaluated(mdp: MDP, goal: Goal, policy: Array, initial: Array | None = None)
         jax.jit(is_legal)(mdp.unnamed(), policy),
     )
     estimate = optimise(
-        chain, goal, quickest_to_compile(chain), initial=initial, roundings=2 * policy.ndim - 1
+        chain, goal, native_or_plain(chain), initial=initial, roundings=2 * policy.ndim - 1
     )
     return estimate.replace(
         error_bound=jnp.where(valid, estimate.error_bound, jnp.inf),

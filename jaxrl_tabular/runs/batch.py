@@ -128,9 +128,11 @@ class Batch:
         self._guess: Any = np.zeros((placement.capacity, problems[0].mdp.num_states), float_type())
         self._search = None
         if plan.searches:
-            model = inputs.problem.mdp, inputs.problem.available
-            each_run = inputs.references, inputs.agent.learner
-            self._search = Search(plan.engine.target, *model, *each_run, self._positions)  # type: ignore[arg-type]
+            problem, reference = inputs.problem, inputs.references
+            assert reference is not None
+            self._search = Search(
+                problem.mdp, problem.available, reference, inputs.agent.learner, self._positions
+            )
             self._search.prepare(self._run.memory, self._run.strayed, self._guess)
         self._slice, self._plan = _FIRST_SLICE, plan
         self.steps = 0

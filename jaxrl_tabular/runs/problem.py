@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular import checks, engines, interaction, machine
-from jaxrl_tabular.compiler import cpu
-from jaxrl_tabular.compiling import hurried, size_in_bytes
+from jaxrl_tabular.compiling import hurried
 from jaxrl_tabular.engines.rounding import rounded_as_written
 from jaxrl_tabular.interaction import Agent, Progress, World
 from jaxrl_tabular.learners.protocol import Learner
@@ -35,7 +34,7 @@ def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> P
 
 class Problem(Struct):
     mdp: MDP
-    available: Array
+    available: Array  # `mdp.available`, which takes a pass over the outcomes
     task: Task
     world: World
     optimal: Optimum | None
@@ -114,7 +113,7 @@ class Plan:
         name, metrics = type(learner).__name__, settings.metrics.built_in_for(learner)
         agent, own = Agent(learner=learner, seed=np.zeros(2, np.uint32)), settings.metrics.own
         run = begin.eval_shape(problem.world, problem.task, agent, metrics=metrics)
-        size = size_in_bytes((run, agent))
+        size = machine.size_in_bytes((run, agent))
         machine.require_memory(4 * size, f"one run of {name} on this MDP")
         table = checked_table(learner, problem.task, run.memory)
         scores = (
@@ -130,11 +129,12 @@ class Plan:
         engine = engines.choose(settings.engine, interaction.step, fixed, run, name)
         searches = (
             "policy_value" in metrics
-            and isinstance(engine.target, cpu.Target)
+            and engine.name == "fused"
+            and machine.platform() == "cpu"
             and len(table.axes) == 2
             and learner.target().criterion == Criterion()
         )
-        scoring = 4 * size_in_bytes(problem.mdp.probability)
+        scoring = 4 * machine.size_in_bytes(problem.mdp.probability)
         return cls(engine, metrics, own, outputs, table, size, scoring, searches)
 
 

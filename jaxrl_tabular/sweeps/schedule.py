@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxrl_tabular import machine
-from jaxrl_tabular.compiling import size_in_bytes
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.references import Reference
@@ -69,14 +68,16 @@ class Schedule:
         learner = checked_learner(task, learner)
         target = learner.target()
         if (wanted := (content, target.criterion)) not in self.problems:
-            machine.require_memory(8 * size_in_bytes(mdp), "preparing one more distinct MDP")
+            machine.require_memory(
+                8 * machine.size_in_bytes(mdp), "preparing one more distinct MDP"
+            )
             self.problems[wanted] = Problem.of(mdp, task, self._settings.metrics, target.criterion)
         problem = self.problems[wanted]
         if (key := (id(problem), _content(target))) not in self._references:
             self._references[key] = problem.reference(target)
         if (form := _form((problem.mdp, learner, self._references[key]))) not in self.groups:
             plan = Plan.of(problem, learner, self._settings)
-            self.groups[form] = Group(plan, size_in_bytes(problem))
+            self.groups[form] = Group(plan, machine.size_in_bytes(problem))
         self.groups[form].points_by_mdp.setdefault(id(problem), []).append(len(self.points))
         self.points.append(Point(problem, learner, self._references[key]))
         self.plans.append(self.groups[form].plan)

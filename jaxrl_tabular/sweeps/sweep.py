@@ -88,8 +88,6 @@ def sweep(
         )
 
     require_room(Layout(settings, tables, []), 0)
-    if "xarray" not in sys.modules:  # It loads while XLA compiles.
-        machine.in_background(lambda: importlib.import_module("xarray"))
     schedule = _schedule(setup, points, settings)
     owner, numbers = hosts.owners(schedule, len(seeds)), np.fromiter(seeds, np.int64)
     mine, layout = (
@@ -169,6 +167,8 @@ def _schedule(setup: Callable[..., Any], grid: Grid, settings: Settings) -> Sche
                 raise TypeError(f"setup must return (mdp, learner), not {pair!r:.60}")
             if checks.is_traced(pair):
                 raise TypeError("sweep cannot run under jit, vmap or grad; use train there")
+            if not schedule.points and "xarray" not in sys.modules:
+                machine.in_background(lambda: importlib.import_module("xarray"))  # As XLA compiles
             schedule.add(*pair)
         except Exception as error:
             error.add_note(f"at the sweep's point {keywords!r:.200}")

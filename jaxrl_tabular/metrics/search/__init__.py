@@ -4,9 +4,6 @@ The search is scalar code in float64, which the fused engine's compiler turns in
 It gives up at about the cost of solving for all states and runs at once, as `greedy_value` does.
 """
 
-import functools
-import threading
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,9 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular import machine
-from jaxrl_tabular.compiler.cpu import Target
-from jaxrl_tabular.compiler.ir import Unsupported
-from jaxrl_tabular.compiler.kernel import Kernel
+from jaxrl_tabular.compiler.routine import Routine
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.references import Reference
@@ -25,13 +20,10 @@ from jaxrl_tabular.metrics.scores import shown_table, table_errors
 from jaxrl_tabular.metrics.search.room import Given, Room
 from jaxrl_tabular.metrics.search.walk import walk_from_start
 from jaxrl_tabular.numerics import lookup, stored
-from jaxrl_tabular.randomness import is_key
-from jaxrl_tabular.structs import Struct
+from jaxrl_tabular.structs import Struct, static
 
 _LEAST_BUDGET, _BUDGET_PER_OUTCOME, _SPARE_EDGES = 2**17, 16, 2**17
 _NAMES = "policy_value", "value_error", "rms_error"
-_Form = tuple[Any, tuple[Any, ...], Target, bool]
-_kernels, _compiling = dict[_Form, Kernel | None](), threading.Lock()
 
 
 class _Fixed(Struct):
@@ -42,6 +34,7 @@ class _Fixed(Struct):
     reference: Reference
     learner: Learner
     order: Array  # The runs to score
+    x64: bool = static()  # The mode that the learner expects
 
 
 class _Found(Struct):
@@ -55,7 +48,6 @@ class _Found(Struct):
 class Search:
     def __init__(
         self,
-        target: Target,
         mdp: MDP,
         available: Any,
         reference: Reference,
@@ -67,24 +59,27 @@ class Search:
         mdp, available = model if mdp.discount.ndim else jax.tree.map(lambda x: x[None], model)
         order: Any = np.resize(runs.astype(np.int32), len(reference.table))
         self._fixed = _Fixed(
-            mdp=mdp, available=available, reference=reference, learner=learner, order=order
+            mdp=mdp,
+            available=available,
+            reference=reference,
+            learner=learner,
+            order=order,
+            x64=jax.enable_x64.value,
         )
-        self._target, self._count, states = replace(target, width=1), len(runs), mdp.num_states
+        self._count, states = len(runs), mdp.num_states
         self._room = Room.empty(states + 1, states + mdp.next_state[0].size + _SPARE_EDGES)
 
-    def prepare(self, memory: Any, strayed: Any, guess: Any) -> None:
-        """Begin to compile for arrays like these."""
-        if (form := self._form(self._arguments(memory, strayed, guess))) not in _kernels:
-            machine.in_background(lambda: _kernel(form))
+    def prepare(self, *like_those_scored: Any) -> None:
+        """Begin to compile, if that is not done."""
+        arguments = self._arguments(*like_those_scored)
+        machine.in_background(lambda: Routine.of(_next_run, *arguments))
 
     def scores(self, memory: Any, strayed: Any, guess: Any) -> tuple[dict[str, Any], Any] | None:
         """The metrics of the tables and the next guesses, or None if it gives up on any run."""
         *_, found = arguments = self._arguments(memory, strayed, guess)
-        if not (kernel := _kernel(self._form(arguments))):
+        if not (routine := Routine.of(_next_run, *arguments)):
             return None
-        scratch = [np.empty(size, dtype) for dtype, size in kernel.scratch]
-        arrays = [np.ascontiguousarray(x)[None] for x in jax.tree.leaves((arguments, scratch))]
-        kernel(arrays, self._count, np.ones(1, bool))
+        routine(*arguments, count=self._count)
         scores = dict(zip(_NAMES, found.scores.T, strict=True))
         return None if found.gave_up else (scores, found.guesses)
 
@@ -98,39 +93,14 @@ class Search:
         )
         return self._fixed, memory, strayed, found
 
-    def _form(self, arguments: Any) -> _Form:
-        leaves, structure = jax.tree.flatten(arguments)
-        types = tuple((x.shape, x.dtype) for x in leaves)
-        return structure, types, self._target, jax.enable_x64.value
 
-
-def _kernel(form: _Form) -> Kernel | None:
-    with _compiling:
-        if form not in _kernels:
-            _kernels[form] = _compiled(*form)
-        return _kernels[form]
-
-
-def _compiled(structure: Any, types: tuple[Any, ...], target: Target, x64: bool) -> Kernel | None:
-    arguments = structure.unflatten(jax.ShapeDtypeStruct(*type) for type in types)
-    if any(map(is_key, jax.tree.leaves(arguments))):
-        return None
-    try:
-        with jax.enable_x64(True):
-            kernel = Kernel(jax.make_jaxpr(functools.partial(_next_run, x64))(*arguments), target)
-    except Unsupported:  # The learner's `table` may use what its step does not.
-        return None
-    kernel.code(1)
-    return kernel
-
-
-def _next_run(x64: bool, fixed: _Fixed, memory: Any, strayed: Array, found: _Found) -> _Found:
+def _next_run(fixed: _Fixed, memory: Any, strayed: Array, found: _Found) -> _Found:
     run, states = lookup(fixed.order, found.done), fixed.mdp.num_states
     available, reference, learner, memory, strayed, guess = jax.tree.map(
         lambda rows: lookup(rows, run),
         (fixed.available, fixed.reference, fixed.learner, memory, strayed, found.guesses),
     )
-    with jax.enable_x64(x64):
+    with jax.enable_x64(fixed.x64):
         (q, diverged), target = shown_table(available, learner, memory), learner.target()
         errors = table_errors(q, reference, target) if target.has_error else (0, 0)
     q = jnp.where(available, q, -jnp.inf)

@@ -4,38 +4,32 @@ XLA cannot sweep in place, and passes over memory many times for each backup.
 """
 
 import functools
-import math
-from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl_tabular import checks, machine
-from jaxrl_tabular.compiler import callback, cpu
-from jaxrl_tabular.compiler.ir import Unsupported
-from jaxrl_tabular.compiler.kernel import Kernel
+from jaxrl_tabular.compiler.callback import on_host
+from jaxrl_tabular.compiler.routine import Routine
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.numerics import float_type
 from jaxrl_tabular.planning.estimate import Estimate, Goal
 from jaxrl_tabular.planning.native.stages import FINISHED, Given, Progress, advance
 
-_MOST_LANES, _FEW_OUTCOMES, _SAMPLED_STATES = 16, 2**16, 256
+_FEW_OUTCOMES, _SAMPLED_STATES = 2**16, 256
 
 
 def solve_natively(mdp: MDP, goal: Goal, initial: Any, roundings: Any) -> Estimate | None:
     """None if there is no code generator for this CPU."""
     given = Given(mdp=mdp, goal=goal, initial=initial, roundings=roundings)
-    leaves, structure = jax.tree.flatten(given)
-    leaves = [x if hasattr(x, "dtype") else np.asarray(x, _type_of(x)) for x in leaves]
-    types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
-    try:
-        solver = _solver(structure, types, float_type(), cpu.host_target())
-    except Unsupported:
+    given, layout = jax.tree.map(_as_array, given), Progress.layout(mdp, float_type())
+    if not (routine := Routine.of(advance, given, layout)):
         return None
-    if checks.is_transformed(leaves):
-        return callback.on_host(solver, solver.results, *leaves)
-    return jax.device_put(solver(*map(np.asarray, leaves)))
+    solve = functools.partial(_solve, routine, layout)
+    if checks.is_transformed(given):
+        return on_host(solve, _estimate(_begun(layout, ())), given)
+    return jax.device_put(solve(given))
 
 
 def suits(mdp: MDP) -> bool:
@@ -52,54 +46,23 @@ def suits(mdp: MDP) -> bool:
     return 2 * (possible & (distance < mdp.num_states / 16)).sum() > possible.sum()
 
 
-def _type_of(number: float) -> np.dtype:
-    return float_type() if isinstance(number, float) else np.dtype(np.int32)
+def _as_array(x: Any) -> Any:
+    if hasattr(x, "dtype"):
+        return x
+    return np.asarray(x, float_type() if isinstance(x, float) else np.int32)
 
 
-class _Solver:
-    """Solves a batch of models, whose arrays have length 1 in the axes that they share."""
-
-    def __init__(
-        self, structure: Any, types: tuple[Any, ...], dtype: np.dtype, target: cpu.Target
-    ) -> None:
-        given = structure.unflatten(types)
-        self._layout, self._rank = Progress.layout(given.mdp, dtype), len(types[0].shape)
-        with jax.enable_x64(True):
-            jaxpr = jax.make_jaxpr(advance)(given, self._layout)
-
-        @functools.cache
-        def kernel(width: int) -> Kernel:
-            with jax.enable_x64(True):
-                return Kernel(jaxpr, replace(target, width=width))
-
-        self._kernel = kernel
-        kernel(1)  # It may be unsupported.
-        example = _estimate(self._begun(()))
-        self.results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)
-
-    def _begun(self, batch: tuple[int, ...]) -> Progress:
-        return jax.tree.map(lambda x: np.zeros(batch + x.shape, x.dtype), self._layout)
-
-    def __call__(self, *arrays: np.ndarray) -> Estimate:
-        rank = arrays[0].ndim - self._rank
-        batch = np.broadcast_shapes(*(x.shape[:rank] for x in arrays))
-        share = max(math.prod(batch) // (4 * machine.thread_count()), 1)
-        kernel = self._kernel(min(1 << share.bit_length() - 1, _MOST_LANES))
-        progress = self._begun(batch)
-        scratch = [np.empty((*batch, size), dtype) for dtype, size in kernel.scratch]
-        everything = [
-            *(np.asarray(x, order="C") for x in arrays),
-            *jax.tree.leaves(progress),
-            *scratch,
-        ]
-        while (progress.stage != FINISHED).any():
-            if machine.cancelled():
-                raise machine.Cancelled
-            kernel(everything, 1, np.ones(batch, bool))
-        return _estimate(progress)
+def _begun(layout: Progress, batch: tuple[int, ...]) -> Progress:
+    return jax.tree.map(lambda x: np.zeros(batch + x.shape, x.dtype), layout)
 
 
-_solver = functools.lru_cache(maxsize=64)(_Solver)
+def _solve(routine: Routine, layout: Progress, given: Given) -> Estimate:
+    rank = given.mdp.discount.ndim
+    batch = np.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(given)))
+    progress = _begun(layout, batch)
+    while (progress.stage != FINISHED).any():
+        routine(given, progress, batch=batch)
+    return _estimate(progress)
 
 
 def _estimate(progress: Any) -> Any:

@@ -49,7 +49,8 @@ def prove(mdp: MDP, roundings: Array, values: Array, answer: Answer) -> Answer:
         noise = (share + excess) * surprise + (roundoff + arithmetic) * paid + flushed
         noise = 1.01 * (noise + (doubt + arithmetic) * ahead + excess * jnp.abs(own))
         leak = 1 - discount + discount * jnp.where(target == mdp.num_states, chance, 0).sum()
-        horizon = 1 / larger(leak * (1 - 2 * share - excess) - 1.01 * (doubt + excess), 0 * leak)
+        leak = leak * (1 - 2 * share - excess) - 1.01 * (doubt + excess)
+        horizon = jnp.where(leak > 0, 1 / leak, np.nan)
         return q, (q - own + noise) * horizon, (own - q + noise) * horizon, paid
 
     def visit(state: Array, answer: Answer) -> Answer:

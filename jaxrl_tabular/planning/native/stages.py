@@ -17,6 +17,11 @@ from jaxrl_tabular.structs import Struct
 
 _PREPARE, _ITERATE, _PROVE, FINISHED = np.arange(4, dtype=np.int32)
 _OUTCOMES_PER_SLICE = 2**24
+_PATIENCE = (
+    2000  # Iterations. Closed classes that differ defeat extrapolation, but not what follows.
+)
+_MOST_PROOFS, _STRICTER = 4, 8  # A proof that fails makes the next aim this much smaller.
+_NEGLIGIBLE = 1 / 32  # A distance that is this share of the bound leaves only rounding.
 
 
 class Given(Struct):
@@ -33,7 +38,7 @@ class Progress(Struct):
     iterations: Array
     distance: Array  # From the fixed point, were there no rounding
     least_size: Array  # A scale for values that are all near 0
-    proofs: Array
+    strictness: Array
     converged: Array
     answer: Answer  # Until it is proven, its Q holds the mean rewards.
     work: Work
@@ -58,7 +63,7 @@ class Progress(Struct):
             terms=array(np.float64, states, 2),
         )
         return cls(
-            **dict.fromkeys(("stage", "iterations", "proofs"), array(np.int32)),
+            **dict.fromkeys(("stage", "iterations", "strictness"), array(np.int32)),
             distance=array(np.float64),
             least_size=array(np.float64),
             converged=array(bool),
@@ -76,6 +81,10 @@ def advance(given: Given, progress: Progress) -> Progress:
     return lax.while_loop(lambda x: (x[0].stage != FINISHED) & (x[1] > 0), take_stage, start)[0]
 
 
+def _may_go_on(given: Given, iterations: Array) -> Array:
+    return iterations < jnp.minimum(given.goal.max_iterations, _PATIENCE)
+
+
 def _prepare(given: Given, progress: Progress) -> Progress:
     """Begin below the optimum, from where one sweep can carry good news across the whole model."""
     mdp, discount = given.mdp, given.mdp.discount.astype(jnp.float64)
@@ -88,6 +97,7 @@ def _prepare(given: Given, progress: Progress) -> Progress:
     guessed = jnp.where(progress.iterations == 0, mdp.num_states, 0)
     return progress.replace(
         stage=jnp.where(discount < 1, _ITERATE, FINISHED),
+        strictness=jnp.maximum(progress.strictness * _STRICTER, 1),
         least_size=-worst,
         answer=progress.answer.replace(q=reward, error_bound=np.float64(np.inf)),
         work=progress.work.replace(values=lax.fori_loop(0, guessed, guess, progress.work.values)),
@@ -100,12 +110,12 @@ def _iterate(given: Given, progress: Progress) -> Progress:
         mdp, progress.answer.q, progress.work, iterations % 2 == 1
     )
     horizon = 1 / (1 - mdp.discount.astype(jnp.float64))
-    aim = given.goal.aim(size) / 2 / (1 << 3 * progress.proofs)
+    aim = given.goal.aim(size) / 2 / progress.strictness
     floor = jnp.maximum(unit_roundoff(progress.answer.q), 2.0**-49 * horizon) * jnp.maximum(
         size, progress.least_size
     )
     enough = jnp.maximum(aim, floor) / horizon
-    goes_on = (change > enough) & (iterations < given.goal.max_iterations)
+    goes_on = (change > enough) & _may_go_on(given, iterations)
     return progress.replace(
         stage=jnp.where(goes_on, _ITERATE, _PROVE),
         iterations=iterations,
@@ -122,11 +132,11 @@ def _prove(given: Given, progress: Progress) -> Progress:
         prove(given.mdp, given.roundings, progress.work.values, progress.answer),
     )
     bound = answer.error_bound
-    worth_more = (bound > goal.aim(answer.values)) & (progress.distance > bound / 32)
-    goes_on = worth_more & (progress.proofs < 3) & (progress.iterations < goal.max_iterations)
+    worth_more = (bound > goal.aim(answer.values)) & (progress.distance > _NEGLIGIBLE * bound)
+    goes_on = worth_more & (progress.strictness < _STRICTER ** (_MOST_PROOFS - 1))
+    gave_up = worth_more & (progress.iterations >= _PATIENCE)
     return progress.replace(
-        stage=jnp.where(goes_on, _PREPARE, FINISHED),
-        proofs=progress.proofs + 1,
-        converged=goal.accepts(bound, answer.values, answer.reward_size),
+        stage=jnp.where(goes_on & _may_go_on(given, progress.iterations), _PREPARE, FINISHED),
+        converged=goal.accepts(bound, answer.values, answer.reward_size) & ~gave_up,
         answer=answer,
     )

@@ -24,10 +24,18 @@ class Work(Struct):
     terms: Array  # [S, 2]: what is added to the expected next value, and what multiplies it
 
 
+class _Burst(Struct):
+    values: Array
+    shift: Array  # The multiple of `left` to add
+    residual: Array
+    aim: Array
+    count: Array
+
+
 def outcomes_of(mdp: MDP, *pair: Array) -> tuple[Array, Array]:
     """[K] places in `Work.values`, and their probabilities."""
     states = np.uint32(mdp.num_states)
-    target = lookup(mdp.next_state, *pair).astype(jnp.uint32)
+    target = jnp.clip(lookup(mdp.next_state, *pair), 0, mdp.num_states - 1).astype(jnp.uint32)
     return jnp.where(lookup(mdp.terminated, *pair), states, target), lookup(mdp.probability, *pair)
 
 
@@ -112,31 +120,32 @@ def evaluate(work: Work, backward: Array, enough: Array) -> Work:
             larger(progress, before[1] - after[1]),
         )
 
-    def burst(carry: Any) -> Any:
-        values, _, _, aim, count = carry
+    def burst(last: _Burst) -> _Burst:
         each = functools.partial(_over_states, len(work.terms), backward)
-        values = lax.fori_loop(
-            0, jnp.minimum(count + 1, _UNWATCHED), lambda _, x: each(back_up, x), values
-        )
+        unwatched = jnp.minimum(last.count + 1, _UNWATCHED)
+        values = lax.fori_loop(0, unwatched, lambda _, values: each(back_up, values), last.values)
         values, trend, change, progress = each(watch, (values, Trend.empty(), *np.zeros(2)))
         residual = jnp.fmin(change, (trend.above + trend.below) * progress)
         # Of the shifts that may be right, the smallest can make no value worse.
         least, most = -trend.below, trend.above
         shift = jnp.clip(0, jnp.minimum(least, most), jnp.maximum(least, most))
-        aim = jnp.where(count == 0, larger(residual / _REDUCTION, enough), aim)
-        return values, jnp.where(jnp.isfinite(shift), shift, 0), residual, aim, count + 1
+        return _Burst(
+            values=values,
+            shift=jnp.where(jnp.isfinite(shift), shift, 0),
+            residual=residual,
+            aim=jnp.where(last.count == 0, larger(residual / _REDUCTION, enough), last.aim),
+            count=last.count + 1,
+        )
 
-    values, shift, *_ = lax.while_loop(
-        lambda carry: (carry[2] > carry[3]) & (carry[4] < _MOST_BURSTS),
-        burst,
-        (work.values, *np.array([0, np.inf, 0]), 0),
-    )
+    zero, unknown = jnp.float64(0), jnp.float64(np.inf)
+    start = _Burst(values=work.values, shift=zero, residual=unknown, aim=zero, count=jnp.int32(0))
+    end = lax.while_loop(lambda x: (x.residual > x.aim) & (x.count < _MOST_BURSTS), burst, start)
 
     def move(state: Array, values: Array) -> Array:
         value, left = lookup(values, state)
-        return stored(values, value + shift * left, state, 0)
+        return stored(values, value + end.shift * left, state, 0)
 
-    return work.replace(values=lax.fori_loop(0, len(work.terms), move, values))
+    return work.replace(values=lax.fori_loop(0, len(work.terms), move, end.values))
 
 
 def _over_states(count: int, backward: Array, visit: Any, carry: Any) -> Any:
