@@ -368,6 +368,14 @@ def test_loops_and_branches_are_right_in_a_single_lane(function):
     assert_matches_jax(function, values, cpu.Target(**vars(NARROW) | {"width": 1}), in_place=True)
 
 
+@pytest.mark.parametrize(
+    ("function", "inputs"), [c for c in CASES if c.values[0] in (reads, writes)]
+)
+def test_memory_is_reached_rightly_with_a_scatter_and_without(function, inputs):
+    other = cpu.Target(**vars(NARROW) | {"has_scatter": not NARROW.has_scatter})
+    assert_matches_jax(function, arguments(inputs), other, in_place=function in IN_PLACE)
+
+
 def test_a_loop_over_a_table_that_nothing_else_needs_copies_nothing():
     jaxpr = jax.make_jaxpr(lambda i, x: branches(x, i))(
         np.int32([0] * 3), np.zeros((40, 5), "int32")

@@ -44,6 +44,7 @@ class Target:
     cpu: str
     features: str
     width: int  # The most lanes
+    has_scatter: bool = False
 
     @property
     def architecture(self) -> str:
@@ -58,10 +59,11 @@ def host_target() -> Target:
 @functools.cache
 def _target(setting: str) -> Target:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    has_scatter = bool(features.get("avx512f"))
     # Four registers' worth, so that one works while another waits for loads
-    width = 64 if features.get("avx512f") else 32 if features.get("avx2") else 16
+    width = 64 if has_scatter else 32 if features.get("avx2") else 16
     targets = {
-        "native": Target(triple, llvm.get_host_cpu_name(), features.flatten(), width),
+        "native": Target(triple, llvm.get_host_cpu_name(), features.flatten(), width, has_scatter),
         "scalar": Target(triple, "generic", "", 1),
     }
     if features.get("avx2"):

@@ -54,6 +54,7 @@ class Program:
     globals: list[str] = field(default_factory=list)
     buffers: list[Any] = field(default_factory=list)  # The arguments, and then the scratch
     has_vectors: bool = True  # A GPU's thread has none.
+    has_scatter: bool = False
     equation: int = 0  # Identifies the one that is being lowered
     preserved: set[Any] = field(default_factory=set)  # The overwrites that proved too early
 

@@ -62,7 +62,8 @@ class Kernel:
 
     def __init__(self, jaxpr: Any, target: Target) -> None:
         self._target, self._x64 = target, jax.enable_x64.value
-        self._loop = functools.cache(functools.partial(loop_function, jaxpr))
+        lowered = functools.partial(loop_function, jaxpr, has_scatter=target.has_scatter)
+        self._loop = functools.cache(lowered)
         self.scratch = self._loop(target.width).scratch
         self._compiling = threading.Lock()
 

@@ -36,7 +36,9 @@ class Loop:
     scratch: tuple[tuple[np.dtype, int], ...]  # The type and size that each lane needs
 
 
-def loop_function(jaxpr: Any, width: int, *, has_vectors: bool = True) -> Loop:
+def loop_function(
+    jaxpr: Any, width: int, *, has_vectors: bool = True, has_scatter: bool = False
+) -> Loop:
     """`state = jaxpr(fixed, state)`, where the state is the last inputs, as many as the outputs."""
     avals = [variable.aval for variable in jaxpr.invars]
     state = range(len(avals) - len(jaxpr.outvars), len(avals))
@@ -46,7 +48,8 @@ def loop_function(jaxpr: Any, width: int, *, has_vectors: bool = True) -> Loop:
     in_registers, preserved = {i for i in state if not avals[i].shape}, set[Any]()
     while True:
         b = Builder(width)
-        b.program.preserved, b.program.has_vectors = preserved, has_vectors
+        b.program.preserved = preserved
+        b.program.has_vectors, b.program.has_scatter = has_vectors, has_scatter
         try:
             whole = _build(b, jaxpr, state, sorted(in_registers))
         except Overwritten as early:

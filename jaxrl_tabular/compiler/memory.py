@@ -1,9 +1,11 @@
 """Loads and stores at an address of each lane's own.
 
 A gather fetches one element, slowly. So a lane's neighbouring elements, such as a row of a table,
-come in one ordinary load, and a few shuffles turn the rows into vectors of lanes.
+come in one ordinary load, and a few shuffles turn the rows into vectors of lanes. On a CPU
+that has no scatter, all else goes lane by lane too, which beats LLVM's own stand-in.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -86,6 +88,8 @@ def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> None:
     wanted = b.compare("ge", index, 0)
     if b.width == 1:
         return store_run(b, buffer, index, wanted, value)
+    if not b.program.has_scatter:
+        return _store_lanes(b, buffer, index, wanted, value)
     # An index that LLVM shares with a gather in another block takes 64 bits, so disguise it.
     zero = in_every_lane(b, b.emit(INDEX, 'call i32 asm "", "=r,0"(i32 0)', type="i32").name)
     addresses = _addresses(b, replace(buffer, origin=add(b, b.adopt(buffer.origin), zero)), index)
@@ -123,13 +127,31 @@ def _addresses(b: Builder, buffer: Buffer, index: Value) -> Value:
     return b.emit(INDEX, instruction, type=f"<{b.width} x ptr>")
 
 
-def _lane(b: Builder, x: Value, lane: int, use: int) -> Value:
+def _lanes(b: Builder, x: Value, use: object) -> Iterator[Value]:
     """By way of the stack, since a load is cheaper than extracting a lane or keeping it.
 
     `use` goes into a comment, so that the loads for two uses are not merged.
     """
-    place = b.emit(INDEX, f"getelementptr i32, {b.spilled(x)}, i32 {lane}", type="ptr")
-    return b.emit(INDEX, f"load volatile i32, {place} ; {use}", type="i32")
+    element = scalar_type(x.dtype)
+    for lane in range(b.width):
+        place = b.emit(INDEX, f"getelementptr {element}, {b.spilled(x)}, i32 {lane}", type="ptr")
+        yield b.emit(x.dtype, f"load volatile {element}, {place} ; {use}", type=element)
+
+
+def _places(b: Builder, buffer: Buffer, index: Value, offset: int, use: object) -> Iterator[Value]:
+    array = f"[1 x {scalar_type(buffer.stored_dtype)}], {buffer.pointer}"
+    for start in _lanes(b, add(b, b.adopt(buffer.origin), index), use):
+        wide = b.emit(INDEX, f"zext {start} to i64", type="i64")
+        yield b.emit(INDEX, f"getelementptr {array}, {wide}, i64 {offset}", type="ptr")
+
+
+def _store_lanes(b: Builder, buffer: Buffer, index: Value, wanted: Value, value: Value) -> None:
+    nowhere, use = b.slot(value.dtype), b.label("store")
+    pairs = zip(_places(b, buffer, index, 0, use), _lanes(b, value, f"{use} value"), strict=True)
+    for lane, (place, element) in enumerate(pairs):
+        chosen = b.emit(BOOL, f"extractelement {wanted}, i32 {lane}", type="i1")
+        place = b.emit(INDEX, f"select {chosen}, {place}, {nowhere}", type="ptr")
+        b.lines.append(f"store {element}, {place}")
 
 
 def _gather(b: Builder, buffer: Buffer, index: Value) -> Value:
@@ -144,16 +166,13 @@ def _load_rows(b: Builder, buffer: Buffer, start: Value, offset: int, count: int
     if b.width == 1:
         load = f"load {b.vector_type(dtype)}, {_place(b, buffer, start, offset)}"
         return [b.emit(dtype, f"{load}, align {dtype.itemsize}", reads=buffer.state)]
-    if count == 1:
+    if count == 1 and b.program.has_scatter:
         return [_gather(b, buffer, add(b, start, offset))]
-    starts = add(b, b.adopt(buffer.origin), start)
-    element, rows = scalar_type(dtype), []
-    row_type = f"<{count} x {element}>"
-    for number in range(b.width):
-        index = b.emit(INDEX, f"zext {_lane(b, starts, number, offset)} to i64", type="i64")
-        place = f"getelementptr [1 x {element}], {buffer.pointer}, {index}, i64 {offset}"
-        instruction = f"load {row_type}, {b.emit(INDEX, place, type='ptr')}, align {dtype.itemsize}"
-        rows.append(b.emit(dtype, instruction, type=row_type, reads=buffer.state))
+    type = f"<{count} x {scalar_type(dtype)}>"
+    rows = [
+        b.emit(dtype, f"load {type}, {at}, align {dtype.itemsize}", type=type, reads=buffer.state)
+        for at in _places(b, buffer, start, offset, use=offset)
+    ]
 
     # Each group of `count` lanes now forms a square, which log2(count) zips transpose.
     vectors = [_concatenate(b, rows[i::count], count) for i in range(count)]
