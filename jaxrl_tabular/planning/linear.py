@@ -87,7 +87,8 @@ class Chains(Struct):
         def finish_one(carry: Any) -> Any:
             values, done = carry
             column = jnp.argmin(done)
-            solved = self._eliminate(column, b[:, column])
+            # It must depend on the carry, or XLA does it before the loop, needed or not.
+            solved = self._eliminate(column, jnp.where(done[column], 0, b[:, column]))
             return values.at[:, column].set(solved), done.at[column].set(True)
 
         return lax.while_loop(lambda carry: ~carry[1].all(), finish_one, (values, done))
