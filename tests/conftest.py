@@ -1,9 +1,12 @@
+import dataclasses
 import gc
 import os
 
 import jax
 import matplotlib.pyplot as plt
 import pytest
+
+from jaxrl_tabular.compiler import cpu
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -14,6 +17,15 @@ os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 plt.switch_backend("agg")
 gc.set_threshold(200_000)
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True)
+def narrow_kernels(monkeypatch):
+    """They compile sooner. The tests that start a process compare them with the full width."""
+    full = cpu.host_target
+    monkeypatch.setattr(
+        cpu, "host_target", lambda: dataclasses.replace(full(), width=min(full().width, 16))
+    )
 
 
 @pytest.fixture(autouse=True)
