@@ -1,7 +1,6 @@
 """How the time of Q-learning grows with runs, states and steps, and falls with a second core."""
 
 import os
-import statistics
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -54,8 +53,8 @@ def draw():
             calls = {name: partial(run, *arguments) for name, run in CONTENDERS.items()}
             if arguments[0].num_states > MOST_STATES_TO_SCORE:
                 del calls["Default metrics"]
-            for name, times in in_turns(calls, repeats=1).items():
-                curves[name].append(statistics.median(times))
+            for name, times in in_turns(calls, repeats=2).items():
+                curves[name].append(times.min())
         for (name, times), marker in zip(curves.items(), "os^", strict=True):
             ax.loglog(sizes[: len(times)], times, marker=marker, label=name)
         ax.set(xlabel=label, ylabel="Seconds")
