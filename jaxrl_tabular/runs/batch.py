@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular import engines, interaction, machine
-from jaxrl_tabular.compiling import hurried, quick_jit
+from jaxrl_tabular.compiling import quick_jit
 from jaxrl_tabular.interaction import Agent, Progress
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.own import own_scores
@@ -123,8 +123,7 @@ class Batch:
             placement=placement,
         )
         self._inputs = inputs.on_devices()
-        with hurried(problems[0].mdp):
-            self._run = _begin(self._inputs)
+        self._run = _begin(self._inputs)
         self._guess: Any = np.zeros((placement.capacity, problems[0].mdp.num_states), float_type())
         self._search = None
         if plan.searches:
