@@ -46,7 +46,7 @@ def compare_cores():
 
 
 def draw():
-    figure, axes = plt.subplots(1, 3, figsize=(11, 3.4), layout="constrained")
+    figure, axes = plt.subplots(1, 3, figsize=(11, 3.4), sharey=True, layout="constrained")
     for ax, (label, (sizes, work)) in zip(axes, PANELS.items(), strict=True):
         curves = {name: [] for name in CONTENDERS}
         for arguments in map(work, sizes):
@@ -57,10 +57,11 @@ def draw():
                 curves[name].append(times.min())
         for (name, times), marker in zip(curves.items(), "os^", strict=True):
             ax.loglog(sizes[: len(times)], times, marker=marker, label=name)
-        ax.set(xlabel=label, ylabel="Seconds")
+        ax.set_xlabel(label)
         rows = [[name, *(f"{time:.3g}" for time in times)] for name, times in curves.items()]
         print_table(f"Seconds. {label}", ["", *map(str, sizes)], rows)
-    axes[0].legend()
+    axes[1].legend(loc="lower right")
+    axes[0].set_ylabel("Seconds")
     figure.savefig(FIGURE, dpi=100)
 
 
