@@ -27,7 +27,6 @@ def assert_same_bits(found, expected):
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_disable_most_optimizations", True)
     options = json.loads(sys.argv[2])
     if cluster := options.pop("cluster", None):
         jax.distributed.initialize(*cluster)

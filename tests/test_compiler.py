@@ -20,7 +20,7 @@ RUNS = 611  # No multiple of any width
 FLOATS = "float32", "float64"
 INTEGERS = "int8", "int32", "uint32", "int64"
 TYPES = (*FLOATS, *INTEGERS, "bool")
-NARROW = cpu.Target(**vars(cpu.host_target()) | {"width": 16})  # It compiles faster.
+HOST = cpu.host_target()
 pytestmark = pytest.mark.usefixtures("x64")
 
 
@@ -332,7 +332,7 @@ def fenced(array):
     ).all()
 
 
-def assert_matches_jax(function, values, target=NARROW, in_place=False):
+def assert_matches_jax(function, values, target=HOST, in_place=False):
     expected = [
         np.asarray(x) for x in jax.jit(partial(lax.map, lambda row: function(*row)))(values)
     ]
@@ -365,14 +365,14 @@ def test_lowered_primitives_match_jax(function, inputs):
 @pytest.mark.parametrize("function", [loops_in_place, branches])
 def test_loops_and_branches_are_right_in_a_single_lane(function):
     values = arguments([("int32", (40, 5)), INDICES])
-    assert_matches_jax(function, values, cpu.Target(**vars(NARROW) | {"width": 1}), in_place=True)
+    assert_matches_jax(function, values, cpu.Target(**vars(HOST) | {"width": 1}), in_place=True)
 
 
 @pytest.mark.parametrize(
     ("function", "inputs"), [c for c in CASES if c.values[0] in (reads, writes)]
 )
 def test_memory_is_reached_rightly_with_a_scatter_and_without(function, inputs):
-    other = cpu.Target(**vars(NARROW) | {"has_scatter": not NARROW.has_scatter})
+    other = cpu.Target(**vars(HOST) | {"has_scatter": not HOST.has_scatter})
     assert_matches_jax(function, arguments(inputs), other, in_place=function in IN_PLACE)
 
 
@@ -389,7 +389,7 @@ def test_rows_are_read_correctly_at_every_width(width):
         return [table[i] for table in tables]
 
     values = arguments(["index", *((t, (6, 7)) for t in ("float32", "float64", "int8"))])
-    assert_matches_jax(rows, values, cpu.Target(**vars(NARROW) | {"width": width}))
+    assert_matches_jax(rows, values, cpu.Target(**vars(HOST) | {"width": width}))
 
 
 def test_indices_into_an_unrolled_array_behave_like_those_into_memory():
@@ -430,7 +430,7 @@ def test_what_would_be_lowered_wrongly_is_refused(function):
             jax.make_jaxpr(lambda x, _: [jnp.float32(function(x))])(
                 np.ones(2, "float32"), np.float32(0)
             ),
-            NARROW,
+            HOST,
         )
 
 
@@ -438,7 +438,7 @@ def test_a_kernel_lowers_in_the_precision_that_it_was_made_in():
     def draw(word, _):
         return [jax.random.uniform(key_from_words(word, word))]
 
-    kernel, result = Kernel(jax.make_jaxpr(draw)(np.uint32(0), 0.0), NARROW), np.zeros(1)
+    kernel, result = Kernel(jax.make_jaxpr(draw)(np.uint32(0), 0.0), HOST), np.zeros(1)
     with jax.enable_x64(False):
         kernel([np.uint32([2**31]), result], 1, np.ones(1, bool))
     np.testing.assert_allclose(result, 0.5)
@@ -453,7 +453,7 @@ def test_state_is_carried_between_iterations_and_only_active_runs_move():
     for _ in range(20):
         expected[0][np.arange(8), expected[1][:8] % 200] += 1
         expected[1][:8], expected[2][:8] = expected[2][:8].copy(), (expected[1] + expected[2])[:8]
-    Kernel(jax.make_jaxpr(step)(table[0], a[0], b[0]), NARROW)([table, a, b], 20, np.arange(9) < 8)
+    Kernel(jax.make_jaxpr(step)(table[0], a[0], b[0]), HOST)([table, a, b], 20, np.arange(9) < 8)
     for found, right in zip([table, a, b], expected, strict=True):
         np.testing.assert_array_equal(found, right)
 

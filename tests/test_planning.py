@@ -12,8 +12,6 @@ from jaxrl_tabular.planning.estimate import Goal
 from jaxrl_tabular.planning.optimise import ADAPTIVE, optimise
 from jaxrl_tabular.planning.sweeps import Synchronous
 
-pytestmark = pytest.mark.usefixtures("optimised")
-
 
 def assert_within_bound(result, expected):
     assert result.converged
