@@ -6,16 +6,18 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import psutil
 
+from jaxrl_tabular import cgroups
+from jaxrl_tabular.jax_internals import current_settings
+
 Job = TypeVar("Job")
 
 _THREADS_VARIABLE = "JAXRL_TABULAR_THREADS"
-_CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_TOO_SMALL_TO_ASK = 2**24  # Bytes. Finding the free memory takes a dozen reads of files.
 _worker = threading.local()
 
 
@@ -44,7 +46,8 @@ def thread_count() -> int:
         if not setting.isdecimal() or int(setting) < 1:
             raise ValueError(f"{_THREADS_VARIABLE} must be a positive integer, not {setting!r}")
         return int(setting)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return math.ceil(min(cores or 1, cgroups.cpu_quota()))
 
 
 def run_in_parallel(
@@ -60,9 +63,7 @@ def run_in_parallel(
     they are waited for, as they must be if they write to memory that the caller will free.
     """
     stop, changed, pending = threading.Event(), threading.Condition(), iter(jobs)
-    busy = 0
-    # JAX's context managers hold for one thread only.
-    x64, device = jax.enable_x64.value, jax.default_device.value
+    busy, callers_settings = 0, current_settings()
 
     def take_job() -> bool:
         nonlocal busy
@@ -83,7 +84,7 @@ def run_in_parallel(
 
     def take_jobs() -> None:
         _worker.stop = stop
-        with jax.enable_x64(x64), jax.default_device(device), contextlib.suppress(Cancelled):
+        with callers_settings(), contextlib.suppress(Cancelled):
             while take_job():
                 pass
 
@@ -113,9 +114,10 @@ def concurrently(*calls: Callable[[], Any]) -> list[Any]:
 
 def in_background(call: Callable[[], Any]) -> None:
     """Get ahead with work whose result is cached. Whoever needs that will meet any error."""
+    callers_settings = current_settings()
 
     def attempt() -> None:
-        with contextlib.suppress(Exception):
+        with callers_settings(), contextlib.suppress(Exception):
             call()
 
     threading.Thread(target=attempt, name="jaxrl_tabular").start()
@@ -133,12 +135,9 @@ def size_in_bytes(tree: Any) -> int:
 
 def require_memory(size: int, subject: str, remedy: str = "") -> None:
     """Refuse, before allocating anything, what would need more than the free memory."""
-    free = psutil.virtual_memory().available
-    if (
-        _CONTAINER_MEMORY_LIMIT.exists()
-        and (limit := _CONTAINER_MEMORY_LIMIT.read_text().strip()) != "max"
-    ):
-        free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    if size < _TOO_SMALL_TO_ASK:
+        return
+    free = min(psutil.virtual_memory().available, cgroups.free_memory())
     if size > free:
         raise MemoryError(
             f"{subject} needs about {size / 1e9:,.1f} GB of memory, "

@@ -1,0 +1,54 @@
+"""Every private or experimental name of JAX that the library uses."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax._src import config, distributed, xla_bridge
+from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.multihost_utils import process_allgather
+
+__all__ = [
+    "buffer_callback",
+    "coordinator",
+    "current_settings",
+    "generator_of",
+    "has_started",
+    "process_allgather",
+    "trace_key",
+]
+
+# Within `with trace_key(value)`, JAX reuses only what it traced under that value. Making a context
+# empties JAX's caches, so it is made here, before the library has compiled anything.
+trace_key = jax.make_user_context()
+
+
+def has_started() -> bool:
+    """Whether a backend, with its threads, is running."""
+    return xla_bridge.backends_are_initialized()
+
+
+def current_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Makes a context with this thread's settings, since JAX's hold for one thread only."""
+    states = config.config_states.values()
+    changed = [(state, state.value) for state in states if state.value != state.get_global()]
+
+    @contextlib.contextmanager
+    def restored() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for state, value in changed:
+                stack.enter_context(state(value))
+            yield
+
+    return restored
+
+
+def coordinator() -> Any:
+    """The client of the service that `jax.distributed` has started, or None."""
+    return distributed.global_state.client
+
+
+def generator_of(key_type: Any) -> Any:
+    """The functions behind a type of random key."""
+    return key_type._impl
