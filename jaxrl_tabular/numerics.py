@@ -21,6 +21,16 @@ def unit_roundoff(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps) / 2
 
 
+def strongly_typed(tree: Any) -> Any:
+    """A loop's carry must keep its types, and a Python number's gives way to any other."""
+
+    def strong(leaf: Any) -> Array:
+        array = jnp.asarray(leaf)
+        return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+    return jax.tree.map(strong, tree)
+
+
 def midrange(values: Array) -> Array:
     return values.min() / 2 + values.max() / 2
 
@@ -38,6 +48,15 @@ def split_product(a: Array, b: Array) -> tuple[Array, Array]:
     return head_a * head_b, head_a * (b - head_b) + (a - head_a) * b
 
 
+def two_product(a: Array, b: Array) -> tuple[Array, Array]:
+    """A product in two floats, whose sum is right to twice the precision (after Dekker)."""
+    head_a, head_b = _leading_half(a), _leading_half(b)
+    tail_a, tail_b = a - head_a, b - head_b
+    total, first = two_sum(head_a * head_b, head_a * tail_b)
+    total, second = two_sum(total, tail_a * head_b)
+    return total, (first + second) + tail_a * tail_b
+
+
 def _leading_half(x: Array) -> Array:
     info = jnp.finfo(x.dtype)
     bits = lax.bitcast_convert_type(x, np.dtype(f"uint{info.bits}"))
@@ -46,16 +65,20 @@ def _leading_half(x: Array) -> Array:
 
 
 def pairwise_sum(terms: Any) -> Array:
-    """Sum over the first axis or a short list, rounding no term over `pairwise_depth` times.
+    """Sum over the first axis or a list, rounding no term over `pairwise_depth` times.
 
     On a CPU it is also many times faster than XLA's own reduction over a short leading axis.
     """
     count = len(terms)
     half = (count + 1) // 2
+    if count == 0:
+        return jnp.asarray(terms).sum(axis=0)
     if count == 1:
         return terms[0]
     if count <= 8:
         return pairwise_sum(terms[:half]) + pairwise_sum(terms[half:])
+    if not hasattr(terms, "ndim"):
+        terms = jnp.stack(jnp.broadcast_arrays(*terms))
     rest = jnp.pad(terms[half:], [(0, count % 2)] + [(0, 0)] * (terms.ndim - 1))
     return pairwise_sum(terms[:half] + rest)
 

@@ -24,6 +24,8 @@ def test_a_running_sum_that_is_infinite_stays_so():
     assert RunningSum.zero().add(jnp.inf).add(1.0).total == np.inf
 
 
-@pytest.mark.parametrize("count", [1, 2, 7, 9, 37])
+@pytest.mark.parametrize("count", [0, 1, 2, 7, 9, 37])
 def test_a_pairwise_sum_counts_each_term_once(count):
     assert jax.jit(pairwise_sum)(jnp.arange(1.0, count + 1)) == count * (count + 1) / 2
+    assert pairwise_sum([jnp.float32(n + 1) for n in range(count)]) == count * (count + 1) / 2
+    assert pairwise_sum(jnp.ones((count, 3))).tolist() == [count] * 3
