@@ -191,6 +191,8 @@ def written(b: Builder, x: Operand, place: Place, value: Any, wanted: Value) -> 
     """`x` with one element replaced, where that is `wanted`."""
     index = places.as_value(b, places.flat_index(b, place, x.shape))
     write = ((b.select(wanted, index, b.constant(-1, index.dtype)), value),)
+    if wanted.constant is None:
+        b.program.optional_writes.add(write[0][0])
     if isinstance(x, np.ndarray):
         result = x.copy()
         spans = (

@@ -16,6 +16,7 @@ from jaxrl_tabular.compiler.arrays import (
     Formula,
     Key,
     Operand,
+    Table,
     depth_of,
     element_at,
     elementwise,
@@ -27,6 +28,7 @@ from jaxrl_tabular.compiler.arrays import (
     unrolled,
     written,
 )
+from jaxrl_tabular.compiler.control import if_any
 from jaxrl_tabular.compiler.ir import BOOL, Builder, Unsupported, Value
 from jaxrl_tabular.compiler.places import Place, Shape
 
@@ -114,9 +116,15 @@ def _gather(
         corner = _corner(b, indices, position, rank, *named)
         moved, inside = _moved_in(b, corner, slice_sizes, x.shape)
         offset = tuple(offsets.get(axis, 0) for axis in range(rank))
-        value = element_at(b, x, _within(b, moved, offset))
+        source = _within(b, moved, offset)
         if mode != GatherScatterMode.FILL_OR_DROP:
-            return value
+            return element_at(b, x, source)
+        if shape or not isinstance(x, Table):
+            value = element_at(b, x, source)
+        else:  # A lone read is skipped if it is out of range in every lane.
+            block = b.block()
+            held = tuple(block.held(i) if isinstance(i, Value) else i for i in source)
+            (value,) = if_any(b, inside, block, [element_at(block, x, held)])
         if isinstance(value, Key):
             raise Unsupported("a fill value for keys")
         return b.select(inside, value, b.constant(fill_value, value.dtype))

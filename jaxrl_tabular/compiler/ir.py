@@ -56,6 +56,7 @@ class Program:
     has_vectors: bool = True  # A GPU's thread has none.
     has_scatter: bool = False
     equation: int = 0  # Identifies the one that is being lowered
+    optional_writes: set[Value] = field(default_factory=set)  # The indices that may be -1
     preserved: set[Any] = field(default_factory=set)  # The overwrites that proved too early
 
 
@@ -125,6 +126,11 @@ class Builder:
             self.program.definitions[value.name] = f"{after}\n{value.name} = {instruction}".strip()
             home.lines.append(value)
         return home.known[key]
+
+    def held(self, value: Value) -> Value:
+        """A copy, so that what is computed from it stays in this block."""
+        changes = self.home_of(value.name) is self.parent
+        return self.emit(value.dtype, f"freeze {value}", reads=self) if changes else value
 
     def home_of(self, text: str) -> "Builder":
         homes = (self.program.homes[name] for name in _NAME.findall(text))

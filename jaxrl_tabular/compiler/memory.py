@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.compiler.control import in_every_lane
+from jaxrl_tabular.compiler.control import if_any, in_every_lane
 from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Value, scalar_type, stored_dtype
 from jaxrl_tabular.compiler.scalars import add, convert
 
@@ -83,13 +83,22 @@ def load(b: Builder, buffer: Buffer, start: Value, offset: int, row: range) -> V
 
 
 def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> None:
+    optional = index in b.program.optional_writes
     value = convert(b, b.adopt(value), buffer.stored_dtype)
     index = b.adopt(index)
     wanted = b.compare("ge", index, 0)
     if b.width == 1:
         return store_run(b, buffer, index, wanted, value)
-    if not b.program.has_scatter:
-        return _store_lanes(b, buffer, index, wanted, value)
+    each_lane = _scatter if b.program.has_scatter else _store_lanes
+    if not optional:
+        return each_lane(b, buffer, index, wanted, value)
+    # A store that no lane wants costs as much as any other, so it is skipped.
+    block = b.block()
+    each_lane(block, buffer, *map(block.held, (index, wanted, value)))
+    if_any(b, wanted, block, [])
+
+
+def _scatter(b: Builder, buffer: Buffer, index: Value, wanted: Value, value: Value) -> None:
     # An index that LLVM shares with a gather in another block takes 64 bits, so disguise it.
     zero = in_every_lane(b, b.emit(INDEX, 'call i32 asm "", "=r,0"(i32 0)', type="i32").name)
     addresses = _addresses(b, replace(buffer, origin=add(b, b.adopt(buffer.origin), zero)), index)
