@@ -3,14 +3,12 @@
 import ast
 import dataclasses
 import os
-import zipfile
-import zlib
 from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.files import replacing
-from jaxrl_tabular.machine import require_memory
+from jaxrl_tabular.files import checked_npz, replacing
+from jaxrl_tabular.forks import require_own_jax
 from jaxrl_tabular.mdp import MDP, require_one_mdp
 
 FORMAT_VERSION = 1
@@ -32,19 +30,18 @@ def save_mdp(mdp: MDP, path: str | os.PathLike[str]) -> None:
 
 def load_mdp(path: str | os.PathLike[str]) -> MDP:
     """Read a model that `save_mdp` wrote. It is validated, and takes JAX's present precision."""
+    require_own_jax()
     try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        with checked_npz(path, copies=4) as archive:
             version = int(archive[_VERSION])
             if version == FORMAT_VERSION:
-                entries = zipfile.ZipFile(file).infolist()
-                require_memory(4 * sum(entry.file_size for entry in entries), str(path))
                 return MDP(
                     **{
                         field: _decoded(archive[field]) if field in _NAMES else archive[field]
                         for field in set(archive.files) - {_VERSION}
                     }
                 )
-    except (zipfile.BadZipFile, zlib.error, KeyError, TypeError, SyntaxError, ValueError) as error:
+    except (KeyError, TypeError, SyntaxError, ValueError) as error:
         raise ValueError(
             f"{path} is not a model file from save_mdp, or is damaged: {error}"
         ) from None
