@@ -43,6 +43,7 @@ from .learners.targets import (
 from .learners.task import Task
 from .learners.traces import QLambda, SarsaLambda, TDLambda
 from .learners.ucbvi import UCBVI
+from .learners.wrapper import Wrapper
 from .mdp import MDP
 from .metrics.own import Snapshot
 from .metrics.selection import METRICS
@@ -78,6 +79,7 @@ from .sweeps.describing import sweep_arguments
 from .sweeps.merging import merge
 from .sweeps.sweep import sweep
 
+__version__: str
 __all__ = [
     "MDP",
     "METRICS",
@@ -136,6 +138,7 @@ __all__ = [
     "Task",
     "Transition",
     "Unsupported",
+    "Wrapper",
     "action_values",
     "average_reward",
     "bellman_backup",

@@ -20,6 +20,11 @@ def is_transformed(*trees: Any) -> bool:
     return is_traced(trees) or is_traced(jax.numpy.add(0, 0))
 
 
+def is_eager() -> bool:
+    """Whether `jax.disable_jit` holds."""
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
 def is_known(value: Any, number: float) -> bool:
     """Whether `value` is concrete and equal to `number`."""
     return not is_traced(value) and float(value) == number

@@ -29,6 +29,13 @@ def hurried(model: Any) -> Iterator[None]:
         _hurried.reset(token)
 
 
+@contextlib.contextmanager
+def without_debugging() -> Iterator[None]:
+    """For the library's own work on a model, which uses NaN and infinities on purpose."""
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
 def quick_jit(function: Function) -> Function:
     """On a CPU, it trades speed for a shorter wait if the arguments are small."""
     usual = jax.jit(function)

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
+from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.numerics import Counter, RunningSum, lookup
+from jaxrl_tabular.numerics import Counter, RunningSum, lookup, strongly_typed
 from jaxrl_tabular.randomness import key_from_words, philox
 from jaxrl_tabular.sampler import Observation, Sampler, Transition
 from jaxrl_tabular.structs import Struct
@@ -50,15 +49,13 @@ class Progress(Struct):
 
 def first_memory(task: Task, agent: Agent) -> Any:
     key = key_from_words(*philox(agent.seed, 0, 0, _FIRST_MEMORY, 0)[:2])
-    return jax.tree.map(_strongly_typed, agent.learner.init(task, key))
+    return strongly_typed(agent.learner.init(task, key))
 
 
 def updated(agent: Agent, memory: Any, transition: Transition, steps: Counter) -> Any:
     """The memory after the transition that follows this many `steps`."""
     key = key_from_words(*philox(agent.seed, steps.low, steps.high, _EXTRA, 0)[2:])
-    after = agent.learner.update(memory, transition, key)
-    _require_same_form(agent.learner, memory, after)
-    return after
+    return agent.learner.update(memory, transition, key)
 
 
 def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> Progress:
@@ -85,7 +82,7 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
     sampler, learner = world.sampler, agent.learner
     steps = run.steps.add(1)
     words = philox(agent.seed, steps.low, steps.high, _MAIN, 0)
-    if isinstance(learner, SynchronousLearner):
+    if learner.is_synchronous:
         transitions = sampler.step_everywhere(key_from_words(*run.words[:2]))
         memory = updated(agent, run.memory, transitions, run.steps)
         return run.replace(memory=memory, steps=steps, words=words)
@@ -160,27 +157,5 @@ def _reset(sampler: Sampler, learner: Learner, word: Array) -> Observation:
     return sampler.reset(key_from_words(word))
 
 
-def _strongly_typed(leaf: Any) -> Array:
-    array = jnp.asarray(leaf)
-    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
-
-
 def _act(learner: Learner, memory: Any, observation: Observation, key: Array) -> Array:
-    action = jnp.asarray(learner.act(memory, observation, key))
-    if action.shape or not jnp.issubdtype(action.dtype, jnp.integer):
-        raise TypeError(
-            f"{type(learner).__name__}.act must return one integer, not {jax.typeof(action)}"
-        )
-    return action.astype(jnp.int32)
-
-
-def _require_same_form(learner: Learner, before: Any, after: Any) -> None:
-    old, new = (
-        jax.tree.map(lambda leaf: f"{jax.typeof(leaf).dtype}{list(jnp.shape(leaf))}", memory)
-        for memory in (before, after)
-    )
-    if jax.tree.flatten(old) != jax.tree.flatten(new):
-        raise TypeError(
-            f"{type(learner).__name__}.update must return a memory of the form that init made, "
-            f"{old}, not {new}"
-        )
+    return learner.act(memory, observation, key).astype(jnp.int32)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_tabular.forks import require_own_jax
 from jaxrl_tabular.mdp_checks import available_actions, checked_fields
 from jaxrl_tabular.numerics import float_type
 from jaxrl_tabular.structs import Struct, static
@@ -48,6 +49,7 @@ class MDP(Struct):
         def __init__(self, **fields: Any) -> None: ...
 
     def __post_init__(self) -> None:
+        require_own_jax()
         vars(self).update(checked_fields(**vars(self)))
 
     @property
@@ -74,6 +76,10 @@ class MDP(Struct):
         """Like `replace` for the library's own use: nothing is checked, and names are dropped."""
         return self.unnamed()._changed(**arrays, matrix_excess=None)
 
+    def with_pair_rewards(self, reward: Array) -> "MDP":
+        """`with_arrays` for rewards that are the same over K, so a matrix stays one."""
+        return self.unnamed()._changed(reward=reward)
+
     def _changed(self, **attributes: Any) -> "MDP":
         changed = copy.copy(self)
         vars(changed).update(attributes)
@@ -82,6 +88,7 @@ class MDP(Struct):
 
 def require_one_mdp(mdp: Any) -> None:
     """Refuse what is not an MDP, and a stack of them outside `jax.vmap`."""
+    require_own_jax()
     if not isinstance(mdp, MDP):
         raise TypeError(
             f"expected an MDP, not {type(mdp).__name__}; "

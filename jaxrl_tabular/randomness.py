@@ -1,5 +1,6 @@
 """Counter-based random numbers, and JAX keys whose first draw costs nothing."""
 
+import functools
 import math
 from typing import Any
 
@@ -58,6 +59,12 @@ def key_from_words(first: Array, second: ArrayLike = 0) -> Array:
     """A JAX key that yields these random words; with one word, it is good for one 32-bit draw."""
     words = jnp.stack([first, jnp.asarray(second, jnp.uint32)])
     return jax.random.wrap_key_data(words, impl=_KEY_TYPE)
+
+
+@functools.cache
+def key_type() -> jax.ShapeDtypeStruct:
+    """That of the keys that learners are given."""
+    return jax.eval_shape(key_from_words, np.uint32(0))
 
 
 def is_key(value: Any) -> bool:

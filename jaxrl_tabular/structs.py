@@ -1,9 +1,17 @@
 """The frozen record that models, learners and results are built from."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any, Self, dataclass_transform
 
 import jax
+import numpy as np
+
+
+def form_of(tree: Any) -> Hashable:
+    """Its structure, shapes and types: all that decides how it is traced."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple((np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves)
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:

@@ -13,31 +13,20 @@ Step = namedtuple(
 FIELDS = Step._fields
 
 
-class Recorder(jt.Learner):
-    inner: jt.Learner
+class Recorder(jt.Wrapper):
     length: int = jt.static()
-
-    @property
-    def needs_next_action(self):
-        return self.inner.needs_next_action
 
     def init(self, task, key):
         return self.inner.init(task, key), jnp.zeros((self.length, len(FIELDS))), 0
 
-    def act(self, memory, observation, key):
-        return self.inner.act(memory[0], observation, key)
+    def inner_memory(self, memory):
+        return memory[0]
 
     def update(self, memory, transition, key):
         inner, log, count = memory
         row = [getattr(transition, name) for name in FIELDS]
         row = jnp.array([-1 if field is None else field for field in row], log.dtype)
         return self.inner.update(inner, transition, key), log.at[count].set(row), count + 1
-
-    def table(self, memory):
-        return self.inner.table(memory[0])
-
-    def target(self):
-        return self.inner.target()
 
 
 def record(mdp, learner, *, steps, metrics=(), **options):

@@ -54,6 +54,28 @@ def test_a_saved_model_keeps_its_discount_unless_one_is_given(run):
         assert found["start_value"] == pytest.approx(value)
 
 
+def test_a_built_in_problem_keeps_its_discount_and_every_report_shows_it(run):
+    found = json.loads(run("solve gridworld_5x5 --format json").out)
+    assert found["discount"] == 0.9 and found["start_value"] == pytest.approx(17.33, abs=0.005)
+    for option, discount in ("", 0.9), ("--discount 0", 0.0):
+        line = (
+            f"sweep gridworld_5x5 --seeds 2 --steps 9 --metrics reward {option} --out r.nc --force"
+        )
+        assert f"discount: {discount:g}\n" in run(line).out
+        assert json.loads(run("report r.nc --format json").out)["discount"] == discount
+
+
+def test_a_report_shows_the_discount_of_each_setting_where_they_differ(run):
+    def setup(alpha, far):
+        return jt.from_csv("model.csv", discount=0.9 if far else 0.5), jt.QLearning(step_size=alpha)
+
+    grid = {"alpha": [0.1, 0.2], "far": [True, False]}
+    jt.save_results(jt.sweep(setup, grid, seeds=2, steps=9, metrics="reward"), "r.nc")
+    rows = json.loads(run("report r.nc --format json").out)["rows"]
+    assert [(row["far"], row["discount"]) for row in rows] == [(True, 0.9), (False, 0.5)] * 2
+    assert "discount: 0.5" in run("report r.nc --select far=False").out
+
+
 def test_a_sweep_is_the_librarys_and_goes_on_to_a_report_and_figures(run):
     streams = run(f"{SWEEP} --epsilon 0.1,0.2 --out r.nc --checkpoint saved --format json")
     assert "100%" in streams.err
@@ -98,6 +120,7 @@ def test_everything_that_is_listed_can_be_made(run):
     assert made == {x for x in exported if issubclass(x, jt.Learner)} - {
         jt.Learner,
         jt.SynchronousLearner,
+        jt.Wrapper,
     }
 
 

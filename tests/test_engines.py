@@ -183,18 +183,6 @@ def test_a_traced_value_outside_the_fields_is_refused_rather_than_given_no_gradi
         jax.jit(jax.grad(q))(0.1)
 
 
-@pytest.mark.thorough
-def test_clearing_jaxs_caches_reaches_the_kernels():
-    script = """
-import jax, jaxrl_tabular as jt, oracles, test_engines
-learner = test_engines.Adding(amount=lambda: amount)
-for amount in 1.0, 2.0:
-    jax.clear_caches()
-    assert jt.train(oracles.loop(0.9), learner, steps=1, metrics=(), engine="fused").q == amount
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=os.path.dirname(__file__), check=True)
-
-
 class Straying(PlainQ):
     def act(self, memory, observation, key):
         return 1

@@ -6,13 +6,11 @@ import json
 import logging
 import os
 import random
-import shutil
 import socket
 import subprocess
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +20,7 @@ from studies import GRID, MODEL, assert_same_bits, study
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.records.checkpoint import Checkpoint
-from jaxrl_tabular.runs import batch, placement
+from jaxrl_tabular.runs import placement
 
 TOTALS = ["reward", "episodes"]
 
@@ -62,19 +60,6 @@ def test_two_hosts_give_the_bits_of_one_and_share_a_checkpoint(tmp_path, steps_t
     for i in range(2):
         assert_same_bits(found := jt.load_results(tmp_path / f"{i}.nc"), resumed)
         assert found.attrs["devices"] == 2
-
-
-@pytest.fixture
-def steps_taken(monkeypatch):
-    taken, advance = [], batch.Batch.advance_to
-
-    def counted(self, steps):
-        for count in advance(self, steps):
-            taken.append(count * len(self._positions))
-            yield count
-
-    monkeypatch.setattr(batch.Batch, "advance_to", counted)
-    return taken
 
 
 def test_a_sweep_that_must_go_in_small_pieces_gives_the_same_results(monkeypatch):
@@ -233,10 +218,3 @@ def test_an_edited_learner_is_another_learner(edit, message, tmp_path):
 def test_hosts_wait_for_one_that_is_late(tmp_path):
     hosts = start_hosts(tmp_path, {}, {"delay": 40}, metrics=TOTALS)
     assert [host.wait(200) for host in hosts] == [0, 0]
-
-
-def test_a_checkpoint_of_format_1_resumes(tmp_path, steps_taken):
-    shutil.copytree(Path(__file__).with_name("stored") / "checkpoint_1", tmp_path / "saved")
-    resumed = study(seeds=2, metrics=TOTALS, checkpoint=tmp_path / "saved")
-    assert 0 < sum(steps_taken) < 3 * 3000
-    assert_same_bits(resumed, jt.load_results(Path(__file__).with_name("stored") / "results_1.nc"))

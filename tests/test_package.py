@@ -1,3 +1,4 @@
+import importlib.metadata
 import re
 import runpy
 import shlex
@@ -40,6 +41,17 @@ def test_the_first_sweep_prints_its_table(capsys, tmp_path, monkeypatch):
     runpy.run_path(str(ROOT / "examples/first_sweep.py"), run_name="__main__")
     output = capsys.readouterr()
     assert "0.4146" in output.out and "100%" in output.err
+
+
+def test_a_sweep_needs_no_installed_package(monkeypatch):
+    def version(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    mdp = jt.envs.forest()
+    importlib.import_module("xarray")
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    results = jt.sweep(lambda: (mdp, jt.QLearning()), {}, seeds=1, steps=1, metrics=())
+    assert results.attrs["versions"].startswith(f"jaxrl_tabular {jt.__version__}, JAX")
 
 
 def test_importing_changes_no_setting_and_loads_nothing_heavy():

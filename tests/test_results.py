@@ -1,7 +1,5 @@
 """Saving results, merging them, and running them again."""
 
-from pathlib import Path
-
 import numpy as np
 import optax
 import pytest
@@ -36,11 +34,6 @@ def test_a_saved_result_opens_in_plain_xarray_and_runs_again(tmp_path):
     assert_same_bits(jt.sweep(**jt.sweep_arguments(loaded)), results)
     part = loaded.sel(alpha=[0.5], seed=[3])
     assert_same_bits(jt.sweep(**jt.sweep_arguments(part)), part)
-
-
-def test_results_of_format_1_open_and_run_again():
-    stored = jt.load_results(Path(__file__).with_name("stored") / "results_1.nc")
-    assert_same_bits(jt.sweep(**jt.sweep_arguments(stored)), stored)
 
 
 def test_an_optimizer_comes_back_by_name_and_other_code_is_asked_for():

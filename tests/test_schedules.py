@@ -148,15 +148,28 @@ def test_a_gradient_survives_a_temperature_that_reaches_zero(x64):
     np.testing.assert_allclose(jax.grad(total)(0.3), (total(0.3001) - total(0.2999)) / 2e-4, 1e-5)
 
 
-def test_the_slope_in_lambda_is_right_or_else_nan(x64):
-    def value(trace_decay):
-        learner = jt.TDLambda(policy=[0, 0], step_size=0.5, trace_decay=trace_decay)
-        rows = {"state": [0, 1], "action": [0, 0], "reward": [0, 1], "next_state": [1, 1]}
-        return jt.replay(learner, rows | {"terminated": [0, 1]}, shape=(2, 1), discount=0.9).values[
-            0
-        ]
+@pytest.mark.parametrize("replacing", [False, True])
+@pytest.mark.parametrize("point", [(0.5, 0.5, 0.9), (0, 0.5, 0.9), (1e-20, 0.5, 0.9), (0.5, 0, 0)])
+def test_the_derivatives_of_traces_are_right_where_a_trace_is_zero(point, replacing, x64):
+    """Three steps, of which the last pays 1. Each earlier state gets a share of that error."""
 
-    np.testing.assert_allclose(jax.vmap(jax.jacfwd(value))(np.array([0.5, 0])), [0.45, np.nan])
+    def values(point):
+        decay, size, discount = point
+        learner = jt.TDLambda(
+            policy=[0] * 3, step_size=size, trace_decay=decay, replacing=replacing
+        )
+        rows = {"state": [0, 1, 2], "action": [0] * 3, "reward": [0, 0, 1], "next_state": [1, 2, 2]}
+        return jt.replay(
+            learner, rows | {"terminated": [0, 0, 1]}, shape=(3, 1), discount=discount
+        ).values
+
+    def exact(point):
+        decay, size, discount = point
+        return size * jnp.stack([(decay * discount) ** 2, decay * discount, 1])
+
+    for derivative in jax.jacfwd, jax.jacrev, jax.hessian:
+        found, expected = (derivative(f)(np.array(point, float)) for f in (values, exact))
+        np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
 def repeated(count, reward):

@@ -122,6 +122,16 @@ def test_the_rounding_of_a_policy_value_is_no_difference():
     assert np.ptp(jt.plot.heat_map(both, "other", "setting").images[0].get_clim()) > 0.08
 
 
+def test_the_margin_of_a_comparison_is_the_metrics_own_tolerance():
+    """The start is worth 0.5, and another state 2,000, so policy_value is within 0.2."""
+    mdp = jt.from_outcomes([[[(1, 0, 0.5, True)]], [[(1, 1, 1000, False)]]], discount=0.5, start=0)
+    results = jt.sweep(lambda: (mdp, jt.QLearning()), {}, seeds=8, steps=1)
+    np.testing.assert_allclose(results["policy_value_tolerance"], 0.2, rtol=1e-5)
+    value = results["policy_value"]
+    assert stats.compare(value, value - 0.1)["p_value"] == 1
+    assert stats.compare(value, value - 0.3)["p_value"] < 1e-6
+
+
 def test_tuning_on_pure_noise_reports_no_gain():
     noise = np.random.default_rng(0).normal(size=(1000, 50, 20))
     found = stats.best_setting(metric(noise, dims=("study", "setting", "seed")), "setting")

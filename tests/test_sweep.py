@@ -1,19 +1,17 @@
-import contextlib
 import signal
 import subprocess
 import sys
 import threading
 import time
 
-import jax
 import numpy as np
 import pytest
 import xarray
+from compiling import compilations
 from oracles import Model, PlainQ, control, loop
 
 import jaxrl_tabular as jt
 from jaxrl_tabular import machine
-from jaxrl_tabular.compiler import cpu
 from jaxrl_tabular.runs.problem import Problem
 
 MODELS = [Model.random(seed).mdp() for seed in range(3)]
@@ -21,23 +19,6 @@ MODELS = [Model.random(seed).mdp() for seed in range(3)]
 
 def setup(alpha=0.2, epsilon=0.3, model=0):
     return MODELS[model], control(step_size=alpha, epsilon=epsilon)
-
-
-@contextlib.contextmanager
-def compilations(monkeypatch):
-    """Collects every trace and compilation, by JAX or by LLVM."""
-    events, compile_natively = [], cpu.optimised_module
-
-    def listen(event, duration, **_):
-        if "/compile/" in event:
-            events.append(event)
-
-    monkeypatch.setattr(
-        cpu, "optimised_module", lambda *a: events.append("llvm") or compile_natively(*a)
-    )
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def test_the_result_is_labelled():

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +32,18 @@ def test_jit_and_vmap_give_the_runs_that_plain_calls_give(engine):
         np.testing.assert_array_equal(runs.q[index], alone.q)
         for name, curve in alone.metrics.items():
             np.testing.assert_allclose(runs.metrics[name][index], curve, rtol=1e-4, atol=1e-4)
+
+
+def test_a_jitted_run_is_traced_once_for_any_numbers():
+    @jax.jit
+    @chex.assert_max_traces(1)
+    def q(mdp, learner):
+        return jt.train(mdp, learner, steps=1, metrics=()).q
+
+    for reward, size in (1.0, 0.5), (3.0, 1e-4):
+        np.testing.assert_allclose(
+            q(loop(0.9, reward), control(step_size=size)), reward * size, 1e-6
+        )
 
 
 def test_a_jit_that_closes_over_everything_gives_the_same_run(engine):

@@ -86,7 +86,24 @@ def _show_summary(results: Any, options: Namespace) -> None:
         facts["optimal_value"] = float(best[0])
     known = values.name in ("value_error", "rms_error", "regret")
     table = jt.stats.summary(values, higher_is_better=not known)
+    if len(set(discounts := _discounts(results))) == 1:
+        facts = {"discount": discounts[0], **facts}
+    else:
+        table["model_discount" if "discount" in table else "discount"] = discounts
     output.show(table.to_dict("records"), facts, options.format)
+
+
+def _discounts(results: Any) -> list[float]:
+    """That of each setting, in the order of a summary's rows."""
+    from jaxrl_tabular.records.recipe import Recipe
+
+    recipe, settings = Recipe.of(results), results["target"]
+    models = {recipe.place(point): recipe.models[point["model"]] for point in recipe.points}
+    labels = (
+        results[axis].broadcast_like(settings).values.ravel().tolist() for axis in recipe.axes
+    )
+    places = list(zip(*labels, strict=True)) or [()]
+    return [models[place]["fields"]["discount"] for place in places]
 
 
 def _loaded(options: Namespace) -> Any:

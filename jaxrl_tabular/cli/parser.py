@@ -62,7 +62,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     for parser in solve, sweep:
         add = parser.add_argument
         add("problem", help="a built-in name, a Gymnasium id, or a CSV or .npz model file")
-        add("--discount", type=float, help="by default 0.99, or that of an .npz model")
+        add("--discount", type=float, help="by default the problem's own, or else 0.99")
         add("--time-limit", type=_count, metavar="STEPS", help="cut episodes short there")
         add("--start", metavar="STATE", help="the name or number of the one start state")
         add("--terminal", type=_words, metavar="STATES", help="those of a CSV that end an episode")

@@ -35,20 +35,19 @@ def gymnasium_ids() -> list[str]:
 
 def load(options: argparse.Namespace) -> Any:
     name, path = options.problem, Path(options.problem)
-    discount = _DISCOUNT if options.discount is None else options.discount
     for_csv = {key: value for key in _CSV_OPTIONS if (value := getattr(options, key)) is not None}
     is_file = path.is_file() or bool(path.suffix)
     if is_file:
         require_file(path)
     if is_file and path.suffix.lower() != ".npz":
-        mdp = jt.from_csv(path, discount=discount, **for_csv)
+        mdp = jt.from_csv(path, discount=_discount_or_default(options.discount), **for_csv)
     elif for_csv:
         raise ValueError(f"--{next(iter(for_csv))} is for a CSV file, which {name} is not")
     elif is_file:
         mdp = jt.load_mdp(path)
-        mdp = mdp if options.discount is None else mdp.replace(discount=discount)
+        mdp = mdp if options.discount is None else mdp.replace(discount=options.discount)
     else:
-        mdp = _named(name, discount)
+        mdp = _named(name, options.discount)
 
     if options.time_limit is not None:
         mdp = mdp.replace(time_limit=options.time_limit)
@@ -58,18 +57,21 @@ def load(options: argparse.Namespace) -> Any:
     return mdp
 
 
-def _named(name: str, discount: float) -> Any:
+def _discount_or_default(discount: float | None) -> float:
+    """For a problem that has no discount of its own."""
+    return _DISCOUNT if discount is None else discount
+
+
+def _named(name: str, discount: float | None) -> Any:
     import gymnasium
 
     makers = built_in()
     if name not in gymnasium.registry:
         name = chosen("problem", name, [*makers, *gymnasium_ids()])
     try:
-        return (
-            makers[name](discount=discount)
-            if name in makers
-            else jt.from_gymnasium(name, discount=discount)
-        )
+        if name not in makers:
+            return jt.from_gymnasium(name, discount=_discount_or_default(discount))
+        return makers[name]() if discount is None else makers[name](discount=discount)
     except gymnasium.error.Error as error:
         raise ValueError(f"{name} cannot be made: {error}") from None
 

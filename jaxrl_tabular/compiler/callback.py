@@ -1,16 +1,12 @@
-"""Calls into Python from inside `jit`, on XLA's own buffers.
-
-No other file imports this experimental API.
-"""
+"""Calls into Python from inside `jit`, on XLA's own buffers."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
-__all__ = ["buffer_callback", "on_host"]
+from jaxrl_tabular.jax_internals import buffer_callback
 
 
 def on_host(function: Callable[..., Any], example: Any, *trees: Any) -> Any:

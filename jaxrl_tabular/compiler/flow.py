@@ -28,22 +28,16 @@ from jaxrl_tabular.compiler.arrays import (
 )
 from jaxrl_tabular.compiler.ir import Builder, Value
 from jaxrl_tabular.compiler.memory import Buffer, Version
+from jaxrl_tabular.jaxprs import equations
 
 Lower = Callable[[Builder, Any, Sequence[Operand]], list[Operand]]
 _READS = {"gather", "dynamic_slice", "slice"}
 _WRITES = {"dynamic_update_slice", "scatter"}
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
-
-
 def _is_costly(branch: Any) -> bool:
     """Whether it loops, or works on the whole of a large array."""
-    for equation in _equations(branch):
+    for equation in equations(branch):
         name, touched = equation.primitive.name, [*equation.invars, *equation.outvars]
         if name in ("scan", "while"):
             return True
@@ -62,7 +56,7 @@ def _looks_up(branch: Any) -> bool:
     """Whether it reads from a large array, and gives only small ones."""
     return all(size(aval) <= FEW for aval in branch.out_avals) and any(
         equation.primitive.name in _READS and size(equation.invars[0].aval) > FEW
-        for equation in _equations(branch)
+        for equation in equations(branch)
     )
 
 
@@ -71,7 +65,7 @@ def parts_ways(jaxpr: Any) -> bool:
     return any(
         equation.primitive.name == "while"
         or any(map(_is_costly, equation.params.get("branches", ())))
-        for equation in _equations(jaxpr)
+        for equation in equations(jaxpr)
     )
 
 
@@ -269,14 +263,9 @@ def _unless_unused(
     lower: Lower, b: Builder, taken: Value, branch: Any, operands: Sequence[Operand]
 ) -> list[Operand]:
     block = b.block()
-
-    def held(x: Value) -> Value:
-        """What is computed from this copy stays in the block."""
-        changes = b.home_of(x.name) is b
-        return block.emit(x.dtype, f"freeze {x}", reads=block) if changes else x
-
     inputs = [
-        _filled(x, map(held, _words(b, [x]))) if isinstance(x, np.ndarray) else x for x in operands
+        _filled(x, map(block.held, _words(b, [x]))) if isinstance(x, np.ndarray) else x
+        for x in operands
     ]
     with _overwriting_nothing(block):
         results = [unrolled(block, x) for x in lower(block, branch, inputs)]

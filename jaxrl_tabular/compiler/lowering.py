@@ -26,6 +26,7 @@ from jaxrl_tabular.compiler.arrays import (
     unrolled,
 )
 from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
+from jaxrl_tabular.jax_internals import generator_of
 from jaxrl_tabular.randomness import is_key
 
 
@@ -89,7 +90,7 @@ def _unwrap_keys(b: Builder, keys: Operand) -> np.ndarray:
 def _key_method(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> Operand:
     """Lower a primitive on keys through the plain JAX function that their generator has for it."""
     keys, *data = (atom.aval for atom in equation.invars)
-    generator, result = keys.dtype._impl, equation.outvars[0].aval  # type: ignore[attr-defined]
+    generator, result = generator_of(keys.dtype), equation.outvars[0].aval  # type: ignore[attr-defined]
     method = _KEY_METHODS[equation.primitive.name]
     jaxpr = jax.make_jaxpr(partial(method, generator, **equation.params))(
         jax.ShapeDtypeStruct(generator.key_shape, np.uint32),

@@ -40,7 +40,7 @@ class Routine:
 
     def _compiled(self, width: int) -> Any:
         try:
-            with jax.enable_x64(True):
+            with jax.enable_x64(True), jax.disable_jit(False):
                 jaxpr = jax.make_jaxpr(self._step)(*self._arguments)
                 kernel = Kernel(jaxpr, replace(self._target, width=width))
         except Unsupported:

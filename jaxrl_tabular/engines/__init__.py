@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxrl_tabular.checks import is_traced
+from jaxrl_tabular import checks
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.engines import fused, scan, targets
 from jaxrl_tabular.engines.scan import Step
@@ -37,10 +37,10 @@ def checked_engine(engine: str) -> str:
 def choose(engine: str, step: Step, fixed: Any, state: Any, subject: str) -> Engine:
     """The engine for this step. `fixed` and `state` need only shapes and types."""
     jaxpr = _jitted(step).trace(fixed, state).jaxpr
-    if is_traced(jaxpr.consts) or len(jaxpr.in_avals) > len(jax.tree.leaves((fixed, state))):
+    if checks.is_traced(jaxpr.consts) or len(jaxpr.in_avals) > len(jax.tree.leaves((fixed, state))):
         # The derivative of `repeat` would not see it, and would come out as 0.
         raise TypeError(f"{subject} closes over a traced value; make that value one of its fields")
-    if checked_engine(engine) == "scan":
+    if checked_engine(engine) == "scan" or (engine == "auto" and checks.is_eager()):
         return Engine(None)
     try:
         fused.kernel(step, fixed, state, target := targets.current())

@@ -10,9 +10,9 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 
 from jaxrl_tabular.compiler import cpu
-from jaxrl_tabular.compiler.callback import buffer_callback
 from jaxrl_tabular.compiler.kernel import GpuKernel, Kernel
 from jaxrl_tabular.engines.scan import Step
+from jaxrl_tabular.jax_internals import buffer_callback
 from jaxrl_tabular.randomness import as_numbers, is_key, like
 
 Target = cpu.Target | Literal["cuda"]
@@ -59,6 +59,7 @@ def _launcher(kernel: Kernel | GpuKernel) -> Any:
     return launch
 
 
+@jax.disable_jit(False)
 def kernel(step: Step, fixed: Any, state: Any, target: Target) -> Kernel | GpuKernel:
     """Lower the step, or raise `Unsupported`."""
     leaves, structure = jax.tree.flatten((fixed, state))

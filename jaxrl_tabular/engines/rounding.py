@@ -11,33 +11,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from jaxrl_tabular import checks
+from jaxrl_tabular.jaxprs import rewritten
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "square", "integer_pow"}
 
 
 def rounded_as_written(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
     """`function`, for arguments shaped like `example`."""
+    if checks.is_eager():  # XLA then sees one operation at a time.
+        return function
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*example)
-    flat, structure = jaxpr_as_fun(_rewritten(jaxpr)), jax.tree.structure(result)
+    flat, structure = jaxpr_as_fun(rewritten(jaxpr, _opaque)), jax.tree.structure(result)
     return lambda *arguments: jax.tree.unflatten(structure, flat(*jax.tree.leaves(arguments)))
 
 
-def _rewritten(node: Any) -> Any:
-    if isinstance(node, Jaxpr):
-        return node.replace(eqns=[_rewritten_equation(equation) for equation in node.eqns])
-    if isinstance(node, ClosedJaxpr):
-        return node.replace(jaxpr=_rewritten(node.jaxpr))
-    return tuple(map(_rewritten, node)) if type(node) is tuple else node
-
-
-def _rewritten_equation(equation: Any) -> Any:
+def _opaque(equation: JaxprEqn) -> Callable[..., Array] | None:
     primitive, params = equation.primitive, equation.params
-    if primitive.name not in _ARITHMETIC or equation.outvars[0].aval.dtype.kind != "f":
-        return equation.replace(params={name: _rewritten(param) for name, param in params.items()})
+    if primitive.name not in _ARITHMETIC or equation.outvars[0].aval.dtype.kind != "f":  # type: ignore[attr-defined]
+        return None
 
     # The selections change no value, but XLA cannot see through them.
-    @jax.jit
     def opaque(*operands: Array) -> Array:
         if primitive.name == "div":
             dividend, divisor = operands
@@ -45,5 +41,4 @@ def _rewritten_equation(equation: Any) -> Any:
         result = primitive.bind(*operands, **params)
         return jnp.where(jnp.isnan(result), jnp.nan, result)
 
-    (call,) = jax.make_jaxpr(opaque)(*(atom.aval for atom in equation.invars)).eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
+    return opaque

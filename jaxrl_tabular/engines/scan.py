@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from jaxrl_tabular import machine
+from jaxrl_tabular import checks, machine
 from jaxrl_tabular.compiler.flow import parts_ways
 from jaxrl_tabular.engines.rounding import rounded_as_written
 
@@ -23,7 +23,8 @@ def repeat(step: Step, fixed: Any, state: Any, count: Array, active: Array) -> A
         return lax.fori_loop(0, count, lambda _, state: step(fixed, state), state)
 
     # `vmap` would take every branch for every run, and copy all tables at each turn of a `while`.
-    if machine.platform() == "cpu" and parts_ways(jax.make_jaxpr(step)(fixed, state)):
+    compiled_for_cpu = machine.platform() == "cpu" and not checks.is_eager()
+    if compiled_for_cpu and parts_ways(jax.make_jaxpr(step)(fixed, state)):
         return sequential_vmap(run)(fixed, state, jnp.where(active, count, 0))
     return run(fixed, state, count)
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxrl_tabular import checks
 from jaxrl_tabular.envs.building import Listed, numbered, size
+from jaxrl_tabular.forks import require_own_jax
 from jaxrl_tabular.machine import require_memory
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.randomness import seed_words
@@ -101,6 +102,7 @@ def garnet(key: Any, states: int, actions: int, branching: int, *, discount: Any
     Each pair has `branching` distinct next states, whose probabilities are the gaps between sorted
     uniform draws, and one reward from [0, 1). `key` is a JAX key or an integer.
     """
+    require_own_jax()
     shape = size("states", states), size("actions", actions)
     branching = checks.whole_number("branching", branching, least=1, most=shape[0])
     require_memory(64 * shape[0] * shape[1] * branching, "this Garnet")

@@ -10,16 +10,17 @@ from jax import Array
 
 from jaxrl_tabular import checks, engines, interaction, machine
 from jaxrl_tabular.experience.columns import columns_of, in_sequence, in_sweeps, seen_task
+from jaxrl_tabular.forks import require_own_jax
 from jaxrl_tabular.interaction import Agent
-from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
+from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.scores import shown_table
 from jaxrl_tabular.numerics import Counter
 from jaxrl_tabular.randomness import seed_words
-from jaxrl_tabular.runs.problem import checked_table
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.settings import checked_learner
+from jaxrl_tabular.runs.user_code import CodeReader
 from jaxrl_tabular.sampler import Transition
 
 _first_memory = jax.jit(interaction.first_memory)
@@ -48,6 +49,7 @@ def replay(
         seed: For a learner that draws random numbers of its own.
         engine: As for `train`.
     """
+    require_own_jax()
     if (mdp is None) != (shape is not None) or (mdp is None) != (discount is not None):
         raise TypeError("give either an mdp, or both shape=(states, actions) and discount")
     columns = columns_of(experience)
@@ -64,18 +66,19 @@ def replay(
     if checks.is_traced(legal):
         raise TypeError("replay checks its transitions against the MDP, so that cannot be traced")
     task = seen_task(columns, legal, discount)
-    agent = Agent(learner=checked_learner(task, learner, acts=False), seed=seed_words(seed))
-    target = agent.learner.target()
+    learner = checked_learner(task, learner, acts=False)
+    runnable, target = CodeReader().read(learner, task).runnable(learner), learner.target()
+    agent = Agent(learner=runnable, seed=seed_words(seed))
+    task = task.replace(may_stall=runnable._may_stall(task))
     transitions = in_sequence(
         columns, task, next_actions=learner.needs_next_action, horizon=target.criterion.horizon
     )
-    if isinstance(learner, SynchronousLearner):
+    if learner.is_synchronous:
         transitions = in_sweeps(transitions, task)
 
     size = machine.size_in_bytes(_first_memory.eval_shape(task, agent))
     machine.require_memory(4 * size, f"{type(learner).__name__} on these transitions")
     count, state = len(transitions.state), (_first_memory(task, agent), Counter.zero())
-    checked_table(agent.learner, task, state[0])
     length = max(1 << (count - 1).bit_length(), 64)  # So that few lengths need compiling
     fixed = agent, jax.tree.map(lambda x: x[np.minimum(np.arange(length), count - 1)], transitions)
     chosen = engines.choose(engine, _step, fixed, state, type(learner).__name__)

@@ -5,7 +5,7 @@ from typing import Any
 from jax import Array
 
 from jaxrl_tabular import checks
-from jaxrl_tabular.learners.estimates import read
+from jaxrl_tabular.learners.estimates import may_stall, read
 from jaxrl_tabular.learners.tabular import Memory, OffPolicy
 from jaxrl_tabular.learners.targets import AverageRewardQ, Target
 from jaxrl_tabular.learners.task import Task
@@ -27,6 +27,12 @@ class DifferentialQLearning(OffPolicy):
         super().__post_init__()
         vars(self)["gain_rate"] = checks.positive("gain_rate", self.gain_rate)
 
+    def _may_stall(self, task: Task) -> bool:
+        return may_stall(self.step_size, 1)
+
+    def init(self, task: Task, key: Array) -> Memory:
+        return super().init(task.replace(discount=1), key)
+
     def first_extra(self, task: Task, table: Array) -> RunningSum:
         return RunningSum.zero()
 
@@ -36,11 +42,11 @@ class DifferentialQLearning(OffPolicy):
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         entry = self.entry(transition)
-        target = transition.reward - self.gain(memory) + self.next_value(memory, transition)
+        target = self.next_value(memory, transition).after(transition.reward - self.gain(memory), 1)
         estimates, size = memory.estimates.counted(entry, self.step_size, memory.clock)
-        change = size * (target - read(estimates.values, entry))
+        change = size * estimates.error(target, read(estimates.values, entry), size)
         return memory.replace(
-            estimates=estimates.shifted(entry, change),
+            estimates=estimates.shifted(entry, change, size),
             extra=memory.extra.add(self.gain_rate * change),
         )
 

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular.learners.exploration import best_actions, evenly, expected
+from jaxrl_tabular.learners.exploration import best_actions, evenly
+from jaxrl_tabular.learners.returns import Return
 from jaxrl_tabular.learners.tabular import Memory, OffPolicy
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.sampler import Transition
@@ -31,6 +32,6 @@ class DoubleQLearning(OffPolicy):
         second = jax.random.bits(key, dtype=jnp.uint32) >> 31 == 1
         both = super().estimate(memory, transition.next_state)
         own, other = jnp.where(second, both[1], both[0]), jnp.where(second, both[0], both[1])
-        following = expected(evenly(best_actions(own), own.dtype), other)
+        following = Return.expected(evenly(best_actions(own), own.dtype), other)
         entry = self.entry(transition.replace(state=2 * transition.state + second))
-        return self.moved(memory, entry, transition.reward + transition.discount * following)
+        return self.moved(memory, entry, following.after(transition.reward, transition.discount))

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxrl_tabular import checks
 from jaxrl_tabular.learners.estimates import write
 from jaxrl_tabular.learners.exploration import best_value
+from jaxrl_tabular.learners.returns import Return
 from jaxrl_tabular.learners.tabular import Memory, OffPolicy
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.numerics import disguise, float_type, one_more, reveal
@@ -104,8 +105,8 @@ class DynaQ(OffPolicy):
 
         def plan(memory: Memory, word: Array) -> tuple[Memory, None]:
             pair, reward, discount, state = model.sample(word)
-            target = reward + discount * best_value(self.estimate(memory, state))
-            return self.moved(memory, pair, target), None
+            following = Return(value=best_value(self.estimate(memory, state)))
+            return self.moved(memory, pair, following.after(reward, discount)), None
 
         memory = super().learn(memory.replace(extra=None), transition, key)
         if self.planning_steps:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl_tabular.learners.returns import Return
 from jaxrl_tabular.numerics import disguise, float_type, reveal
 from jaxrl_tabular.sampler import Transition
 from jaxrl_tabular.structs import Struct
@@ -32,17 +33,21 @@ class Episode(Struct):
     def emptied(self, where: Array) -> Self:
         return self.replace(length=jnp.where(where, 0, self.length))
 
-    def backward(self, visit: Callable[..., Any], carry: Any, unseen: Array) -> Any:
+    def backward(self, visit: Callable[..., Any], carry: Any, unseen: Return) -> Any:
         """`carry = visit(carry, return, index, *notes)` for each step, from the last to the first.
 
-        `unseen` is what the last step's return has beyond its reward.
+        `unseen` is the value of the state that the last step reached.
         """
 
         def step_back(state: Any) -> Any:
             position, later, carry = state
             reward, index, *notes = self.rows[position - 1]
-            carry = visit(carry, reward + later, reveal(index).astype(jnp.uint32), *notes)
-            return position - 1, self.discount * (reward + later), carry
+            total = later.after(reward, self.discount)
+            return (
+                position - 1,
+                total,
+                visit(carry, total, reveal(index).astype(jnp.uint32), *notes),
+            )
 
         return lax.while_loop(lambda state: state[0] > 0, step_back, (self.length, unseen, carry))[
             2

@@ -65,10 +65,6 @@ def evenly(chosen: Array, dtype: Any) -> Array:
     return chosen.astype(dtype) / chosen.sum(dtype=jnp.int32).astype(dtype)
 
 
-def expected(probabilities: Array, q: Array) -> Array:
-    return pairwise_sum(probabilities * jnp.where(q == -jnp.inf, 0, q))
-
-
 def pick(weights: Array, word: Array) -> Array:
     """An index in proportion to whole `weights`, whose sums are exact in any order."""
     total = jnp.cumsum(weights, dtype=jnp.uint32)

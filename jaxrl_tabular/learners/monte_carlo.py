@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from jaxrl_tabular import checks
 from jaxrl_tabular.learners.episode import Episode
-from jaxrl_tabular.learners.estimates import Estimates, read, write
+from jaxrl_tabular.learners.estimates import Estimates
 from jaxrl_tabular.learners.exploration import pick_evenly
+from jaxrl_tabular.learners.returns import Return
 from jaxrl_tabular.learners.tabular import Memory, OnPolicy, Prediction, TableLearner
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.sampler import Observation, Transition
@@ -25,10 +26,10 @@ def _notes(entry: Estimates) -> list[Array]:
 
 
 def _noted(notes: Sequence[Array], like: Estimates) -> Estimates:
-    leaves = list(notes)
-    if like.updates is not None:
-        leaves[-2:] = [leaves[-2].astype(jnp.uint32) << 16 | leaves[-1].astype(jnp.uint32)]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+    entry = like.replace(values=notes[0], lost=None if like.lost is None else notes[1])
+    if like.updates is None:
+        return entry
+    return entry.replace(updates=notes[-2].astype(jnp.uint32) << 16 | notes[-1].astype(jnp.uint32))
 
 
 class _MonteCarlo(TableLearner):
@@ -44,27 +45,28 @@ class _MonteCarlo(TableLearner):
         vars(self)["buffer_size"] = size
 
     def first_extra(self, task: Task, table: Array) -> Episode:
-        before = _notes(Estimates.of(table.ravel()[0], self.step_size)) if self.first_visit else []
+        before = _notes(Estimates.of(table.ravel()[0], self.step_size, task)) * self.first_visit
         return Episode.empty(self.buffer_size, task.discount, notes=len(before))
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         entry = self.entry(transition)
-        before = jax.tree.map(lambda table: read(table, entry), memory.estimates)
+        before = memory.estimates.at(entry, self.step_size)
         episode, due = memory.extra.extended(transition, entry, *_notes(before) * self.first_visit)
 
-        def visit(memory: Memory, total: Array, entry: Array, *notes: Array) -> Memory:
+        def visit(memory: Memory, total: Return, entry: Array, *notes: Array) -> Memory:
             if not self.first_visit:
                 return self.moved(memory, entry, total)
             # Each visit starts from the entry as it was, and the first visit writes last.
             after = _noted(notes, before).toward(None, total, self.step_size, memory.clock)
-            estimates = jax.tree.map(lambda x, new: write(x, entry, new), memory.estimates, after)
-            return memory.replace(estimates=estimates)
+            return memory.replace(
+                estimates=memory.estimates.with_entry(entry, after, self.step_size)
+            )
 
         def finish(memory: Memory) -> Memory:
             unseen = lax.cond(
                 transition.terminated,
-                lambda: jnp.zeros_like(transition.reward),
-                lambda: transition.discount * self.next_value(memory, transition),
+                lambda: Return(value=jnp.zeros_like(transition.reward)),
+                lambda: self.next_value(memory, transition),
             )
             return episode.backward(visit, memory, unseen)
 

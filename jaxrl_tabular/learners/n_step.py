@@ -45,11 +45,11 @@ class _NStep(TableLearner):
         returns = jnp.where(newest, 0, window.returns) + weights * transition.reward
         weights *= transition.discount
         entries = window.entries.at[slot].set(self.entry(transition))
-        targets = returns + weights * following
 
         def settle(carry: Any, due: Any = None) -> Any:
             memory, oldest, waiting = carry
-            memory = self.moved(memory, entries[oldest], targets[oldest], due)
+            target = following.after(returns[oldest], weights[oldest])
+            memory = self.moved(memory, entries[oldest], target, due)
             step = jnp.asarray(True if due is None else due, jnp.uint32)
             return memory, self._wrapped(oldest + step), waiting - step
 

@@ -10,13 +10,14 @@ from jax import Array, lax
 from jaxrl_tabular import checks
 from jaxrl_tabular.learners.clock import Clock
 from jaxrl_tabular.learners.episode import Episode
-from jaxrl_tabular.learners.estimates import Estimates, pair_entry
+from jaxrl_tabular.learners.estimates import Estimates, may_stall, pair_entry
 from jaxrl_tabular.learners.exploration import Softmax
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.returns import Return
 from jaxrl_tabular.learners.schedules import counts_used, scheduled
 from jaxrl_tabular.learners.targets import OptimalPolicy, Target
 from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.numerics import float_type, lookup, stored, two_sum
 from jaxrl_tabular.sampler import Observation, Transition
 from jaxrl_tabular.structs import Struct, static
 
@@ -25,6 +26,7 @@ _POLICY = Softmax(temperature=1.0)
 
 class PolicyMemory(Struct):
     preferences: Array  # [S, A]
+    lost: Array  # To their rounding. Gradients fade as a policy settles, at any step size.
     legal: Array
     optimizer_state: Any
     critic: Estimates  # [S]
@@ -77,13 +79,17 @@ class _PolicyGradient(Learner):
             return self.optimizer
         return (self.optimizer or optax.sgd)(clock.read(self.step_size))
 
+    def _may_stall(self, task: Task) -> bool:
+        return may_stall(self.critic_step_size, task.discount)
+
     def init(self, task: Task, key: Array) -> PolicyMemory:
         preferences, clock = jnp.zeros(task.legal.shape, float_type()), Clock.start(task, self)
         return PolicyMemory(
             preferences=preferences,
+            lost=jnp.zeros_like(preferences),
             legal=task.legal,
             optimizer_state=self._optimizer(clock).init(preferences),
-            critic=Estimates.of(preferences[:, 0], self.critic_step_size),
+            critic=Estimates.of(preferences[:, 0], self.critic_step_size, task),
             weight=jnp.ones((), float_type()),
             clock=clock,
             episode=None,
@@ -102,9 +108,9 @@ class _PolicyGradient(Learner):
         changes, state = self._optimizer(memory.clock).update(
             -gradient, memory.optimizer_state, memory.preferences
         )
-        return memory.replace(preferences=memory.preferences + changes, optimizer_state=state)
+        return _shifted(memory, changes).replace(optimizer_state=state)
 
-    def _criticised(self, memory: PolicyMemory, state: Array, target: Array) -> PolicyMemory:
+    def _criticised(self, memory: PolicyMemory, state: Array, target: Return) -> PolicyMemory:
         size, entry = self.critic_step_size, state.astype(jnp.uint32)
         return memory.replace(critic=memory.critic.toward(entry, target, size, memory.clock))
 
@@ -112,6 +118,17 @@ class _PolicyGradient(Learner):
         fading = transition.discount if self.discount_gradient else 1
         weight = jnp.where(transition.done, 1, memory.weight * fading)
         return memory.replace(weight=weight, clock=memory.clock.tick(transition))
+
+
+def _shifted(memory: PolicyMemory, changes: Array, *state: Array) -> PolicyMemory:
+    """Add to the preferences of one state, or of all."""
+    if not state:
+        preferences, lost = two_sum(memory.preferences, changes + memory.lost)
+        return memory.replace(preferences=preferences, lost=lost)
+    row, lost = two_sum(lookup(memory.preferences, *state), changes + lookup(memory.lost, *state))
+    return memory.replace(
+        preferences=stored(memory.preferences, row, *state), lost=stored(memory.lost, lost, *state)
+    )
 
 
 def _logits(memory: PolicyMemory, *index: Array) -> Array:
@@ -132,9 +149,17 @@ class ActorCritic(_PolicyGradient):
 
     def update(self, memory: PolicyMemory, transition: Transition, key: Array) -> PolicyMemory:
         state, values = transition.state, memory.critic.values
-        target = transition.reward + transition.discount * values[transition.next_state]
-        row = memory.weight * (target - values[state]) * _score(memory, state, transition.action)
-        memory = self._ascended(memory, jnp.zeros_like(memory.preferences).at[state].set(row))
+        following = Return(value=values[transition.next_state])
+        target = following.after(transition.reward, transition.discount)
+        row = (
+            memory.weight
+            * (target.value - values[state])
+            * _score(memory, state, transition.action)
+        )
+        if self.optimizer is None:  # A plain step changes no other row.
+            memory = _shifted(memory, memory.clock.read(self.step_size) * row, state)
+        else:
+            memory = self._ascended(memory, jnp.zeros_like(memory.preferences).at[state].set(row))
         return self._ticked(self._criticised(memory, state, target), transition)
 
 
@@ -167,14 +192,15 @@ class Reinforce(_PolicyGradient):
             memory.weight,
         )
 
-        def visit(carry: Any, total: Array, pair: Array, baseline: Array, weight: Array) -> Any:
+        def visit(carry: Any, total: Return, pair: Array, baseline: Array, weight: Array) -> Any:
             (memory, gradient), (state, action) = carry, divmod(pair, actions)
-            row = weight * (total - baseline) * _score(memory, state, action)
+            row = weight * (total.value - baseline) * _score(memory, state, action)
             return self._criticised(memory, state, total), gradient.at[state].add(row)
 
         def finish(memory: PolicyMemory) -> PolicyMemory:
             start = memory, jnp.zeros_like(memory.preferences)
-            unseen = transition.discount * memory.critic.values[transition.next_state]
+            value = jnp.where(transition.terminated, 0, memory.critic.values[transition.next_state])
+            unseen = Return(value=value)
             return self._ascended(*episode.backward(visit, start, unseen))
 
         memory = lax.cond(due, finish, lambda same: same, memory.replace(episode=None))

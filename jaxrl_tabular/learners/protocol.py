@@ -1,7 +1,8 @@
 """What a learner is. The built-in ones use nothing else."""
 
+import functools
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +11,8 @@ from jaxrl_tabular.learners.targets import OptimalQ, Target
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.sampler import Observation, Transition
 from jaxrl_tabular.structs import Struct
+
+FORWARD_THE_FLAGS = "a learner that wraps it should subclass jt.Wrapper, which forwards its flags"
 
 
 class Learner(Struct, ABC):
@@ -31,9 +34,22 @@ class Learner(Struct, ABC):
     That saves reading a row of the table at every step. A subclass does not inherit the promise.
     """
 
+    is_synchronous: ClassVar[bool] = False
+    """Set by `SynchronousLearner`."""
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.ignores_final_state = vars(cls).get("ignores_final_state", False)
+
+    if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
+
+        def __getattribute__(self, name: str) -> Any:
+            """Any learner may call another's `update`, so the check goes with the method.
+
+            The class keeps the user's own function, which `%autoreload` edits in place.
+            """
+            found = super().__getattribute__(name)
+            return functools.partial(_checked_update, self, found) if name == "update" else found
 
     @abstractmethod
     def init(self, task: Task, key: Array) -> Any:
@@ -57,12 +73,30 @@ class Learner(Struct, ABC):
     def check(self, task: Task) -> None:
         """Raise if the fields do not suit the task. Either may be traced."""
 
+    def _may_stall(self, task: Task) -> bool:
+        """Whether a table of the library's may need compensated sums; see `Estimates`."""
+        return True
+
+
+def _checked_update(learner: Learner, update: Any, *arguments: Any, **keywords: Any) -> Any:
+    name = type(learner).__name__
+    for transition in (x for x in (*arguments, *keywords.values()) if isinstance(x, Transition)):
+        if learner.needs_next_action and transition.next_action is None:
+            raise TypeError(f"{name} needs the next action, and got none; {FORWARD_THE_FLAGS}")
+        if learner.is_synchronous and jnp.ndim(transition.state) == 0:
+            raise TypeError(
+                f"{name} needs an outcome of every pair, and got one; {FORWARD_THE_FLAGS}"
+            )
+    return update(*arguments, **keywords)
+
 
 class SynchronousLearner(Learner):
     """A learner with a generative model. A step gives it one outcome of every state and action.
 
     Each field of its transitions has [S, A] in front. An illegal action terminates and pays 0.
     """
+
+    is_synchronous: ClassVar[bool] = True
 
     def act(self, memory: Any, observation: Observation, key: Array) -> Array:
         return jnp.argmax(observation.legal)

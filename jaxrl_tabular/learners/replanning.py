@@ -12,6 +12,7 @@ from jaxrl_tabular.learners.clock import Clock
 from jaxrl_tabular.learners.estimates import Estimates, pair_entry
 from jaxrl_tabular.learners.exploration import best_actions, pick_evenly
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.returns import Return
 from jaxrl_tabular.learners.schedules import Harmonic
 from jaxrl_tabular.learners.targets import HorizonPolicy, Target
 from jaxrl_tabular.learners.task import Task
@@ -62,7 +63,7 @@ class Replanning(Learner):
         evidence = Evidence(
             task=task,
             arrivals=jnp.zeros((*task.legal.shape, task.num_states + 1), jnp.uint32),
-            rewards=Estimates.of(jnp.zeros(task.legal.shape, float_type()), _AVERAGE),
+            rewards=Estimates.of(jnp.zeros(task.legal.shape, float_type()), _AVERAGE, task),
         )
         return evidence, self.plan(evidence, key)
 
@@ -80,10 +81,10 @@ class Replanning(Learner):
             action,
             jnp.where(transition.terminated, len(arrivals), transition.next_state),
         )
-        entry = pair_entry(transition)
+        entry, reward = pair_entry(transition), Return(value=transition.reward)
         evidence = evidence.replace(
             arrivals=arrivals.at[arrival].set(one_more(arrivals[arrival])),
-            rewards=evidence.rewards.toward(entry, transition.reward, _AVERAGE, Clock.start(task)),
+            rewards=evidence.rewards.toward(entry, reward, _AVERAGE, Clock.start(task)),
         )
         return evidence, lax.cond(transition.done, lambda: self.plan(evidence, key), lambda: q)
 

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_tabular.learners.protocol import SynchronousLearner
+from jaxrl_tabular.learners.returns import Return
 from jaxrl_tabular.learners.schedules import counts_used
 from jaxrl_tabular.learners.tabular import Memory, TableLearner
 from jaxrl_tabular.sampler import Transition
@@ -19,8 +20,8 @@ class SynchronousQLearning(SynchronousLearner, TableLearner):
         if "visits" in counts_used(self.step_size):  # Each step visits every pair.
             vars(self)["step_size"] = self.step_size.replace(over="steps")
 
-    def next_value(self, memory: Memory, transition: Transition) -> Array:
-        return memory.estimates.values.max(axis=1)[transition.next_state]
+    def next_value(self, memory: Memory, transition: Transition) -> Return:
+        return Return(value=memory.estimates.values.max(axis=1)[transition.next_state])
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         target = self.one_step_target(memory, transition)

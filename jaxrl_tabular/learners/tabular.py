@@ -10,9 +10,10 @@ from jax import Array
 from jaxrl_tabular import checks
 from jaxrl_tabular.alias import Categorical
 from jaxrl_tabular.learners.clock import Clock
-from jaxrl_tabular.learners.estimates import Estimates, pair_entry
-from jaxrl_tabular.learners.exploration import EpsilonGreedy, Exploration, best_value, expected
+from jaxrl_tabular.learners.estimates import Estimates, may_stall, pair_entry
+from jaxrl_tabular.learners.exploration import EpsilonGreedy, Exploration, best_value
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.returns import Return
 from jaxrl_tabular.learners.schedules import scheduled
 from jaxrl_tabular.learners.targets import PolicyValues, Target
 from jaxrl_tabular.learners.task import Task
@@ -62,13 +63,16 @@ class TableLearner(Learner):
                 place = list(checks.first_index(wrong)) if initial.shape else ""
                 raise ValueError(f"initial{place} must be finite")
 
+    def _may_stall(self, task: Task) -> bool:
+        return may_stall(self.step_size, task.discount)
+
     def first_extra(self, task: Task, table: Array) -> Any:
         return None
 
     def init(self, task: Task, key: Array) -> Memory:
         table = self.first_table(task)
         return Memory(
-            estimates=Estimates.of(table, self.step_size),
+            estimates=Estimates.of(table, self.step_size, task),
             clock=Clock.start(task, self),
             behaviour=None,
             extra=self.first_extra(task, table),
@@ -81,11 +85,11 @@ class TableLearner(Learner):
         """`update` but for the clock. By default, one step of temporal difference."""
         return self.moved(memory, self.entry(transition), self.one_step_target(memory, transition))
 
-    def one_step_target(self, memory: Memory, transition: Transition) -> Array:
-        return transition.reward + transition.discount * self.next_value(memory, transition)
+    def one_step_target(self, memory: Memory, transition: Transition) -> Return:
+        return self.next_value(memory, transition).after(transition.reward, transition.discount)
 
     def moved(
-        self, memory: Memory, entry: Array | None, target: Array, where: Any = None
+        self, memory: Memory, entry: Array | None, target: Return, where: Any = None
     ) -> Memory:
         estimates = memory.estimates.toward(entry, target, self.step_size, memory.clock, where)
         return memory.replace(estimates=estimates)
@@ -102,7 +106,7 @@ class TableLearner(Learner):
         return self.estimate(memory)
 
     @abstractmethod
-    def next_value(self, memory: Memory, transition: Transition) -> Array:
+    def next_value(self, memory: Memory, transition: Transition) -> Return:
         """What to bootstrap from."""
 
 
@@ -131,8 +135,8 @@ class Prediction(TableLearner):
     def entry(self, transition: Transition) -> Array:
         return transition.state.astype(jnp.uint32)
 
-    def next_value(self, memory: Memory, transition: Transition) -> Array:
-        return self.estimate(memory, transition.next_state)
+    def next_value(self, memory: Memory, transition: Transition) -> Return:
+        return Return(value=self.estimate(memory, transition.next_state))
 
     def target(self) -> Target:
         return PolicyValues(policy=self.policy)
@@ -184,8 +188,8 @@ class OffPolicy(Control):
             return super().act(memory, observation, key)
         return memory.behaviour.sample(key, observation.state.astype(jnp.uint32))
 
-    def next_value(self, memory: Memory, transition: Transition) -> Array:
-        return best_value(self.estimate(memory, transition.next_state))
+    def next_value(self, memory: Memory, transition: Transition) -> Return:
+        return Return(value=best_value(self.estimate(memory, transition.next_state)))
 
 
 class OnPolicy(Control):
@@ -193,12 +197,12 @@ class OnPolicy(Control):
 
     needs_next_action: ClassVar[bool] = True
 
-    def next_value(self, memory: Memory, transition: Transition) -> Array:
+    def next_value(self, memory: Memory, transition: Transition) -> Return:
         state = transition.next_state
         q = self.estimate(memory, state)  # The row that choosing the action has loaded
-        if self.needs_next_action and transition.next_action is not None:
-            return q[transition.next_action]
-        return expected(self.exploration.at(memory.clock, state).probabilities(q), q)
+        if self.needs_next_action:
+            return Return(value=q[transition.next_action])
+        return Return.expected(self.exploration.at(memory.clock, state).probabilities(q), q)
 
     def target(self) -> Target:
         return self.exploration.on_policy_target()

@@ -20,6 +20,7 @@ class Task(Struct):
     reward_range: Array  # [2], the least and the greatest
     can_terminate: Array
     max_outcomes: int = static()  # Of any state and action
+    may_stall: bool = static(default=True)  # If not, no step size needs compensated sums.
 
     @classmethod
     def of(cls, mdp: MDP) -> Self:

@@ -33,25 +33,15 @@ class Traces(Struct):
 
 
 @jax.custom_jvp
-def _voided_by_slope_at_zero(error: Array, *factors: Array) -> Array:
-    """`error`. A trace of 0 is not kept, so a derivative through it is unknown, and not 0."""
-    return error
-
-
-@_voided_by_slope_at_zero.defjvp
-def _voided(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    lost = [(x == 0) & (dx != 0) for x, dx in zip(primals[1:], tangents[1:], strict=True)]
-    return primals[0], jnp.where(jnp.stack(lost).any(), jnp.nan, tangents[0])
-
-
-def _brought_up_to_date(estimates: Estimates, traces: Traces, due: Array) -> Any:
+def _brought_up_to_date(estimates: Estimates, traces: Traces, size: Any, due: Array) -> Any:
     negligible = unit_roundoff(traces.decay) * traces.least_step
 
     def settle(carry: Any) -> Any:
         estimates, weights, traced, position, kept = carry
         entry = traced[position]
         weight = read(weights, entry)
-        estimates, weight = estimates.shifted(entry, weight * traces.errors), weight * traces.decay
+        estimates = estimates.shifted(entry, weight * traces.errors, size)
+        weight *= traces.decay
         stays = weight > negligible
         weights = write(weights, entry, jnp.where(stays, weight, 0))
         return (
@@ -66,13 +56,27 @@ def _brought_up_to_date(estimates: Estimates, traces: Traces, due: Array) -> Any
     estimates, weights, traced, _, kept = lax.while_loop(
         lambda carry: carry[3] < end, settle, (estimates, traces.weights, traces.traced, zero, zero)
     )
-    return estimates, traces.replace(
-        weights=weights,
-        decay=jnp.where(due, 1, traces.decay),
-        errors=jnp.where(due, 0, traces.errors),
-        traced=traced,
-        count=jnp.where(due, kept, traces.count),
+    count = jnp.where(due, kept, traces.count)
+    return estimates, _restarted(traces, due).replace(weights=weights, traced=traced, count=count)
+
+
+def _restarted(traces: Traces, due: Array) -> Traces:
+    return traces.replace(
+        decay=jnp.where(due, 1, traces.decay), errors=jnp.where(due, 0, traces.errors)
     )
+
+
+@_brought_up_to_date.defjvp
+def _differentiate_all_entries(primals: Any, tangents: Any) -> Any:
+    """A trace of 0 is not listed, but it has a derivative where lambda or the step size is 0."""
+    due = primals[3]
+
+    def whole_table(estimates: Estimates, traces: Traces) -> Any:
+        values = estimates.values + traces.weights * jnp.where(due, traces.errors, 0)
+        weights = traces.weights * jnp.where(due, traces.decay, 1)
+        return estimates.replace(values=values), _restarted(traces, due).replace(weights=weights)
+
+    return _brought_up_to_date(*primals), jax.jvp(whole_table, primals[:2], tangents[:2])[1]
 
 
 class _Traced(TableLearner):
@@ -105,19 +109,18 @@ class _Traced(TableLearner):
         entry, traces = self.entry(transition), memory.extra
         target = self.one_step_target(memory, transition)
         pending = read(traces.weights, entry) * traces.errors
-        error = target - (read(memory.estimates.values, entry) + pending)
+        estimates, size = memory.estimates.counted(entry, self.step_size, memory.clock)
+        error = estimates.error(target, read(estimates.values, entry) + pending, size)
 
         decay = jnp.where(self.keeps_traces(memory, transition), traces.decay, 0)
         estimates, traces = _brought_up_to_date(
-            memory.estimates, traces.replace(decay=decay), decay < _LEAST_DECAY
+            estimates, traces.replace(decay=decay), size, decay < _LEAST_DECAY
         )
-        estimates, size = estimates.counted(entry, self.step_size, memory.clock)
         old, added = read(traces.weights, entry), size / traces.decay
-        new = jnp.where(added > 0, added, old) if self.replacing else old + added
+        new = jnp.where((added == 0) & (old > 0), old, added) if self.replacing else old + added
         fading = jnp.where(transition.done, 0, transition.discount * self.trace_decay)
-        error = _voided_by_slope_at_zero(error, size, fading)
         return memory.replace(
-            estimates=estimates.shifted(entry, (old - new) * traces.errors),
+            estimates=estimates.shifted(entry, (old - new) * traces.errors, size),
             extra=Traces(
                 weights=write(traces.weights, entry, new),
                 decay=traces.decay * fading,

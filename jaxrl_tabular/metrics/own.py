@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,6 +11,8 @@ from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.scores import table_of
 from jaxrl_tabular.metrics.selection import OwnMetrics
+from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.programs import Program
 from jaxrl_tabular.structs import Struct
 
 
@@ -23,15 +26,29 @@ class Snapshot(Struct):
     step: Array  # A float
 
 
-def own_scores(metrics: OwnMetrics, mdp: MDP, learner: Learner, run: Progress) -> dict[str, Array]:
-    """A metric that returns None does not apply."""
-    scores, table, step = {}, table_of(mdp, learner, run)[0], run.steps.to_float()
-    snapshot = Snapshot(mdp=mdp, learner=learner, memory=run.memory, table=table, step=step)
-    for name, function in metrics:
-        try:
-            if (value := function(snapshot)) is not None:
-                scores[name] = jnp.asarray(value)
-        except Exception as error:
-            error.add_note(f"in the metric {name!r}, a JAX function from a Snapshot to an array")
-            raise
-    return scores
+def traced_metrics(
+    metrics: OwnMetrics, mdp: MDP, learner: Learner, memory: Any, table: Any, source: Any
+) -> Program:
+    """For `own_scores`. A metric that returns None does not apply."""
+
+    def scores(snapshot: Snapshot) -> dict[str, Array]:
+        found = {}
+        for name, function in metrics:
+            try:
+                if (value := function(snapshot)) is not None:
+                    found[name] = jnp.asarray(value)
+            except Exception as error:
+                error.add_note(
+                    f"in the metric {name!r}, a JAX function from a Snapshot to an array"
+                )
+                raise
+        return found
+
+    step: Any = jax.ShapeDtypeStruct((), float_type())
+    example = Snapshot(mdp=mdp, learner=learner, memory=memory, table=table, step=step)
+    return Program(scores, example, source=source)
+
+
+def own_scores(metrics: Program, mdp: MDP, learner: Learner, run: Progress) -> dict[str, Array]:
+    table, step = table_of(mdp, learner, run)[0], run.steps.to_float()
+    return metrics(Snapshot(mdp=mdp, learner=learner, memory=run.memory, table=table, step=step))

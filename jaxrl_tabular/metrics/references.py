@@ -1,5 +1,7 @@
 """The exact answers that runs are scored against."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,14 +20,15 @@ from jaxrl_tabular.planning.solvers import evaluated
 from jaxrl_tabular.policies import action_probabilities
 from jaxrl_tabular.structs import Struct, static
 
-# Regret adds up the error of Q* at every step, so take all the accuracy there is.
-_ROUNDING_FLOOR = Goal(absolute=0.0, relative=0.0)
+# A learner's error may be tiny, so take all the accuracy there is.
+ROUNDING_FLOOR = Goal(absolute=0.0, relative=0.0)
 _WITHOUT_PLANNING = 'record only metrics=("reward", "episodes"), which need no planning'
 
 
 class Optimum(Struct):
     q: Array  # [S, A], or [H, S, A]
     values: Array  # V*, or the best gain
+    error_bound: Array  # Of the values
     converged: Array
     determined: Array  # Whether `q` is the only answer, up to a constant
 
@@ -40,31 +43,25 @@ class Reference(Struct):
 
 
 def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
+    best: Any
     if criterion == Criterion():
-        best = _trusted(mdp, optimise(mdp, _ROUNDING_FLOOR, native_or_plain(mdp)))
-        return Optimum(
-            q=best.q, values=best.values, converged=best.converged, determined=best.converged
-        )
-    try:
-        if criterion.horizon:
-            plan = finite_horizon(mdp, criterion.horizon)
-            return Optimum(
-                q=plan.q, values=plan.values, converged=plan.converged, determined=plan.converged
-            )
-        rate = average_reward(lax.stop_gradient(mdp) if checks.is_traced(mdp) else mdp)
-    except ConvergenceError as error:
-        error.add_note(f"Or {_WITHOUT_PLANNING}.")
-        raise
-    unique = jnp.isfinite(rate.bias_error_bound)
-    return Optimum(q=rate.q, values=rate.gain, converged=rate.converged, determined=unique)
-
-
-@quick_jit
-def regret_table(optimal: Optimum) -> Array:
-    """V*(s) - Q*(s, a), which is exactly 0 for the best action."""
-    best = optimal.q.max(axis=-1, keepdims=True)
-    gap = jnp.where(best == -jnp.inf, 0, best - optimal.q)
-    return jnp.where(optimal.converged, gap, jnp.nan)
+        best = _trusted(mdp, optimise(mdp, ROUNDING_FLOOR, native_or_plain(mdp)))
+    else:
+        try:
+            if criterion.horizon:
+                best = finite_horizon(mdp, criterion.horizon)
+            else:
+                best = average_reward(lax.stop_gradient(mdp) if checks.is_traced(mdp) else mdp)
+        except ConvergenceError as error:
+            error.add_note(f"Or {_WITHOUT_PLANNING}.")
+            raise
+    return Optimum(
+        q=best.q,
+        values=best.gain if criterion.average else best.values,
+        error_bound=best.error_bound,
+        converged=best.converged,
+        determined=jnp.isfinite(best.bias_error_bound) if criterion.average else best.converged,
+    )
 
 
 def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
@@ -73,12 +70,10 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
         case EpsilonGreedyQ(epsilon=epsilon):
             noisy = jax.jit(exploring)(mdp.unnamed(), epsilon)
             method, roundings = native_or_plain(noisy), 4 + mdp.num_actions
-            best = optimise(noisy, _ROUNDING_FLOOR, method, roundings=roundings)
+            best = optimise(noisy, ROUNDING_FLOOR, method, roundings=roundings)
             table, converged = action_values(mdp, _trusted(mdp, best).values), best.converged
         case PolicyValues(policy=policy):
-            found = _trusted(
-                mdp, evaluated(mdp, _ROUNDING_FLOOR, jax.tree.map(jnp.asarray, policy))
-            )
+            found = _trusted(mdp, evaluated(mdp, ROUNDING_FLOOR, jax.tree.map(jnp.asarray, policy)))
             table, converged = found.values, found.converged
         case _:
             table, converged = optimal.q, optimal.determined
@@ -92,7 +87,7 @@ def _trusted(mdp: MDP, result: Estimate) -> Estimate:
     # Values past the range of floats make the learners diverge too, and the result shows that.
     if not checks.is_traced(result) and not result.converged and not _overflows(mdp):
         remedy = f"lower the discount, turn on JAX's x64 mode, or {_WITHOUT_PLANNING}"
-        result.require(mdp, _ROUNDING_FLOOR, remedy)
+        result.require(mdp, ROUNDING_FLOOR, remedy)
     return result
 
 

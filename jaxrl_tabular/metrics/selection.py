@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from jaxrl_tabular.learners.protocol import Learner, SynchronousLearner
+from jaxrl_tabular.learners.protocol import Learner
 
 _ERRORS, TOTALS = ("value_error", "rms_error"), ("regret", "reward", "episodes")
 METRICS = ("policy_value", *_ERRORS, *TOTALS)
 RESULT_NAMES = (
     *METRICS,
-    *("q", "values", "action_probability", "horizon_q", "diverged", "target", "optimal_value"),
+    *("q", "values", "action_probability", "horizon_q"),
+    *("diverged", "target", "optimal_value", "policy_value_tolerance"),
     *("point", "seed", "step", "episode_step", "state", "action"),
 )
 
@@ -53,5 +54,5 @@ class Selection:
 
     def built_in_for(self, learner: Learner) -> tuple[str, ...]:
         left_out = () if learner.target().has_error else _ERRORS
-        unused = TOTALS if isinstance(learner, SynchronousLearner) else ()
+        unused = TOTALS if learner.is_synchronous else ()
         return tuple(name for name in self.built_in if name not in (*left_out, *unused))

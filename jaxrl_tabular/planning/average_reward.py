@@ -55,7 +55,7 @@ def average_reward(
             `jit` or `vmap`, `converged` is false instead.
     """
     goal = Goal.checked(mdp, tolerance, max_iterations)
-    solution, apart, ends = _solve(_without_derivative(mdp.unnamed()), goal)
+    solution, apart, ends = relative_values(_without_derivative(mdp.unnamed()), goal)
     if not checks.is_traced(solution):
         if ends >= 0:
             raise ValueError(
@@ -83,7 +83,8 @@ def _refuse(*_: Any) -> Any:
 
 
 @quick_jit
-def _solve(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array, Array]:
+def relative_values(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array, Array]:
+    """With no error: the solution, two states that differ in gain, and one that can end, or -1."""
     mdp = mdp.with_arrays(discount=jnp.ones_like(mdp.discount))
     model = Outcomes.of(lax.optimization_barrier(mdp))
     can_end = (model.legal & (model.ending > 0)).any(axis=0)

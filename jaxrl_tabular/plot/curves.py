@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxrl_tabular.plot import style
 from jaxrl_tabular.plot.summaries import Statistic, failures, require_axis, shown_range, summarised
-from jaxrl_tabular.stats.samples import final
+from jaxrl_tabular.stats.samples import NOT_LABELS, final
 
 
 def learning_curves(
@@ -74,7 +74,7 @@ def _draw(
     named = [name for name in others if summary.sizes[name] > 1]
     if named == ["point"]:
         own = (name for name, x in summary.coords.items() if x.dims == ("point",))
-        named = [name for name in own if name not in ("point", "target", "optimal_value")] or named
+        named = [name for name in own if name not in ("point", *NOT_LABELS)] or named
     entries, bands = [], []
     for index, look in zip(np.ndindex(shape), style.line_styles(shape), strict=True):
         one = summary.isel(dict(zip(others, index, strict=True)))

@@ -5,25 +5,33 @@ holds is in another.
 """
 
 import contextlib
+import errno
 import json
 import logging
 import os
 import threading
 import time
-import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.files import replacing
+from jaxrl_tabular.files import checked_npz, replacing, sync_folder
 from jaxrl_tabular.records.encoding import Arrays
-from jaxrl_tabular.records.recipe import FORMAT_VERSION, VERSION_NAME, Recipe, require_format
+from jaxrl_tabular.records.recipe import (
+    FORMAT_VERSION,
+    IF_UNCHANGED,
+    VERSION_NAME,
+    Recipe,
+    joined_versions,
+    require_format,
+)
 
 _MANIFEST = "checkpoint.json"
-_DAMAGE = zipfile.BadZipFile, EOFError, KeyError, ValueError, NotImplementedError
+_DAMAGE = KeyError, TypeError, ValueError
+_NO_LOCKS = errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS
 _WAIT_PER_SECOND_WRITING = 50
 _log = logging.getLogger("jaxrl_tabular")
 
@@ -65,29 +73,30 @@ class Pace:
 class Checkpoint:
     """Use it in a `with` block, which keeps other sweeps out and saves at the end."""
 
-    def __init__(self, folder: Any, recipe: Recipe, seconds: float, process: int) -> None:
+    def __init__(
+        self, folder: Any, recipe: Recipe, seconds: float, process: int, code_unchanged: bool
+    ) -> None:
         self.folder, self.seconds, self._process = Path(folder), seconds, process
-        self._recipe, self._name = recipe, recipe.name()
+        self._recipe, self._name, self._code = recipe, recipe.name(), recipe.code_digest()
+        self._code_unchanged = code_unchanged
         self._pace, self._writing, self._closed = Pace(seconds), threading.RLock(), False
         self._finished: list[Part] = []
         self._obsolete: list[Path] = []
+        self.earlier_versions = ""  # The releases that had made runs when it was opened
 
     def __enter__(self) -> "Checkpoint":
-        import filelock
-
-        self._has_manifest()
+        self._read_manifest()
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(self.folder / f"process-{self._process}.lock", timeout=0)
-        try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise BlockingIOError(f"another sweep is using the checkpoint {self.folder}") from None
+        self._lock = _acquired(self.folder / f"process-{self._process}.lock")
         with contextlib.ExitStack() as undo:
             undo.callback(self._lock.release)
-            if not self._has_manifest():
-                manifest = {VERSION_NAME: FORMAT_VERSION, "recipe": self._recipe.description()}
-                with replacing(self.folder / _MANIFEST) as file:
-                    file.write(json.dumps(manifest).encode())
+            if stored := self._read_manifest():
+                self._manifest_is_older = (stored.versions, stored.code_digest()) != (
+                    self.versions,
+                    self._code,
+                )
+            else:
+                self._write_manifest()
             for partial in self.folder.glob(f".*-{self._process}-*.npz.*"):
                 partial.unlink()
             undo.pop_all()
@@ -101,26 +110,59 @@ class Checkpoint:
                 self._closed = True
                 self._lock.release()
 
-    def _has_manifest(self) -> bool:
+    @property
+    def versions(self) -> str:
+        """The releases that have made runs, once this one has."""
+        return joined_versions(self.earlier_versions, self._recipe.versions)
+
+    def _read_manifest(self) -> Recipe | None:
         """Refuses a folder that belongs to another sweep."""
+        version = FORMAT_VERSION
         try:
             manifest = json.loads((self.folder / _MANIFEST).read_bytes())
             version = manifest[VERSION_NAME]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            for path in self._files("*"):  # They know their sweep too.
-                with contextlib.suppress(*_DAMAGE, FileNotFoundError), _opened(path) as archive:
-                    if archive["sweep"] != self._name:
-                        self._refuse(f"its {_MANIFEST} is lost or damaged, so how is not known")
-            return False
+            stored = Recipe.from_description(manifest["recipe"])
+            found = stored.difference(self._recipe, self._code_unchanged)
+        except (FileNotFoundError, *_DAMAGE):
+            stored = None
         require_format(version, f"the checkpoint {self.folder}")
-        if found := Recipe(**manifest["recipe"]).difference(self._recipe):
+        if stored is None:
+            self.earlier_versions = self._versions_in_parts()
+            return None
+        if found:
             self._refuse(found)
-        return True
+        self.earlier_versions = stored.versions
+        return stored
+
+    def _versions_in_parts(self) -> str:
+        """The parts know their sweep too, so they stand in for a manifest that is lost."""
+        codes, versions = set[str](), []
+        for path in self._files("*"):
+            with contextlib.suppress(*_DAMAGE, FileNotFoundError), checked_npz(path) as archive:
+                if archive["sweep"] != self._name:
+                    self._refuse(f"its {_MANIFEST} is lost or damaged, so how is not known")
+                codes.add(str(archive.get("code", "")))
+                versions.append(str(archive.get("versions", "jaxrl_tabular 0.2.0 or earlier")))
+        # Whoever wrote a part with this code had accepted all the others.
+        if codes and self._code not in codes and not self._code_unchanged:
+            self._refuse(
+                f"its {_MANIFEST} is lost or damaged, and the code of a learner or a metric may "
+                f"have changed; {IF_UNCHANGED}"
+            )
+        return joined_versions(*versions)
+
+    def _write_manifest(self) -> None:
+        """From now on, code is compared with this release's digests."""
+        recipe = replace(self._recipe, versions=self.versions)
+        manifest = {VERSION_NAME: FORMAT_VERSION, "recipe": recipe.description()}
+        with replacing(self.folder / _MANIFEST, sync_name=False) as file:
+            file.write(json.dumps(manifest).encode())
+        self._manifest_is_older = False
 
     def _refuse(self, reason: str) -> None:
         raise FileExistsError(
-            f"the checkpoint {self.folder} is from another sweep: {reason}; "
-            "give another folder, or delete this one"
+            f"the checkpoint {self.folder} is from another sweep: {reason}. "
+            "For a new sweep, give another folder, or delete this one"
         )
 
     def _files(self, kind: str) -> list[Path]:
@@ -135,7 +177,7 @@ class Checkpoint:
 
     def read(self, path: Path) -> Part | None:
         try:
-            with _opened(path) as archive:
+            with checked_npz(path) as archive:
                 arrays = dict(archive)
             version, sweep = arrays[VERSION_NAME], arrays["sweep"]
             results, state = (
@@ -161,13 +203,17 @@ class Checkpoint:
 
     def write(self, path: Path, part: Part) -> None:
         arrays: dict[str, Any] = {VERSION_NAME: FORMAT_VERSION, "sweep": self._name}
+        arrays |= {"code": self._code, "versions": self.versions}
         arrays |= {name: getattr(part, name) for name in ("points", "seeds", "steps", "logged")}
         arrays |= {f"result {name}": x for name, x in part.results.items()}
         arrays |= {f"state {name}": x for name, x in part.state.items()}
         with self._writing:
-            if not self._closed:  # A worker may outlive Ctrl-C by a moment.
-                with replacing(path) as file:
-                    np.savez(file, allow_pickle=False, **arrays)
+            if self._closed:  # A worker may outlive Ctrl-C by a moment.
+                return
+            if self._manifest_is_older:
+                self._write_manifest()
+            with replacing(path, sync_name=False) as file:
+                np.savez(file, allow_pickle=False, **arrays)
 
     def finish(self, part: Part | None, *obsolete: Path) -> None:
         """Keep finished runs. They are written with others, and the `obsolete` files then go."""
@@ -190,12 +236,28 @@ class Checkpoint:
             )
             results = {n: np.concatenate([x.results[n] for x in parts]) for n in parts[0].results}
             self.write(self.new_path("finished"), Part(points, seeds, results))
+        if self._obsolete:
+            # Or a power cut could keep the deletions, and lose the name of the new file.
+            sync_folder(self.folder)
         for path in self._obsolete:
             path.unlink(missing_ok=True)
         self._finished, self._obsolete = [], []
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        yield archive
+def _acquired(path: Path) -> Any:
+    import filelock
+
+    lock = filelock.FileLock(path, timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise BlockingIOError(f"another sweep is using the checkpoint {path.parent}") from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        raise OSError(
+            error.errno,
+            f"the checkpoint {path.parent} cannot be locked ({error.strerror}); give a folder on a "
+            "local disk, or mount this one with locks (flock on Lustre, without nolock on NFS)",
+        ) from None
+    return lock

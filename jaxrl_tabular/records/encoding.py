@@ -5,6 +5,7 @@ import hashlib
 import json
 import sys
 from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from jaxrl_tabular.randomness import is_key
 from jaxrl_tabular.structs import Struct
 
 Arrays = dict[str, np.ndarray]  # By the digest of their content
+_CONTENTS = "fields", "tuple", "list", "dict"
+_LONGEST_SHOWN = 100
 
 
 def digest(description: Any) -> str:
@@ -53,17 +56,6 @@ def encoded(value: Any, arrays: Arrays) -> Any:
         return {"dict": [[encoded(x, arrays) for x in item] for item in value.items()]}
     leaves = [leaf for leaf in jax.tree.leaves(value) if leaf is not value]
     return {"code": _name(value), "leaves": [encoded(leaf, arrays) for leaf in leaves]}
-
-
-def has_foreign_code(description: Any) -> bool:
-    """Whether it names something whose behaviour this library's version does not settle."""
-    if isinstance(description, list):
-        return any(map(has_foreign_code, description))
-    if not isinstance(description, dict):
-        return False
-    name = description.get("class", description.get("code"))
-    foreign = isinstance(name, str) and not name.startswith("jaxrl_tabular:")
-    return foreign or any(map(has_foreign_code, description.values()))
 
 
 def _subclasses(cls: Any) -> Iterator[Any]:
@@ -108,19 +100,35 @@ def decoded(description: Any, arrays: Mapping[str, np.ndarray]) -> Any:
 
 def difference(old: Any, new: Any, path: str = "") -> str | None:
     """The first place where two descriptions differ, in words."""
-    if json.dumps(old, sort_keys=True) == json.dumps(new, sort_keys=True):
+    texts = [json.dumps(x, sort_keys=True) for x in (old, new)]
+    if texts[0] == texts[1]:
         return None
-    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+    if isinstance(old, dict) and isinstance(new, dict) and _kind(old) == _kind(new):
         if "array" in old:
             return f"{path} holds other numbers"
+        if name := min(old.keys() ^ new.keys(), default=None):
+            return f"{path} {'had' if name in old else 'lacked'} {name}".lstrip()
         for name in old:
-            inner = path if name == "fields" else f"{path}.{name}".lstrip(".")
+            inner = path if name in _CONTENTS else f"{path}.{name}".lstrip(".")
             if found := difference(old[name], new[name], inner):
                 return found
-    return f"{path} was {_shown(old)}, and is now {_shown(new)}"
+    if isinstance(old, list) and isinstance(new, list) and max(map(len, texts)) > _LONGEST_SHOWN:
+        places = (
+            difference(*pair, f"{path}[{i}]") for i, pair in enumerate(zip(old, new, strict=False))
+        )
+        lengths = f"{path} had {len(old)} entries, and now has {len(new)}"
+        return next(filter(None, places), lengths)
+    if _kind(old) != _kind(new):
+        texts = [json.dumps(_kind(x) or x) for x in (old, new)]
+    shared = next(i for i, (a, b) in enumerate(zip_longest(*texts)) if a != b)
+    start = max(shared - _LONGEST_SHOWN // 2, 0)
+    before, after = (f"{'...' if start else ''}{x[start:][:_LONGEST_SHOWN]}" for x in texts)
+    return f"{path} was {before}, and is now {after}"
 
 
-def _shown(description: Any) -> str:
-    if isinstance(description, dict):
-        description = description.get("class", description.get("code", description))
-    return f"{json.dumps(description):.100}"
+def _kind(description: Any) -> str | None:
+    """The name of its class or code, or the word for what it holds."""
+    if not isinstance(description, dict):
+        return None
+    words = (f"some {word}" for word in ("array", "key", *_CONTENTS) if word in description)
+    return description.get("class") or description.get("code") or next(words, None)

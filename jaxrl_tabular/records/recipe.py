@@ -14,6 +14,12 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 VERSION_NAME = "jaxrl_tabular_format"
+IF_UNCHANGED = "if you have not edited it, pass code_unchanged=True"
+
+
+def joined_versions(*lists: str) -> str:
+    """One list of releases from several."""
+    return "; ".join(dict.fromkeys(release for x in lists for release in x.split("; ") if release))
 
 
 def require_format(version: Any, subject: Any) -> None:
@@ -27,8 +33,9 @@ def require_format(version: Any, subject: Any) -> None:
 class Recipe:
     """Each point has its `labels`, the name of its `model`, its `learner`, `target` and `engine`.
 
-    If it runs a user's code, which can only be named, `code` is a digest of its program. Another
-    version of this library or of JAX may give another digest for the same code.
+    If it runs a user's code, which can only be named, `code` has the `digest` of its program, and
+    the `release` that traced it: another may give another digest for the same code. `versions`
+    lists the releases that made runs, each a version of this library and one of JAX.
     """
 
     settings: dict[str, Any]
@@ -38,18 +45,36 @@ class Recipe:
     models: dict[str, Any] = field(default_factory=dict)
     arrays: Arrays = field(default_factory=dict)
 
+    @classmethod
+    def from_description(cls, description: Any, **more: Any) -> Self:
+        recipe = cls(**description, **more)
+        for point in recipe.points:
+            if isinstance(point["code"], str):  # Up to 0.2.0, it was the digest alone.
+                point["code"] = {"digest": point["code"], "release": recipe.versions}
+        return recipe
+
     def description(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if name != "arrays"}
+
+    def place(self, point: dict[str, Any]) -> tuple[Any, ...]:
+        """The point's label on each axis."""
+        return tuple(point["labels"][axis] for axis in self.axes)
 
     def name(self) -> str:
         """A digest that an upgrade does not change."""
         return digest([self.settings, self.axes, [point | {"code": None} for point in self.points]])
+
+    def code_digest(self) -> str:
+        """Of the users' code at all points; empty if there is none."""
+        digests = [point["code"] and point["code"]["digest"] for point in self.points]
+        return digest(digests) if any(digests) else ""
 
     def attributes(self) -> dict[str, Any]:
         packed = io.BytesIO()
         np.savez(packed, allow_pickle=False, **dict(sorted(self.arrays.items())))
         return {
             VERSION_NAME: FORMAT_VERSION,
+            "versions": self.versions,
             "recipe": json.dumps(self.description()),
             "recipe_arrays": np.frombuffer(packed.getbuffer(), np.uint8),
         }
@@ -62,22 +87,33 @@ class Recipe:
         require_format(attributes[VERSION_NAME], "this result")
         packed = io.BytesIO(np.asarray(attributes["recipe_arrays"], np.uint8).tobytes())
         with np.load(packed, allow_pickle=False) as arrays:
-            return cls(**json.loads(attributes["recipe"]), arrays=dict(arrays))
+            return cls.from_description(json.loads(attributes["recipe"]), arrays=dict(arrays))
 
-    def point_difference(self, mine: Any, other: Self, theirs: Any) -> str | None:
+    def point_difference(
+        self, mine: Any, other: Self, theirs: Any, code_unchanged: bool
+    ) -> str | None:
         """How a point of another recipe differs from one of this."""
         old, new = (
             {**point, "labels": None, "code": None, "model": recipe.models[point["model"]]}
             for recipe, point in ((self, mine), (other, theirs))
         )
         found = difference(old, new)
-        if not found and self.versions == other.versions and mine["code"] != theirs["code"]:
-            found = (
-                f"the code of {mine['learner']['class'].split(':')[1]} or of a metric has changed"
-            )
+        before, now = (
+            point["code"] or {"digest": None, "release": recipe.versions}
+            for recipe, point in ((self, mine), (other, theirs))
+        )
+        if not found and before["digest"] != now["digest"]:
+            subject = f"the code of {mine['learner']['class'].split(':')[1]} or of a metric"
+            if before["release"] == now["release"]:
+                found = f"{subject} has changed"
+            elif not code_unchanged:
+                found = (
+                    f"{subject} has changed, unless {now['release']} only traces it otherwise "
+                    f"than {before['release']} did; {IF_UNCHANGED}"
+                )
         return found and (f"at the point {mine['labels']}, {found}" if mine["labels"] else found)
 
-    def difference(self, other: Self) -> str | None:
+    def difference(self, other: Self, code_unchanged: bool) -> str | None:
         labels = [[point["labels"] for point in recipe.points] for recipe in (self, other)]
         if found := difference(self.settings, other.settings):
             return found
@@ -90,5 +126,5 @@ class Recipe:
             if found := difference(old, new, f"the grid's {name}"):
                 return found
         pairs = zip(self.points, other.points, strict=True)
-        found_each = (self.point_difference(mine, other, theirs) for mine, theirs in pairs)
+        found_each = (self.point_difference(x, other, y, code_unchanged) for x, y in pairs)
         return next(filter(None, found_each), None) or difference(labels[0], labels[1], "the grid")

@@ -3,7 +3,6 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,32 +11,22 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular import engines, interaction, machine
-from jaxrl_tabular.compiling import quick_jit
+from jaxrl_tabular.compiling import quick_jit, without_debugging
 from jaxrl_tabular.interaction import Agent, Progress
-from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.own import own_scores
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.scores import score, table_of, totals
 from jaxrl_tabular.metrics.search import Search
-from jaxrl_tabular.metrics.selection import OwnMetrics
 from jaxrl_tabular.numerics import Counter, float_type
+from jaxrl_tabular.programs import Program
 from jaxrl_tabular.randomness import as_numbers, is_key, like
 from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
-from jaxrl_tabular.runs.problem import Plan, Problem, begin
+from jaxrl_tabular.runs.problem import Plan, Point, Problem, begin
 from jaxrl_tabular.structs import Struct, static
 
 _SLICE_SECONDS = 0.1
 _FIRST_SLICE, _LONGEST_SLICE = 64, 2**30
 _MOST_COPIES = 4096
-
-
-@dataclass(frozen=True)
-class Point:
-    """One MDP and one learner, ready to run with any seed."""
-
-    problem: Problem
-    learner: Learner
-    reference: Reference | None
 
 
 class _Inputs(Struct):
@@ -112,8 +101,9 @@ class Batch:
         one_reference = placement.width > _MOST_COPIES and all(
             reference is references[0] for reference in references
         )
+        problem = problems[0] if one_problem else _stack(problems, which)
         inputs = _Inputs(
-            problem=problems[0] if one_problem else _stack(problems, which),
+            problem=problem.replace(task=problem.task.replace(may_stall=plan.may_stall)),
             agent=Agent(learner=_stack(learners, which), seed=seeds[self._rows]),
             references=references[0] if one_reference else _stack(references, which),
             active=np.isin(np.arange(placement.capacity), self._positions),  # type: ignore[arg-type]
@@ -155,16 +145,19 @@ class Batch:
         return rows[self._positions]
 
     def scores(self) -> dict[str, np.ndarray]:
-        plan, inputs, run = self._plan, self._inputs, self._run
-        scores: dict[str, Any] = {}
+        scores = self._built_in_scores() if self._plan.metrics else {}
+        if self._plan.own_metrics:
+            scores |= _own_scores(self._inputs, self._run, self._plan.own_metrics)
+        return {name: self._own_rows(value) for name, value in scores.items()}
+
+    @without_debugging()
+    def _built_in_scores(self) -> dict[str, Any]:
+        inputs, run = self._inputs, self._run
         if self._search and (found := self._search.scores(run.memory, run.strayed, self._guess)):
             scores, self._guess = found[0] | totals(run), found[1]
-            scores = {name: scores[name] for name in plan.metrics}
-        elif plan.metrics:
-            scores, self._guess = _score(inputs, run, inputs.placement.put(self._guess, EACH_RUN))
-        if plan.own_metrics:
-            scores |= _own_scores(inputs, run, plan.own_metrics)
-        return {name: self._own_rows(value) for name, value in scores.items()}
+            return {name: scores[name] for name in inputs.metrics}
+        scores, self._guess = _score(inputs, run, inputs.placement.put(self._guess, EACH_RUN))
+        return scores
 
     def tables(self, *, wanted: bool = True) -> tuple[Any, np.ndarray]:
         """The learner's table, if it is wanted off the device, and whether it has diverged."""
@@ -181,7 +174,9 @@ class Batch:
 
     def restore(self, state: Mapping[str, np.ndarray], steps: int) -> bool:
         """Go on from another batch's `state`, unless that has another form."""
-        forms = [{name: (x.shape, x.dtype) for name, x in s.items()} for s in (state, self.state())]
+        first = self.state()
+        state = _with_compensation(state, first)
+        forms = [{name: (x.shape, x.dtype) for name, x in s.items()} for s in (state, first)]
         if forms[0] != forms[1]:
             return False
 
@@ -192,6 +187,16 @@ class Batch:
         self._run, self._guess = jax.tree.map_with_path(restored, (self._run, self._guess))
         self.steps = steps
         return True
+
+
+def _with_compensation(state: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:
+    """Migrates the state of a release up to 0.2.0, whose plain step sizes kept nothing `lost`."""
+    added = {x for x in first.keys() - state.keys() if x.endswith((".lost", ".least_plain_step"))}
+    state = {**state, **{name: first[name] for name in added}}
+    for name in (x for x in first.keys() & state.keys() if added and x.endswith(".extra.rows")):
+        if first[name].shape[-1] == state[name].shape[-1] + 1:  # Monte Carlo notes it last.
+            state[name] = np.pad(state[name], [(0, 0), (0, 0), (0, 1)])
+    return state
 
 
 def _stack(trees: Sequence[Any], rows: np.ndarray) -> Any:
@@ -225,7 +230,7 @@ def _score(inputs: _Inputs, run: Progress, guess: Array) -> tuple[dict[str, Any]
 
 
 @functools.partial(jax.jit, static_argnames="metrics")
-def _own_scores(inputs: _Inputs, run: Progress, metrics: OwnMetrics) -> dict[str, Array]:
+def _own_scores(inputs: _Inputs, run: Progress, metrics: Program) -> dict[str, Array]:
     def measure(one: _Inputs, run: Progress) -> dict[str, Array]:
         return own_scores(metrics, one.problem.mdp, one.agent.learner, run)
 

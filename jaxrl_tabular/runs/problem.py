@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular import checks, engines, interaction, machine
-from jaxrl_tabular.compiling import hurried
+from jaxrl_tabular.compiling import hurried, without_debugging
 from jaxrl_tabular.engines.rounding import rounded_as_written
 from jaxrl_tabular.interaction import Agent, Progress, World
 from jaxrl_tabular.learners.protocol import Learner
@@ -18,10 +18,13 @@ from jaxrl_tabular.learners.targets import Criterion, Target
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.mdp_checks import available_actions
-from jaxrl_tabular.metrics.own import own_scores
-from jaxrl_tabular.metrics.references import Optimum, Reference, optimum, reference, regret_table
-from jaxrl_tabular.metrics.selection import OwnMetrics, Selection
+from jaxrl_tabular.metrics.references import Optimum, Reference, optimum, reference
+from jaxrl_tabular.metrics.regret import regret_table
+from jaxrl_tabular.metrics.selection import Selection
+from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.programs import Program
 from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.runs.user_code import Code
 from jaxrl_tabular.sampler import Sampler
 from jaxrl_tabular.structs import Struct
 
@@ -40,13 +43,15 @@ class Problem(Struct):
     optimal: Optimum | None
 
     @classmethod
+    @without_debugging()
     def of(cls, mdp: MDP, task: Task, metrics: Selection, criterion: Criterion) -> Self:
         @hurried(mdp)
         def solved() -> tuple[Optimum | None, Array | None]:
             if not metrics.needs_planning:
                 return None, None
             optimal = optimum(mdp, criterion)
-            return optimal, regret_table(optimal) if "regret" in metrics.built_in else None
+            regrets = "regret" in metrics.built_in
+            return optimal, regret_table(mdp, optimal, criterion) if regrets else None
 
         # Each takes a while to compile. Tracers must stay in their own thread.
         parts: Any = solved, hurried(mdp)(lambda: Sampler.of(mdp.unnamed()))
@@ -67,9 +72,35 @@ class Problem(Struct):
             np.average(first[start > 0], weights=start[start > 0]) if values.ndim else values
         )
 
+    @without_debugging()
     def reference(self, target: Target) -> Reference | None:
         with hurried(self.mdp):
             return None if self.optimal is None else reference(self.mdp, self.optimal, target)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One MDP and one learner, ready to run with any seed."""
+
+    problem: Problem
+    given: Learner
+    code: Code
+    target: Target
+    reference: Reference | None
+
+    @property
+    def learner(self) -> Learner:
+        """What runs, where `given` is what the user made."""
+        return self.code.runnable(self.given)
+
+    @property
+    def may_stall(self) -> bool:
+        return self.learner._may_stall(self.problem.task)
+
+    @property
+    def tolerance(self) -> float:
+        """That of `policy_value`."""
+        return math.nan if self.reference is None else float(self.reference.tolerance)
 
 
 @dataclass(frozen=True)
@@ -87,12 +118,13 @@ class Plan:
 
     engine: engines.Engine
     metrics: tuple[str, ...]
-    own_metrics: OwnMetrics
+    own_metrics: Program | None
     own_outputs: tuple[Output, ...]
     table: Output
     bytes_per_run: int
     scoring_bytes: int  # For each run, while it is scored
     searches: bool  # Whether `metrics.search` can find the policy's value
+    may_stall: bool  # As in `Task`
 
     @property
     def has_metrics(self) -> bool:
@@ -100,30 +132,21 @@ class Plan:
         return bool(self.metrics or self.own_metrics)
 
     @classmethod
-    def of(cls, problem: Problem, learner: Learner, settings: Settings) -> Self:
-        try:
-            return cls._traced(problem, learner, settings)
-        except TypeError as error:
-            if "trace" in str(error).lower():
-                error.add_note("A learner's fields are traced, unless declared with jt.static().")
-            raise
-
-    @classmethod
-    def _traced(cls, problem: Problem, learner: Learner, settings: Settings) -> Self:
-        name, metrics = type(learner).__name__, settings.metrics.built_in_for(learner)
-        agent, own = Agent(learner=learner, seed=np.zeros(2, np.uint32)), settings.metrics.own
-        run = begin.eval_shape(problem.world, problem.task, agent, metrics=metrics)
+    def of(cls, point: Point, settings: Settings, may_stall: bool) -> Self:
+        problem, learner, own = point.problem, point.learner, point.code.metrics
+        name, metrics = type(point.given).__name__, settings.metrics.built_in_for(learner)
+        agent, task = Agent(learner=learner, seed=np.zeros(2, np.uint32)), problem.task
+        run = begin.eval_shape(
+            problem.world, task.replace(may_stall=may_stall), agent, metrics=metrics
+        )
         size = machine.size_in_bytes((run, agent))
         machine.require_memory(4 * size, f"one run of {name} on this MDP")
-        table = checked_table(learner, problem.task, run.memory)
-        scores = (
-            jax.eval_shape(functools.partial(own_scores, own), problem.mdp, learner, run)
-            if own
-            else {}
-        )
+        axes = tuple(point.target.table_axes(*task.legal.shape).items())
+        dtype = point.code.methods.table.result.dtype if point.code.methods else float_type()
+        table = Output(point.target.table_name, axes, dtype)
         outputs = tuple(
             Output(key, tuple((f"{key}_axis_{i}", n) for i, n in enumerate(x.shape)), x.dtype)
-            for key, x in scores.items()
+            for key, x in (own.result if own else {}).items()
         )
         fixed = problem.world, agent
         engine = engines.choose(settings.engine, interaction.step, fixed, run, name)
@@ -132,24 +155,7 @@ class Plan:
             and engine.name == "fused"
             and machine.platform() == "cpu"
             and len(table.axes) == 2
-            and learner.target().criterion == Criterion()
+            and point.target.criterion == Criterion()
         )
         scoring = 4 * machine.size_in_bytes(problem.mdp.probability)
-        return cls(engine, metrics, own, outputs, table, size, scoring, searches)
-
-
-def checked_table(learner: Learner, task: Task, memory: Any) -> Output:
-    table, target = _table.eval_shape(learner, memory), learner.target()
-    axes = target.table_axes(*task.legal.shape)
-    expected = tuple(axes.values())
-    if getattr(table, "shape", None) != expected or not np.issubdtype(table.dtype, np.floating):
-        raise TypeError(
-            f"{type(learner).__name__}.table must give floats of shape {expected} for the target "
-            f"{target.name!r}, not {table}"
-        )
-    return Output(target.table_name, tuple(axes.items()), table.dtype)
-
-
-@jax.jit
-def _table(learner: Learner, memory: Any) -> Any:
-    return learner.table(memory)
+        return cls(engine, metrics, own, outputs, table, size, scoring, searches, may_stall)

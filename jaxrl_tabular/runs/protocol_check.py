@@ -8,15 +8,13 @@ import numpy as np
 
 from jaxrl_tabular import engines
 from jaxrl_tabular.compiler.ir import Unsupported
-from jaxrl_tabular.interaction import Agent, begin, step
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.metrics.selection import Selection
-from jaxrl_tabular.randomness import as_numbers, seed_words
-from jaxrl_tabular.runs.problem import Problem
+from jaxrl_tabular.randomness import as_numbers
 from jaxrl_tabular.runs.settings import checked_learner
 from jaxrl_tabular.runs.training import train
+from jaxrl_tabular.runs.user_code import CodeReader
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,9 @@ def check_learner(mdp: MDP, learner: Learner, *, steps: int = 500) -> LearnerRep
             f"{name}'s table holds a NaN or an infinity after {steps} steps; "
             "mind that an illegal action's Q is -inf, and that 0 * -inf is NaN"
         )
-    if not _same(*(_traced_afresh(mdp, learner) for _ in range(2))):
+    task = Task.of(mdp)
+    first, second = (CodeReader().read(checked_learner(task, learner), task) for _ in range(2))
+    if first.description() != second.description():
         raise TypeError(
             f"{name} is not pure: tracing it twice gave two programs. Draw random numbers from "
             "the key, and keep all that changes in the memory"
@@ -58,15 +58,6 @@ def check_learner(mdp: MDP, learner: Learner, *, steps: int = 500) -> LearnerRep
     except Unsupported as reason:
         return LearnerReport(False, str(reason).removesuffix(engines.USE_SCAN), None)
     return LearnerReport(True, None, _same(run.memory, fused.memory))
-
-
-def _traced_afresh(mdp: MDP, learner: Learner) -> Any:
-    task = Task.of(mdp)
-    world = Problem.of(mdp, task, Selection(()), learner.target().criterion).world
-    agent = Agent(learner=checked_learner(task, learner), seed=seed_words(0))
-    jaxpr = jax.make_jaxpr(lambda *fixed: step(fixed, begin(fixed[0], task, fixed[1], ())))
-    traced = jaxpr(world, agent)
-    return str(traced.jaxpr), traced.consts
 
 
 def _same(first: Any, second: Any) -> bool:

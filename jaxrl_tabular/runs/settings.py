@@ -1,6 +1,5 @@
 """The arguments that `train` and `sweep` share, checked."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxrl_tabular import checks
 from jaxrl_tabular.engines import checked_engine
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import FORWARD_THE_FLAGS, Learner
 from jaxrl_tabular.learners.schedules import counts_used
 from jaxrl_tabular.learners.targets import PolicyValues, Target
 from jaxrl_tabular.learners.task import Task
@@ -34,11 +33,6 @@ class Settings:
             _log_steps(steps, log_points), Selection.checked(metrics), checked_engine(engine)
         )
 
-    @property
-    def stretches(self) -> list[int]:
-        """The number of steps up to each log point from the one before."""
-        return [end - start for start, end in itertools.pairwise((0, *self.log_steps))]
-
 
 def _log_steps(steps: int, log_points: Any) -> tuple[int, ...]:
     if np.ndim(log_points) == 0:
@@ -58,6 +52,7 @@ def checked_learner(task: Task, learner: Any, *, acts: bool = True) -> Learner:
         raise TypeError(f"expected a learner such as QLearning(step_size=0.1), not {learner!r}")
     if "needs_next_action" in vars(learner):
         raise TypeError("set needs_next_action without a type annotation, which makes it a field")
+    _require_starts_forwarded(learner)
     _require_suitable(learner.target(), task)
     learner.check(task)
     if acts and not checks.is_traced(task):
@@ -75,6 +70,19 @@ def checked_learner(task: Task, learner: Any, *, acts: bool = True) -> Learner:
         )  # A copy: `setup` may refill it.
 
     return jax.tree.map_with_path(as_array, learner)
+
+
+def _require_starts_forwarded(learner: Learner) -> None:
+    """`update` checks the other flags. It cannot see where episodes start."""
+    inner = jax.tree.leaves(vars(learner), is_leaf=lambda x: isinstance(x, Learner))
+    for one in (x for x in inner if isinstance(x, Learner)):
+        _require_starts_forwarded(one)
+        setters = (cls for cls in type(learner).__mro__ if "exploring_starts" in vars(cls))
+        if one.exploring_starts and next(setters) is Learner:
+            raise TypeError(
+                f"{type(one).__name__} needs exploring starts, which {type(learner).__name__} "
+                f"does not set; {FORWARD_THE_FLAGS}"
+            )
 
 
 def _require_episodes(learner: Learner, task: Task) -> None:

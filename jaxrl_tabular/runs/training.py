@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular import checks, engines, interaction, machine
+from jaxrl_tabular.compiling import without_debugging
 from jaxrl_tabular.interaction import Agent, Progress
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.task import Task
@@ -20,11 +22,12 @@ from jaxrl_tabular.metrics.scores import score, table_of
 from jaxrl_tabular.metrics.selection import Metrics
 from jaxrl_tabular.numerics import float_type
 from jaxrl_tabular.randomness import seed_words
-from jaxrl_tabular.runs.batch import Batch, Point
+from jaxrl_tabular.runs.batch import Batch
 from jaxrl_tabular.runs.placement import Placement
-from jaxrl_tabular.runs.problem import Plan, Problem, begin
+from jaxrl_tabular.runs.problem import Plan, Point, Problem, begin
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.settings import Settings, checked_learner
+from jaxrl_tabular.runs.user_code import CodeReader
 
 _Outcome = tuple[Array, Array, Any, dict[str, Any]]  # Table, diverged, memory, metrics
 
@@ -54,12 +57,20 @@ def train(
     """
     settings = Settings.checked(steps, log_points, metrics, engine)
     task = Task.of(mdp)
-    agent = Agent(learner=checked_learner(task, learner), seed=seed_words(seed))
-    target = agent.learner.target()
+    learner, words = checked_learner(task, learner), seed_words(seed)
+    code = CodeReader(settings.metrics.own).read(learner, task, mdp.unnamed())
+    target = learner.target()
+    if eager := checks.is_eager():  # So that a debugger sees the learner's numbers
+        code = replace(code, methods=None)
     problem = Problem.of(mdp, task, settings.metrics, target.criterion)
-    plan, reference = Plan.of(problem, agent.learner, settings), problem.reference(target)
-    carry_out = _in_one_computation if checks.is_transformed(problem, agent) else _in_slices
-    table, diverged, memory, scores = carry_out(plan, settings, problem, agent, reference)
+    point = Point(problem, learner, code, target, problem.reference(target))
+    plan = Plan.of(point, settings, point.may_stall)
+    agent = Agent(learner=point.learner, seed=jax.device_put(words))
+    if eager or checks.is_transformed(problem, agent):
+        outcome = _in_one_computation(plan, settings.log_steps, problem, agent, point.reference)
+    else:
+        outcome = _in_slices(plan, settings.log_steps, point, words)
+    table, diverged, memory, scores = outcome
     return Run.of(
         table,
         target,
@@ -71,15 +82,12 @@ def train(
     )
 
 
-def _in_slices(
-    plan: Plan, settings: Settings, problem: Problem, agent: Agent, reference: Reference | None
-) -> _Outcome:
+def _in_slices(plan: Plan, log_steps: tuple[int, ...], point: Point, seed: Any) -> _Outcome:
     def work() -> _Outcome:
-        point = Point(problem, agent.learner, reference)
         placement = Placement.of(plan, machine.local_devices()[:1], 1)
-        batch = Batch(plan, placement, [point], np.zeros(1, int), np.asarray(agent.seed)[None])
+        batch = Batch(plan, placement, [point], np.zeros(1, int), np.asarray(seed)[None])
         scores = []
-        for end in settings.log_steps if plan.has_metrics else settings.log_steps[-1:]:
+        for end in log_steps if plan.has_metrics else log_steps[-1:]:
             for _ in batch.advance_to(end):
                 pass
             scores.append(batch.scores())
@@ -90,30 +98,39 @@ def _in_slices(
     return machine.concurrently(work)[0]
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "settings"))
+@functools.partial(jax.jit, static_argnames=("plan", "log_steps"))
 def _in_one_computation(
-    plan: Plan, settings: Settings, problem: Problem, agent: Agent, reference: Reference | None
+    plan: Plan,
+    log_steps: tuple[int, ...],
+    problem: Problem,
+    agent: Agent,
+    reference: Reference | None,
 ) -> _Outcome:
-    if (longest := max(settings.stretches)) >= 2**31:
+    stretches = np.diff(log_steps, prepend=0)
+    if (longest := int(stretches.max())) >= 2**31:
         raise ValueError("under a JAX transformation, log points must be under 2^31 steps apart")
 
-    # Reverse mode then stores the steps of one stretch at a time.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def stretch(carry: tuple[Progress, Array], count: Array) -> tuple[Any, dict[str, Any]]:
+    def stretch(carry: tuple[Progress, Array], count: Any) -> tuple[Any, dict[str, Any]]:
         run, guess = carry
         fixed = problem.world, agent
         run = engines.repeat(
             plan.engine, interaction.step, longest, fixed, run, count, jnp.bool_(True)
         )
-        scores, guess = score(plan.metrics, problem.mdp, reference, agent.learner, run, guess)
-        return (run, guess), scores | own_scores(plan.own_metrics, problem.mdp, agent.learner, run)
+        with without_debugging():
+            scores, guess = score(plan.metrics, problem.mdp, reference, agent.learner, run, guess)
+        if plan.own_metrics:
+            scores |= own_scores(plan.own_metrics, problem.mdp, agent.learner, run)
+        return (run, guess), scores
 
-    first = begin(problem.world, problem.task, agent, metrics=plan.metrics)
+    if not checks.is_eager():  # Reverse mode then stores one stretch's steps at a time.
+        stretch = jax.checkpoint(stretch, prevent_cse=False)
+    task = problem.task.replace(may_stall=plan.may_stall)
+    first = begin(problem.world, task, agent, metrics=plan.metrics)
     start = first, jnp.zeros(problem.mdp.num_states)
-    (run, _), scores = lax.scan(stretch, start, np.array(settings.stretches, np.int32))
+    (run, _), scores = lax.scan(stretch, start, stretches.astype(np.int32))
     if count := scores.get("episodes"):
         wide = jax.dtypes.canonicalize_dtype(np.int64)
-        if settings.log_steps[-1] > np.iinfo(wide).max:
+        if log_steps[-1] > np.iinfo(wide).max:
             scores["episodes"] = count.high * jnp.asarray(2.0**32, float_type()) + count.low
         else:
             scores["episodes"] = count.high.astype(wide) << 32 | count.low.astype(wide)

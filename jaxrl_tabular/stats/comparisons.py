@@ -46,7 +46,8 @@ def compare(
     second, sign = second.transpose(*first.dims), direction(first, higher_is_better)
 
     with np.errstate(invalid="ignore", divide="ignore"):
-        tied = np.abs(first.values - second.values) <= resolution(first).values
+        margin = np.maximum(resolution(first).values, resolution(second).values)
+        tied = np.abs(first.values - second.values) <= margin
         differences = np.where(tied, 0, first.values - second.values)
         found, p_value = intervals.student(differences, confidence), np.nan * differences[..., 0]
         if len(shared) > 1:

@@ -4,7 +4,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrl_tabular.stats.location import mean, median
-from jaxrl_tabular.stats.samples import checked, final
+from jaxrl_tabular.stats.samples import NOT_LABELS, checked, final
 
 
 def summary(
@@ -19,11 +19,7 @@ def summary(
         columns |= {name: statistic["estimate"], f"{name}_low": statistic["low"]}
         columns[f"{name}_high"] = statistic["high"]
     columns |= {name: table[name] for name in ("runs", "diverged", "minus_infinity")}
-    labels = {
-        str(name): x
-        for name, x in table.coords.items()
-        if x.dims and name not in ("target", "optimal_value")
-    }
+    labels = {str(name): x for name, x in table.coords.items() if x.dims and name not in NOT_LABELS}
     if clash := set(labels) & set(columns):
         raise ValueError(f"the axis {clash.pop()!r} has the name of a column; rename it")
     ordered = {name: labels[name] for name in map(str, table["runs"].dims) if name in labels}

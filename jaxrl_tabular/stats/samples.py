@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+# The coordinates that describe a setting, and do not name it
+NOT_LABELS = "target", "optimal_value", "policy_value_tolerance"
 _HIGHER_IS_BETTER = {
     "policy_value": True,
     "reward": True,
@@ -39,9 +41,14 @@ def final(values: xr.DataArray) -> xr.DataArray:
 
 def resolution(values: xr.DataArray, metric: Any = None) -> Any:
     """The difference that `policy_value`'s own tolerance can make, and which is therefore none."""
-    if (metric or values.name) != "policy_value" or "optimal_value" not in values.coords:
+    if (metric or values.name) != "policy_value":
         return xr.zeros_like(values)
-    size = 1e-4 * abs(values["optimal_value"]) + 1e-6 * abs(values)
+    # The tolerance is never below the first, which is all that some results have.
+    tolerance = np.fmax(
+        1e-4 * abs(values.coords.get("optimal_value", np.nan)),
+        values.coords.get("policy_value_tolerance", np.nan),
+    )
+    size = tolerance + 1e-6 * abs(values)
     return size.where(np.isfinite(size), 0).transpose(*values.dims)
 
 

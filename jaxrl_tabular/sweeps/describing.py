@@ -1,34 +1,20 @@
 """Between a sweep's arguments and its recipe, in both directions."""
 
 import functools
-import hashlib
-import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
 
-from jaxrl_tabular import interaction, machine
-from jaxrl_tabular.interaction import Agent
-from jaxrl_tabular.metrics.own import own_scores
-from jaxrl_tabular.metrics.scores import table_of
-from jaxrl_tabular.metrics.selection import OwnMetrics
+from jaxrl_tabular import __version__, machine
 from jaxrl_tabular.numerics import float_type
-from jaxrl_tabular.records.encoding import decoded, digest, encoded, has_foreign_code
+from jaxrl_tabular.records.encoding import decoded, digest, encoded
 from jaxrl_tabular.records.recipe import Recipe
-from jaxrl_tabular.runs.batch import Point
-from jaxrl_tabular.runs.problem import begin
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
 from jaxrl_tabular.sweeps.schedule import Schedule
 
 if TYPE_CHECKING:
     import xarray
-
-
-@functools.cache
-def _versions() -> str:
-    return f"jaxrl_tabular {importlib.metadata.version('jaxrl-tabular')}, JAX {jax.__version__}"
 
 
 def recipe_of(schedule: Schedule, grid: Grid, settings: Settings, tables: bool | str) -> Recipe:
@@ -42,7 +28,7 @@ def recipe_of(schedule: Schedule, grid: Grid, settings: Settings, tables: bool |
             "precision": float_type().name,
         },
         axes=list(grid.axes),
-        versions=_versions(),
+        versions=f"jaxrl_tabular {__version__}, JAX {jax.__version__}",
     )
     names: dict[int, str] = {}
     for point, plan, labels in zip(schedule.points, schedule.plans, grid.labels(), strict=True):
@@ -51,36 +37,18 @@ def recipe_of(schedule: Schedule, grid: Grid, settings: Settings, tables: bool |
             recipe.models[names.setdefault(id(point.problem), digest(model))] = model
         # Only `fused` gives the same bits on every platform.
         engine = "fused" if plan.engine.name == "fused" else f"scan on {machine.platform()}"
+        code = point.code.description()
         recipe.points.append(
             {
                 "labels": labels,
                 "model": names[id(point.problem)],
-                "learner": encoded(point.learner, recipe.arrays),
-                "target": encoded(point.learner.target(), recipe.arrays),
+                "learner": encoded(point.given, recipe.arrays),
+                "target": encoded(point.target, recipe.arrays),
                 "engine": engine,
-                "code": None,
+                "code": code and {"digest": digest(code), "release": recipe.versions},
             }
         )
-    for group in schedule.groups.values():
-        first, metrics = group.points[0], group.plan.own_metrics
-        if metrics or has_foreign_code(recipe.points[first]["learner"]):
-            code = _program_digest(schedule.points[first], metrics)
-            for number in group.points:
-                recipe.points[number]["code"] = code
     return recipe
-
-
-@functools.partial(jax.jit, static_argnames="metrics")
-def _program(problem: Any, agent: Agent, metrics: OwnMetrics) -> Any:
-    run = begin(problem.world, problem.task, agent, metrics=())
-    run, judged = interaction.step((problem.world, agent), run), (problem.mdp, agent.learner)
-    return run, table_of(*judged, run), own_scores(metrics, *judged, run)
-
-
-def _program_digest(point: Point, metrics: OwnMetrics) -> str:
-    agent = Agent(learner=point.learner, seed=np.zeros(2, np.uint32))
-    lowered = _program.trace(point.problem, agent, metrics).lower(lowering_platforms=("cpu",))
-    return hashlib.sha256(lowered.as_text().encode()).hexdigest()[:32]
 
 
 def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
@@ -96,9 +64,7 @@ def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
             f'set jax.config.update("jax_enable_x64", {settings["precision"] == "float64"})'
         )
     model = functools.cache(lambda name: decoded(recipe.models[name], recipe.arrays))
-    points = {
-        tuple(point["labels"][axis] for axis in recipe.axes): point for point in recipe.points
-    }
+    points = {recipe.place(point): point for point in recipe.points}
 
     def setup(**labels: Any) -> Any:
         place = labels["_place"] if recipe.axes == ["point"] else tuple(labels.values())

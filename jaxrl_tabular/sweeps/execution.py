@@ -34,20 +34,21 @@ class Execution:
     checkpoint: Checkpoint | None
     report: Callable[[int], Any]  # Hears of the steps taken
 
-    def run(self, mine: np.ndarray, threads: int) -> None:
-        """Do the runs that `mine`, which is [points, seeds], marks."""
+    def run(self, mine: np.ndarray, threads: int) -> bool:
+        """Do the runs that `mine`, which is [points, seeds], marks. False if all were done."""
         self._reporting, self._superseded = threading.Lock(), list[Path]()
         left = mine.copy()
         resumed = self._load(self.checkpoint, left) if self.checkpoint else []
 
         def jobs() -> Iterator[_Job]:
             yield from resumed
-            for group in self.schedule.groups.values():
+            for group in self.schedule.groups:
                 yield from map(_Job, group.batches(left, self.placements[group.plan], threads))
 
         machine.run_in_parallel(self._work, jobs(), threads=threads)
         if self.checkpoint:
             self.checkpoint.finish(None, *self._superseded)
+        return bool(resumed or left.any())
 
     def _tell(self, steps: int) -> None:
         with self._reporting:

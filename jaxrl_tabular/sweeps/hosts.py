@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_tabular.jax_internals import coordinator, process_allgather
 from jaxrl_tabular.records.encoding import digest
 from jaxrl_tabular.sweeps.results import Results
 from jaxrl_tabular.sweeps.schedule import Schedule
@@ -17,17 +18,13 @@ _meetings = itertools.count()
 
 def _wait_for_all() -> None:
     """A collective gives up on a late process, at first after 30 seconds. The coordinator waits for
-    as long as that process is alive, but JAX has no public name for it."""
-    from jax._src.distributed import global_state
-
-    if client := global_state.client:
+    as long as that process is alive."""
+    if client := coordinator():
         client.wait_at_barrier(f"jaxrl_tabular {next(_meetings)}", _PATIENCE_MS)
 
 
 def _from_all(array: np.ndarray) -> np.ndarray:
     """[processes, ...]. It goes as bytes, since JAX would narrow 64-bit numbers."""
-    from jax.experimental.multihost_utils import process_allgather
-
     if jax.process_count() == 1:
         return array[None]
     gathered = process_allgather(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
@@ -49,7 +46,7 @@ def owners(schedule: Schedule, seeds: int) -> np.ndarray:
     """[points, seeds]: the process of each run. Each gets the same share of each kind of work."""
     count = jax.process_count()
     owner = np.zeros((len(schedule.points), seeds), np.min_scalar_type(count))
-    for turn, group in enumerate(schedule.groups.values() if count > 1 else ()):
+    for turn, group in enumerate(schedule.groups if count > 1 else ()):
         runs = len(group.points) * seeds
         owner[group.points] = ((np.arange(runs) * count // runs + turn) % count).reshape(-1, seeds)
     return owner

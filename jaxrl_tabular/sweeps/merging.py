@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl_tabular.metrics.selection import TOTALS
 from jaxrl_tabular.records.encoding import difference
-from jaxrl_tabular.records.recipe import Recipe
+from jaxrl_tabular.records.recipe import Recipe, joined_versions
 from jaxrl_tabular.sweeps.grid import label_array, plain_labels
 
 if TYPE_CHECKING:
@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 _NOT_FOR_SYNCHRONOUS = set(TOTALS)  # Though such a learner has the usual target
 
 
-def merge(parts: Iterable["xarray.Dataset"]) -> "xarray.Dataset":
+def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) -> "xarray.Dataset":
     """Join the results of sweeps that together give every point every seed once.
 
-    Labels and seeds come in the order in which the parts first show them.
+    Labels and seeds come in the order in which the parts first show them. `code_unchanged` is
+    as for `sweep`.
 
     Raises:
         ValueError: If parts overlap, leave a gap, or differ in a setting, model, learner or engine.
@@ -55,7 +56,7 @@ def merge(parts: Iterable["xarray.Dataset"]) -> "xarray.Dataset":
         {name: [numbers[name][x] for x in plain_labels(part, name)] for name in dimensions}
         for part in parts
     ]
-    recipe = _joined_recipe(parts, recipes, labels)
+    recipe = _joined_recipe(parts, recipes, labels, code_unchanged)
     _require_each_once(places, labels)
 
     sizes = {
@@ -93,7 +94,7 @@ def _whole(part: "xarray.Dataset", axes: list[str]) -> "xarray.Dataset":
     """With the dimensions that selecting one label took away."""
     lost = [name for name in (*axes, "seed") if name not in part.dims]
     spans = {"diverged": lost, "target": [x for x in lost if x != "seed"]}
-    spans["optimal_value"] = spans["target"]
+    spans["optimal_value"] = spans["policy_value_tolerance"] = spans["target"]
     extra = {
         name: part[name].expand_dims(x).variable for name, x in spans.items() if name in part.coords
     }
@@ -122,18 +123,21 @@ def _renumbered(parts: list[Any], recipes: list[Recipe]) -> list[Any]:
     return renumbered
 
 
-def _joined_recipe(parts: list[Any], recipes: list[Recipe], labels: dict[str, list[Any]]) -> Recipe:
-    joined = Recipe(recipes[0].settings, recipes[0].axes, recipes[0].versions)
+def _joined_recipe(
+    parts: list[Any], recipes: list[Recipe], labels: dict[str, list[Any]], code_unchanged: bool
+) -> Recipe:
+    versions = joined_versions(*(recipe.versions for recipe in recipes))
+    joined = Recipe(recipes[0].settings, recipes[0].axes, versions)
     points: dict[Any, Any] = {}
     for number, (part, recipe) in enumerate(zip(parts, recipes, strict=True)):
         joined.models |= recipe.models
         joined.arrays |= recipe.arrays
-        own = {tuple(x["labels"][axis] for axis in joined.axes): x for x in recipe.points}
+        own = {joined.place(x): x for x in recipe.points}
         for place in itertools.product(*(plain_labels(part, axis) for axis in joined.axes)):
             if place not in own:
                 raise ValueError(f"part {number} has the labels {place}, which its sweep had not")
             first, origin = points.setdefault(place, (own[place], recipe))
-            if found := origin.point_difference(first, recipe, own[place]):
+            if found := origin.point_difference(first, recipe, own[place], code_unchanged):
                 raise ValueError(f"part {number} disagrees with an earlier one: {found}")
     every = itertools.product(*(labels[axis] for axis in joined.axes))
     joined.points = [points[place][0] for place in every if place in points]

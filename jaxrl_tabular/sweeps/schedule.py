@@ -1,7 +1,8 @@
 """Sorts a sweep's runs into batches that share their compiled code."""
 
 import hashlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +13,11 @@ from jaxrl_tabular import machine
 from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.references import Reference
-from jaxrl_tabular.runs.batch import Point
 from jaxrl_tabular.runs.placement import Placement
-from jaxrl_tabular.runs.problem import Plan, Problem
+from jaxrl_tabular.runs.problem import Plan, Point, Problem
 from jaxrl_tabular.runs.settings import Settings, checked_learner
+from jaxrl_tabular.runs.user_code import CodeReader
+from jaxrl_tabular.structs import form_of
 
 _MOST_STACKED_BYTES = 2**26
 
@@ -54,11 +56,12 @@ class Schedule:
 
     def __init__(self, settings: Settings) -> None:
         self.points: list[Point] = []
-        self.plans: list[Plan] = []  # Of each point
-        self.groups: dict[Hashable, Group] = {}
-        self._settings = settings
+        self.plans: list[Plan] = []  # Of each point, once all have been added
+        self.groups: list[Group] = []
+        self._settings, self._reader = settings, CodeReader(settings.metrics.own)
         self.problems: dict[Hashable, Problem] = {}
         self._references: dict[Hashable, Reference | None] = {}
+        self._alike: dict[Hashable, list[int]] = {}
         self._last: tuple[MDP, Task, Hashable] | None = None
 
     def add(self, mdp: MDP, learner: Any) -> None:
@@ -66,7 +69,7 @@ class Schedule:
             self._last = mdp, Task.of(mdp), _content(mdp)
         _, task, content = self._last
         learner = checked_learner(task, learner)
-        target = learner.target()
+        target = jax.tree.map(np.array, learner.target())  # A copy: `setup` may refill it.
         if (wanted := (content, target.criterion)) not in self.problems:
             machine.require_memory(
                 8 * machine.size_in_bytes(mdp), "preparing one more distinct MDP"
@@ -75,21 +78,29 @@ class Schedule:
         problem = self.problems[wanted]
         if (key := (id(problem), _content(target))) not in self._references:
             self._references[key] = problem.reference(target)
-        if (form := _form((problem.mdp, learner, self._references[key]))) not in self.groups:
-            plan = Plan.of(problem, learner, self._settings)
-            self.groups[form] = Group(plan, machine.size_in_bytes(problem))
-        self.groups[form].points_by_mdp.setdefault(id(problem), []).append(len(self.points))
-        self.points.append(Point(problem, learner, self._references[key]))
-        self.plans.append(self.groups[form].plan)
+        code = self._reader.read(learner, task, problem.mdp)
+        point = Point(problem, learner, code, target, self._references[key])
+        form = code, form_of((problem.mdp, point.learner, point.reference))
+        self._alike.setdefault(form, []).append(len(self.points))
+        self.points.append(point)
 
-
-def _form(tree: Any) -> Hashable:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    def complete(self, explaining: Callable[[int], AbstractContextManager[None]]) -> None:
+        """Make the groups and their plans, each in the context for its first point."""
+        self._reader.confirm()
+        plans = {}
+        for numbers in self._alike.values():
+            points = [self.points[number] for number in numbers]
+            with explaining(numbers[0]):
+                plan = Plan.of(points[0], self._settings, any(x.may_stall for x in points))
+            self.groups.append(group := Group(plan, machine.size_in_bytes(points[0].problem)))
+            for number, point in zip(numbers, points, strict=True):
+                group.points_by_mdp.setdefault(id(point.problem), []).append(number)
+                plans[number] = plan
+        self.plans = [plans[number] for number in range(len(self.points))]
 
 
 def _content(tree: Any) -> Hashable:
     arrays, digest = jax.tree.map(np.asarray, tree), hashlib.sha256()
     for array in jax.tree.leaves(arrays):
         digest.update(np.ascontiguousarray(array).data)
-    return _form(arrays), digest.digest()
+    return form_of(arrays), digest.digest()

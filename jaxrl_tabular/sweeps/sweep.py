@@ -6,13 +6,14 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import numpy as np
 
 from jaxrl_tabular import checks, machine
+from jaxrl_tabular.forks import require_own_jax
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.selection import Metrics
@@ -46,6 +47,7 @@ def sweep(
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float = 2,
+    code_unchanged: bool = False,
 ) -> "xarray.Dataset":
     """Run a learner for every point of `grid` and every seed, on all cores, devices and hosts.
 
@@ -62,18 +64,22 @@ def sweep(
         progress: Whether to draw a bar on standard error; by default only on a terminal.
         checkpoint: A folder to save the work in, and to resume from.
         checkpoint_seconds: The least time between two saves; 0 for as often as possible.
+        code_unchanged: Your word that your learners and metrics are those of the checkpoint, where
+            an upgrade of this library or of JAX keeps that from being checked.
 
     Returns:
         A variable for each metric, with dimensions (*axes, seed, step).
     """
     from tqdm import tqdm
 
+    require_own_jax()
     settings = Settings.checked(steps, log_points, metrics, engine)
     points, seeds = Grid.of(grid), checked_seeds(seeds)
     if tables not in (False, True, "all"):
         raise ValueError(f'tables must be False, True or "all", not {tables!r}')
     tables = tables if tables == "all" else bool(tables)
     seconds = checks.not_negative("checkpoint_seconds", checkpoint_seconds)
+    code_unchanged = checks.flag("code_unchanged", code_unchanged)
     if taken := set(points.coordinates) & set(dict(settings.metrics.own)):
         raise ValueError(f"{taken.pop()!r} names both an axis and a metric")
     count = math.prod(points.shape)
@@ -103,7 +109,7 @@ def sweep(
     with contextlib.ExitStack() as stack:
         saved = None
         if checkpoint is not None:
-            saved = Checkpoint(checkpoint, recipe, seconds, jax.process_index())
+            saved = Checkpoint(checkpoint, recipe, seconds, jax.process_index(), code_unchanged)
             stack.enter_context(saved)
         bar = tqdm(
             total=int(mine.sum()) * settings.log_steps[-1],
@@ -112,21 +118,23 @@ def sweep(
             disable=None if progress is None else not progress,
         )
         report = stack.enter_context(bar).update
-        Execution(
+        worked = Execution(
             schedule, numbers, settings.log_steps, tables, results, placements, saved, report
         ).run(mine, threads)
     hosts.exchange(results, owner)
+    if saved:
+        recipe.versions = saved.versions if hosts.total(worked) else saved.earlier_versions
 
     attributes = {
         "engine": ", ".join(sorted({plan.engine.name for plan in placements})),
         "devices": hosts.total(devices),
-        "versions": recipe.versions,
         **recipe.attributes(),
     }
-    of_points: dict[str, list[Any]] = {"target": [x.learner.target().name for x in schedule.points]}
+    of_points: dict[str, list[Any]] = {"target": [x.target.name for x in schedule.points]}
     if "policy_value" in layout.arrays:
         best = {id(problem): problem.optimal_value() for problem in schedule.problems.values()}
         of_points["optimal_value"] = [best[id(point.problem)] for point in schedule.points]
+        of_points["policy_value_tolerance"] = [x.tolerance for x in schedule.points]
     dataset = results.dataset(points, numbers, settings, of_points, attributes)
     if diverged := int(dataset["diverged"].sum()):
         _log.warning(
@@ -140,7 +148,7 @@ def sweep(
 def _placed(schedule: Schedule, mine: np.ndarray) -> tuple[dict[Plan, Placement], int, int]:
     """The placement of each plan, the batches to run at once, and the number of devices used."""
     runs = dict.fromkeys(schedule.plans, 0)
-    for group in schedule.groups.values():
+    for group in schedule.groups:
         runs[group.plan] = max(runs[group.plan], int(mine[group.points].sum()))
     devices = machine.local_devices()[: max(runs.values())]
     placements = {
@@ -159,9 +167,18 @@ def _working_bytes(placements: Mapping[Plan, Placement], batches: int) -> int:
 
 
 def _schedule(setup: Callable[..., Any], grid: Grid, settings: Settings) -> Schedule:
-    schedule = Schedule(settings)
-    for keywords in grid.points():
+    schedule, points = Schedule(settings), list(grid.points())
+
+    @contextlib.contextmanager
+    def explaining(number: int) -> Iterator[None]:
         try:
+            yield
+        except Exception as error:
+            error.add_note(f"at the sweep's point {points[number]!r:.200}")
+            raise
+
+    for number, keywords in enumerate(points):
+        with explaining(number):
             pair = setup(**keywords)
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise TypeError(f"setup must return (mdp, learner), not {pair!r:.60}")
@@ -170,7 +187,5 @@ def _schedule(setup: Callable[..., Any], grid: Grid, settings: Settings) -> Sche
             if not schedule.points and "xarray" not in sys.modules:
                 machine.in_background(lambda: importlib.import_module("xarray"))  # As XLA compiles
             schedule.add(*pair)
-        except Exception as error:
-            error.add_note(f"at the sweep's point {keywords!r:.200}")
-            raise
+    schedule.complete(explaining)
     return schedule

@@ -1,0 +1,47 @@
+"""Walks over a jaxpr and all the jaxprs inside it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def rewritten(
+    node: Any,
+    substitute: Callable[[JaxprEqn], Callable[..., Any] | None],
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> Any:
+    """A copy in which each equation calls its `substitute`, if it has one."""
+
+    def atoms(listed: Any) -> list[Any]:
+        return [Literal(constant(x.val), x.aval) if isinstance(x, Literal) else x for x in listed]
+
+    def equation(old: JaxprEqn) -> JaxprEqn:
+        if function := substitute(old):
+            with jax.disable_jit(False):
+                (call,) = jax.make_jaxpr(jax.jit(function))(*(x.aval for x in old.invars)).eqns
+            return call.replace(invars=atoms(old.invars), outvars=old.outvars)
+        params = {name: copy(param) for name, param in old.params.items()}
+        return old.replace(invars=atoms(old.invars), params=params)
+
+    def body(jaxpr: Jaxpr) -> Jaxpr:
+        return jaxpr.replace(eqns=[*map(equation, jaxpr.eqns)], outvars=atoms(jaxpr.outvars))
+
+    def copy(node: Any) -> Any:
+        if isinstance(node, ClosedJaxpr):  # In later releases of JAX, every jaxpr is.
+            return node.replace(jaxpr=body(node.jaxpr), consts=[*map(constant, node.consts)])
+        if isinstance(node, Jaxpr):
+            return body(node)
+        if isinstance(node, tuple) and any(isinstance(x, Jaxpr | ClosedJaxpr) for x in node):
+            return getattr(node, "_make", tuple)(map(copy, node))
+        return node
+
+    return copy(node)

@@ -1,0 +1,145 @@
+"""A user's learner as it stood when it was traced, and the checks that it keeps the protocol."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.targets import Target
+from jaxrl_tabular.learners.task import Task
+from jaxrl_tabular.numerics import float_type, strongly_typed
+from jaxrl_tabular.programs import Program
+from jaxrl_tabular.randomness import key_type
+from jaxrl_tabular.sampler import Observation, Transition
+from jaxrl_tabular.structs import static
+
+
+@dataclass(frozen=True)
+class Methods:
+    """All of a learner but its leaves. Each program takes those first."""
+
+    init: Program
+    act: Program
+    update: Program
+    table: Program
+    target: Any  # The tree's structure, since runs need none of its numbers
+    needs_next_action: bool
+    exploring_starts: bool
+    ignores_final_state: bool
+    is_synchronous: bool
+
+    @classmethod
+    def of(cls, learner: Learner, task: Task, source: Any = None) -> Self:
+        """`source` is as for `Program`."""
+        key = key_type()
+        init = Program(_init, learner, task, key, source=source)
+        observation, transition = _experience(learner, task)
+        shape = tuple(learner.target().table_axes(*task.legal.shape).values())
+        return cls(
+            init=init,
+            table=Program(partial(_table, shape=shape), learner, init.result, source=source),
+            act=Program(_act, learner, init.result, observation, key, source=source),
+            update=Program(_update, learner, init.result, transition, key, source=source),
+            target=jax.tree.structure(learner.target()),
+            needs_next_action=bool(learner.needs_next_action),
+            exploring_starts=bool(learner.exploring_starts),
+            ignores_final_state=bool(learner.ignores_final_state),
+            is_synchronous=bool(learner.is_synchronous),
+        )
+
+    def description(self) -> list[Any]:
+        """As JSON, and the same in every process."""
+        parts = (x for name, x in vars(self).items() if name != "target")
+        return [getattr(part, "digest", part) for part in parts]
+
+
+class TracedLearner(Learner):
+    leaves: list[Array]
+    methods: Methods = static()
+
+    needs_next_action = property(lambda self: self.methods.needs_next_action)
+    exploring_starts = property(lambda self: self.methods.exploring_starts)
+    ignores_final_state = property(lambda self: self.methods.ignores_final_state)
+    is_synchronous = property(lambda self: self.methods.is_synchronous)
+
+    def init(self, task: Task, key: Array) -> Any:
+        return self.methods.init(self, task, key)
+
+    def act(self, memory: Any, observation: Observation, key: Array) -> Array:
+        return self.methods.act(self, memory, observation, key)
+
+    def update(self, memory: Any, transition: Transition, key: Array) -> Any:
+        return self.methods.update(self, memory, transition, key)
+
+    def table(self, memory: Any) -> Array:
+        return self.methods.table(self, memory)
+
+    def target(self) -> Target:
+        return self.methods.target.unflatten([None] * self.methods.target.num_leaves)
+
+
+def _experience(learner: Learner, task: Task) -> tuple[Observation, Transition]:
+    """The shapes and types of what it is shown."""
+    pairs = task.legal.shape if learner.is_synchronous else ()
+
+    def of_type(dtype: Any, *shape: int) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    whole, number, flag = (of_type(dtype, *pairs) for dtype in (np.int32, float_type(), bool))
+    observation = Observation(
+        state=of_type(np.int32), legal=of_type(bool, task.num_actions), time=of_type(np.int32)
+    )
+    return observation, Transition(
+        state=whole,
+        action=whole,
+        reward=number,
+        next_state=whole,
+        next_legal=of_type(bool, *pairs, task.num_actions),
+        discount=number,
+        terminated=flag,
+        truncated=flag,
+        time=whole,
+        next_action=whole if learner.needs_next_action else None,
+    )
+
+
+def _init(learner: Learner, task: Task, key: Array) -> Any:
+    return strongly_typed(learner.init(task, key))
+
+
+def _act(learner: Learner, memory: Any, observation: Observation, key: Array) -> Array:
+    action = jnp.asarray(learner.act(memory, observation, key))
+    if action.shape or not jnp.issubdtype(action.dtype, jnp.integer):
+        raise TypeError(
+            f"{type(learner).__name__}.act must return one integer, not {jax.typeof(action)}"
+        )
+    return action
+
+
+def _update(learner: Learner, memory: Any, transition: Transition, key: Array) -> Any:
+    after = learner.update(memory, transition, key)
+    old, new = (
+        jax.tree.map(lambda leaf: f"{jax.typeof(leaf).dtype}{list(jnp.shape(leaf))}", tree)
+        for tree in (memory, after)
+    )
+    if jax.tree.flatten(old) != jax.tree.flatten(new):
+        raise TypeError(
+            f"{type(learner).__name__}.update must return a memory of the form that init made, "
+            f"{old}, not {new}"
+        )
+    return after
+
+
+def _table(learner: Learner, memory: Any, shape: tuple[int, ...]) -> Array:
+    table = learner.table(memory)
+    if getattr(table, "shape", None) != shape or not jnp.issubdtype(table.dtype, jnp.floating):
+        raise TypeError(
+            f"{type(learner).__name__}.table must give floats of shape {shape} for the target "
+            f"{learner.target().name!r}, not {jax.tree.map(jax.typeof, table)}"
+        )
+    return table

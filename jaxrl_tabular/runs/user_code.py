@@ -1,0 +1,103 @@
+"""Users' learners and metrics, traced as they stand at a call.
+
+Runs use only the programs, so all that is compiled belongs to them, and to no class or function.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_tabular import checks
+from jaxrl_tabular.jax_internals import trace_key
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.task import Task
+from jaxrl_tabular.learners.traced import Methods, TracedLearner
+from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.metrics.own import traced_metrics
+from jaxrl_tabular.metrics.selection import OwnMetrics
+from jaxrl_tabular.programs import Program
+from jaxrl_tabular.sources import Source, source_of
+from jaxrl_tabular.structs import form_of
+
+
+@dataclass(frozen=True)
+class Code:
+    methods: Methods | None = None  # None for a learner that is all the library's own
+    metrics: Program | None = None
+
+    def runnable(self, learner: Learner) -> Learner:
+        if self.methods is None:
+            return learner
+        return TracedLearner(leaves=jax.tree.leaves(learner), methods=self.methods)
+
+    def description(self) -> list[Any] | None:
+        if self.methods is None and self.metrics is None:
+            return None
+        return [self.methods and self.methods.description(), self.metrics and self.metrics.digest]
+
+
+class CodeReader:
+    """For one call. A later point reuses a trace only if all that the code reads is unchanged."""
+
+    def __init__(self, metrics: OwnMetrics = ()) -> None:
+        self._metrics = metrics
+        self._built_in: set[Hashable] = set()
+        self._traced: dict[Hashable, Code] = {}
+        self._unconfirmed: tuple[Code, tuple[Any, ...]] | None = None
+
+    def read(self, learner: Learner, task: Task, mdp: MDP | None = None) -> Code:
+        """`mdp` is for the metrics."""
+        self._unconfirmed = None
+        if (structure := jax.tree.structure(learner)) in self._built_in:
+            return Code()
+        hollow = jax.tree.map(lambda _: None, learner)
+        source, form = source_of(hollow, self._metrics), form_of((learner, task, mdp))
+        if source.is_built_in and not self._metrics:
+            self._built_in.add(structure)
+            return Code()
+        if code := self._traced.get((form, source)):
+            self._unconfirmed = code, (learner, task, mdp, source)
+            return code
+        code = self._trace(learner, task, mdp, source)
+        # Tracing may itself change what the code reads, as by counting its calls.
+        self._traced[form, source] = self._traced[form, source_of(hollow, self._metrics)] = code
+        return code
+
+    def confirm(self) -> None:
+        """After the last point. Code may read what no digest covers, such as a file."""
+        if self._unconfirmed is None:
+            return
+        code, arguments = self._unconfirmed
+        if self._trace(*arguments).description() != code.description():
+            raise ValueError(
+                f"{type(arguments[0]).__name__} or a metric gave another program at the last point "
+                "than at an earlier one, so it reads something that setup changes, or is not pure; "
+                "put what varies in a field of the learner"
+            )
+
+    def _trace(self, learner: Learner, task: Task, mdp: Any, source: Source) -> Code:
+        rules = source.digest if checks.is_transformed(learner, task, mdp) else None
+        # JAX keeps its trace of a helper given to `jit`, `cond` or `scan`, whatever its globals do.
+        with trace_key(source.digest), jax.disable_jit(False), _explaining_traced_fields(learner):
+            methods = Methods.of(learner, task, rules)
+            if not self._metrics:
+                return Code(methods)
+            memory, table = methods.init.result, methods.table.result
+            return Code(methods, traced_metrics(self._metrics, mdp, learner, memory, table, rules))
+
+
+@contextlib.contextmanager
+def _explaining_traced_fields(learner: Learner) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        # A traced length gives a plain TypeError.
+        types = (leaf.dtype for leaf in jax.tree.leaves(learner))
+        has_whole_numbers = any(jax.dtypes.issubdtype(dtype, np.integer) for dtype in types)
+        if isinstance(error, jax.errors.JAXTypeError) or has_whole_numbers:
+            error.add_note("A learner's fields are traced, unless declared with jt.static().")
+        raise
