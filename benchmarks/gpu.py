@@ -18,7 +18,7 @@ from problems import CLASSICS, DISCOUNT, EPSILON, STEP_SIZE, classic, q_tables
 from reporting import print_table, rates, require_alike, seconds
 
 import jaxrl_tabular as jt
-from jaxrl_tabular.compiler.cuda import Stream
+from jaxrl_tabular.compiler.launch.cuda import Stream
 
 SHARED_BYTES = 48 * 1024
 

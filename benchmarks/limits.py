@@ -9,10 +9,10 @@ import numpy as np
 from problems import classic, q_tables
 from reporting import in_turns, print_table
 
-from jaxrl_tabular.compiler import cpu
-from jaxrl_tabular.compiler.kernel import Kernel
-from jaxrl_tabular.numerics import lookup, stored
-from jaxrl_tabular.randomness import philox
+from jaxrl_tabular.compiler.backends import cpu
+from jaxrl_tabular.compiler.launch.kernel import Kernel
+from jaxrl_tabular.core.numerics import lookup, stored
+from jaxrl_tabular.core.randomness import philox
 
 LEVELS = {"16 kB": 14, "512 kB": 19, "8 MB": 23, "512 MB": 29}
 LANES, STEPS = cpu.host_target().width, 200_000

@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-from jaxrl_tabular import forks  # noqa: F401  It must see every fork.
+from jaxrl_tabular.core import forks  # noqa: F401  It must see every fork.
 
 __version__ = "0.3.0"
 

@@ -1,9 +1,8 @@
 from . import envs, plot, stats
-from .alias import Categorical
 from .compiler.ir import Unsupported
-from .elementary import exp, log
-from .experience.replay import replay
-from .experience.rollout import Rollout, rollout
+from .core.elementary import exp, log
+from .core.numerics import pairwise_sum
+from .core.structs import Struct, static
 from .formats.csv_model import from_csv
 from .formats.function import from_function
 from .formats.grid import from_grid
@@ -11,27 +10,26 @@ from .formats.gymnasium import from_gymnasium, to_gymnasium
 from .formats.matrices import from_dense, from_sparse, to_dense
 from .formats.outcomes import from_outcomes
 from .formats.storage import load_mdp, save_mdp
-from .learners.clock import Clock
 from .learners.differential_q import DifferentialQLearning
 from .learners.double_q import DoubleQLearning
 from .learners.dyna_q import DynaQ
-from .learners.exploration import UCB, EpsilonGreedy, Exploration, Softmax
 from .learners.monte_carlo import MonteCarloControl, MonteCarloPrediction
 from .learners.n_step import NStepSarsa, NStepTD
 from .learners.one_step import TD, ExpectedSarsa, QLearning, Sarsa
+from .learners.parts.clock import Clock
+from .learners.parts.exploration import UCB, EpsilonGreedy, Exploration, Softmax
+from .learners.parts.schedules import Constant, Exponential, Harmonic, Linear, Polynomial, Schedule
 from .learners.policy_gradient import ActorCritic, Reinforce
 from .learners.protocol import Learner, SynchronousLearner
 from .learners.psrl import PSRL
-from .learners.schedules import (
-    Constant,
-    Exponential,
-    Harmonic,
-    Linear,
-    Polynomial,
-    Schedule,
-)
 from .learners.synchronous_q import SynchronousQLearning
-from .learners.targets import (
+from .learners.traces import QLambda, SarsaLambda, TDLambda
+from .learners.ucbvi import UCBVI
+from .learners.wrapper import Wrapper
+from .model.alias import Categorical
+from .model.mdp import MDP
+from .model.sampler import Observation, Sampler, Transition
+from .model.targets import (
     AverageRewardQ,
     EpsilonGreedyQ,
     HorizonPolicy,
@@ -40,14 +38,7 @@ from .learners.targets import (
     PolicyValues,
     Target,
 )
-from .learners.task import Task
-from .learners.traces import QLambda, SarsaLambda, TDLambda
-from .learners.ucbvi import UCBVI
-from .learners.wrapper import Wrapper
-from .mdp import MDP
-from .metrics.own import Snapshot
-from .metrics.selection import METRICS
-from .numerics import pairwise_sum
+from .model.task import Task
 from .planning.average_reward import AverageSolution, average_reward
 from .planning.distributions import occupancy, stationary_distribution
 from .planning.estimate import ConvergenceError
@@ -70,11 +61,13 @@ from .planning.solvers import (
     value_iteration,
 )
 from .records.netcdf import load_results, save_results
+from .runs.own_metrics import Snapshot
 from .runs.protocol_check import LearnerReport, check_learner
+from .runs.replay import replay
+from .runs.rollout import Rollout, rollout
 from .runs.run import Run
+from .runs.selection import METRICS
 from .runs.training import train
-from .sampler import Observation, Sampler, Transition
-from .structs import Struct, static
 from .sweeps.describing import sweep_arguments
 from .sweeps.merging import merge
 from .sweeps.sweep import sweep

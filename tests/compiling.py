@@ -4,7 +4,7 @@ import contextlib
 
 import jax
 
-from jaxrl_tabular.compiler import cpu
+from jaxrl_tabular.compiler.backends import cpu
 
 
 @contextlib.contextmanager

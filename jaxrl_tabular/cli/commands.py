@@ -11,7 +11,7 @@ import numpy as np
 import jaxrl_tabular as jt
 from jaxrl_tabular.cli import output, problems, studies
 from jaxrl_tabular.cli.choices import LEARNERS, chosen
-from jaxrl_tabular.files import replacing
+from jaxrl_tabular.core.files import replacing
 
 
 def _solve(options: Namespace) -> None:

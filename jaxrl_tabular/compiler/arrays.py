@@ -12,7 +12,7 @@ from jaxrl_tabular.compiler import memory, places
 from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
 from jaxrl_tabular.compiler.memory import Buffer, Version, Writes
 from jaxrl_tabular.compiler.places import Coordinate, Pass, Place, Shape
-from jaxrl_tabular.compiler.scalars import maximum, subtract
+from jaxrl_tabular.compiler.rules.scalars import maximum, subtract
 
 UNROLL_LIMIT = 128
 FEW = 32  # An array up to this size is better off in registers.

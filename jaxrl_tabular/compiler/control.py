@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Value, scalar_type, stored_dtype
-from jaxrl_tabular.compiler.scalars import convert
+from jaxrl_tabular.compiler.rules.scalars import convert
 
 
 def repeat(

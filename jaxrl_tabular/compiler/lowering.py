@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxrl_tabular import elementary
-from jaxrl_tabular.compiler import flow, indexing, reductions, scalars, shapes, tables
+from jaxrl_tabular.compiler import tables
 from jaxrl_tabular.compiler.arrays import (
     DEEPEST,
     FEW,
@@ -26,8 +25,10 @@ from jaxrl_tabular.compiler.arrays import (
     unrolled,
 )
 from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
-from jaxrl_tabular.jax_internals import generator_of
-from jaxrl_tabular.randomness import is_key
+from jaxrl_tabular.compiler.rules import flow, indexing, reductions, scalars, shapes
+from jaxrl_tabular.core import elementary
+from jaxrl_tabular.core.jax_internals import generator_of
+from jaxrl_tabular.core.randomness import is_key
 
 
 class _Explained(Unsupported):

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl_tabular.compiler.control import if_any, in_every_lane
 from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Value, scalar_type, stored_dtype
-from jaxrl_tabular.compiler.scalars import add, convert
+from jaxrl_tabular.compiler.rules.scalars import add, convert
 
 _ROW_BYTES = 16  # Shuffles within 128 bits are the cheap ones.
 Writes = tuple[tuple[Value, Value], ...]  # Flat index, or -1 for none, and value; the oldest first

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxrl_tabular.compiler import scalars
 from jaxrl_tabular.compiler.control import Counted
 from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Value
+from jaxrl_tabular.compiler.rules import scalars
 
 Coordinate = int | Value
 Place = tuple[Coordinate, ...]

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxrl_tabular import checks
 from jaxrl_tabular.compiler.ir import Unsupported
-from jaxrl_tabular.engines import fused, scan, targets
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.engines import backends, fused, scan
 from jaxrl_tabular.engines.scan import Step
 
 _ENGINES = ("auto", "scan", "fused")
@@ -43,7 +43,7 @@ def choose(engine: str, step: Step, fixed: Any, state: Any, subject: str) -> Eng
     if checked_engine(engine) == "scan" or (engine == "auto" and checks.is_eager()):
         return Engine(None)
     try:
-        fused.kernel(step, fixed, state, target := targets.current())
+        fused.kernel(step, fixed, state, target := backends.current())
         return Engine(target)
     except Unsupported as reason:
         problem = f"the fused engine cannot run {subject}: it does not support {reason}"

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-from jaxrl_tabular.compiler import cpu
-from jaxrl_tabular.compiler.kernel import GpuKernel, Kernel
+from jaxrl_tabular.compiler.backends import cpu
+from jaxrl_tabular.compiler.launch.kernel import GpuKernel, Kernel
+from jaxrl_tabular.core.jax_internals import buffer_callback
+from jaxrl_tabular.core.randomness import as_numbers, is_key, like
 from jaxrl_tabular.engines.scan import Step
-from jaxrl_tabular.jax_internals import buffer_callback
-from jaxrl_tabular.randomness import as_numbers, is_key, like
 
 Target = cpu.Target | Literal["cuda"]
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from jaxrl_tabular import checks, machine
-from jaxrl_tabular.compiler.flow import parts_ways
-from jaxrl_tabular.engines.rounding import rounded_as_written
+from jaxrl_tabular.compiler.rules.flow import parts_ways
+from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.rounding import rounded_as_written
 
 Step = Callable[[Any, Any], Any]
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import checks
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.forks import require_own_jax
+from jaxrl_tabular.core.machine import require_memory
+from jaxrl_tabular.core.randomness import seed_words
 from jaxrl_tabular.envs.building import Listed, numbered, size
-from jaxrl_tabular.forks import require_own_jax
-from jaxrl_tabular.machine import require_memory
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.randomness import seed_words
+from jaxrl_tabular.model.mdp import MDP
 
 Chances = tuple[float, float, float]  # Of going left, staying and going right
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from jaxrl_tabular import checks
+from jaxrl_tabular.core import checks
 from jaxrl_tabular.formats.function import from_function
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP
 
 Listed = list[tuple[Any, ...]]
 

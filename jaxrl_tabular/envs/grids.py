@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrl_tabular.envs.building import Listed, numbered, size
 from jaxrl_tabular.formats.grid import MOVES, from_grid
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP
 
 
 def moved(state: int, action: int, shape: tuple[int, int], lift: int = 0) -> int:

@@ -7,7 +7,7 @@ from jaxrl_tabular.envs.grids import moved
 from jaxrl_tabular.envs.textbook import random_walk
 from jaxrl_tabular.formats.grid import MOVES
 from jaxrl_tabular.formats.outcomes import from_outcomes
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP
 
 
 def greenwald_maze(*, discount: Any = 0.9) -> MDP:

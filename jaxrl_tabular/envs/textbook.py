@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular import checks
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.envs.building import Listed, numbered, size
 from jaxrl_tabular.formats.matrices import from_dense
 from jaxrl_tabular.formats.outcomes import from_outcomes
-from jaxrl_tabular.machine import require_memory
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP
 
 _CARDS = {card: (4 if card == 10 else 1) / 13 for card in range(1, 11)}
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxrl_tabular.formats.gymnasium import from_gymnasium
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP
 
 
 def frozenlake_4x4(*, discount: Any = 0.99, **options: Any) -> MDP:

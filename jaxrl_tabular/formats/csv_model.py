@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular import checks
+from jaxrl_tabular.core import checks
 from jaxrl_tabular.formats import csv_cells
 from jaxrl_tabular.formats.csv_rows import SPELLINGS, Rows, read_rows
 from jaxrl_tabular.formats.function import from_function
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP
 
 
 def from_csv(

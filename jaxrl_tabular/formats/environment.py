@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP
 
 
 class TabularEnv(gymnasium.Env[int, int]):

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.model.mdp import MDP
 
 MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
 

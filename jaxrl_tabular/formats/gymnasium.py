@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl_tabular.formats.outcomes import from_outcomes
-from jaxrl_tabular.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 
 _TRIAL_STEPS = 2000
 

@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_tabular import checks
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.formats.transitions import from_transitions
-from jaxrl_tabular.machine import require_memory
-from jaxrl_tabular.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 
 
 def from_dense(

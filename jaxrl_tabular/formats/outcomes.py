@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.checks import is_number
+from jaxrl_tabular.core.checks import is_number
 from jaxrl_tabular.formats.transitions import from_transitions
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP
 
 
 def from_outcomes(P: Any, *, discount: Any, start: Any = None, time_limit: Any = None) -> MDP:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.files import checked_npz, replacing
-from jaxrl_tabular.forks import require_own_jax
-from jaxrl_tabular.mdp import MDP, require_one_mdp
+from jaxrl_tabular.core.files import checked_npz, replacing
+from jaxrl_tabular.core.forks import require_own_jax
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 
 FORMAT_VERSION = 1
 _VERSION = "jaxrl_tabular_mdp_format"

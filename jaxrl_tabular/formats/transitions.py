@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.machine import require_memory
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.core.machine import require_memory
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.model.mdp import MDP
 
 
 def from_transitions(

@@ -4,13 +4,13 @@ from typing import Any
 
 from jax import Array
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.learners.estimates import may_stall, read
-from jaxrl_tabular.learners.tabular import Memory, OffPolicy
-from jaxrl_tabular.learners.targets import AverageRewardQ, Target
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.numerics import RunningSum
-from jaxrl_tabular.sampler import Transition
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.numerics import RunningSum
+from jaxrl_tabular.learners.parts.estimates import may_stall, read
+from jaxrl_tabular.learners.parts.tabular import Memory, OffPolicy
+from jaxrl_tabular.model.sampler import Transition
+from jaxrl_tabular.model.targets import AverageRewardQ, Target
+from jaxrl_tabular.model.task import Task
 
 
 class DifferentialQLearning(OffPolicy):

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular.learners.exploration import best_actions, evenly
-from jaxrl_tabular.learners.returns import Return
-from jaxrl_tabular.learners.tabular import Memory, OffPolicy
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.sampler import Transition
+from jaxrl_tabular.learners.parts.exploration import best_actions, evenly
+from jaxrl_tabular.learners.parts.returns import Return
+from jaxrl_tabular.learners.parts.tabular import Memory, OffPolicy
+from jaxrl_tabular.model.sampler import Transition
+from jaxrl_tabular.model.task import Task
 
 
 class DoubleQLearning(OffPolicy):

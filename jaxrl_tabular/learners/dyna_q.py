@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.learners.estimates import write
-from jaxrl_tabular.learners.exploration import best_value
-from jaxrl_tabular.learners.returns import Return
-from jaxrl_tabular.learners.tabular import Memory, OffPolicy
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.numerics import disguise, float_type, one_more, reveal
-from jaxrl_tabular.sampler import Transition
-from jaxrl_tabular.structs import Struct, static
-from jaxrl_tabular.wide_product import high_word
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.numerics import disguise, float_type, one_more, reveal
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.core.wide_product import high_word
+from jaxrl_tabular.learners.parts.estimates import write
+from jaxrl_tabular.learners.parts.exploration import best_value
+from jaxrl_tabular.learners.parts.returns import Return
+from jaxrl_tabular.learners.parts.tabular import Memory, OffPolicy
+from jaxrl_tabular.model.sampler import Transition
+from jaxrl_tabular.model.task import Task
 
 
 class SampleModel(Struct):

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.learners.episode import Episode
-from jaxrl_tabular.learners.estimates import Estimates
-from jaxrl_tabular.learners.exploration import pick_evenly
-from jaxrl_tabular.learners.returns import Return
-from jaxrl_tabular.learners.tabular import Memory, OnPolicy, Prediction, TableLearner
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.sampler import Observation, Transition
-from jaxrl_tabular.structs import static
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.structs import static
+from jaxrl_tabular.learners.parts.episode import Episode
+from jaxrl_tabular.learners.parts.estimates import Estimates
+from jaxrl_tabular.learners.parts.exploration import pick_evenly
+from jaxrl_tabular.learners.parts.returns import Return
+from jaxrl_tabular.learners.parts.tabular import Memory, OnPolicy, Prediction, TableLearner
+from jaxrl_tabular.model.sampler import Observation, Transition
+from jaxrl_tabular.model.task import Task
 
 
 def _notes(entry: Estimates) -> list[Array]:

@@ -5,11 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.learners.tabular import Memory, OnPolicy, Prediction, TableLearner
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.sampler import Transition
-from jaxrl_tabular.structs import Struct, static
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.learners.parts.tabular import Memory, OnPolicy, Prediction, TableLearner
+from jaxrl_tabular.model.sampler import Transition
+from jaxrl_tabular.model.task import Task
 
 
 class Window(Struct):

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from jaxrl_tabular.learners.tabular import OffPolicy, OnPolicy, Prediction
+from jaxrl_tabular.learners.parts.tabular import OffPolicy, OnPolicy, Prediction
 
 
 class TD(Prediction):

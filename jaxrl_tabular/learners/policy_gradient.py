@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.learners.clock import Clock
-from jaxrl_tabular.learners.episode import Episode
-from jaxrl_tabular.learners.estimates import Estimates, may_stall, pair_entry
-from jaxrl_tabular.learners.exploration import Softmax
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.numerics import float_type, lookup, stored, two_sum
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.learners.parts.clock import Clock
+from jaxrl_tabular.learners.parts.episode import Episode
+from jaxrl_tabular.learners.parts.estimates import Estimates, may_stall, pair_entry
+from jaxrl_tabular.learners.parts.exploration import Softmax
+from jaxrl_tabular.learners.parts.returns import Return
+from jaxrl_tabular.learners.parts.schedules import counts_used, scheduled
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.learners.returns import Return
-from jaxrl_tabular.learners.schedules import counts_used, scheduled
-from jaxrl_tabular.learners.targets import OptimalPolicy, Target
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.numerics import float_type, lookup, stored, two_sum
-from jaxrl_tabular.sampler import Observation, Transition
-from jaxrl_tabular.structs import Struct, static
+from jaxrl_tabular.model.sampler import Observation, Transition
+from jaxrl_tabular.model.targets import OptimalPolicy, Target
+from jaxrl_tabular.model.task import Task
 
 _POLICY = Softmax(temperature=1.0)
 

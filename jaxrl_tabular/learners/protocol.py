@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular.learners.targets import OptimalQ, Target
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.sampler import Observation, Transition
-from jaxrl_tabular.structs import Struct
+from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.model.sampler import Observation, Transition
+from jaxrl_tabular.model.targets import OptimalQ, Target
+from jaxrl_tabular.model.task import Task
 
 FORWARD_THE_FLAGS = "a learner that wraps it should subclass jt.Wrapper, which forwards its flags"
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.elementary import exp, log
-from jaxrl_tabular.learners.replanning import Evidence, Replanning
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.elementary import exp, log
+from jaxrl_tabular.learners.parts.replanning import Evidence, Replanning
 
 
 class PSRL(Replanning):

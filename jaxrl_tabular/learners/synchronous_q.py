@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_tabular.learners.parts.returns import Return
+from jaxrl_tabular.learners.parts.schedules import counts_used
+from jaxrl_tabular.learners.parts.tabular import Memory, TableLearner
 from jaxrl_tabular.learners.protocol import SynchronousLearner
-from jaxrl_tabular.learners.returns import Return
-from jaxrl_tabular.learners.schedules import counts_used
-from jaxrl_tabular.learners.tabular import Memory, TableLearner
-from jaxrl_tabular.sampler import Transition
+from jaxrl_tabular.model.sampler import Transition
 
 
 class SynchronousQLearning(SynchronousLearner, TableLearner):

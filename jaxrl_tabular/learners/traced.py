@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl_tabular.core.numerics import float_type, strongly_typed
+from jaxrl_tabular.core.programs import Program
+from jaxrl_tabular.core.randomness import key_type
+from jaxrl_tabular.core.structs import static
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.learners.targets import Target
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.numerics import float_type, strongly_typed
-from jaxrl_tabular.programs import Program
-from jaxrl_tabular.randomness import key_type
-from jaxrl_tabular.sampler import Observation, Transition
-from jaxrl_tabular.structs import static
+from jaxrl_tabular.model.sampler import Observation, Transition
+from jaxrl_tabular.model.targets import Target
+from jaxrl_tabular.model.task import Task
 
 
 @dataclass(frozen=True)

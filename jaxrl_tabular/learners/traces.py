@@ -11,14 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.learners.estimates import Estimates, read, write
-from jaxrl_tabular.learners.exploration import best_value
-from jaxrl_tabular.learners.tabular import Memory, OffPolicy, OnPolicy, Prediction, TableLearner
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.numerics import unit_roundoff
-from jaxrl_tabular.sampler import Transition
-from jaxrl_tabular.structs import Struct, static
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.numerics import unit_roundoff
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.learners.parts.estimates import Estimates, read, write
+from jaxrl_tabular.learners.parts.exploration import best_value
+from jaxrl_tabular.learners.parts.tabular import (
+    Memory,
+    OffPolicy,
+    OnPolicy,
+    Prediction,
+    TableLearner,
+)
+from jaxrl_tabular.model.sampler import Transition
+from jaxrl_tabular.model.task import Task
 
 _LEAST_DECAY = 1 / 64
 

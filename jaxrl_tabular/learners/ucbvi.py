@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular import checks, elementary
-from jaxrl_tabular.learners.replanning import Evidence, Replanning
+from jaxrl_tabular.core import checks, elementary
+from jaxrl_tabular.learners.parts.replanning import Evidence, Replanning
 
 
 class UCBVI(Replanning):

@@ -5,9 +5,9 @@ from typing import Any
 from jax import Array
 
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.learners.targets import Target
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.sampler import Observation, Transition
+from jaxrl_tabular.model.sampler import Observation, Transition
+from jaxrl_tabular.model.targets import Target
+from jaxrl_tabular.model.task import Task
 
 
 class Wrapper(Learner):

@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import two_sum, unit_roundoff
+from jaxrl_tabular.core.numerics import two_sum, unit_roundoff
+from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning import graph
 from jaxrl_tabular.planning.mixing import following
 from jaxrl_tabular.planning.outcomes import Outcomes

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import pairwise_sum, unit_roundoff
+from jaxrl_tabular.core.numerics import pairwise_sum, unit_roundoff
+from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning import graph
 from jaxrl_tabular.planning.gradients import FixedPoint, differentiable
-from jaxrl_tabular.planning.linear import Chains
+from jaxrl_tabular.planning.methods.linear import Chains
 from jaxrl_tabular.planning.operators import greedy_policy
 from jaxrl_tabular.planning.outcomes import Outcomes
 

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.compiling import quick_jit
-from jaxrl_tabular.learners.targets import Criterion, EpsilonGreedyQ, PolicyValues, Target
-from jaxrl_tabular.mdp import MDP, tidied
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.compiling import quick_jit
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.model.mdp import MDP, tidied
+from jaxrl_tabular.model.policies import action_probabilities
+from jaxrl_tabular.model.targets import Criterion, EpsilonGreedyQ, PolicyValues, Target
 from jaxrl_tabular.planning.average_reward import average_reward
 from jaxrl_tabular.planning.estimate import ConvergenceError, Estimate, Goal
 from jaxrl_tabular.planning.finite_horizon import finite_horizon
@@ -17,8 +19,6 @@ from jaxrl_tabular.planning.mixing import exploring
 from jaxrl_tabular.planning.operators import action_values
 from jaxrl_tabular.planning.optimise import native_or_plain, optimise
 from jaxrl_tabular.planning.solvers import evaluated
-from jaxrl_tabular.policies import action_probabilities
-from jaxrl_tabular.structs import Struct, static
 
 # A learner's error may be tiny, so take all the accuracy there is.
 ROUNDING_FLOOR = Goal(absolute=0.0, relative=0.0)

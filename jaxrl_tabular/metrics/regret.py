@@ -10,12 +10,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.compiling import quick_jit
-from jaxrl_tabular.learners.targets import Criterion
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.compiling import quick_jit
+from jaxrl_tabular.core.numerics import two_product, two_sum
 from jaxrl_tabular.metrics.references import ROUNDING_FLOOR, Optimum
-from jaxrl_tabular.numerics import two_product, two_sum
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.targets import Criterion
 from jaxrl_tabular.planning.average_reward import relative_values
 from jaxrl_tabular.planning.optimise import native_or_plain, optimise
 from jaxrl_tabular.planning.outcomes import Outcomes

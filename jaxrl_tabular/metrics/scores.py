@@ -5,16 +5,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.engines.rounding import rounded_as_written
-from jaxrl_tabular.interaction import Progress
+from jaxrl_tabular.core.numerics import pairwise_sum
+from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.learners.targets import OptimalPolicy, Target
-from jaxrl_tabular.mdp import MDP
 from jaxrl_tabular.metrics.greedy_gain import gain_from_start
 from jaxrl_tabular.metrics.greedy_value import greedy_choice, greedy_values
 from jaxrl_tabular.metrics.references import Reference
-from jaxrl_tabular.numerics import pairwise_sum
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.targets import OptimalPolicy, Target
 from jaxrl_tabular.planning.outcomes import Outcomes
+from jaxrl_tabular.runs.interaction import Progress
 
 
 def shown_table(available: Array, learner: Learner, memory: Any) -> tuple[Array, Array]:

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.compiling import quick_jit
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import two_sum
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.compiling import quick_jit
+from jaxrl_tabular.core.numerics import two_sum
+from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning import graph
 from jaxrl_tabular.planning.estimate import MAX_ITERATIONS, ConvergenceError, Goal
+from jaxrl_tabular.planning.methods.policy_iteration import improve_policies
 from jaxrl_tabular.planning.model import chosen
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.planning.policy_iteration import improve_policies
-from jaxrl_tabular.structs import Struct
 
 
 class AverageSolution(Struct):

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.mdp import MDP, require_one_mdp
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.policies import action_probabilities, checked_policy, is_legal
 from jaxrl_tabular.planning import graph
 from jaxrl_tabular.planning.estimate import MAX_ITERATIONS, ConvergenceError
 from jaxrl_tabular.planning.gradients import sum_of_powers
 from jaxrl_tabular.planning.mixing import following
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.policies import action_probabilities, checked_policy, is_legal
 
 _MOST_STATES_TO_SQUARE, _SQUARINGS = 1024, 64
 

@@ -5,10 +5,10 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.mdp import MDP, require_one_mdp
-from jaxrl_tabular.numerics import float_type
-from jaxrl_tabular.structs import Struct
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 
 MAX_ITERATIONS = 1_000_000
 _DEFAULT_AIM, _DEFAULT_ACCEPTANCE = 1e-5, 1e-3

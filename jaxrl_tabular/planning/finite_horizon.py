@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.machine import require_memory
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import two_sum
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.machine import require_memory
+from jaxrl_tabular.core.numerics import two_sum
+from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.policies import action_probabilities, checked_policy, is_legal
 from jaxrl_tabular.planning.estimate import Goal
 from jaxrl_tabular.planning.model import Model, chosen
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.policies import action_probabilities, checked_policy, is_legal
-from jaxrl_tabular.structs import Struct
 
 
 class HorizonSolution(Struct):

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import unit_roundoff
-from jaxrl_tabular.planning.certificate import soft_maximum
+from jaxrl_tabular.core.numerics import unit_roundoff
+from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.planning.bounds.certificate import soft_maximum
 from jaxrl_tabular.planning.estimate import MAX_ITERATIONS
 from jaxrl_tabular.planning.model import Model
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.structs import Struct
 
 Linear = Callable[[Array], Array]
 

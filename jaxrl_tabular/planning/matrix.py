@@ -6,8 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import midrange, pairwise_sum, split_product, two_sum, unit_roundoff
+from jaxrl_tabular.core.numerics import (
+    midrange,
+    pairwise_sum,
+    split_product,
+    two_sum,
+    unit_roundoff,
+)
+from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning.model import Model
 
 _GROUPS = 8  # Each is summed apart, which shortens the chain of roundings.

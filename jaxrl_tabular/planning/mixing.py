@@ -6,7 +6,7 @@ Call these under jit.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular.mdp import MDP, tidied
+from jaxrl_tabular.model.mdp import MDP, tidied
 
 _LISTS = "next_state", "probability", "reward", "terminated"
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular.numerics import pairwise_depth
-from jaxrl_tabular.structs import Struct, static
+from jaxrl_tabular.core.numerics import pairwise_depth
+from jaxrl_tabular.core.structs import Struct, static
 
 
 class Model(Struct, ABC):

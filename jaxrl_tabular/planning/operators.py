@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.mdp import MDP, require_one_mdp
-from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.policies import action_probabilities, checked_policy, is_legal
 from jaxrl_tabular.planning import graph
 from jaxrl_tabular.planning.mixing import following
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.policies import action_probabilities, checked_policy, is_legal
 
 
 def action_values(mdp: MDP, values: Any) -> Array:

@@ -7,20 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.compiling import quick_jit
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import float_type
-from jaxrl_tabular.planning import native
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.compiling import quick_jit
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning.batching import anyone
 from jaxrl_tabular.planning.estimate import Estimate, Goal
 from jaxrl_tabular.planning.gradients import FixedPoint, differentiable
-from jaxrl_tabular.planning.iteration import iterate
 from jaxrl_tabular.planning.matrix import Matrix
+from jaxrl_tabular.planning.methods import gauss_seidel
+from jaxrl_tabular.planning.methods.backups import Evaluating, InPlace, Method, Synchronous
+from jaxrl_tabular.planning.methods.iteration import iterate
+from jaxrl_tabular.planning.methods.policy_iteration import improve_policies
 from jaxrl_tabular.planning.model import Model
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.planning.policy_iteration import improve_policies
-from jaxrl_tabular.planning.sweeps import Evaluating, InPlace, Method, Synchronous
 from jaxrl_tabular.planning.view import View
 
 ADAPTIVE = Evaluating(sweeps=62, adaptive=True)
@@ -28,7 +28,7 @@ ADAPTIVE = Evaluating(sweeps=62, adaptive=True)
 
 def native_or_plain(mdp: MDP) -> Method:
     """What compiles soonest. Under a transformation, it makes no call into Python."""
-    return ADAPTIVE if not checks.is_transformed(mdp) and native.suits(mdp) else Synchronous()
+    return ADAPTIVE if not checks.is_transformed(mdp) and gauss_seidel.suits(mdp) else Synchronous()
 
 
 def optimise(
@@ -62,8 +62,8 @@ def _search(
         return _by_policy_iteration(mdp, goal, np.full(mdp.num_states, -1, np.int32), roundings)
     excess = mdp.matrix_excess if mdp.probability.dtype == float_type() else None
     first = None
-    if isinstance(method, Evaluating) and method.adaptive and native.suits(mdp):
-        first = native.solve_natively(mdp, goal, initial, roundings)
+    if isinstance(method, Evaluating) and method.adaptive and gauss_seidel.suits(mdp):
+        first = gauss_seidel.solve_natively(mdp, goal, initial, roundings)
     if first is None:
         first = _by_iteration(mdp, goal, method, initial, temperature, excess, roundings)
     if temperature is not None:

@@ -5,14 +5,14 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.mdp import MDP, tidied
-from jaxrl_tabular.numerics import (
+from jaxrl_tabular.core.numerics import (
     pairwise_depth,
     pairwise_sum,
     split_product,
     two_sum,
     unit_roundoff,
 )
+from jaxrl_tabular.model.mdp import MDP, tidied
 from jaxrl_tabular.planning.model import Model, chosen
 
 

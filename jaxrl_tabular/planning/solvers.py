@@ -8,18 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.machine import require_memory
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.machine import require_memory
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.policies import checked_policy, is_legal
 from jaxrl_tabular.planning.estimate import MAX_ITERATIONS, Estimate, Goal
+from jaxrl_tabular.planning.methods.backups import (
+    Evaluating,
+    InPlace,
+    Method,
+    Synchronous,
+    sweep_in_place,
+)
 from jaxrl_tabular.planning.mixing import following
 from jaxrl_tabular.planning.operators import action_values, bellman_backup
 from jaxrl_tabular.planning.optimise import ADAPTIVE, native_or_plain, optimise
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.planning.sweeps import Evaluating, InPlace, Method, Synchronous, sweep_in_place
-from jaxrl_tabular.policies import checked_policy, is_legal
-from jaxrl_tabular.structs import Struct
 
 
 class Evaluation(Struct):

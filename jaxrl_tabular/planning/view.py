@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.numerics import pairwise_sum, unit_roundoff
+from jaxrl_tabular.core.numerics import pairwise_sum, unit_roundoff
+from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning.model import Model, chosen
 from jaxrl_tabular.planning.outcomes import Outcomes
 

@@ -6,11 +6,11 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.mdp import MDP
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.policies import checked_policy
 from jaxrl_tabular.plot import style
 from jaxrl_tabular.plot.layout import Layout
-from jaxrl_tabular.policies import checked_policy
 
 _MOST_CELLS_WITH_TEXT, _MOST_PANELS = 400, 64
 

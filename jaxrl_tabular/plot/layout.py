@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from jaxrl_tabular.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 
 _STEPS = {"U": (-1, 0), "R": (0, 1), "D": (1, 0), "L": (0, -1)}
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.files import checked_npz, replacing, sync_folder
+from jaxrl_tabular.core.files import checked_npz, replacing, sync_folder
 from jaxrl_tabular.records.encoding import Arrays
 from jaxrl_tabular.records.recipe import (
     FORMAT_VERSION,

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_tabular.randomness import is_key
-from jaxrl_tabular.structs import Struct
+from jaxrl_tabular.core.randomness import is_key
+from jaxrl_tabular.core.structs import Struct
 
 Arrays = dict[str, np.ndarray]  # By the digest of their content
 _CONTENTS = "fields", "tuple", "list", "dict"

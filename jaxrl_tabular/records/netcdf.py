@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl_tabular.files import replacing
+from jaxrl_tabular.core.files import replacing
 from jaxrl_tabular.records.recipe import VERSION_NAME, require_format
 
 if TYPE_CHECKING:

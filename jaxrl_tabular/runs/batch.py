@@ -10,19 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular import engines, interaction, machine
-from jaxrl_tabular.compiling import quick_jit, without_debugging
-from jaxrl_tabular.interaction import Agent, Progress
-from jaxrl_tabular.metrics.own import own_scores
+from jaxrl_tabular import engines
+from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.compiling import quick_jit, without_debugging
+from jaxrl_tabular.core.numerics import Counter, float_type
+from jaxrl_tabular.core.programs import Program
+from jaxrl_tabular.core.randomness import as_numbers, is_key, like
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.metrics.reachable import Search
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.scores import score, table_of, totals
-from jaxrl_tabular.metrics.search import Search
-from jaxrl_tabular.numerics import Counter, float_type
-from jaxrl_tabular.programs import Program
-from jaxrl_tabular.randomness import as_numbers, is_key, like
+from jaxrl_tabular.runs import interaction
+from jaxrl_tabular.runs.interaction import Agent, Progress
+from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
 from jaxrl_tabular.runs.problem import Plan, Point, Problem, begin
-from jaxrl_tabular.structs import Struct, static
 
 _SLICE_SECONDS = 0.1
 _FIRST_SLICE, _LONGEST_SLICE = 64, 2**30

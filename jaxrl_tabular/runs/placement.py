@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrl_tabular import machine
+from jaxrl_tabular.core import machine
 from jaxrl_tabular.runs.problem import Plan
 
 _CPU_BATCH = 64, 2**26  # The most runs, and the most bytes

@@ -9,24 +9,26 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular import checks, engines, interaction, machine
-from jaxrl_tabular.compiling import hurried, without_debugging
-from jaxrl_tabular.engines.rounding import rounded_as_written
-from jaxrl_tabular.interaction import Agent, Progress, World
+from jaxrl_tabular import engines
+from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.compiling import hurried, without_debugging
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.programs import Program
+from jaxrl_tabular.core.rounding import rounded_as_written
+from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.learners.targets import Criterion, Target
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.mdp_checks import available_actions
 from jaxrl_tabular.metrics.references import Optimum, Reference, optimum, reference
 from jaxrl_tabular.metrics.regret import regret_table
-from jaxrl_tabular.metrics.selection import Selection
-from jaxrl_tabular.numerics import float_type
-from jaxrl_tabular.programs import Program
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.sampler import Sampler
+from jaxrl_tabular.model.targets import Criterion, Target
+from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.model.validation import available_actions
+from jaxrl_tabular.runs import interaction
+from jaxrl_tabular.runs.interaction import Agent, Progress, World
+from jaxrl_tabular.runs.selection import Selection
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.runs.user_code import Code
-from jaxrl_tabular.sampler import Sampler
-from jaxrl_tabular.structs import Struct
 
 
 @functools.partial(jax.jit, static_argnames="metrics")

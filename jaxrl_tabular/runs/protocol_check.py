@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxrl_tabular import engines
 from jaxrl_tabular.compiler.ir import Unsupported
+from jaxrl_tabular.core.randomness import as_numbers
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.randomness import as_numbers
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.settings import checked_learner
 from jaxrl_tabular.runs.training import train
 from jaxrl_tabular.runs.user_code import CodeReader

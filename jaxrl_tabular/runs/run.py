@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular.learners.targets import Target
-from jaxrl_tabular.structs import Struct, static
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.model.targets import Target
 
 
 class Run(Struct):

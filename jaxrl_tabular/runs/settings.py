@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_tabular import checks
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.engines import checked_engine
+from jaxrl_tabular.learners.parts.schedules import counts_used
 from jaxrl_tabular.learners.protocol import FORWARD_THE_FLAGS, Learner
-from jaxrl_tabular.learners.schedules import counts_used
-from jaxrl_tabular.learners.targets import PolicyValues, Target
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.metrics.selection import Selection
-from jaxrl_tabular.policies import checked_policy
-from jaxrl_tabular.randomness import is_key
+from jaxrl_tabular.model.policies import checked_policy
+from jaxrl_tabular.model.targets import PolicyValues, Target
+from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs.selection import Selection
 
 MOST_LOG_POINTS = 10_000_000
 

@@ -10,22 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular import checks, engines, interaction, machine
-from jaxrl_tabular.compiling import without_debugging
-from jaxrl_tabular.interaction import Agent, Progress
+from jaxrl_tabular import engines
+from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.compiling import without_debugging
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.randomness import seed_words
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.learners.task import Task
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.metrics.own import own_scores
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.scores import score, table_of
-from jaxrl_tabular.metrics.selection import Metrics
-from jaxrl_tabular.numerics import float_type
-from jaxrl_tabular.randomness import seed_words
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.batch import Batch
+from jaxrl_tabular.runs.interaction import Agent, Progress
+from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan, Point, Problem, begin
 from jaxrl_tabular.runs.run import Run
+from jaxrl_tabular.runs.selection import Metrics
 from jaxrl_tabular.runs.settings import Settings, checked_learner
 from jaxrl_tabular.runs.user_code import CodeReader
 

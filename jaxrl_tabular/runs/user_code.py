@@ -11,17 +11,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.jax_internals import trace_key
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.jax_internals import trace_key
+from jaxrl_tabular.core.programs import Program
+from jaxrl_tabular.core.sources import Source, source_of
+from jaxrl_tabular.core.structs import form_of
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.learners.task import Task
 from jaxrl_tabular.learners.traced import Methods, TracedLearner
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.metrics.own import traced_metrics
-from jaxrl_tabular.metrics.selection import OwnMetrics
-from jaxrl_tabular.programs import Program
-from jaxrl_tabular.sources import Source, source_of
-from jaxrl_tabular.structs import form_of
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs.own_metrics import traced_metrics
+from jaxrl_tabular.runs.selection import OwnMetrics
 
 
 @dataclass(frozen=True)

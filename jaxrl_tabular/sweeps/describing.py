@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jaxrl_tabular import __version__, machine
-from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular import __version__
+from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.records.encoding import decoded, digest, encoded
 from jaxrl_tabular.records.recipe import Recipe
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
-from jaxrl_tabular.sweeps.schedule import Schedule
+from jaxrl_tabular.sweeps.workload import Schedule
 
 if TYPE_CHECKING:
     import xarray

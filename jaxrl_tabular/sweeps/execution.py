@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular import machine
-from jaxrl_tabular.randomness import words_of_seeds
+from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.randomness import words_of_seeds
 from jaxrl_tabular.records.checkpoint import Checkpoint, Pace, Part
 from jaxrl_tabular.runs.batch import Batch
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.sweeps.results import Results, Runs
-from jaxrl_tabular.sweeps.schedule import Schedule
+from jaxrl_tabular.sweeps.workload import Schedule
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxrl_tabular import checks
-from jaxrl_tabular.metrics.selection import RESULT_NAMES
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.runs.selection import RESULT_NAMES
 
 
 @dataclass(frozen=True)

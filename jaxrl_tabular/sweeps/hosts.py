@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_tabular.jax_internals import coordinator, process_allgather
+from jaxrl_tabular.core.jax_internals import coordinator, process_allgather
 from jaxrl_tabular.records.encoding import digest
 from jaxrl_tabular.sweeps.results import Results
-from jaxrl_tabular.sweeps.schedule import Schedule
+from jaxrl_tabular.sweeps.workload import Schedule
 
 _BYTES_AT_ONCE = 2**24
 _PATIENCE_MS = 24 * 24 * 3600 * 1000

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl_tabular.metrics.selection import TOTALS
 from jaxrl_tabular.records.encoding import difference
 from jaxrl_tabular.records.recipe import Recipe, joined_versions
+from jaxrl_tabular.runs.selection import TOTALS
 from jaxrl_tabular.sweeps.grid import label_array, plain_labels
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl_tabular.numerics import float_type
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.runs.problem import Output, Plan
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid

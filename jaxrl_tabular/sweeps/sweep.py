@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import numpy as np
 
-from jaxrl_tabular import checks, machine
-from jaxrl_tabular.forks import require_own_jax
+from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.mdp import MDP
-from jaxrl_tabular.metrics.selection import Metrics
+from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.records.checkpoint import Checkpoint
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan
+from jaxrl_tabular.runs.selection import Metrics
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps import describing, hosts
 from jaxrl_tabular.sweeps.execution import Execution
 from jaxrl_tabular.sweeps.grid import Grid, checked_seeds
 from jaxrl_tabular.sweeps.results import Layout, Results
-from jaxrl_tabular.sweeps.schedule import Schedule
+from jaxrl_tabular.sweeps.workload import Schedule
 
 if TYPE_CHECKING:
     import xarray

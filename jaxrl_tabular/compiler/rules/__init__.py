@@ -1,0 +1,1 @@
+"""How each of JAX's primitives is lowered."""

@@ -1,0 +1,1 @@
+"""What knows nothing of MDPs: structs, checks, numerics, random numbers, the machine and files."""

@@ -1,0 +1,159 @@
+"""Checks of users' numbers. Traced values cannot be seen, so they pass."""
+
+import operator
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_tabular.core.numerics import float_type
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_transformed(*trees: Any) -> bool:
+    """Like `is_traced`, but true inside any jit, even one that the trees do not depend on."""
+    return is_traced(trees) or is_traced(jax.numpy.add(0, 0))
+
+
+def is_eager() -> bool:
+    """Whether `jax.disable_jit` holds."""
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
+def is_known(value: Any, number: float) -> bool:
+    """Whether `value` is concrete and equal to `number`."""
+    return not is_traced(value) and float(value) == number
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (
+        getattr(value, "shape", None) == () and value.dtype.kind in "biuf"
+    )
+
+
+def first_index(mask: np.ndarray) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
+
+
+def numeric_array(name: str, value: Any) -> Any:
+    """`value` as a NumPy array, or as a JAX array if any of it is traced."""
+    if is_traced(value):
+        return jax.numpy.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {value!r:.60}")
+    return array
+
+
+def _one_number(name: str, value: Any, accepts: Callable[[Any], Any], wanted: str) -> Any:
+    """As a float, so that 1 and 0.5 share a compilation."""
+    number = numeric_array(name, value)
+    if number.shape:
+        raise ValueError(
+            f"{name} must be one number, but has shape {number.shape}; "
+            "for several, use a sweep or jax.vmap"
+        )
+    if is_traced(number):
+        return number.astype(float_type())
+    if not accepts(number):
+        raise ValueError(f"{name} must be {wanted}, not {value}")
+    return float(number)
+
+
+def fraction(name: str, value: Any) -> Any:
+    return _one_number(name, value, lambda x: 0 <= x <= 1, "between 0 and 1")
+
+
+def not_negative(name: str, value: Any, *, infinite: bool = False) -> Any:
+    wanted = "at least 0" if infinite else "finite and at least 0"
+    return _one_number(name, value, lambda x: x >= 0 and (infinite or x < np.inf), wanted)
+
+
+def positive(name: str, value: Any) -> Any:
+    return _one_number(name, value, lambda x: 0 < x < np.inf, "one positive number")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r:.60}")
+    return bool(value)
+
+
+def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    array = numeric_array(name, value)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+    return array
+
+
+def vector(name: str, value: Any, length: int) -> Any:
+    return shaped(name, value, (length,)).astype(float_type())
+
+
+def whole_number(name: str, value: Any, *, least: int, most: int) -> int:
+    """A concrete integer in range. A float such as 1e6 counts as one."""
+    if is_traced(value):
+        raise TypeError(f"{name} must be a Python integer; under jax.jit, make it static")
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    number = operator.index(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    if number > most:
+        raise ValueError(f"{name} must be at most {most}, not {number}")
+    return number
+
+
+def flags(name: str, value: Any, shape: tuple[int, ...], *, default: bool) -> Any:
+    if value is None:
+        return np.full(shape, default)
+    array = shaped(name, value, shape)
+    if (
+        array.dtype != bool
+        and not is_traced(array)
+        and (wrong := (array != 0) & (array != 1)).any()
+    ):
+        index = first_index(wrong)
+        raise ValueError(f"{name}{list(index)} must be true or false, not {array[index]}")
+    return array.astype(bool, copy=False)
+
+
+def sums_to_one(total: Any, terms: int) -> Any:
+    return np.abs(total - 1) <= 2e-6 * terms**0.5
+
+
+def distributions(
+    rows: np.ndarray, describe: Callable[..., str], used: np.ndarray | bool = True
+) -> np.ndarray:
+    """Check that each used row of the last axis is a distribution, and return them as floats.
+
+    A row that sums to 1 only roughly, as numbers typed with six digits do, is rescaled.
+    `describe` names a row from its index.
+    """
+    invalid = ~(np.isfinite(rows) & (rows >= 0)).all(axis=-1) & used
+    if invalid.any():
+        row = first_index(invalid)
+        raise ValueError(
+            f"the probabilities of {describe(*row)} must be finite and not negative: {rows[row]}"
+        )
+    with np.errstate(invalid="ignore"):
+        total = np.where(used, rows.sum(axis=-1, dtype=np.float64), 1)
+    excess, length = np.abs(total - 1), rows.shape[-1]
+    if (wrong := ~sums_to_one(total, length)).any():
+        row = first_index(wrong)
+        raise ValueError(f"the probabilities of {describe(*row)} sum to {total[row]:.9g}, not 1")
+    # Rows that only rounding keeps from 1 stay as they are, so checking twice changes nothing.
+    rough = excess > np.finfo(float_type()).eps + length * np.finfo(np.float64).eps
+    if rough.any():
+        rows = rows / np.where(rough, total, 1)[..., None]
+    return rows.astype(float_type(), copy=False)

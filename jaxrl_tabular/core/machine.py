@@ -1,0 +1,145 @@
+"""The platform, cores and memory that this process may use."""
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import psutil
+
+from jaxrl_tabular.core import cgroups
+from jaxrl_tabular.core.jax_internals import current_settings
+
+Job = TypeVar("Job")
+
+_THREADS_VARIABLE = "JAXRL_TABULAR_THREADS"
+_TOO_SMALL_TO_ASK = 2**24  # Bytes. Finding the free memory takes a dozen reads of files.
+_worker = threading.local()
+
+
+class Cancelled(Exception):
+    """Unwinds a job whose caller has stopped waiting for it."""
+
+
+def platform() -> str:
+    """Where JAX computes by default: "cpu", "gpu" or "tpu"."""
+    device = jax.default_device.value
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
+def local_devices() -> list[Any]:
+    """This process's devices, or only the one that `jax.default_device` names."""
+    chosen = jax.default_device.value
+    return [chosen] if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)
+
+
+def device_memory(device: Any) -> int:
+    return (device.memory_stats() or {}).get("bytes_limit", 2**33)
+
+
+def thread_count() -> int:
+    if setting := os.environ.get(_THREADS_VARIABLE):
+        if not setting.isdecimal() or int(setting) < 1:
+            raise ValueError(f"{_THREADS_VARIABLE} must be a positive integer, not {setting!r}")
+        return int(setting)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return math.ceil(min(cores or 1, cgroups.cpu_quota()))
+
+
+def run_in_parallel(
+    work: Callable[[Job], None],
+    jobs: Iterable[Job],
+    *,
+    join: bool = False,
+    threads: int | None = None,
+) -> None:
+    """Do the jobs on all cores. The calling thread only waits, so Ctrl-C reaches it at once.
+
+    After an error or Ctrl-C no job starts, and those under way see `cancelled()`. With `join`
+    they are waited for, as they must be if they write to memory that the caller will free.
+    """
+    stop, changed, pending = threading.Event(), threading.Condition(), iter(jobs)
+    busy, callers_settings = 0, current_settings()
+
+    def take_job() -> bool:
+        nonlocal busy
+        with changed:
+            if stop.is_set() or (job := next(pending, None)) is None:
+                return False
+            busy += 1
+        try:
+            work(job)
+        except BaseException:
+            stop.set()
+            raise
+        finally:
+            with changed:
+                busy -= 1
+                changed.notify()
+        return True
+
+    def take_jobs() -> None:
+        _worker.stop = stop
+        with callers_settings(), contextlib.suppress(Cancelled):
+            while take_job():
+                pass
+
+    threads = threads or thread_count()
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxrl_tabular")
+    try:
+        for worker in [pool.submit(take_jobs) for _ in range(threads)]:
+            worker.result()
+    finally:
+        stop.set()
+        pool.shutdown(wait=False)
+        while join:
+            with contextlib.suppress(KeyboardInterrupt), changed:
+                join = not changed.wait_for(lambda: not busy)
+
+
+def concurrently(*calls: Callable[[], Any]) -> list[Any]:
+    """The results of the calls, made as jobs of `run_in_parallel`."""
+    results: list[Any] = [None] * len(calls)
+
+    def call(number: int) -> None:
+        results[number] = calls[number]()
+
+    run_in_parallel(call, range(len(calls)))
+    return results
+
+
+def in_background(call: Callable[[], Any]) -> None:
+    """Get ahead with work whose result is cached. Whoever needs that will meet any error."""
+    callers_settings = current_settings()
+
+    def attempt() -> None:
+        with callers_settings(), contextlib.suppress(Exception):
+            call()
+
+    threading.Thread(target=attempt, name="jaxrl_tabular").start()
+
+
+def cancelled() -> bool:
+    """Whether this thread is doing a job that nobody waits for. Ask between its slices."""
+    return hasattr(_worker, "stop") and _worker.stop.is_set()
+
+
+def size_in_bytes(tree: Any) -> int:
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+
+
+def require_memory(size: int, subject: str, remedy: str = "") -> None:
+    """Refuse, before allocating anything, what would need more than the free memory."""
+    if size < _TOO_SMALL_TO_ASK:
+        return
+    free = min(psutil.virtual_memory().available, cgroups.free_memory())
+    if size > free:
+        raise MemoryError(
+            f"{subject} needs about {size / 1e9:,.1f} GB of memory, "
+            f"but {free / 1e9:,.1f} GB is free{remedy and '; '}{remedy}"
+        )

@@ -1,0 +1,176 @@
+"""Ways to choose an action from a row of Q."""
+
+import functools
+from abc import ABC, abstractmethod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrl_tabular.core import checks, elementary
+from jaxrl_tabular.core.numerics import larger, pairwise_sum
+from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.core.wide_product import high_word
+from jaxrl_tabular.learners.parts.clock import Clock
+from jaxrl_tabular.learners.parts.schedules import counts_used, is_schedule, scheduled
+from jaxrl_tabular.model.targets import EpsilonGreedyQ, OptimalQ, Target
+
+_MOST_TO_UNROLL = 16
+
+
+class Exploration(Struct, ABC):
+    """In `q`, which is [A], -inf marks the illegal actions."""
+
+    @abstractmethod
+    def select(self, q: Array, key: Array) -> Array:
+        """An action."""
+
+    def probabilities(self, q: Array) -> Array:
+        """The [A] chances of `select`."""
+        raise TypeError(f"this learner needs {type(self).__name__} to define probabilities(q)")
+
+    def on_policy_target(self) -> Target:
+        """What a learner that evaluates this very behaviour is scored against."""
+        return OptimalQ()
+
+    @property
+    def needs_visits(self) -> bool:
+        return "visits" in counts_used(self)
+
+    def at(self, clock: Clock, state: Array) -> "Exploration":
+        """The rule as it is now and in this state, with numbers in place of its schedules."""
+        read = functools.partial(clock.read, visits=lambda: clock.visits_to(state))
+        return jax.tree.map(read, self, is_leaf=is_schedule)
+
+
+def best_value(q: Array) -> Array:
+    """`q.max()` at a third of the cost, since it may overlook a NaN."""
+    return q.max() if len(q) > _MOST_TO_UNROLL else _largest(list(q))
+
+
+def _largest(values: list[Array]) -> Array:
+    half = len(values) // 2
+    return larger(_largest(values[:half]), _largest(values[half:])) if half else values[0]
+
+
+def best_actions(q: Array, or_any: Any = False) -> Array:
+    """No illegal action counts, but beside a NaN, in a run that has diverged, any other may."""
+    q = jnp.asarray(q, jnp.result_type(q, float))
+    lowest = jnp.finfo(q.dtype).min
+    return ~(q < jnp.where(or_any, lowest, larger(best_value(q), lowest)))
+
+
+def evenly(chosen: Array, dtype: Any) -> Array:
+    return chosen.astype(dtype) / chosen.sum(dtype=jnp.int32).astype(dtype)
+
+
+def pick(weights: Array, word: Array) -> Array:
+    """An index in proportion to whole `weights`, whose sums are exact in any order."""
+    total = jnp.cumsum(weights, dtype=jnp.uint32)
+    return (total <= high_word(word, total[-1])).sum(dtype=jnp.int32)
+
+
+def pick_evenly(chosen: Array, word: Array) -> Array:
+    if len(chosen) > _MOST_TO_UNROLL:
+        return pick(chosen, word)
+    *counts, total = jnp.cumsum(chosen, dtype=jnp.uint32)
+    rank, index = (word >> 5) * total >> 27, jnp.int32(0)  # The product fits in one word.
+    for number, count in enumerate(counts, 1):
+        index = lax.select(count <= rank, jnp.int32(number), index)
+    return index
+
+
+def _now(number: Any) -> Any:
+    if is_schedule(number):
+        raise TypeError(
+            "this rule has a schedule, so use exploration.at(clock, state) in its place"
+        )
+    return number
+
+
+class EpsilonGreedy(Exploration):
+    """With chance `epsilon` any legal action, and otherwise a best one, each equally likely."""
+
+    epsilon: Any = 0.1
+
+    def __post_init__(self) -> None:
+        vars(self)["epsilon"] = scheduled(checks.fraction, "epsilon", self.epsilon)
+
+    def select(self, q: Array, key: Array) -> Array:
+        coin, die = jax.random.bits(key, (2,), jnp.uint32)
+        # 31 bits, so that an epsilon of 1 has a threshold above every draw.
+        explore = coin >> 1 < jnp.round(_now(self.epsilon) * 2.0**31).astype(jnp.uint32)
+        return pick_evenly(best_actions(q, or_any=explore), die)
+
+    def probabilities(self, q: Array) -> Array:
+        epsilon, legal = _now(self.epsilon), q != -jnp.inf
+        return epsilon * evenly(legal, q.dtype) + (1 - epsilon) * evenly(best_actions(q), q.dtype)
+
+    def on_policy_target(self) -> Target:
+        return OptimalQ() if is_schedule(self.epsilon) else EpsilonGreedyQ(epsilon=self.epsilon)
+
+
+class Softmax(Exploration):
+    """In proportion to exp(Q / temperature): greedy at 0, and uniform at infinity."""
+
+    temperature: Any = 1.0
+
+    def __post_init__(self) -> None:
+        check = functools.partial(checks.not_negative, infinite=True)
+        vars(self)["temperature"] = scheduled(check, "temperature", self.temperature)
+
+    def _weights(self, q: Array) -> Array:
+        legal, best = q != -jnp.inf, best_value(q)
+        temperature, gap = (
+            jnp.asarray(_now(self.temperature), q.dtype),
+            jnp.where(legal, q, best) - best,
+        )
+        frozen = temperature < 1e-15  # A derivative would overflow, and give NaN in place of 0.
+        exponent = jnp.where(
+            frozen,
+            lax.stop_gradient(gap * (1 / temperature)),
+            gap * (1 / jnp.where(frozen, 1, temperature)),
+        )
+        # At temperature 0 a best action's exponent is NaN, as are all in a diverged run.
+        return jnp.where(legal, jnp.where(exponent < 0, elementary.exp(exponent), 1), 0)
+
+    def select(self, q: Array, key: Array) -> Array:
+        unit = 2.0 ** (31 - (len(q) - 1).bit_length())
+        weights = (lax.stop_gradient(self._weights(q)) * unit).astype(jnp.uint32)
+        return pick(weights, jax.random.bits(key, dtype=jnp.uint32))
+
+    def probabilities(self, q: Array) -> Array:
+        weights = self._weights(q)
+        return weights / pairwise_sum(weights)
+
+
+class UCB(Exploration):
+    """Each action once, and then the largest Q(s, a) + bonus * sqrt(log(1 + N(s)) / N(s, a))."""
+
+    bonus: Any = 1.0
+    _visits: Array | None = None
+
+    def __post_init__(self) -> None:
+        vars(self)["bonus"] = scheduled(checks.not_negative, "bonus", self.bonus)
+
+    @property
+    def needs_visits(self) -> bool:
+        return True
+
+    def at(self, clock: Clock, state: Array) -> Exploration:
+        bonus = clock.read(self.bonus, lambda: clock.visits_to(state))
+        return self.replace(bonus=bonus, _visits=clock.visits_to_actions(state))
+
+    def _best(self, q: Array) -> Array:
+        if (visits := self._visits) is None:
+            raise TypeError("UCB needs counts, so use exploration.at(clock, state) in its place")
+        doubt = jnp.sqrt(elementary.log(1 + pairwise_sum(visits)) / visits)
+        bound = jnp.where(visits == 0, jnp.inf, q + self.bonus * doubt)
+        return best_actions(jnp.where(q == -jnp.inf, q, bound))
+
+    def select(self, q: Array, key: Array) -> Array:
+        return pick_evenly(self._best(q), jax.random.bits(key, dtype=jnp.uint32))
+
+    def probabilities(self, q: Array) -> Array:
+        return evenly(self._best(lax.stop_gradient(q)), q.dtype)

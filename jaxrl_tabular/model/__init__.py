@@ -1,0 +1,1 @@
+"""MDPs: their validation, policies, tasks and sampling."""

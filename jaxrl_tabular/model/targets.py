@@ -1,0 +1,85 @@
+"""What a learner aims at, which decides how it is scored."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from jaxrl_tabular.core.structs import Struct, static
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """What is maximised: by default the discounted sum of all rewards."""
+
+    horizon: int | None = None
+    average: bool = False
+
+
+class Target(Struct):
+    name: ClassVar[str]
+    table_name: ClassVar[str] = "q"
+    has_error: ClassVar[bool] = True  # Whether the learner's table estimates one that is known
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion()
+
+    def table_axes(self, states: int, actions: int) -> dict[str, int]:
+        return {"state": states, "action": actions}
+
+
+class OptimalQ(Target):
+    """Q*."""
+
+    name: ClassVar[str] = "optimal Q"
+
+
+class EpsilonGreedyQ(Target):
+    """Q of the best policy that takes a uniformly random legal action with chance `epsilon`."""
+
+    name: ClassVar[str] = "best epsilon-greedy Q"
+    epsilon: Any
+
+
+class PolicyValues(Target):
+    """V of `policy`, which is [S] actions or [S, A] probabilities."""
+
+    name: ClassVar[str] = "V of the policy"
+    table_name: ClassVar[str] = "values"
+    policy: Any
+
+    def table_axes(self, states: int, actions: int) -> dict[str, int]:
+        return {"state": states}
+
+
+class OptimalPolicy(Target):
+    """A best policy. The table holds [S, A] probabilities."""
+
+    name: ClassVar[str] = "optimal policy"
+    table_name: ClassVar[str] = "action_probability"
+    has_error: ClassVar[bool] = False
+
+
+class AverageRewardQ(Target):
+    """Q of the best reward per step, which is defined up to a constant."""
+
+    name: ClassVar[str] = "optimal differential Q"
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion(average=True)
+
+
+class HorizonPolicy(Target):
+    """A best policy for episodes of `horizon` steps. The table, [H, S, A], ranks the actions."""
+
+    name: ClassVar[str] = "optimal finite-horizon policy"
+    table_name: ClassVar[str] = "horizon_q"
+    has_error: ClassVar[bool] = False
+    horizon: int = static()
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion(horizon=self.horizon)
+
+    def table_axes(self, states: int, actions: int) -> dict[str, int]:
+        return {"episode_step": self.horizon, "state": states, "action": actions}

@@ -1,0 +1,57 @@
+"""What a learner knows of the MDP before its first step."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.validation import available_actions
+
+
+class Task(Struct):
+    legal: Array  # [S, A]. A terminal state that has no action shows all as legal.
+    discount: Array
+    time_limit: Array | None
+    reward_range: Array  # [2], the least and the greatest
+    can_terminate: Array
+    max_outcomes: int = static()  # Of any state and action
+    may_stall: bool = static(default=True)  # If not, no step size needs compensated sums.
+
+    @classmethod
+    def of(cls, mdp: MDP) -> Self:
+        require_one_mdp(mdp)
+        xp: Any = jnp if checks.is_traced(mdp) else np
+        legal, probability, reward, terminated = map(
+            xp.asarray, (mdp.legal, mdp.probability, mdp.reward, mdp.terminated)
+        )
+        available = available_actions(legal, probability, reward)
+        possible = available[..., None] & (probability > 0)
+        extremes = (
+            xp.where(possible, reward, np.inf).min(),
+            xp.where(possible, reward, -np.inf).max(),
+        )
+        return cls(
+            legal=available | ~available.any(axis=1, keepdims=True),
+            discount=mdp.discount,
+            time_limit=mdp.time_limit,
+            reward_range=xp.stack(extremes).astype(float_type()),
+            can_terminate=(possible & terminated).any(),
+            max_outcomes=probability.shape[-1],
+        )
+
+    @property
+    def num_states(self) -> int:
+        return self.legal.shape[0]
+
+    @property
+    def num_actions(self) -> int:
+        return self.legal.shape[1]
+
+    def q_table(self, value: Any = 0.0) -> Array:
+        """An [S, A] table of floats that holds `value`, and -inf for illegal actions."""
+        return jnp.where(self.legal, jnp.asarray(value, float_type()), -jnp.inf)

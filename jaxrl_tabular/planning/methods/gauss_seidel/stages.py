@@ -1,0 +1,142 @@
+"""The order of the native solver's work, which it does a slice at a time."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrl_tabular.core.numerics import lookup, stored, unit_roundoff
+from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.planning.bounds.proof import Answer, prove
+from jaxrl_tabular.planning.estimate import Goal
+from jaxrl_tabular.planning.methods.gauss_seidel import passes
+from jaxrl_tabular.planning.methods.gauss_seidel.passes import Work
+
+_PREPARE, _ITERATE, _PROVE, FINISHED = np.arange(4, dtype=np.int32)
+_OUTCOMES_PER_SLICE = 2**24
+_PATIENCE = (
+    2000  # Iterations. Closed classes that differ defeat extrapolation, but not what follows.
+)
+_MOST_PROOFS, _STRICTER = 4, 8  # A proof that fails makes the next aim this much smaller.
+_NEGLIGIBLE = 1 / 32  # A distance that is this share of the bound leaves only rounding.
+
+
+class Given(Struct):
+    mdp: MDP
+    goal: Goal
+    initial: Array | None
+    roundings: Array
+
+
+class Progress(Struct):
+    """All zeros at first."""
+
+    stage: Array
+    iterations: Array
+    distance: Array  # From the fixed point, were there no rounding
+    least_size: Array  # A scale for values that are all near 0
+    strictness: Array
+    converged: Array
+    answer: Answer  # Until it is proven, its Q holds the mean rewards.
+    work: Work
+
+    @classmethod
+    def layout(cls, mdp: MDP, dtype: np.dtype) -> Self:
+        def array(dtype: Any, *shape: int) -> Any:
+            return jax.ShapeDtypeStruct(shape, dtype)
+
+        answer = Answer(
+            values=array(dtype, mdp.num_states),
+            q=array(dtype, mdp.num_states, mdp.num_actions),
+            policy=array(np.int32, mdp.num_states),
+            error_bound=array(np.float64),
+            reward_size=array(np.float64),
+        )
+        states, _, outcomes = mdp.next_state.shape
+        work = Work(
+            values=array(np.float64, states + 1, 2),
+            target=array(np.uint32, states, outcomes),
+            chance=array(mdp.probability.dtype, states, outcomes),
+            terms=array(np.float64, states, 2),
+        )
+        return cls(
+            **dict.fromkeys(("stage", "iterations", "strictness"), array(np.int32)),
+            distance=array(np.float64),
+            least_size=array(np.float64),
+            converged=array(bool),
+            answer=answer,
+            work=work,
+        )
+
+
+def advance(given: Given, progress: Progress) -> Progress:
+    def take_stage(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
+        stages = [lambda x, stage=stage: stage(given, x) for stage in (_prepare, _iterate, _prove)]
+        return lax.switch(carry[0].stage, stages, carry[0]), carry[1] - 1
+
+    start = progress, jnp.int32(max(_OUTCOMES_PER_SLICE // given.mdp.next_state.size, 1))
+    return lax.while_loop(lambda x: (x[0].stage != FINISHED) & (x[1] > 0), take_stage, start)[0]
+
+
+def _may_go_on(given: Given, iterations: Array) -> Array:
+    return iterations < jnp.minimum(given.goal.max_iterations, _PATIENCE)
+
+
+def _prepare(given: Given, progress: Progress) -> Progress:
+    """Begin below the optimum, from where one sweep can carry good news across the whole model."""
+    mdp, discount = given.mdp, given.mdp.discount.astype(jnp.float64)
+    reward, worst = passes.mean_rewards(mdp, progress.answer.q)
+
+    def guess(state: Array, values: Array) -> Array:
+        value = worst / (1 - discount) if given.initial is None else lookup(given.initial, state)
+        return stored(values, value, state, 0)
+
+    guessed = jnp.where(progress.iterations == 0, mdp.num_states, 0)
+    return progress.replace(
+        stage=jnp.where(discount < 1, _ITERATE, FINISHED),
+        strictness=jnp.maximum(progress.strictness * _STRICTER, 1),
+        least_size=-worst,
+        answer=progress.answer.replace(q=reward, error_bound=np.float64(np.inf)),
+        work=progress.work.replace(values=lax.fori_loop(0, guessed, guess, progress.work.values)),
+    )
+
+
+def _iterate(given: Given, progress: Progress) -> Progress:
+    mdp, iterations = given.mdp, progress.iterations + 1
+    work, change, size, flow = passes.improve(
+        mdp, progress.answer.q, progress.work, iterations % 2 == 1
+    )
+    horizon = 1 / (1 - mdp.discount.astype(jnp.float64))
+    aim = given.goal.aim(size) / 2 / progress.strictness
+    floor = jnp.maximum(unit_roundoff(progress.answer.q), 2.0**-49 * horizon) * jnp.maximum(
+        size, progress.least_size
+    )
+    enough = jnp.maximum(aim, floor) / horizon
+    goes_on = (change > enough) & _may_go_on(given, iterations)
+    return progress.replace(
+        stage=jnp.where(goes_on, _ITERATE, _PROVE),
+        iterations=iterations,
+        distance=change * horizon,
+        work=lax.cond(
+            goes_on, lambda x: passes.evaluate(x, flow > 0, enough / 2), lambda x: x, work
+        ),
+    )
+
+
+def _prove(given: Given, progress: Progress) -> Progress:
+    goal, answer = (
+        given.goal,
+        prove(given.mdp, given.roundings, progress.work.values, progress.answer),
+    )
+    bound = answer.error_bound
+    worth_more = (bound > goal.aim(answer.values)) & (progress.distance > _NEGLIGIBLE * bound)
+    goes_on = worth_more & (progress.strictness < _STRICTER ** (_MOST_PROOFS - 1))
+    gave_up = worth_more & (progress.iterations >= _PATIENCE)
+    return progress.replace(
+        stage=jnp.where(goes_on & _may_go_on(given, progress.iterations), _PREPARE, FINISHED),
+        converged=goal.accepts(bound, answer.values, answer.reward_size) & ~gave_up,
+        answer=answer,
+    )

@@ -1,0 +1,161 @@
+"""One step of a learner in a sampled MDP. Both engines repeat this very function."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrl_tabular.core.numerics import Counter, RunningSum, lookup, strongly_typed
+from jaxrl_tabular.core.randomness import key_from_words, philox
+from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.core.wide_product import high_word
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.model.sampler import Observation, Sampler, Transition
+from jaxrl_tabular.model.task import Task
+
+# The third word of Philox's counter, after the two of the step number. A block of four random
+# words that nothing uses is never computed, so Q-learning pays for one.
+_MAIN, _EXTRA, _FIRST_ACTION, _FIRST_MEMORY = range(4)
+
+
+class World(Struct):
+    """What the runs on one MDP share."""
+
+    sampler: Sampler
+    gap: Array | None  # V*(s) - Q*(s, a), if regret is recorded: [S, A], or [H, S, A]
+
+
+class Agent(Struct):
+    """What is fixed for one run."""
+
+    learner: Learner
+    seed: Any  # [2] uint32
+
+
+class Progress(Struct):
+    """What changes in one run. The totals that nobody asked for are None."""
+
+    memory: Any
+    state: Array
+    action: Array  # Chosen already, so that the table is written before it is read
+    time: Array
+    strayed: Array  # Whether any action was illegal
+    steps: Counter
+    words: tuple[Array, ...]  # The next step's main block, which has no input to wait for
+    reward: RunningSum | None
+    regret: RunningSum | None
+    episodes: Counter | None
+
+
+def first_memory(task: Task, agent: Agent) -> Any:
+    key = key_from_words(*philox(agent.seed, 0, 0, _FIRST_MEMORY, 0)[:2])
+    return strongly_typed(agent.learner.init(task, key))
+
+
+def updated(agent: Agent, memory: Any, transition: Transition, steps: Counter) -> Any:
+    """The memory after the transition that follows this many `steps`."""
+    key = key_from_words(*philox(agent.seed, steps.low, steps.high, _EXTRA, 0)[2:])
+    return agent.learner.update(memory, transition, key)
+
+
+def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> Progress:
+    learner, memory = agent.learner, first_memory(task, agent)
+    words = philox(agent.seed, 0, 0, _FIRST_ACTION, 0)
+    observation = _reset(world.sampler, learner, words[0])
+    return Progress(
+        memory=memory,
+        state=observation.state,
+        action=_act(learner, memory, observation, key_from_words(*words[2:])),
+        time=observation.time,
+        strayed=jnp.bool_(False),
+        steps=Counter.zero(),
+        words=philox(agent.seed, 0, 0, _MAIN, 0),
+        reward=RunningSum.zero() if "reward" in metrics else None,
+        regret=RunningSum.zero() if "regret" in metrics else None,
+        episodes=Counter.zero() if "episodes" in metrics else None,
+    )
+
+
+def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
+    """Execute the chosen action, learn from the outcome, and choose the next action."""
+    world, agent = fixed
+    sampler, learner = world.sampler, agent.learner
+    steps = run.steps.add(1)
+    words = philox(agent.seed, steps.low, steps.high, _MAIN, 0)
+    if learner.is_synchronous:
+        transitions = sampler.step_everywhere(key_from_words(*run.words[:2]))
+        memory = updated(agent, run.memory, transitions, run.steps)
+        return run.replace(memory=memory, steps=steps, words=words)
+
+    transition = sampler.step(
+        _observe(sampler, run.state, run.time), run.action, key_from_words(run.words[0])
+    )
+    if horizon := learner.target().criterion.horizon:
+        transition = transition.replace(truncated=run.time >= horizon - 1)
+    memory, observation, action = _learn_and_act(sampler, agent, run, transition)
+
+    regret = None
+    if run.regret is not None and world.gap is not None:
+        gap = lookup(world.gap, *(run.time, run.state, run.action)[-world.gap.ndim :])
+        regret = run.regret.add(jnp.where(jnp.isnan(transition.reward), jnp.nan, gap))
+    return Progress(
+        memory=memory,
+        state=observation.state,
+        action=action,
+        time=observation.time,
+        strayed=run.strayed | jnp.isnan(transition.reward),
+        steps=steps,
+        words=words,
+        reward=run.reward and run.reward.add(transition.reward),
+        regret=regret,
+        episodes=run.episodes and run.episodes.add(transition.done),
+    )
+
+
+def _learn_and_act(
+    sampler: Sampler, agent: Agent, run: Progress, transition: Transition
+) -> tuple[Any, Observation, Array]:
+    """Looking things up is the main cost of a step, so what few steps need is under a `cond`."""
+    learner, done, reached = agent.learner, transition.done, transition.next_observation
+    start = lax.cond(
+        done & ((sampler.only_start < 0) | learner.exploring_starts),
+        lambda: _reset(sampler, learner, run.words[1]).state,
+        lambda: sampler.only_start,
+    )
+
+    def restarted(where: Array) -> Observation:
+        state, time = jnp.where(where, start, reached.state), jnp.where(where, 0, reached.time)
+        return _observe(sampler, state, time)
+
+    def act(observation: Observation) -> Array:
+        return _act(learner, memory, observation, key_from_words(*run.words[2:]))
+
+    if learner.needs_next_action:
+        extra = philox(agent.seed, run.steps.low, run.steps.high, _EXTRA, 0)
+        action = _act(learner, run.memory, reached, key_from_words(*extra[:2]))
+        memory = updated(agent, run.memory, transition.replace(next_action=action), run.steps)
+        unforeseen = done
+    elif learner.ignores_final_state:
+        ahead = restarted(transition.terminated)
+        shown = transition.replace(next_state=ahead.state, next_legal=ahead.legal)
+        memory = updated(agent, run.memory, shown, run.steps)
+        action, unforeseen = act(ahead), transition.truncated & ~transition.terminated
+    else:
+        memory = updated(agent, run.memory, transition, run.steps)
+        return memory, restarted(done), act(restarted(done))
+    action = lax.cond(unforeseen, lambda: act(_observe(sampler, start, 0)), lambda: action)
+    return memory, restarted(done), action
+
+
+def _observe(sampler: Sampler, state: Array, time: Any) -> Observation:
+    return sampler.observe(state.astype(jnp.uint32), time)  # It then needs no check for a sign.
+
+
+def _reset(sampler: Sampler, learner: Learner, word: Array) -> Observation:
+    if learner.exploring_starts:
+        return sampler.observe(high_word(word, jnp.uint32(len(sampler.legal))))
+    return sampler.reset(key_from_words(word))
+
+
+def _act(learner: Learner, memory: Any, observation: Observation, key: Array) -> Array:
+    return learner.act(memory, observation, key).astype(jnp.int32)

@@ -1,0 +1,109 @@
+"""`replay`: a learner over given transitions."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular import engines
+from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.forks import require_own_jax
+from jaxrl_tabular.core.numerics import Counter
+from jaxrl_tabular.core.randomness import seed_words
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.metrics.scores import shown_table
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.sampler import Transition
+from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs import interaction
+from jaxrl_tabular.runs.columns import columns_of, in_sequence, in_sweeps, seen_task
+from jaxrl_tabular.runs.interaction import Agent
+from jaxrl_tabular.runs.run import Run
+from jaxrl_tabular.runs.settings import checked_learner
+from jaxrl_tabular.runs.user_code import CodeReader
+
+_first_memory = jax.jit(interaction.first_memory)
+_shown_table = jax.jit(shown_table)
+
+
+def replay(
+    learner: Learner,
+    experience: Any,
+    mdp: MDP | None = None,
+    *,
+    shape: tuple[int, int] | None = None,
+    discount: Any = None,
+    seed: Any = 0,
+    engine: str = "auto",
+) -> Run:
+    """Give a learner these transitions, one after another. It never acts.
+
+    Args:
+        learner: The learning rule, which may be traced.
+        experience: A `Rollout`, or the columns `state`, `action`, `reward`, `next_state` and
+            `terminated`, and optionally `truncated` and `next_action`.
+        mdp: The model, for its legal actions and discount. Without one, give the next two.
+        shape: The numbers of states and actions.
+        discount: From 0 to 1.
+        seed: For a learner that draws random numbers of its own.
+        engine: As for `train`.
+    """
+    require_own_jax()
+    if (mdp is None) != (shape is not None) or (mdp is None) != (discount is not None):
+        raise TypeError("give either an mdp, or both shape=(states, actions) and discount")
+    columns = columns_of(experience)
+    if mdp is None:
+        states, actions = (
+            checks.whole_number("each of shape", n, least=1, most=2**29)
+            for n in checks.shaped("shape", shape, (2,))
+        )
+        machine.require_memory(8 * states * actions, f"a table of shape {shape}")
+        legal: Any = np.ones((states, actions), bool)
+        discount = checks.fraction("discount", discount)
+    else:
+        legal, discount = Task.of(mdp).legal, mdp.discount
+    if checks.is_traced(legal):
+        raise TypeError("replay checks its transitions against the MDP, so that cannot be traced")
+    task = seen_task(columns, legal, discount)
+    learner = checked_learner(task, learner, acts=False)
+    runnable, target = CodeReader().read(learner, task).runnable(learner), learner.target()
+    agent = Agent(learner=runnable, seed=seed_words(seed))
+    task = task.replace(may_stall=runnable._may_stall(task))
+    transitions = in_sequence(
+        columns, task, next_actions=learner.needs_next_action, horizon=target.criterion.horizon
+    )
+    if learner.is_synchronous:
+        transitions = in_sweeps(transitions, task)
+
+    size = machine.size_in_bytes(_first_memory.eval_shape(task, agent))
+    machine.require_memory(4 * size, f"{type(learner).__name__} on these transitions")
+    count, state = len(transitions.state), (_first_memory(task, agent), Counter.zero())
+    length = max(1 << (count - 1).bit_length(), 64)  # So that few lengths need compiling
+    fixed = agent, jax.tree.map(lambda x: x[np.minimum(np.arange(length), count - 1)], transitions)
+    chosen = engines.choose(engine, _step, fixed, state, type(learner).__name__)
+    memory, _ = _replay(chosen, length, fixed, state, np.int32(count))
+    available = task.legal if mdp is None else mdp.available
+    table, diverged = _shown_table(available, agent.learner, memory)
+    return Run.of(
+        table,
+        target,
+        metrics={},
+        memory=memory,
+        diverged=diverged,
+        log_steps=(),
+        engine=chosen.name,
+    )
+
+
+def _step(fixed: tuple[Agent, Transition], state: tuple[Any, Counter]) -> tuple[Any, Counter]:
+    (agent, transitions), (memory, steps) = fixed, state
+    transition = jax.tree.map(lambda column: column[steps.low], transitions)
+    return interaction.updated(agent, memory, transition, steps), steps.add(1)
+
+
+@functools.partial(jax.jit, static_argnames=("engine", "length"))
+def _replay(engine: engines.Engine, length: int, fixed: Any, state: Any, count: Array) -> Any:
+    return engines.repeat(engine, _step, length, fixed, state, count, jnp.bool_(True))

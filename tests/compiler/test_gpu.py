@@ -1,0 +1,67 @@
+"""These need an NVIDIA GPU and the cuda extra: pytest -m gpu."""
+
+import jax
+import numpy as np
+import pytest
+from family import ENDLESS, MODEL
+from oracles import control
+from test_gpu_code import LEARNERS
+
+import jaxrl_tabular as jt
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def card():
+    if jax.default_backend() != "gpu":
+        pytest.skip("JAX sees no GPU")
+
+
+def on_both(work):
+    with jax.default_device(jax.devices("cpu")[0]):
+        on_cpu = work()
+    return on_cpu, work()
+
+
+@pytest.mark.parametrize("name", [name for name in LEARNERS if name not in ("ucbvi", "psrl")])
+def test_the_card_gives_the_cpus_bits(name, precision):
+    def tables():
+        mdp = (ENDLESS if name == "differential" else MODEL).mdp()
+        options = {"seeds": 100, "steps": 5000, "metrics": (), "tables": True, "engine": "fused"}
+        (table,) = jt.sweep(lambda: (mdp, LEARNERS[name]), {}, **options).data_vars.values()
+        return table.values.tobytes()
+
+    on_cpu, on_gpu = on_both(tables)
+    assert on_cpu == on_gpu
+
+
+def test_values_that_decay_past_the_smallest_float_do_so_alike(precision):
+    def q():
+        ends = jt.from_outcomes([[[(1, 0, 0, True)]]], discount=0.9)
+        learner = jt.QLearning(step_size=0.3, initial=1)
+        options = {"seeds": 1, "steps": 2500, "log_points": 2500, "metrics": (), "tables": "all"}
+        return jt.sweep(lambda: (ends, learner), {}, engine="fused", **options)["q"].values
+
+    np.testing.assert_array_equal(*on_both(q))
+
+
+def test_auto_fuses_and_the_metrics_are_the_cpus():
+    on_cpu, on_gpu = on_both(
+        lambda: jt.sweep(lambda: (MODEL.mdp(), control()), {}, seeds=5000, steps=2000)
+    )
+    assert on_gpu.attrs["engine"] == "fused"
+    for name in on_cpu:
+        np.testing.assert_allclose(on_gpu[name], on_cpu[name], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("states", [3, 1536])
+def test_matrix_products_keep_all_of_float32(states):
+    """With ten bits of mantissa, rows of thirds sum to 0.99976, and V is 94.66."""
+    mdp = jt.from_dense(
+        np.full((states, 4, states), 1 / states), np.ones((states, 4)), layout="SAS", discount=0.99
+    )
+    np.testing.assert_allclose(jt.solve(mdp).values, 100, rtol=1e-4)
+    scaled = jax.vmap(lambda scale: jt.solve(mdp.replace(reward=scale * mdp.reward)).values)
+    np.testing.assert_allclose(scaled(np.float32([1, 2]))[:, 0], [100, 200], rtol=1e-4)
+    np.testing.assert_allclose(jt.stationary_distribution(mdp, [0] * states), 1 / states, 1e-4)

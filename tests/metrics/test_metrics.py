@@ -1,0 +1,198 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracles import Model, control, loop
+from recording import record
+
+import jaxrl_tabular as jt
+from jaxrl_tabular.core import machine
+from jaxrl_tabular.metrics.greedy_value import greedy_values
+from jaxrl_tabular.metrics.reachable import Search
+from jaxrl_tabular.runs import batch
+
+
+def assert_errors(at, table, target, counted, atol=1e-4):
+    error = np.abs(table[counted] - target[counted])
+    np.testing.assert_allclose(at["value_error"], error.max(), atol=atol)
+    np.testing.assert_allclose(at["rms_error"], np.sqrt(np.mean(error**2)), atol=atol)
+
+
+def each_table(mdp, learner, steps=400):
+    results = jt.sweep(
+        lambda: (mdp, learner),
+        {},
+        seeds=3,
+        steps=steps,
+        log_points=[0, 10, steps // 4],
+        tables="all",
+    )
+    return [results.sel(seed=seed, step=step) for seed in range(3) for step in results["step"]]
+
+
+@pytest.mark.parametrize(
+    ("learner", "epsilon", "name"),
+    [(jt.QLearning, 0, "optimal Q"), (jt.Sarsa, 0.3, "best epsilon-greedy Q")],
+)
+def test_control_is_scored_against_its_own_target(learner, epsilon, name):
+    for seed, time_limit in enumerate([1, 2, 3, 50]):
+        model = Model.random(seed, time_limit=time_limit)
+        counted = model.reachable(model.legal)[:, None] & model.legal
+        for at in each_table(model.mdp(), control(learner, epsilon=0.3)):
+            q = at["q"].values
+            assert_errors(at, q, model.q_of(model.optimal_values(epsilon)), counted)
+            expected = model.start @ model.values_of(model.greedy_policy(q))
+            assert abs(at["policy_value"] - expected) <= 1e-4 * np.abs(model.optimal_values()).max()
+            assert at["target"] == at.attrs["target"] == name
+
+
+def test_prediction_is_scored_where_its_policy_goes():
+    for seed in range(4):
+        model = Model.random(seed, time_limit=3)
+        actions = model.legal.argmax(1)
+        policy = np.eye(3)[actions]
+        values = model.values_of(policy)
+        for at in each_table(model.mdp(), jt.TD(policy=actions)):
+            assert_errors(at, at["values"].values, values, model.reachable(policy > 0))
+            np.testing.assert_allclose(at["policy_value"], model.start @ values, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "states"), [("Taxi-v4", 400), ("FrozenLake8x8-v1", 53)])
+@pytest.mark.parametrize("discount", [pytest.param(0.99, marks=pytest.mark.thorough), 0.999])
+def test_half_learned_policies_are_scored_exactly(name, states, discount):
+    mdp = jt.from_gymnasium(name, discount=discount)
+    model = Model.of(mdp, discount)
+    optimal, counted = model.optimal_values(), model.reachable(model.legal)
+    assert counted.sum() == states
+    for at in each_table(mdp, control(), steps=40_000):
+        q = at["q"].values
+        assert_errors(at, q, model.q_of(optimal), counted, atol=1e-4 * optimal.max())
+        expected = model.start @ model.values_of(model.greedy_policy(q))
+        rounding_of_discount = 2**-25 * abs(expected) / (1 - discount)
+        assert abs(at["policy_value"] - expected) <= 1e-4 * optimal.max() + rounding_of_discount
+
+
+def assert_greedy_values(model, tables, expected, *, searched=True):
+    """Scores given tables, as those with which runs begin."""
+
+    def setup(table):
+        return mdp, jt.QLearning(initial=np.where(model.legal, tables[table], -np.inf))
+
+    mdp, grid, solved = model.mdp(), {"table": list(range(len(tables)))}, []
+    with pytest.MonkeyPatch.context() as patch:
+        score = batch._score
+        patch.setattr(batch, "_score", lambda *given: solved.append(1) or score(*given))
+        results = jt.sweep(setup, grid, seeds=1, steps=1, log_points=[0], metrics="policy_value")
+    tolerance = 1e-4 * np.abs(jt.solve(mdp).values).max()
+    found = results["policy_value"].sel(seed=0, step=0)
+    np.testing.assert_allclose(found, expected, rtol=1e-6, atol=tolerance)
+    assert jax.default_backend() != "cpu" or bool(solved) != searched
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "ending", "discount"), [(1, 0.02, 0.9375), (5, 0, 1 - 2**-10), (5, 0.2, 1)]
+)
+def test_components_of_every_size_are_solved(outcomes, ending, discount):
+    model = Model.random(0, discount, (150, 3, 5), ending, None)
+    if outcomes == 1:
+        model.probability = np.eye(5)[0] * model.legal[..., None]
+    tables = np.random.default_rng(0).integers(5, size=(12, 150, 3))
+    expected = [model.start @ model.values_of(model.greedy_policy(q)) for q in tables]
+    assert_greedy_values(model, tables, expected)
+
+
+def test_a_chain_too_hard_to_search_is_solved_for_all_states():
+    """Two well-mixed halves, between which moves are rare, defeat both sweeps and elimination."""
+    model = Model.random(1, 1 - 2**-10, (600, 2, 5), 0, None)
+    half = np.arange(600)[:, None, None] // 300
+    crosses = np.random.default_rng(0).random((600, 2, 5)) < 0.003
+    model.next_state = model.next_state % 300 + 300 * (half ^ crosses)
+    model.reward += half
+    expected = model.start @ model.values_of(model.uniform_policy())
+    assert_greedy_values(model, np.zeros((1, 600, 2)), [expected], searched=False)
+
+
+def test_at_discount_1_a_policy_may_idle_lose_for_ever_or_end():
+    def go(state, reward=0, ends=False):
+        return [(1, state, reward, ends)]
+
+    gamble = [(0.5, 0, -1, False), (0.5, 2, 0, False)]
+    outcomes = [
+        [go(0), go(1), go(1, 2), gamble],
+        [go(1, -1), go(0, -3), go(0, 4, True), go(2)],
+        [go(2), go(2, -1), go(1), go(0, 1, True)],
+    ]
+    model = Model.of(jt.from_outcomes(outcomes, discount=1, start=0), 1)
+    policies = {
+        (0, 0, 0): 0,
+        (1, 0, 0): -np.inf,
+        (2, 1, 0): -np.inf,
+        (2, 2, 0): 6,
+        (2, 3, 2): 2,
+        (3, 0, 0): -1,
+        (3, 0, 1): -np.inf,
+        (3, 1, 2): -np.inf,
+        (3, 0, 3): 0,
+    }
+    assert_greedy_values(model, np.eye(4)[np.array([*policies])], [*policies.values()])
+
+
+def test_a_long_cycle_that_defeats_the_fast_method_is_still_scored_exactly():
+    states, discount = 1500, 0.999
+    ring = [[[(1, (s + 1) % states, float(s == 0), False)]] for s in range(states)]
+    mdp = jt.from_outcomes(ring, discount=discount)
+    values = jax.jit(partial(greedy_values, discounted=True))(
+        mdp, jnp.zeros((states, 1)), jnp.zeros(states), 1e-4
+    )
+    expected = discount ** (-np.arange(states) % states) / (1 - discount**states)
+    np.testing.assert_allclose(values, expected, atol=1e-4)
+
+
+def test_a_far_worse_earlier_policy_costs_no_accuracy():
+    bandit = jt.from_outcomes([[[(1, 0, 0.3, True)], [(1, 0, -1e6, True)]]], discount=0)
+    evaluate = jax.jit(partial(greedy_values, discounted=True))
+    np.testing.assert_allclose(
+        evaluate(bandit, jnp.array([[1.0, 0]]), jnp.array([-1e6]), 3e-5), 0.3, atol=3e-5
+    )
+
+
+def test_running_totals_are_the_sums_over_the_transitions(engine):
+    model = Model.random(4)
+    names = "regret", "reward", "episodes"
+    run, steps = record(
+        model.mdp(), control(), steps=1000, metrics=names, log_points=4, engine=engine
+    )
+    values = model.optimal_values()
+    gap = values[:, None] - model.q_of(values)
+    terms = [(gap[s.state, s.action], s.reward, s.terminated or s.truncated) for s in steps]
+    for name, totals in zip(names, np.cumsum(terms, axis=0)[249::250].T, strict=True):
+        np.testing.assert_allclose(run.metrics[name], totals, rtol=1e-5)
+
+
+def test_totals_do_not_stall_past_two_to_the_24():
+    steps = 2**24 + 2**22
+    run = jt.train(loop(0.9, time_limit=1), control(), steps=steps, metrics=["reward", "episodes"])
+    assert run.metrics["reward"][-1] == run.metrics["episodes"][-1] == steps
+
+
+def test_a_target_that_cannot_be_trusted_is_refused_or_nan():
+    with pytest.raises(jt.ConvergenceError, match="x64"):
+        jt.train(loop(0.999999), control(), steps=2)
+    run = jax.jit(lambda mdp: jt.train(mdp, control(), steps=2))(loop(0.999999))
+    for name in "policy_value", "value_error", "rms_error", "regret":
+        assert np.isnan(run.metrics[name]).all()
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the search is for a CPU")
+def test_a_search_that_is_cancelled_gives_no_scores(monkeypatch):
+    scores, returned = Search.scores, []
+
+    def cancelled_scores(*arguments):
+        machine._worker.stop.set()
+        returned.append(scores(*arguments))
+
+    monkeypatch.setattr(Search, "scores", cancelled_scores)
+    jt.sweep(lambda: (loop(0.9), control()), {}, seeds=1, steps=1)
+    assert not returned
