@@ -15,7 +15,7 @@ from jaxrl_tabular.core.numerics import lookup, stored
 from jaxrl_tabular.core.randomness import philox
 
 LEVELS = {"16 kB": 14, "512 kB": 19, "8 MB": 23, "512 MB": 29}
-LANES, STEPS = cpu.host_target().width, 200_000
+LANES, STEPS = cpu.host_processor().width, 200_000
 PARTS_OF_A_STEP = {
     "FrozenLake8x8-v1": {"Gather": 2, "Row": 2, "Scatter": 1},
     "Taxi-v4": {"Gather": 2, "Row": 3, "Scatter": 1},
@@ -50,7 +50,7 @@ def draw(key, word, total):
 def repeated(step, table):
     """A call that takes `STEPS` steps in each lane. The lanes share the table."""
     words = np.random.default_rng(0).integers(2**32, size=(2, LANES), dtype=np.uint32)
-    kernel = Kernel(jax.make_jaxpr(step)(table, *words[:, 0]), cpu.host_target())
+    kernel = Kernel(jax.make_jaxpr(step)(table, *words[:, 0]), cpu.host_processor())
     return partial(kernel, [table[None], *words], STEPS, np.ones(LANES, bool))
 
 

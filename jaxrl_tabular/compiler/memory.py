@@ -99,7 +99,7 @@ def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> None:
 
 
 def _scatter(b: Builder, buffer: Buffer, index: Value, wanted: Value, value: Value) -> None:
-    # An index that LLVM shares with a gather in another block takes 64 bits, so disguise it.
+    # An index that LLVM shares with a gather in another block takes 64 bits, so hide it.
     zero = in_every_lane(b, b.emit(INDEX, 'call i32 asm "", "=r,0"(i32 0)', type="i32").name)
     addresses = _addresses(b, replace(buffer, origin=add(b, b.adopt(buffer.origin), zero)), index)
     b.lines.append(f"call void @llvm.masked.scatter({value}, {addresses}, {wanted})")

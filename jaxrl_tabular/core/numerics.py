@@ -87,14 +87,14 @@ def pairwise_depth(count: int) -> int:
     return (count - 1).bit_length()
 
 
-def disguise(number: Array, like: Array) -> Array:
+def bitcast_to_float(number: Array, like: Array) -> Array:
     """The bits of a number under 2^29 inside an ordinary float, which is never denormal or NaN."""
     bits = 8 * like.dtype.itemsize
     return lax.bitcast_convert_type(number.astype(f"int{bits}") | 1 << bits - 2, like.dtype)
 
 
-def reveal(disguised: Array) -> Array:
-    number = lax.bitcast_convert_type(disguised, jnp.dtype(f"int{8 * disguised.dtype.itemsize}"))
+def bitcast_to_int(carrier: Array) -> Array:
+    number = lax.bitcast_convert_type(carrier, jnp.dtype(f"int{8 * carrier.dtype.itemsize}"))
     return number.astype(jnp.int32) & (2**29 - 1)
 
 

@@ -8,12 +8,12 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-_mulhi = Primitive("mulhi")  # The name by which the fused engine knows it
+high_word_p = Primitive("jaxrl_tabular_high_word")
 
 
 def high_word(x: Any, y: Any) -> Array:
     """The upper 32 bits of the product of uint32 numbers. For a random x, it is uniform below y."""
-    return _mulhi.bind(
+    return high_word_p.bind(
         *jnp.broadcast_arrays(jnp.asarray(x, jnp.uint32), jnp.asarray(y, jnp.uint32))
     )
 
@@ -33,7 +33,7 @@ def _batched(operands: Any, axes: Any) -> tuple[Array, int]:
     ), 0
 
 
-_mulhi.def_impl(jax.lax.mulhi)
-_mulhi.def_abstract_eval(lambda x, y: x)
-mlir.register_lowering(_mulhi, _lowered)
-batching.primitive_batchers[_mulhi] = _batched
+high_word_p.def_impl(jax.lax.mulhi)
+high_word_p.def_abstract_eval(lambda x, y: x)
+mlir.register_lowering(high_word_p, _lowered)
+batching.primitive_batchers[high_word_p] = _batched

@@ -21,11 +21,11 @@ _log = logging.getLogger("jaxrl_tabular")
 
 @dataclass(frozen=True)
 class Engine:
-    target: fused.Target | None  # What to fuse for, if at all
+    backend: fused.Backend | None  # What to fuse for, if at all
 
     @property
     def name(self) -> str:
-        return "fused" if self.target else "scan"
+        return "fused" if self.backend else "scan"
 
 
 def checked_engine(engine: str) -> str:
@@ -43,8 +43,8 @@ def choose(engine: str, step: Step, fixed: Any, state: Any, subject: str) -> Eng
     if checked_engine(engine) == "scan" or (engine == "auto" and checks.is_eager()):
         return Engine(None)
     try:
-        fused.kernel(step, fixed, state, target := backends.current())
-        return Engine(target)
+        fused.kernel(step, fixed, state, backend := backends.current())
+        return Engine(backend)
     except Unsupported as reason:
         problem = f"the fused engine cannot run {subject}: it does not support {reason}"
         if engine == "fused":
@@ -68,9 +68,9 @@ def repeat(
     `longest` bounds `count` for differentiation. A run that is not `active` only pads its batch,
     so the engine may skip it.
     """
-    if engine.target is None:
+    if engine.backend is None:
         return scan.repeat(step, fixed, state, count, active)
-    return fused.repeat(step, fixed, state, count, active, engine.target)
+    return fused.repeat(step, fixed, state, count, active, engine.backend)
 
 
 @repeat.defjvp

@@ -15,16 +15,18 @@ from jaxrl_tabular.core.jax_internals import buffer_callback
 from jaxrl_tabular.core.randomness import as_numbers, is_key, like
 from jaxrl_tabular.engines.scan import Step
 
-Target = cpu.Target | Literal["cuda"]
+Backend = cpu.Processor | Literal["cuda"]
 
 
-def repeat(step: Step, fixed: Any, state: Any, count: Array, active: Array, target: Target) -> Any:
+def repeat(
+    step: Step, fixed: Any, state: Any, count: Array, active: Array, backend: Backend
+) -> Any:
     leaves, structure = jax.tree.flatten(state)
     constants, initial = (
         [as_numbers(x) for x in jax.tree.leaves(fixed)],
         [as_numbers(x) for x in leaves],
     )
-    results = _launcher(kernel(step, fixed, state, target))(count, active, constants, initial)
+    results = _launcher(kernel(step, fixed, state, backend))(count, active, constants, initial)
     return jax.tree.unflatten(structure, map(like, results, leaves))
 
 
@@ -60,18 +62,18 @@ def _launcher(kernel: Kernel | GpuKernel) -> Any:
 
 
 @jax.disable_jit(False)
-def kernel(step: Step, fixed: Any, state: Any, target: Target) -> Kernel | GpuKernel:
+def kernel(step: Step, fixed: Any, state: Any, backend: Backend) -> Kernel | GpuKernel:
     """Lower the step, or raise `Unsupported`."""
     leaves, structure = jax.tree.flatten((fixed, state))
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
     raw = (_raw_type.eval_shape(x) if is_key(x) else x for x in types)
     # JAX caches the jaxpr, so kernels go stale exactly when its own compilations do.
-    return _lowered(_flat_step.trace(step, structure, types, *raw).jaxpr, target)
+    return _lowered(_flat_step.trace(step, structure, types, *raw).jaxpr, backend)
 
 
 @functools.lru_cache(maxsize=256)
-def _lowered(jaxpr: Any, target: Target) -> Kernel | GpuKernel:
-    return Kernel(jaxpr, target) if isinstance(target, cpu.Target) else GpuKernel(jaxpr)
+def _lowered(jaxpr: Any, backend: Backend) -> Kernel | GpuKernel:
+    return Kernel(jaxpr, backend) if isinstance(backend, cpu.Processor) else GpuKernel(jaxpr)
 
 
 _raw_type = jax.jit(jax.random.key_data)

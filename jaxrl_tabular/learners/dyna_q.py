@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.numerics import disguise, float_type, one_more, reveal
+from jaxrl_tabular.core.numerics import bitcast_to_float, bitcast_to_int, float_type, one_more
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.core.wide_product import high_word
 from jaxrl_tabular.learners.parts.estimates import write
@@ -55,7 +55,7 @@ class SampleModel(Struct):
         words = (
             [pair << self.destination_bits | destination] if self._packed else [destination, pair]
         )
-        outcome = jnp.stack([reward, *(disguise(word, reward) for word in words)])
+        outcome = jnp.stack([reward, *(bitcast_to_float(word, reward) for word in words)])
         if seen is not None:
             known, counts = self.outcomes[row], seen[row]
             fits = (known[:, 1] == 0) | (known == outcome[None]).all(axis=1)
@@ -76,7 +76,7 @@ class SampleModel(Struct):
             counts = self.seen[row]  # What choosing the row left of the word chooses the outcome.
             slot = (counts <= high_word(word * self.rows, counts[-1])).sum(dtype=jnp.uint32)
         reward, *words = self.outcomes[row, slot]
-        first, last = (reveal(words[i]).astype(jnp.uint32) for i in (0, -1))
+        first, last = (bitcast_to_int(words[i]).astype(jnp.uint32) for i in (0, -1))
         destination, bits = first & (1 << self.destination_bits) - 1, self.destination_bits
         discount = jnp.where(destination & 1 == 1, 0, self.discount)
         return last >> bits if self._packed else last, reward, discount, destination >> 1

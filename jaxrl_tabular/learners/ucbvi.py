@@ -28,13 +28,13 @@ class UCBVI(Replanning):
         visits, (least, most) = evidence.visits, evidence.task.reward_range
         samples = jnp.maximum(visits, 1)
         chances = evidence.arrivals.astype(visits.dtype) / samples[..., None]
-        doubt = self.bonus * jnp.sqrt(elementary.log(1 + visits.sum()) / (2 * samples))
+        radius = self.bonus * jnp.sqrt(elementary.log(1 + visits.sum()) / (2 * samples))
 
         def backup(ahead: Array) -> Array:
             possible = jnp.where(evidence.task.can_terminate, ahead, ahead.at[-1].set(ahead[0]))
             ceiling = most + possible.max()
             width = ceiling - (least + possible.min())
-            q = evidence.rewards.values + (chances * ahead[None, None]).sum(axis=2) + width * doubt
+            q = evidence.rewards.values + (chances * ahead[None, None]).sum(axis=2) + width * radius
             return jnp.where(visits > 0, jnp.minimum(q, ceiling), ceiling)
 
         return self.induct(evidence.task, backup)

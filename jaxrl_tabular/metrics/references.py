@@ -17,7 +17,7 @@ from jaxrl_tabular.planning.estimate import ConvergenceError, Estimate, Goal
 from jaxrl_tabular.planning.finite_horizon import finite_horizon
 from jaxrl_tabular.planning.mixing import exploring
 from jaxrl_tabular.planning.operators import action_values
-from jaxrl_tabular.planning.optimise import native_or_plain, optimise
+from jaxrl_tabular.planning.optimise import optimise, quickest_to_compile
 from jaxrl_tabular.planning.solvers import evaluated
 
 # A learner's error may be tiny, so take all the accuracy there is.
@@ -45,7 +45,7 @@ class Reference(Struct):
 def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
     best: Any
     if criterion == Criterion():
-        best = _trusted(mdp, optimise(mdp, ROUNDING_FLOOR, native_or_plain(mdp)))
+        best = _trusted(mdp, optimise(mdp, ROUNDING_FLOOR, quickest_to_compile(mdp)))
     else:
         try:
             if criterion.horizon:
@@ -69,7 +69,7 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
     match target:
         case EpsilonGreedyQ(epsilon=epsilon):
             noisy = jax.jit(exploring)(mdp.unnamed(), epsilon)
-            method, roundings = native_or_plain(noisy), 4 + mdp.num_actions
+            method, roundings = quickest_to_compile(noisy), 4 + mdp.num_actions
             best = optimise(noisy, ROUNDING_FLOOR, method, roundings=roundings)
             table, converged = action_values(mdp, _trusted(mdp, best).values), best.converged
         case PolicyValues(policy=policy):

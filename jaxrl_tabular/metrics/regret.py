@@ -17,7 +17,7 @@ from jaxrl_tabular.metrics.references import ROUNDING_FLOOR, Optimum
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import Criterion
 from jaxrl_tabular.planning.average_reward import relative_values
-from jaxrl_tabular.planning.optimise import native_or_plain, optimise
+from jaxrl_tabular.planning.optimise import optimise, quickest_to_compile
 from jaxrl_tabular.planning.outcomes import Outcomes
 
 
@@ -34,7 +34,7 @@ def regret_table(mdp: MDP, optimal: Optimum, criterion: Criterion) -> Array:
         errors = relative_values(shaped, ROUNDING_FLOOR)[0]
         return _gaps(shaped, errors.bias, errors.error_bound, optimal)
     shaped = mdp.with_pair_rewards(_shaped_rewards(mdp, known))
-    rest = optimise(shaped, ROUNDING_FLOOR, native_or_plain(shaped))
+    rest = optimise(shaped, ROUNDING_FLOOR, quickest_to_compile(shaped))
     return _gaps(shaped, rest.values, rest.error_bound, optimal)
 
 

@@ -14,7 +14,7 @@ from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import OptimalPolicy, Target
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.runs.interaction import Progress
+from jaxrl_tabular.runs.interaction import RunState
 
 
 def shown_table(available: Array, learner: Learner, memory: Any) -> tuple[Array, Array]:
@@ -27,12 +27,12 @@ def shown_table(available: Array, learner: Learner, memory: Any) -> tuple[Array,
     return jnp.where(available, table, ruled_out), (available & ~jnp.isfinite(table)).any()
 
 
-def table_of(mdp: MDP, learner: Learner, run: Progress) -> tuple[Array, Array]:
+def table_of(mdp: MDP, learner: Learner, run: RunState) -> tuple[Array, Array]:
     table, diverged = shown_table(mdp.available, learner, run.memory)
     return table, diverged | run.strayed
 
 
-def totals(run: Progress) -> dict[str, Any]:
+def totals(run: RunState) -> dict[str, Any]:
     reward, regret = (total and total.total for total in (run.reward, run.regret))
     return {"regret": regret, "reward": reward, "episodes": run.episodes}
 
@@ -42,7 +42,7 @@ def score(
     mdp: MDP,
     reference: Reference | None,
     learner: Learner,
-    run: Progress,
+    run: RunState,
     guess: Array,
 ) -> tuple[dict[str, Any], Array]:
     """The metrics, and the greedy policy's values, which are the next log point's `guess`."""

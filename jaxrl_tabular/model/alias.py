@@ -72,16 +72,16 @@ def _alias_columns(probability: Array) -> Array:
     weight = _integer_weights(probability, likeliest)
     light = (weight < capacity) & ~(likeliest & (weight == 0))
 
-    search = functools.partial(jnp.searchsorted, method="compare_all" if count <= 8 else "scan")
+    locate = functools.partial(jnp.searchsorted, method="compare_all" if count <= 8 else "scan")
     deficit = jnp.where(light, capacity - weight, 0)
     deficit_end = jnp.cumsum(deficit, dtype=jnp.uint32)
     surplus = jnp.where(light, 0, weight - capacity)
     surplus_end = jnp.cumsum(surplus, dtype=jnp.uint32)
     # A heavy column finishes the deficit that it began, and the next one repays the overdraft.
-    overdraft = deficit_end[search(deficit_end, surplus_end)] - surplus_end
+    overdraft = deficit_end[locate(deficit_end, surplus_end)] - surplus_end
     overdraft = jnp.where(surplus > 0, overdraft, 0)
     covered_from = jnp.where(light, deficit_end - deficit, surplus_end)
-    alias = search(surplus_end, covered_from, side="right").astype(jnp.uint32)
+    alias = locate(surplus_end, covered_from, side="right").astype(jnp.uint32)
 
     threshold = jnp.where(light, weight, capacity - overdraft)
     return jnp.where(threshold == capacity, index << shift, alias << shift | threshold)

@@ -6,7 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxrl_tabular.core.compiling import quick_jit
-from jaxrl_tabular.core.numerics import disguise, from_start, lookup, reveal
+from jaxrl_tabular.core.numerics import bitcast_to_float, bitcast_to_int, from_start, lookup
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp, tidied
@@ -64,7 +64,7 @@ class Sampler(Struct):
         mdp = tidied(mdp)
         # An illegal action must not look like a free way out.
         reward = jnp.where(mdp.legal[..., None], mdp.reward, jnp.nan)
-        destination = disguise(2 * mdp.next_state + mdp.terminated, reward)
+        destination = bitcast_to_float(2 * mdp.next_state + mdp.terminated, reward)
         several = (mdp.start > 0).sum() > 1
         return Sampler(
             start=Categorical.of(mdp.start),
@@ -94,7 +94,7 @@ class Sampler(Struct):
         state, action = jnp.asarray(observation.state), jnp.asarray(action, jnp.int32)
         pair = state.astype(jnp.uint32), action.astype(jnp.uint32)
         outcome = lookup(self.outcomes, *pair, self.choice.sample(key, *pair))
-        destination = reveal(outcome[..., 0])
+        destination = bitcast_to_int(outcome[..., 0])
         exists = pair[1] < self.legal.shape[1]
         next_state, terminated = destination >> 1, (destination & 1 == 1) | ~exists
         limit = self.time_limit

@@ -189,8 +189,10 @@ def _bias_error(model: Outcomes, goal: Goal, last: _Round, bias: Array, converge
         roundoff=model.roundoff,
         roundings=model.roundings,
     )
-    doubt = jnp.where(converged, last.error_bound, 0) + 2 * model.roundoff * model.reward_size
-    total = improve_policies(homeward, goal, last.policy, doubt)
+    reward_error = (
+        jnp.where(converged, last.error_bound, 0) + 2 * model.roundoff * model.reward_size
+    )
+    total = improve_policies(homeward, goal, last.policy, reward_error)
     rounding = 4 * model.roundoff * jnp.abs(total.values).max()
     error = jnp.abs(total.values - total.values[0] - bias).max() + 2 * total.error_bound + rounding
     return jnp.where(converged & jnp.isfinite(error), error, jnp.inf)

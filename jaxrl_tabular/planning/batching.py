@@ -7,7 +7,7 @@ from jax.custom_batching import custom_vmap
 
 
 @custom_vmap
-def anyone(flag: Array) -> Array:
+def any_in_batch(flag: Array) -> Array:
     """`flag`, or under `vmap` whether it is set for any member of the batch.
 
     `lax.cond` on a batched flag computes both branches for everyone. On this it computes one.
@@ -15,6 +15,6 @@ def anyone(flag: Array) -> Array:
     return flag
 
 
-@anyone.def_vmap
+@any_in_batch.def_vmap
 def _over_batch(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
-    return anyone(flag.any()), False
+    return any_in_batch(flag.any()), False

@@ -15,7 +15,7 @@ from jaxrl_tabular.planning.estimate import MAX_ITERATIONS
 from jaxrl_tabular.planning.model import Model
 from jaxrl_tabular.planning.outcomes import Outcomes
 
-Linear = Callable[[Array], Array]
+LinearMap = Callable[[Array], Array]
 
 
 class FixedPoint(Struct):
@@ -57,10 +57,10 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
     return (values, q), (change, jnp.where(q == -jnp.inf, 0, direct_q + onward(change)[1]))
 
 
-def sum_of_powers(operator: Linear, b: Array) -> Array:
+def sum_of_powers(operator: LinearMap, b: Array) -> Array:
     """b + M b + M M b + ..., or NaN if that does not settle. Its derivatives store no iterate."""
 
-    def series(complement: Linear, b: Array) -> Array:
+    def series(complement: LinearMap, b: Array) -> Array:
         def matters(carry: Any) -> Array:
             total, term, count = carry
             # By now the terms shrink by a factor of e in well under `count` steps.

@@ -11,7 +11,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import quick_jit
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.planning.batching import anyone
+from jaxrl_tabular.planning.batching import any_in_batch
 from jaxrl_tabular.planning.estimate import Estimate, Goal
 from jaxrl_tabular.planning.gradients import FixedPoint, differentiable
 from jaxrl_tabular.planning.matrix import Matrix
@@ -23,10 +23,10 @@ from jaxrl_tabular.planning.model import Model
 from jaxrl_tabular.planning.outcomes import Outcomes
 from jaxrl_tabular.planning.view import View
 
-ADAPTIVE = Evaluating(sweeps=62, adaptive=True)
+ADAPTIVE = Evaluating(backups=62, adaptive=True)
 
 
-def native_or_plain(mdp: MDP) -> Method:
+def quickest_to_compile(mdp: MDP) -> Method:
     """What compiles soonest. Under a transformation, it makes no call into Python."""
     return ADAPTIVE if not checks.is_transformed(mdp) and gauss_seidel.suits(mdp) else Synchronous()
 
@@ -49,11 +49,13 @@ def optimise(
     inputs = mdp, goal, method, initial, temperature
     if traced := checks.is_traced(inputs):
         inputs = jax.tree.map(lambda x: lax.stop_gradient(x) if checks.is_traced(x) else x, inputs)
-    estimate = (_search_traced if checks.is_traced(inputs) else _search)(*inputs, roundings)
+    estimate = (_by_best_method_traced if checks.is_traced(inputs) else _by_best_method)(
+        *inputs, roundings
+    )
     return _with_derivatives(mdp, temperature, estimate) if traced else estimate
 
 
-def _search(
+def _by_best_method(
     mdp: MDP, goal: Goal, method: Method | None, initial: Any, temperature: Any, roundings: int
 ) -> Estimate:
     if method is None and initial is not None:
@@ -63,7 +65,7 @@ def _search(
     excess = mdp.matrix_excess if mdp.probability.dtype == float_type() else None
     first = None
     if isinstance(method, Evaluating) and method.adaptive and gauss_seidel.suits(mdp):
-        first = gauss_seidel.solve_natively(mdp, goal, initial, roundings)
+        first = gauss_seidel.solve(mdp, goal, initial, roundings)
     if first is None:
         first = _by_iteration(mdp, goal, method, initial, temperature, excess, roundings)
     if temperature is not None:
@@ -76,11 +78,11 @@ def _search(
     converged, count = (x if traced else np.asarray(x) for x in (first.converged, first.iterations))
     needed = ~converged & (count < goal.max_iterations)
     if traced:
-        return lax.cond(anyone(needed), retry, lambda: first)
+        return lax.cond(any_in_batch(needed), retry, lambda: first)
     return retry() if needed else first
 
 
-_search_traced = jax.jit(_search)
+_by_best_method_traced = jax.jit(_by_best_method)
 
 
 @jax.jit

@@ -20,11 +20,11 @@ from jaxrl_tabular.planning.methods.backups import (
     InPlace,
     Method,
     Synchronous,
-    sweep_in_place,
+    back_up_in_place,
 )
 from jaxrl_tabular.planning.mixing import following
 from jaxrl_tabular.planning.operators import action_values, bellman_backup
-from jaxrl_tabular.planning.optimise import ADAPTIVE, native_or_plain, optimise
+from jaxrl_tabular.planning.optimise import ADAPTIVE, optimise, quickest_to_compile
 from jaxrl_tabular.planning.outcomes import Outcomes
 
 
@@ -36,7 +36,7 @@ class Evaluation(Struct):
     error_bound: Array  # No entry of `values` is further than this from the exact answer.
     converged: Array  # Whether the bound meets the tolerance
     iterations: Array  # Greedy backups, or improvements of the policy
-    iterates: Array | None = None  # [n, S, A]: Q after each of the first n sweeps, on request
+    iterates: Array | None = None  # [n, S, A]: Q after each of the first n passes, on request
 
 
 class Solution(Evaluation):
@@ -82,8 +82,8 @@ def value_iteration(
 
     Args:
         in_place: Whether each state uses the newest values of those before it.
-        order: The states in the order of an in-place sweep, which it implies. Others follow.
-        iterates: For how many of the first sweeps to return Q, in `iterates`.
+        order: The states in the order of an in-place pass, which it implies. Others follow.
+        iterates: For how many of the first passes to return Q, in `iterates`.
     """
     goal = Goal.checked(mdp, tolerance, max_iterations)
     order = _checked_order(order, mdp.num_states) if in_place or order is not None else None
@@ -102,7 +102,7 @@ def modified_policy_iteration(
 ) -> Solution:
     """Like `solve`, with `sweeps` backups of the greedy policy after each greedy backup."""
     count = checks.whole_number("sweeps", sweeps, least=0, most=2**30)
-    method = Evaluating(sweeps=np.int32(count), adaptive=False)
+    method = Evaluating(backups=np.int32(count), adaptive=False)
     return _solved(mdp, Goal.checked(mdp, tolerance, max_iterations), method, initial_values)
 
 
@@ -177,7 +177,7 @@ def evaluated(mdp: MDP, goal: Goal, policy: Array, initial: Array | None = None)
         jax.jit(is_legal)(mdp.unnamed(), policy),
     )
     estimate = optimise(
-        chain, goal, native_or_plain(chain), initial=initial, roundings=2 * policy.ndim - 1
+        chain, goal, quickest_to_compile(chain), initial=initial, roundings=2 * policy.ndim - 1
     )
     return estimate.replace(
         error_bound=jnp.where(valid, estimate.error_bound, jnp.inf),
@@ -234,19 +234,19 @@ def _iterates(mdp: MDP, initial_values: Any, count: Any, **how: Any) -> Array | 
         return None
     require_memory(16 * count * mdp.legal.size, f"keeping {count:,} iterates")
     initial = _initial(mdp, np.zeros(mdp.num_states) if initial_values is None else initial_values)
-    return _sweep_repeatedly(mdp.unnamed(), initial, count, **how)
+    return _back_up_repeatedly(mdp.unnamed(), initial, count, **how)
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def _sweep_repeatedly(
+def _back_up_repeatedly(
     mdp: MDP, initial: Array, count: int, order: Any = None, policy: Any = None
 ) -> Array:
     model = Outcomes.of(mdp)
 
-    def sweep(values: Array, _: None) -> tuple[Array, Array]:
+    def one_pass(values: Array, _: None) -> tuple[Array, Array]:
         if order is None:
             return bellman_backup(mdp, values, policy), action_values(mdp, values)
-        values, q = sweep_in_place(model, model.mean_reward, values, order)
+        values, q = back_up_in_place(model, model.mean_reward, values, order)
         return values, jnp.where(mdp.available, q, -jnp.inf)
 
-    return lax.scan(sweep, initial, length=count)[1]
+    return lax.scan(one_pass, initial, length=count)[1]

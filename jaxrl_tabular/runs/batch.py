@@ -21,7 +21,7 @@ from jaxrl_tabular.metrics.reachable import Search
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.scores import score, table_of, totals
 from jaxrl_tabular.runs import interaction
-from jaxrl_tabular.runs.interaction import Agent, Progress
+from jaxrl_tabular.runs.interaction import Agent, RunState
 from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
 from jaxrl_tabular.runs.problem import Plan, Point, Problem, begin
@@ -206,15 +206,15 @@ def _stack(trees: Sequence[Any], rows: np.ndarray) -> Any:
 
 
 @quick_jit
-def _begin(inputs: _Inputs) -> Progress:
+def _begin(inputs: _Inputs) -> RunState:
     return inputs.for_each_run(
         lambda one: begin(one.problem.world, one.problem.task, one.agent, metrics=one.metrics)
     )
 
 
 @functools.partial(jax.jit, donate_argnames="run")
-def _advance(inputs: _Inputs, run: Progress, count: Array) -> Progress:
-    def advance(one: _Inputs, run: Progress) -> Progress:
+def _advance(inputs: _Inputs, run: RunState, count: Array) -> RunState:
+    def advance(one: _Inputs, run: RunState) -> RunState:
         fixed = one.problem.world, one.agent
         return engines.repeat(
             one.engine, interaction.step, _LONGEST_SLICE, fixed, run, count, one.active
@@ -224,23 +224,23 @@ def _advance(inputs: _Inputs, run: Progress, count: Array) -> Progress:
 
 
 @quick_jit
-def _score(inputs: _Inputs, run: Progress, guess: Array) -> tuple[dict[str, Any], Array]:
-    def measure(one: _Inputs, run: Progress, guess: Array) -> tuple[dict[str, Any], Array]:
+def _score(inputs: _Inputs, run: RunState, guess: Array) -> tuple[dict[str, Any], Array]:
+    def measure(one: _Inputs, run: RunState, guess: Array) -> tuple[dict[str, Any], Array]:
         return score(one.metrics, one.problem.mdp, one.references, one.agent.learner, run, guess)
 
     return inputs.for_each_run(measure, run, guess, chunk=inputs.placement.scored_together)
 
 
 @functools.partial(jax.jit, static_argnames="metrics")
-def _own_scores(inputs: _Inputs, run: Progress, metrics: Program) -> dict[str, Array]:
-    def measure(one: _Inputs, run: Progress) -> dict[str, Array]:
+def _own_scores(inputs: _Inputs, run: RunState, metrics: Program) -> dict[str, Array]:
+    def measure(one: _Inputs, run: RunState) -> dict[str, Array]:
         return own_scores(metrics, one.problem.mdp, one.agent.learner, run)
 
     return inputs.for_each_run(measure, run, chunk=inputs.placement.scored_together)
 
 
 @quick_jit
-def _tables(inputs: _Inputs, run: Progress) -> tuple[Array, Array]:
+def _tables(inputs: _Inputs, run: RunState) -> tuple[Array, Array]:
     return inputs.for_each_run(
         lambda one, run: table_of(one.problem.mdp, one.agent.learner, run), run
     )

@@ -122,7 +122,7 @@ def in_sequence(columns: Columns, task: Task, *, next_actions: bool, horizon: in
     )
 
 
-def in_sweeps(transitions: Any, task: Task) -> Transition:
+def in_rounds(transitions: Any, task: Task) -> Transition:
     """[T, S, A] transitions, from rows that give every legal pair once, then again, and so on."""
     legal = np.asarray(task.legal)
     rows, pairs = np.arange(len(transitions.state)), int(legal.sum())
@@ -132,7 +132,7 @@ def in_sweeps(transitions: Any, task: Task) -> Transition:
     if (absent := (source < 0) & legal).any():
         raise ValueError(
             f"a synchronous learner needs each of the {pairs} legal pairs once in every {pairs} "
-            "rows, but sweep {} lacks state {} with action {}".format(*checks.first_index(absent))
+            "rows, but round {} lacks state {} with action {}".format(*checks.first_index(absent))
         )
     each, (_, state, action) = (
         jax.tree.map(lambda x: x[source], transitions),

@@ -32,7 +32,7 @@ class Agent(Struct):
     seed: Any  # [2] uint32
 
 
-class Progress(Struct):
+class RunState(Struct):
     """What changes in one run. The totals that nobody asked for are None."""
 
     memory: Any
@@ -58,11 +58,11 @@ def updated(agent: Agent, memory: Any, transition: Transition, steps: Counter) -
     return agent.learner.update(memory, transition, key)
 
 
-def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> Progress:
+def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> RunState:
     learner, memory = agent.learner, first_memory(task, agent)
     words = philox(agent.seed, 0, 0, _FIRST_ACTION, 0)
     observation = _reset(world.sampler, learner, words[0])
-    return Progress(
+    return RunState(
         memory=memory,
         state=observation.state,
         action=_act(learner, memory, observation, key_from_words(*words[2:])),
@@ -76,7 +76,7 @@ def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> P
     )
 
 
-def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
+def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
     """Execute the chosen action, learn from the outcome, and choose the next action."""
     world, agent = fixed
     sampler, learner = world.sampler, agent.learner
@@ -98,7 +98,7 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
     if run.regret is not None and world.gap is not None:
         gap = lookup(world.gap, *(run.time, run.state, run.action)[-world.gap.ndim :])
         regret = run.regret.add(jnp.where(jnp.isnan(transition.reward), jnp.nan, gap))
-    return Progress(
+    return RunState(
         memory=memory,
         state=observation.state,
         action=action,
@@ -113,7 +113,7 @@ def step(fixed: tuple[World, Agent], run: Progress) -> Progress:
 
 
 def _learn_and_act(
-    sampler: Sampler, agent: Agent, run: Progress, transition: Transition
+    sampler: Sampler, agent: Agent, run: RunState, transition: Transition
 ) -> tuple[Any, Observation, Array]:
     """Looking things up is the main cost of a step, so what few steps need is under a `cond`."""
     learner, done, reached = agent.learner, transition.done, transition.next_observation

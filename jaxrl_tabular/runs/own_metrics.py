@@ -12,7 +12,7 @@ from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.scores import table_of
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.runs.interaction import Progress
+from jaxrl_tabular.runs.interaction import RunState
 from jaxrl_tabular.runs.selection import OwnMetrics
 
 
@@ -49,6 +49,6 @@ def traced_metrics(
     return Program(scores, example, source=source)
 
 
-def own_scores(metrics: Program, mdp: MDP, learner: Learner, run: Progress) -> dict[str, Array]:
+def own_scores(metrics: Program, mdp: MDP, learner: Learner, run: RunState) -> dict[str, Array]:
     table, step = table_of(mdp, learner, run)[0], run.steps.to_float()
     return metrics(Snapshot(mdp=mdp, learner=learner, memory=run.memory, table=table, step=step))

@@ -25,14 +25,14 @@ from jaxrl_tabular.model.targets import Criterion, Target
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.model.validation import available_actions
 from jaxrl_tabular.runs import interaction
-from jaxrl_tabular.runs.interaction import Agent, Progress, World
+from jaxrl_tabular.runs.interaction import Agent, RunState, World
 from jaxrl_tabular.runs.selection import Selection
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.runs.user_code import Code
 
 
 @functools.partial(jax.jit, static_argnames="metrics")
-def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> Progress:
+def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> RunState:
     first = functools.partial(interaction.begin, metrics=metrics)
     return rounded_as_written(first, world, task, agent)(world, task, agent)
 

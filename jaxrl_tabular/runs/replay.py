@@ -19,7 +19,7 @@ from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import interaction
-from jaxrl_tabular.runs.columns import columns_of, in_sequence, in_sweeps, seen_task
+from jaxrl_tabular.runs.columns import columns_of, in_rounds, in_sequence, seen_task
 from jaxrl_tabular.runs.interaction import Agent
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.settings import checked_learner
@@ -76,7 +76,7 @@ def replay(
         columns, task, next_actions=learner.needs_next_action, horizon=target.criterion.horizon
     )
     if learner.is_synchronous:
-        transitions = in_sweeps(transitions, task)
+        transitions = in_rounds(transitions, task)
 
     size = machine.size_in_bytes(_first_memory.eval_shape(task, agent))
     machine.require_memory(4 * size, f"{type(learner).__name__} on these transitions")

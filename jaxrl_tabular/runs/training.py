@@ -22,7 +22,7 @@ from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.batch import Batch
-from jaxrl_tabular.runs.interaction import Agent, Progress
+from jaxrl_tabular.runs.interaction import Agent, RunState
 from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan, Point, Problem, begin
@@ -112,7 +112,7 @@ def _in_one_computation(
     if (longest := int(stretches.max())) >= 2**31:
         raise ValueError("under a JAX transformation, log points must be under 2^31 steps apart")
 
-    def stretch(carry: tuple[Progress, Array], count: Any) -> tuple[Any, dict[str, Any]]:
+    def stretch(carry: tuple[RunState, Array], count: Any) -> tuple[Any, dict[str, Any]]:
         run, guess = carry
         fixed = problem.world, agent
         run = engines.repeat(

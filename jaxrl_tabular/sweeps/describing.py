@@ -12,13 +12,13 @@ from jaxrl_tabular.records.encoding import decoded, digest, encoded
 from jaxrl_tabular.records.recipe import Recipe
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
-from jaxrl_tabular.sweeps.workload import Schedule
+from jaxrl_tabular.sweeps.workload import Workload
 
 if TYPE_CHECKING:
     import xarray
 
 
-def recipe_of(schedule: Schedule, grid: Grid, settings: Settings, tables: bool | str) -> Recipe:
+def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool | str) -> Recipe:
     recipe = Recipe(
         settings={
             "steps": settings.log_steps[-1],
@@ -32,7 +32,7 @@ def recipe_of(schedule: Schedule, grid: Grid, settings: Settings, tables: bool |
         versions=f"jaxrl_tabular {__version__}, JAX {jax.__version__}",
     )
     names: dict[int, str] = {}
-    for point, plan, labels in zip(schedule.points, schedule.plans, grid.labels(), strict=True):
+    for point, plan, labels in zip(workload.points, workload.plans, grid.labels(), strict=True):
         if id(point.problem) not in names:
             model = encoded(point.problem.mdp, recipe.arrays)
             recipe.models[names.setdefault(id(point.problem), digest(model))] = model

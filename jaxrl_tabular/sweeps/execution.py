@@ -14,7 +14,7 @@ from jaxrl_tabular.records.checkpoint import Checkpoint, Pace, Part
 from jaxrl_tabular.runs.batch import Batch
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.sweeps.results import Results, Runs
-from jaxrl_tabular.sweeps.workload import Schedule
+from jaxrl_tabular.sweeps.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class _Job:
 
 @dataclass
 class Execution:
-    schedule: Schedule
+    workload: Workload
     seeds: np.ndarray
     log_steps: Sequence[int]
     tables: bool | str
@@ -42,7 +42,7 @@ class Execution:
 
         def jobs() -> Iterator[_Job]:
             yield from resumed
-            for group in self.schedule.groups:
+            for group in self.workload.groups:
                 yield from map(_Job, group.batches(left, self.placements[group.plan], threads))
 
         machine.run_in_parallel(self._work, jobs(), threads=threads)
@@ -74,7 +74,7 @@ class Execution:
         for _, path, points, seeds, asked in sorted(running, key=lambda item: item[:2]):
             rows = np.flatnonzero(asked & left[points, seeds])
             left[points[rows], seeds[rows]] = False
-            size = self.placements[self.schedule.plans[points[0]]].capacity
+            size = self.placements[self.workload.plans[points[0]]].capacity
             pieces = [rows[first : first + size] for first in range(0, len(rows), size)]
             jobs += [_Job((points[piece], seeds[piece]), (path, piece)) for piece in pieces]
             # A file with runs that this process will not finish must stay.
@@ -84,9 +84,9 @@ class Execution:
 
     def _work(self, job: _Job) -> None:
         runs, checkpoint = job.runs, self.checkpoint
-        plan = self.schedule.plans[runs[0][0]]
+        plan = self.workload.plans[runs[0][0]]
         words = words_of_seeds(self.seeds[runs[1]])
-        batch = Batch(plan, self.placements[plan], self.schedule.points, runs[0], words)
+        batch = Batch(plan, self.placements[plan], self.workload.points, runs[0], words)
         logged = self._resume(batch, job)
         own_file = checkpoint and checkpoint.new_path("running")
         pace = checkpoint and Pace(checkpoint.seconds)

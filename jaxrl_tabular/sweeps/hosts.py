@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl_tabular.core.jax_internals import coordinator, process_allgather
 from jaxrl_tabular.records.encoding import digest
 from jaxrl_tabular.sweeps.results import Results
-from jaxrl_tabular.sweeps.workload import Schedule
+from jaxrl_tabular.sweeps.workload import Workload
 
 _BYTES_AT_ONCE = 2**24
 _PATIENCE_MS = 24 * 24 * 3600 * 1000
@@ -42,11 +42,11 @@ def require_same_sweep(description: Any, seeds: np.ndarray) -> None:
             )
 
 
-def owners(schedule: Schedule, seeds: int) -> np.ndarray:
+def owners(workload: Workload, seeds: int) -> np.ndarray:
     """[points, seeds]: the process of each run. Each gets the same share of each kind of work."""
     count = jax.process_count()
-    owner = np.zeros((len(schedule.points), seeds), np.min_scalar_type(count))
-    for turn, group in enumerate(schedule.groups if count > 1 else ()):
+    owner = np.zeros((len(workload.points), seeds), np.min_scalar_type(count))
+    for turn, group in enumerate(workload.groups if count > 1 else ()):
         runs = len(group.points) * seeds
         owner[group.points] = ((np.arange(runs) * count // runs + turn) % count).reshape(-1, seeds)
     return owner
@@ -63,7 +63,7 @@ def exchange(results: Results, owner: np.ndarray) -> None:
     _wait_for_all()
     shares = [np.flatnonzero(owner == process) for process in range(count)]
     longest = max(map(len, shares))
-    at_once = min(max(_BYTES_AT_ONCE // results.layout.bytes_per_run, 1), longest)
+    at_once = min(max(_BYTES_AT_ONCE // results.schema.bytes_per_run, 1), longest)
     for first in range(0, longest, at_once):
         pieces = [share[first : first + at_once] for share in shares]
         padded = np.resize(pieces[jax.process_index()], at_once)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Runs = tuple[np.ndarray, np.ndarray]  # The numbers of their points and of their seeds
 
 
-class Layout:
+class Schema:
     """The name, dimensions and type of each array, after those of the grid and the seeds."""
 
     def __init__(self, settings: Settings, tables: bool | str, plans: Sequence[Plan]):
@@ -58,15 +58,15 @@ class Layout:
 class Results:
     """Batches write to their own rows, so they need no lock."""
 
-    def __init__(self, layout: Layout, points: int, seeds: int) -> None:
-        self.layout = layout
+    def __init__(self, schema: Schema, points: int, seeds: int) -> None:
+        self.schema = schema
         self._arrays = {
             name: np.full(
-                (points, seeds, *(layout.sizes[dimension] for dimension in dimensions)),
+                (points, seeds, *(schema.sizes[dimension] for dimension in dimensions)),
                 np.nan if np.issubdtype(dtype, np.floating) else 0,
                 dtype,
             )
-            for name, (dimensions, dtype) in layout.arrays.items()
+            for name, (dimensions, dtype) in schema.arrays.items()
         }
 
     def record(self, runs: Runs, name: str, values: np.ndarray, *log_point: int) -> None:
@@ -94,7 +94,7 @@ class Results:
         axes = tuple(grid.axes)
         variables = {
             name: (
-                (*axes, "seed", *self.layout.arrays[name][0]),
+                (*axes, "seed", *self.schema.arrays[name][0]),
                 array.reshape(*grid.shape, *array.shape[1:]),
             )
             for name, array in self._arrays.items()
@@ -102,7 +102,7 @@ class Results:
         coordinates = {
             **grid.coordinates,
             "seed": seeds,
-            **{name: np.arange(size) for name, size in self.layout.sizes.items()},
+            **{name: np.arange(size) for name, size in self.schema.sizes.items()},
             "step": np.array(settings.log_steps),
             "diverged": variables.pop("diverged"),
             **{name: (axes, np.reshape(x, grid.shape)) for name, x in of_points.items()},

@@ -24,8 +24,8 @@ from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps import describing, hosts
 from jaxrl_tabular.sweeps.execution import Execution
 from jaxrl_tabular.sweeps.grid import Grid, checked_seeds
-from jaxrl_tabular.sweeps.results import Layout, Results
-from jaxrl_tabular.sweeps.workload import Schedule
+from jaxrl_tabular.sweeps.results import Results, Schema
+from jaxrl_tabular.sweeps.workload import Workload
 
 if TYPE_CHECKING:
     import xarray
@@ -84,26 +84,26 @@ def sweep(
         raise ValueError(f"{taken.pop()!r} names both an axis and a metric")
     count = math.prod(points.shape)
 
-    def require_room(layout: Layout, working_bytes: int) -> None:
+    def require_room(schema: Schema, working_bytes: int) -> None:
         machine.require_memory(
-            count * (len(seeds) * layout.bytes_per_run + _BYTES_PER_POINT)
+            count * (len(seeds) * schema.bytes_per_run + _BYTES_PER_POINT)
             + len(seeds) * _BYTES_PER_SEED
             + working_bytes,
             f"a sweep of {count:,} points with {len(seeds):,} seeds",
             "use fewer points, seeds, log points, metrics or tables",
         )
 
-    require_room(Layout(settings, tables, []), 0)
-    schedule = _schedule(setup, points, settings)
-    owner, numbers = hosts.owners(schedule, len(seeds)), np.fromiter(seeds, np.int64)
-    mine, layout = (
+    require_room(Schema(settings, tables, []), 0)
+    workload = _workload(setup, points, settings)
+    owner, numbers = hosts.owners(workload, len(seeds)), np.fromiter(seeds, np.int64)
+    mine, schema = (
         owner == jax.process_index(),
-        Layout(settings, tables, [*dict.fromkeys(schedule.plans)]),
+        Schema(settings, tables, [*dict.fromkeys(workload.plans)]),
     )
-    placements, threads, devices = _placed(schedule, mine)
-    require_room(layout, _working_bytes(placements, min(threads, int(mine.sum()))))
-    results = Results(layout, count, len(seeds))
-    recipe = describing.recipe_of(schedule, points, settings, tables)
+    placements, threads, devices = _placed(workload, mine)
+    require_room(schema, _working_bytes(placements, min(threads, int(mine.sum()))))
+    results = Results(schema, count, len(seeds))
+    recipe = describing.recipe_of(workload, points, settings, tables)
     hosts.require_same_sweep(recipe.description(), numbers)
 
     with contextlib.ExitStack() as stack:
@@ -119,7 +119,7 @@ def sweep(
         )
         report = stack.enter_context(bar).update
         worked = Execution(
-            schedule, numbers, settings.log_steps, tables, results, placements, saved, report
+            workload, numbers, settings.log_steps, tables, results, placements, saved, report
         ).run(mine, threads)
     hosts.exchange(results, owner)
     if saved:
@@ -130,11 +130,11 @@ def sweep(
         "devices": hosts.total(devices),
         **recipe.attributes(),
     }
-    of_points: dict[str, list[Any]] = {"target": [x.target.name for x in schedule.points]}
-    if "policy_value" in layout.arrays:
-        best = {id(problem): problem.optimal_value() for problem in schedule.problems.values()}
-        of_points["optimal_value"] = [best[id(point.problem)] for point in schedule.points]
-        of_points["policy_value_tolerance"] = [x.tolerance for x in schedule.points]
+    of_points: dict[str, list[Any]] = {"target": [x.target.name for x in workload.points]}
+    if "policy_value" in schema.arrays:
+        best = {id(problem): problem.optimal_value() for problem in workload.problems.values()}
+        of_points["optimal_value"] = [best[id(point.problem)] for point in workload.points]
+        of_points["policy_value_tolerance"] = [x.tolerance for x in workload.points]
     dataset = results.dataset(points, numbers, settings, of_points, attributes)
     if diverged := int(dataset["diverged"].sum()):
         _log.warning(
@@ -145,10 +145,10 @@ def sweep(
     return dataset
 
 
-def _placed(schedule: Schedule, mine: np.ndarray) -> tuple[dict[Plan, Placement], int, int]:
+def _placed(workload: Workload, mine: np.ndarray) -> tuple[dict[Plan, Placement], int, int]:
     """The placement of each plan, the batches to run at once, and the number of devices used."""
-    runs = dict.fromkeys(schedule.plans, 0)
-    for group in schedule.groups:
+    runs = dict.fromkeys(workload.plans, 0)
+    for group in workload.groups:
         runs[group.plan] = max(runs[group.plan], int(mine[group.points].sum()))
     devices = machine.local_devices()[: max(runs.values())]
     placements = {
@@ -166,8 +166,8 @@ def _working_bytes(placements: Mapping[Plan, Placement], batches: int) -> int:
     return batches * max(copies * x.capacity * plan.bytes_per_run for plan, x in placements.items())
 
 
-def _schedule(setup: Callable[..., Any], grid: Grid, settings: Settings) -> Schedule:
-    schedule, points = Schedule(settings), list(grid.points())
+def _workload(setup: Callable[..., Any], grid: Grid, settings: Settings) -> Workload:
+    workload, points = Workload(settings), list(grid.points())
 
     @contextlib.contextmanager
     def explaining(number: int) -> Iterator[None]:
@@ -184,8 +184,8 @@ def _schedule(setup: Callable[..., Any], grid: Grid, settings: Settings) -> Sche
                 raise TypeError(f"setup must return (mdp, learner), not {pair!r:.60}")
             if checks.is_traced(pair):
                 raise TypeError("sweep cannot run under jit, vmap or grad; use train there")
-            if not schedule.points and "xarray" not in sys.modules:
+            if not workload.points and "xarray" not in sys.modules:
                 machine.in_background(lambda: importlib.import_module("xarray"))  # As XLA compiles
-            schedule.add(*pair)
-    schedule.complete(explaining)
-    return schedule
+            workload.add(*pair)
+    workload.complete(explaining)
+    return workload

@@ -51,7 +51,7 @@ class Group:
                 yield points[place], seed
 
 
-class Schedule:
+class Workload:
     """The points of a sweep. Equal MDPs are kept, prepared and solved once."""
 
     def __init__(self, settings: Settings) -> None:

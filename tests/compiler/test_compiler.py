@@ -16,12 +16,13 @@ from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.launch.kernel import Kernel
 from jaxrl_tabular.compiler.loop import loop_function
 from jaxrl_tabular.core.randomness import key_from_words
+from jaxrl_tabular.core.wide_product import high_word
 
 RUNS = 611  # No multiple of any width
 FLOATS = "float32", "float64"
 INTEGERS = "int8", "int32", "uint32", "int64"
 TYPES = (*FLOATS, *INTEGERS, "bool")
-HOST = cpu.host_target()
+HOST = cpu.host_processor()
 pytestmark = pytest.mark.usefixtures("x64")
 
 
@@ -284,7 +285,7 @@ def conversions(x):
 
 
 def high_product(x, y):
-    return [lax.mulhi(x, y)]
+    return [lax.mulhi(x, y), high_word(x, y)]
 
 
 def logic(x):
@@ -333,7 +334,7 @@ def fenced(array):
     ).all()
 
 
-def assert_matches_jax(function, values, target=HOST, in_place=False):
+def assert_matches_jax(function, values, processor=HOST, in_place=False):
     expected = [
         np.asarray(x) for x in jax.jit(partial(lax.map, lambda row: function(*row)))(values)
     ]
@@ -345,7 +346,7 @@ def assert_matches_jax(function, values, target=HOST, in_place=False):
             lambda *a: function(*a[: len(values)]),
         )
     arrays, fences = zip(*map(fenced, arrays), strict=True)
-    kernel = Kernel(jax.make_jaxpr(step)(*(x[0] for x in arrays)), target)
+    kernel = Kernel(jax.make_jaxpr(step)(*(x[0] for x in arrays)), processor)
     scratch = [np.zeros((RUNS, size), dtype) for dtype, size in kernel.scratch]
     kernel([*arrays, *scratch], 1, np.ones(RUNS, bool))
 
@@ -366,14 +367,14 @@ def test_lowered_primitives_match_jax(function, inputs):
 @pytest.mark.parametrize("function", [loops_in_place, branches])
 def test_loops_and_branches_are_right_in_a_single_lane(function):
     values = arguments([("int32", (40, 5)), INDICES])
-    assert_matches_jax(function, values, cpu.Target(**vars(HOST) | {"width": 1}), in_place=True)
+    assert_matches_jax(function, values, cpu.Processor(**vars(HOST) | {"width": 1}), in_place=True)
 
 
 @pytest.mark.parametrize(
     ("function", "inputs"), [c for c in CASES if c.values[0] in (reads, writes)]
 )
 def test_memory_is_reached_rightly_with_a_scatter_and_without(function, inputs):
-    other = cpu.Target(**vars(HOST) | {"has_scatter": not HOST.has_scatter})
+    other = cpu.Processor(**vars(HOST) | {"has_scatter": not HOST.has_scatter})
     assert_matches_jax(function, arguments(inputs), other, in_place=function in IN_PLACE)
 
 
@@ -390,7 +391,7 @@ def test_rows_are_read_correctly_at_every_width(width):
         return [table[i] for table in tables]
 
     values = arguments(["index", *((t, (6, 7)) for t in ("float32", "float64", "int8"))])
-    assert_matches_jax(rows, values, cpu.Target(**vars(HOST) | {"width": width}))
+    assert_matches_jax(rows, values, cpu.Processor(**vars(HOST) | {"width": width}))
 
 
 def test_indices_into_an_unrolled_array_behave_like_those_into_memory():
@@ -460,16 +461,16 @@ def test_state_is_carried_between_iterations_and_only_active_runs_move():
 
 
 @pytest.mark.parametrize(
-    ("target", "present", "absent"),
+    ("processor", "present", "absent"),
     [
-        (cpu.Target("x86_64-unknown-linux-gnu", "generic", "+avx512f", 64), "zmm", "fmadd"),
-        (cpu.Target("x86_64-unknown-linux-gnu", "haswell", "", 32), "ymm", "fmadd"),
-        (cpu.Target("x86_64-unknown-linux-gnu", "generic", "+avx2", 32), "ymm", "zmm"),
-        (cpu.Target("aarch64-unknown-linux-gnu", "generic", "", 16), ".4s", "fmla"),
+        (cpu.Processor("x86_64-unknown-linux-gnu", "generic", "+avx512f", 64), "zmm", "fmadd"),
+        (cpu.Processor("x86_64-unknown-linux-gnu", "haswell", "", 32), "ymm", "fmadd"),
+        (cpu.Processor("x86_64-unknown-linux-gnu", "generic", "+avx2", 32), "ymm", "zmm"),
+        (cpu.Processor("aarch64-unknown-linux-gnu", "generic", "", 16), ".4s", "fmla"),
     ],
 )
-def test_the_code_uses_the_targets_vectors_and_contracts_nothing(target, present, absent):
+def test_the_code_uses_the_targets_vectors_and_contracts_nothing(processor, present, absent):
     jaxpr = jax.make_jaxpr(lambda x: [x * x + x])(np.float32(0))
-    module, machine = cpu.optimised_module(loop_function(jaxpr, target.width).text, target)
+    module, machine = cpu.optimised_module(loop_function(jaxpr, processor.width).text, processor)
     assembly = machine.emit_assembly(module)
     assert present in assembly and absent not in assembly

@@ -82,7 +82,7 @@ def test_float64_assembles_too(x64, tmp_path):
 @pytest.fixture
 def emulated_card(monkeypatch):
     """Runs each thread's very IR on this CPU, which is left to keep its denormals."""
-    launches, host, callback = [], cpu.host_target(), fused.buffer_callback
+    launches, host, callback = [], cpu.host_processor(), fused.buffer_callback
 
     @functools.cache
     def compiled(text):
@@ -159,7 +159,7 @@ def test_threads_give_the_bits_of_lanes_even_among_denormals(emulated_card, x64)
 
 
 def test_the_trial_passes_a_right_kernel_and_fails_one_that_keeps_denormals(emulated_card):
-    assert backends.trial_fault(cpu.host_target()) is None
+    assert backends.trial_fault(cpu.host_processor()) is None
     emulated_card.plug_in()
     assert backends.trial_fault("cuda") == "a trial kernel gave wrong numbers"
 

@@ -190,7 +190,7 @@ def test_synchronous_q_learning_backs_every_pair_up_from_the_same_table():
     columns = dict(zip(names, zip(*rows, strict=True), strict=True))
     learner = jt.SynchronousQLearning(step_size=jt.Harmonic())
     np.testing.assert_allclose(jt.replay(learner, columns, MODEL.mdp()).q, expected, atol=1e-12)
-    with pytest.raises(ValueError, match="sweep 19 lacks state"):
+    with pytest.raises(ValueError, match="round 19 lacks state"):
         jt.replay(learner, {name: x[:-1] for name, x in columns.items()}, MODEL.mdp())
 
 

@@ -63,13 +63,11 @@ def test_the_bound_holds_at_the_rounding_floor(method, discount, precision):
 
 
 @pytest.mark.parametrize("discount", [0.0, 0.9, 0.999])
-def test_the_native_bound_holds_at_the_floor_and_when_stopped_early(discount, precision):
+def test_the_gauss_seidel_bound_holds_at_the_floor_and_when_stopped_early(discount, precision):
     for seed in range(24):
         model = Model.random(seed, discount, ending=0.1 * (seed % 2))
         limit = [1, 2, 1000][seed % 3]
-        found = gauss_seidel.solve_natively(
-            model.mdp(), Goal.checked(model.mdp(), 1e-300, limit), None, 1
-        )
+        found = gauss_seidel.solve(model.mdp(), Goal.checked(model.mdp(), 1e-300, limit), None, 1)
         best = model.exact_values_of(model.q_of(model.optimal_values()).argmax(1))
         earned, bound = model.exact_values_of(found.policy), Fraction(float(found.error_bound))
         for value, most, least in zip(found.values, best, earned, strict=True):
@@ -84,7 +82,7 @@ def test_classes_with_different_gains_are_solved_at_a_discount_near_1(x64):
     assert_within_bound(jt.solve(mdp), reward.ravel() * 2**24)
 
 
-def test_sweeps_in_place_cross_a_long_corridor_at_once():
+def test_passes_in_place_cross_a_long_corridor_at_once():
     states = np.arange(40_000)
     moves = np.stack([states - 1, states + 1], 1).clip(0, states[-1])[..., None]
     ends, ones = moves == 30_000, np.ones(moves.shape)

@@ -37,7 +37,7 @@ _ENTRY_POINTS = {
 
 
 @dataclass(frozen=True)
-class Target:
+class Processor:
     """What to generate code for."""
 
     triple: str
@@ -51,46 +51,50 @@ class Target:
         return self.triple.split("-")[0].replace("arm64", "aarch64")
 
 
-def host_target() -> Target:
+def host_processor() -> Processor:
     """This CPU, or the lesser one that the environment asks for."""
-    return _target(os.environ.get(_VARIABLE) or "native")
+    return _processor(os.environ.get(_VARIABLE) or "native")
 
 
 @functools.cache
-def _target(setting: str) -> Target:
+def _processor(setting: str) -> Processor:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     has_scatter = bool(features.get("avx512f"))
     # Four registers' worth, so that one works while another waits for loads
     width = 64 if has_scatter else 32 if features.get("avx2") else 16
-    targets = {
-        "native": Target(triple, llvm.get_host_cpu_name(), features.flatten(), width, has_scatter),
-        "scalar": Target(triple, "generic", "", 1),
+    processors = {
+        "native": Processor(
+            triple, llvm.get_host_cpu_name(), features.flatten(), width, has_scatter
+        ),
+        "scalar": Processor(triple, "generic", "", 1),
     }
     if features.get("avx2"):
-        targets["avx2"] = Target(triple, "generic", "+avx2", 32)
-    if setting not in targets:
-        raise ValueError(f"{_VARIABLE} must be one of {', '.join(targets)} here, not {setting!r}")
-    if targets[setting].architecture not in _ENTRY_POINTS:
+        processors["avx2"] = Processor(triple, "generic", "+avx2", 32)
+    if setting not in processors:
+        raise ValueError(
+            f"{_VARIABLE} must be one of {', '.join(processors)} here, not {setting!r}"
+        )
+    if processors[setting].architecture not in _ENTRY_POINTS:
         raise Unsupported(f"code for {triple}")
-    return targets[setting]
+    return processors[setting]
 
 
-def optimised_module(loop: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+def optimised_module(loop: str, processor: Processor) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     text = (
         f"{loop}\ndefine void @kernel({PARAMETERS}) "
-        f"{{{_ENTRY_POINTS[target.architecture]}ret void\n}}\n"
+        f"{{{_ENTRY_POINTS[processor.architecture]}ret void\n}}\n"
         'attributes #0 = { noinline nounwind "denormal-fp-math"="preserve-sign" '
         '"min-legal-vector-width"="512" }'
     )
-    return optimiser.optimised(text, target.triple, target.cpu, target.features, jit=True)
+    return optimiser.optimised(text, processor.triple, processor.cpu, processor.features, jit=True)
 
 
 class MachineCode:
     """A compiled loop. `call(pointers, origins, count, lanes)` releases the GIL."""
 
-    def __init__(self, loop: str, target: Target) -> None:
+    def __init__(self, loop: str, processor: Processor) -> None:
         with optimiser.LOCK:
-            self._engine = llvm.create_mcjit_compiler(*optimised_module(loop, target))
+            self._engine = llvm.create_mcjit_compiler(*optimised_module(loop, processor))
             self._engine.finalize_object()
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int32] * 2)
         self.call = signature(self._engine.get_function_address("kernel"))

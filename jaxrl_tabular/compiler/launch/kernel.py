@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl_tabular.compiler.backends import ptx
-from jaxrl_tabular.compiler.backends.cpu import MachineCode, Target
+from jaxrl_tabular.compiler.backends.cpu import MachineCode, Processor
 from jaxrl_tabular.compiler.launch import cuda
 from jaxrl_tabular.compiler.loop import LARGEST_ARRAY, loop_function
 from jaxrl_tabular.core.machine import cancelled, run_in_parallel
@@ -61,23 +61,23 @@ class Kernel:
         Unsupported: At once, if the jaxpr cannot be lowered. Machine code is made on first use.
     """
 
-    def __init__(self, jaxpr: Any, target: Target) -> None:
-        self._target, self._x64 = target, jax.enable_x64.value
-        lowered = functools.partial(loop_function, jaxpr, has_scatter=target.has_scatter)
+    def __init__(self, jaxpr: Any, processor: Processor) -> None:
+        self._processor, self._x64 = processor, jax.enable_x64.value
+        lowered = functools.partial(loop_function, jaxpr, has_scatter=processor.has_scatter)
         self._loop = functools.cache(lowered)
-        self.scratch = self._loop(target.width).scratch
+        self.scratch = self._loop(processor.width).scratch
         self._compiling = threading.Lock()
 
     def code(self, width: int) -> MachineCode:
         # XLA may call from a thread of its own, where the caller's setting does not hold.
         with self._compiling, jax.enable_x64(self._x64):
-            return _machine_code(self._loop(width).text, self._target)
+            return _machine_code(self._loop(width).text, self._processor)
 
     def __call__(self, arrays: Sequence[np.ndarray], count: int, active: np.ndarray) -> None:
         if count < 1 or not (runs := np.count_nonzero(active)):
             return
         shapes = tuple(array.shape for array in arrays)
-        nearest, offsets = _blocks(shapes, active.shape, active.tobytes(), self._target.width)
+        nearest, offsets = _blocks(shapes, active.shape, active.tobytes(), self._processor.width)
         addresses, sizes = np.array([(array.ctypes.data, array.itemsize) for array in arrays]).T
         pointers, width = np.ascontiguousarray(addresses + nearest * sizes), offsets.shape[2]
 

@@ -22,8 +22,10 @@ _MOST_LANES = 16
 class Routine:
     """Repeats `state = step(*fixed, state)` in place. Get one from `of`, which keeps them."""
 
-    def __init__(self, step: Callable[..., Any], structure: Any, types: Any, target: Any) -> None:
-        self._step, self._arguments, self._target = step, structure.unflatten(types), target
+    def __init__(
+        self, step: Callable[..., Any], structure: Any, types: Any, processor: Any
+    ) -> None:
+        self._step, self._arguments, self._processor = step, structure.unflatten(types), processor
         self._kernel, self._compiling = functools.cache(self._compiled), threading.Lock()
 
     @staticmethod
@@ -32,7 +34,7 @@ class Routine:
         leaves, structure = jax.tree.flatten(arguments)
         types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
         try:
-            routine = _routine(step, structure, types, cpu.host_target())
+            routine = _routine(step, structure, types, cpu.host_processor())
         except Unsupported:
             return None
         with routine._compiling:
@@ -42,7 +44,7 @@ class Routine:
         try:
             with jax.enable_x64(True), jax.disable_jit(False):
                 jaxpr = jax.make_jaxpr(self._step)(*self._arguments)
-                kernel = Kernel(jaxpr, replace(self._target, width=width))
+                kernel = Kernel(jaxpr, replace(self._processor, width=width))
         except Unsupported:
             return None
         kernel.code(width)

@@ -95,7 +95,7 @@ def _extreme(combine: scalars.Rule, b: Builder, row: list[Value]) -> Value:
 def _index_of_best(
     relation: str, b: Builder, x: Operand, *, axes: Any, index_dtype: Any
 ) -> Operand:
-    def search(b: Builder, row: list[Value]) -> Value:
+    def first_extreme(b: Builder, row: list[Value]) -> Value:
         best, index = row[0], b.constant(0, np.dtype(index_dtype))
         for position, value in enumerate(row[1:], 1):
             # The first NaN wins, as in JAX.
@@ -104,7 +104,7 @@ def _index_of_best(
             best, index = b.select(better, value, best), b.select(better, position, index)
         return index
 
-    return _along(b, x, axes, search)
+    return _along(b, x, axes, first_extreme)
 
 
 def _accumulate(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl_tabular.compiler.ir import BOOL, Builder, Unsupported, Value, scalar_type
+from jaxrl_tabular.core.wide_product import high_word_p
 
 Rule = Callable[..., Value]
 
@@ -162,6 +163,7 @@ RULES: dict[str, Rule] = {
     "min": minimum,
     "mul": multiply,
     "mulhi": _multiply_high,
+    high_word_p.name: _multiply_high,
     "neg": _negate,
     "not": lambda b, x: b.binary("xor", x, -1),
     "population_count": _function("ctpop"),

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.core.numerics import disguise, float_type, reveal
+from jaxrl_tabular.core.numerics import bitcast_to_float, bitcast_to_int, float_type
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.parts.returns import Return
 from jaxrl_tabular.model.sampler import Transition
@@ -24,7 +24,7 @@ class Episode(Struct):
 
     def extended(self, transition: Transition, index: Array, *notes: Array) -> tuple[Self, Array]:
         """With one more step; and whether it must now be learned from, being over or full."""
-        row = jnp.stack([transition.reward, disguise(index, transition.reward), *notes])
+        row = jnp.stack([transition.reward, bitcast_to_float(index, transition.reward), *notes])
         episode = self.replace(
             rows=self.rows.at[self.length].set(row, mode="clip"), length=self.length + 1
         )
@@ -46,7 +46,7 @@ class Episode(Struct):
             return (
                 position - 1,
                 total,
-                visit(carry, total, reveal(index).astype(jnp.uint32), *notes),
+                visit(carry, total, bitcast_to_int(index).astype(jnp.uint32), *notes),
             )
 
         return lax.while_loop(lambda state: state[0] > 0, step_back, (self.length, unseen, carry))[

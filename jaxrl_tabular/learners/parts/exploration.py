@@ -165,8 +165,8 @@ class UCB(Exploration):
     def _best(self, q: Array) -> Array:
         if (visits := self._visits) is None:
             raise TypeError("UCB needs counts, so use exploration.at(clock, state) in its place")
-        doubt = jnp.sqrt(elementary.log(1 + pairwise_sum(visits)) / visits)
-        bound = jnp.where(visits == 0, jnp.inf, q + self.bonus * doubt)
+        radius = jnp.sqrt(elementary.log(1 + pairwise_sum(visits)) / visits)
+        bound = jnp.where(visits == 0, jnp.inf, q + self.bonus * radius)
         return best_actions(jnp.where(q == -jnp.inf, q, bound))
 
     def select(self, q: Array, key: Array) -> Array:

@@ -17,7 +17,7 @@ from jaxrl_tabular.core.numerics import lookup, stored
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.reachable.walk import walk_from_start
-from jaxrl_tabular.metrics.reachable.workspace import Given, Room
+from jaxrl_tabular.metrics.reachable.workspace import GreedyChain, Workspace
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.scores import shown_table, table_errors
 from jaxrl_tabular.model.mdp import MDP
@@ -42,7 +42,7 @@ class _Found(Struct):
     gave_up: Any
     scores: Any  # [runs, 3]
     guesses: Any
-    room: Room
+    space: Workspace
 
 
 class Search:
@@ -67,7 +67,7 @@ class Search:
             x64=jax.enable_x64.value,
         )
         self._count, states = len(runs), mdp.num_states
-        self._room = Room.empty(states + 1, states + mdp.next_state[0].size + _SPARE_EDGES)
+        self._space = Workspace.empty(states + 1, states + mdp.next_state[0].size + _SPARE_EDGES)
 
     def prepare(self, *like_those_scored: Any) -> None:
         """Begin to compile, if that is not done."""
@@ -89,7 +89,7 @@ class Search:
             gave_up=np.zeros((), bool),
             scores=np.zeros((len(guess), len(_NAMES)), guess.dtype),
             guesses=np.array(guess),
-            room=self._room,
+            space=self._space,
         )
         return self._fixed, memory, strayed, found
 
@@ -104,19 +104,19 @@ def _next_run(fixed: _Fixed, memory: Any, strayed: Array, found: _Found) -> _Fou
         (q, diverged), target = shown_table(available, learner, memory), learner.target()
         errors = table_errors(q, reference, target) if target.has_error else (0, 0)
     q = jnp.where(available, q, -jnp.inf)
-    given = Given(mdp=fixed.mdp, run=run, q=q, tolerance=reference.tolerance)
-    guess = jnp.where(jnp.abs(guess) < 1e6 * given.tolerance, guess, 0)  # Else its rounding counts.
-    guess = jnp.pad(guess.astype(jnp.float64), (0, len(found.room.value) - states))
+    chain = GreedyChain(mdp=fixed.mdp, run=run, q=q, tolerance=reference.tolerance)
+    guess = jnp.where(jnp.abs(guess) < 1e6 * chain.tolerance, guess, 0)  # Else its rounding counts.
+    guess = jnp.pad(guess.astype(jnp.float64), (0, len(found.space.value) - states))
 
     budget = _LEAST_BUDGET + _BUDGET_PER_OUTCOME * fixed.mdp.next_state[0].size
     skipped = diverged | strayed | found.gave_up
-    room = walk_from_start(given, found.room.replace(value=guess), budget, skipped)
-    value = jnp.where(skipped, jnp.nan, room.value[states])
+    space = walk_from_start(chain, found.space.replace(value=guess), budget, skipped)
+    value = jnp.where(skipped, jnp.nan, space.value[states])
 
     return _Found(
         done=found.done + 1,
         gave_up=found.gave_up | (jnp.isnan(value) & ~skipped),
         scores=stored(found.scores, jnp.array([value, *errors]), run),
-        guesses=stored(found.guesses, room.value[:states], run),
-        room=room,
+        guesses=stored(found.guesses, space.value[:states], run),
+        space=space,
     )

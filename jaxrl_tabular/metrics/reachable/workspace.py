@@ -17,17 +17,17 @@ UNSEEN, DONE = np.int32(-1), np.int32(2**31 - 1)
 FREE, CANCELS, LOSES, OPEN, DOOMED = np.arange(5, dtype=np.int32)
 
 
-class Given(Struct):
+class GreedyChain(Struct):
     mdp: MDP  # With an axis of runs in front, of length 1 if they share it
     run: Array
     q: Array  # [S, A], with -inf for the actions that are not available
     tolerance: Array
 
 
-class Room(Struct):
-    """The chain so far. A state is worth `scale * (reward + sum of weight * value of target)`."""
+class Workspace(Struct):
+    """The chain so far. A state is worth `scale * (reward + sum of weight * successor's value)`."""
 
-    target: Array  # Of each edge
+    successor: Array  # Of each edge
     weight: Array
     first: Array  # A state's first edge, which also says how early it was found
     end: Array
@@ -49,19 +49,21 @@ class Room(Struct):
 
     @classmethod
     def empty(cls, states: int, edges: int) -> Self:
-        def room(dtype: type, count: int = states) -> Any:
+        def space(dtype: type, count: int = states) -> Any:
             return np.empty(max(count, 64), dtype)  # A shorter array would go into registers.
 
         whole = "first", "end", "cursor", "parent", "low", "pays", "waiting", "floor", "place"
         return cls(
-            target=room(np.int32, edges),
-            weight=room(np.float64, edges),
-            **{name: room(np.int32) for name in whole},
-            **{name: room(np.float64) for name in ("reward", "stopping", "scale", "value", "left")},
-            row=np.zeros_like(room(np.float64)),
+            successor=space(np.int32, edges),
+            weight=space(np.float64, edges),
+            **{name: space(np.int32) for name in whole},
+            **{
+                name: space(np.float64) for name in ("reward", "stopping", "scale", "value", "left")
+            },
+            row=np.zeros_like(space(np.float64)),
         )
 
-    def fate(self, state: Array) -> Array:
+    def kind(self, state: Array) -> Array:
         inside = lax.select(lookup(self.stopping, state) > 0, OPEN, lookup(self.pays, state))
         return lax.select(lookup(self.reward, state) == -jnp.inf, DOOMED, inside)
 
@@ -71,7 +73,7 @@ class Room(Struct):
         )
 
 
-def fated(fate: Array, solved: Array) -> Array:
-    """The value of a state whose component has this fate."""
-    closed = jnp.where(fate == FREE, 0, jnp.where(fate == CANCELS, jnp.nan, -jnp.inf))
-    return jnp.where(fate == OPEN, solved, closed)
+def component_value(kind: Array, solved: Array) -> Array:
+    """The value of a state whose component has this kind."""
+    closed = jnp.where(kind == FREE, 0, jnp.where(kind == CANCELS, jnp.nan, -jnp.inf))
+    return jnp.where(kind == OPEN, solved, closed)

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.nn import logsumexp
 
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.planning.batching import anyone
+from jaxrl_tabular.planning.batching import any_in_batch
 from jaxrl_tabular.planning.model import Model
 
 
@@ -32,7 +32,7 @@ class Residual(Struct):
     @classmethod
     def around(cls, model: Model, base: Array, temperature: Array | None) -> Self:
         advantage, noise = lax.cond(
-            anyone((base != 0).any()), lambda: model.advantage(base), model.advantage_at_zero
+            any_in_batch((base != 0).any()), lambda: model.advantage(base), model.advantage_at_zero
         )
         noise += 6 * model.roundoff * jnp.abs(advantage)  # For the sums in `enclose`
         if temperature is not None:
@@ -43,7 +43,7 @@ class Residual(Struct):
         def moved() -> Array:
             return self.at_base + (self.model.discount * self.model.ahead(offset) - offset[None])
 
-        return lax.cond(anyone((offset != 0).any()), moved, lambda: self.at_base)
+        return lax.cond(any_in_batch((offset != 0).any()), moved, lambda: self.at_base)
 
     def best(self, per_action: Array) -> Array:
         if self.temperature is None:
@@ -67,9 +67,9 @@ class Residual(Struct):
 
         # The shift is an offset too, which meets the uncertainty of the leak.
         leak_error = 1.01 * model.drift + model.sum_roundoff * model.leak
-        doubt = model.best(leak_error / model.leak).max()
+        relative_leak_error = model.best(leak_error / model.leak).max()
         low, high = self.shifts(residual - noise, residual + noise)
-        largest = jnp.maximum(jnp.abs(low), jnp.abs(high)) / jnp.maximum(1 - doubt, 0)
+        largest = jnp.maximum(jnp.abs(low), jnp.abs(high)) / jnp.maximum(1 - relative_leak_error, 0)
         noise += largest * leak_error
         low, high = self.shifts(residual - noise, residual + noise)
 

@@ -30,14 +30,14 @@ def prove(mdp: MDP, roundings: Array, values: Array, answer: Answer) -> Answer:
     """Fill `answer` in from `Work.values`. `roundings` are those of each probability."""
     discount, roundoff = mdp.discount.astype(jnp.float64), unit_roundoff(mdp.probability)
     arithmetic = (mdp.next_state.shape[2] + 8) * 2.0**-53
-    doubt, share = discount_error(discount, roundoff), roundings * roundoff + arithmetic
+    discount_rounding, share = discount_error(discount, roundoff), roundings * roundoff + arithmetic
     flushed = 8 * mdp.next_state.shape[2] * float(jnp.finfo(mdp.probability.dtype).tiny)
 
     def back_up(state: Array, action: Array) -> tuple[Array, Array, Array, Array]:
         """Q, how far above and how far below V it can put the state, and the reward's size."""
-        target, chance = outcomes_of(mdp, state, action)
+        successor, chance = outcomes_of(mdp, state, action)
         chance, reward = chance.astype(jnp.float64), rewards_of(mdp, state, action)
-        own, reached = lookup(values, state, 0), lookup(values, target, 0)
+        own, reached = lookup(values, state, 0), lookup(values, successor, 0)
         earned = reward + discount * reached
         q, paid, ahead, surprise = (
             (chance * x).sum()
@@ -47,9 +47,9 @@ def prove(mdp: MDP, roundings: Array, values: Array, answer: Answer) -> Answer:
         # bound holds whether a row that misses 1 is scaled or taken at its word.
         excess = jnp.abs(chance.sum() - 1) + arithmetic
         noise = (share + excess) * surprise + (roundoff + arithmetic) * paid + flushed
-        noise = 1.01 * (noise + (doubt + arithmetic) * ahead + excess * jnp.abs(own))
-        leak = 1 - discount + discount * jnp.where(target == mdp.num_states, chance, 0).sum()
-        leak = leak * (1 - 2 * share - excess) - 1.01 * (doubt + excess)
+        noise = 1.01 * (noise + (discount_rounding + arithmetic) * ahead + excess * jnp.abs(own))
+        leak = 1 - discount + discount * jnp.where(successor == mdp.num_states, chance, 0).sum()
+        leak = leak * (1 - 2 * share - excess) - 1.01 * (discount_rounding + excess)
         horizon = jnp.where(leak > 0, 1 / leak, np.nan)
         return q, (q - own + noise) * horizon, (own - q + noise) * horizon, paid
 

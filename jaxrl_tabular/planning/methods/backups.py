@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular.core.structs import Struct, static
-from jaxrl_tabular.planning.batching import anyone
+from jaxrl_tabular.planning.batching import any_in_batch
 from jaxrl_tabular.planning.bounds.certificate import Residual
 from jaxrl_tabular.planning.model import chosen
 from jaxrl_tabular.planning.outcomes import Outcomes
@@ -33,13 +33,13 @@ class InPlace(Method):
 
     def improve(self, residual: Residual, offset: Array, gaps: Array, aim: Array) -> Array:
         assert isinstance(residual.model, Outcomes)
-        return sweep_in_place(residual.model, residual.at_base, offset, self.order)[0]
+        return back_up_in_place(residual.model, residual.at_base, offset, self.order)[0]
 
 
 class Evaluating(Method):
     """Modified policy iteration: a greedy backup, then cheap backups of that one policy."""
 
-    sweeps: Any
+    backups: Any
     adaptive: bool = static()  # Stop early once evaluation has little left to add.
 
     def improve(self, residual: Residual, offset: Array, gaps: Array, aim: Array) -> Array:
@@ -53,24 +53,24 @@ class Evaluating(Method):
             return reward + chain.discount * chain.ahead(offset)[0]
 
         def burst(carry: Any) -> Any:
-            """A batch sweeps in step, which costs less than holding some of it still."""
+            """A batch goes in step, which costs less than holding some of it still."""
             offset, count, _ = carry
-            length = jnp.minimum(self.sweeps - count, 2 + count)
+            length = jnp.minimum(self.backups - count, 2 + count)
             before = lax.fori_loop(1, length, lambda _, offset: backup(offset), offset)
             offset = backup(before)
             return (
                 offset,
                 count + length,
-                anyone(spread(offset - before) > enough) | (not self.adaptive),
+                any_in_batch(spread(offset - before) > enough) | (not self.adaptive),
             )
 
         change = chosen(gaps, policy)
         enough = jnp.maximum(spread(change) / 32, aim)
         start = offset + change, jnp.int32(0), jnp.bool_(True)
-        return lax.while_loop(lambda carry: carry[2] & (carry[1] < self.sweeps), burst, start)[0]
+        return lax.while_loop(lambda carry: carry[2] & (carry[1] < self.backups), burst, start)[0]
 
 
-def sweep_in_place(
+def back_up_in_place(
     model: Outcomes, reward: Array, values: Array, order: Array
 ) -> tuple[Array, Array]:
     """Back up one state at a time, each from the newest values. Gives V and the [S, A] Q."""

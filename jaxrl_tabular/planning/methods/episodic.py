@@ -25,10 +25,10 @@ class Reduction(Struct):
     doomed: Array  # [S]
 
     @classmethod
-    def of(cls, model: Outcomes, doubt: Any) -> Self:
-        """Below discount 1 nothing idles or is doomed. Nor is a reward that is in `doubt` zero."""
+    def of(cls, model: Outcomes, reward_error: Any) -> Self:
+        """Below discount 1 nothing idles or is doomed. An uncertain reward does not count as 0."""
         count, undiscounted = model.legal.shape[1], model.discount == 1
-        free = model.legal & model.pays_nothing & (doubt == 0) & undiscounted
+        free = model.legal & model.pays_nothing & (reward_error == 0) & undiscounted
         idle, label = graph.end_components(model, free)
         idles = idle.any(axis=0)
         doomed = ~graph.can_surely_reach(model, idles | ~undiscounted)

@@ -1,7 +1,7 @@
-"""Where the in-place sweeps of one policy are heading.
+"""Where the in-place passes of one policy are heading.
 
-Beside each value, sweep `left`: the share of it that still rests on the first guess. If the last
-sweep changed every value by between m and M times what it took off `left`, then all later sweeps
+Beside each value, back up `left`: the share of it that still rests on the first guess. If the last
+pass changed every value by between m and M times what it took off `left`, then all later passes
 together add between m and M times `left`. That holds at any discount, and the range narrows as fast
 as the chain mixes. It is meant for float64.
 """

@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jaxrl_tabular.core.numerics import midrange, two_sum, unit_roundoff
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.planning.batching import anyone
+from jaxrl_tabular.planning.batching import any_in_batch
 from jaxrl_tabular.planning.bounds.certificate import Residual
 from jaxrl_tabular.planning.estimate import Estimate, Goal
 from jaxrl_tabular.planning.methods.backups import Method
@@ -85,7 +85,7 @@ def _refine(residual: Residual, goal: Goal, method: Method, last: _Round) -> _Ro
 
     def step(before: _Step) -> _Step:
         offset = lax.cond(
-            anyone(before.count > 0),
+            any_in_batch(before.count > 0),
             lambda: method.improve(residual, before.offset, before.gaps, before.aim),
             lambda: before.offset,
         )

@@ -1,8 +1,8 @@
 """Solves (I - discount P) V = b for R policies in one model, with the policy axis last.
 
-A policy that loops or dawdles makes plain sweeps very slow. BiCGSTAB (van der Vorst, 1992) needs
-far fewer products but may break down. So only the true residual ends the search, and where
-BiCGSTAB fails, elimination takes over in a small model and ever more sweeps in a large one.
+A policy that loops or dawdles makes plain passes very slow. BiCGSTAB (van der Vorst, 1992) needs
+far fewer products but may break down. So only the true residual ends the iteration, and where
+BiCGSTAB fails, elimination takes over in a small model and ever more passes in a large one.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.planning.outcomes import Outcomes
 
 _KRYLOV_STEPS = 128
-_ROUNDS = 18  # The sweeps double with each, to a million in all.
+_ROUNDS = 18  # The passes double with each, to a million in all.
 _ROUNDS_BEFORE_ELIMINATION, _MOST_STATES_TO_ELIMINATE = 12, 1024
 Operator = Callable[[Array], Array]
 
@@ -133,7 +133,7 @@ def _jacobi(
 ) -> tuple[Array, Array]:
     """A better solution, and a bound on its residual."""
 
-    def sweep(carry: Any) -> Any:
+    def one_pass(carry: Any) -> Any:
         solution, _, count = carry
         residual = right_side - operator(solution)
         left = _largest(residual)
@@ -145,7 +145,7 @@ def _jacobi(
 
     solution, left, _ = lax.while_loop(
         lambda carry: (carry[1] > enough).any() & (carry[2] < limit),
-        sweep,
+        one_pass,
         (start, jnp.full_like(enough, jnp.inf), jnp.int32(0)),
     )
     return solution, left

@@ -22,7 +22,7 @@ from jaxrl_tabular.planning.outcomes import Outcomes
 _SIDES = 0, 0, -1, 1  # Solve, refine, bound from below, bound from above
 
 
-class _Search(Struct):
+class _Iterate(Struct):
     policy: Array
     offset: Array
     gaps: Array  # [A, S], the residuals of `offset`
@@ -32,11 +32,13 @@ class _Search(Struct):
     finished: Array
 
 
-def improve_policies(original: Outcomes, goal: Goal, policy: Array, doubt: Any = 0.0) -> Estimate:
-    """Start from `policy`, where that is legal. The bound lets rewards be off by `doubt` too."""
-    reduction = Reduction.of(original, doubt)
+def improve_policies(
+    original: Outcomes, goal: Goal, policy: Array, reward_error: Any = 0.0
+) -> Estimate:
+    """Start from `policy`, where that is legal. The bound allows for a `reward_error` too."""
+    reduction = Reduction.of(original, reward_error)
     model = reduction.model
-    doubt = jnp.pad(jnp.broadcast_to(doubt, original.legal.shape), ((0, 2), (0, 0)))
+    reward_error = jnp.pad(jnp.broadcast_to(reward_error, original.legal.shape), ((0, 2), (0, 0)))
     usable = chosen(model.legal, policy) & (policy >= 0) & (policy < len(original.legal))
     policy = jnp.where(usable, policy, model.greedy(model.mean_reward))
     policy = graph.steer(model, model.legal, ~_trapped(model, policy), policy)
@@ -44,13 +46,15 @@ def improve_policies(original: Outcomes, goal: Goal, policy: Array, doubt: Any =
     def stage(carry: Any, side: Array) -> Any:
         base, last = carry
         advantage, noise = model.advantage(base)
-        noise += doubt + 6 * model.roundoff * jnp.abs(advantage)
+        noise += reward_error + 6 * model.roundoff * jnp.abs(advantage)
         # The room in which the linear solves may be inexact
         margin = chosen(noise + jnp.abs(advantage), last.policy).max() / 16
         margin = jnp.maximum(margin, jnp.finfo(base.dtype).tiny / model.roundoff**2) * jnp.abs(side)
         reward = advantage + side * (noise + margin)
-        hurdle = jnp.select([side < 0, side > 0], [jnp.inf, margin / 2], noise)
-        found = _search(model, reward, hurdle, margin / 4, last, goal.max_iterations)
+        threshold = jnp.select([side < 0, side > 0], [jnp.inf, margin / 2], noise)
+        found = _improve_until_stable(
+            model, reward, threshold, margin / 4, last, goal.max_iterations
+        )
 
         slack = margin - model.backup_error(found.offset)
         proven = jnp.where(
@@ -64,7 +68,7 @@ def improve_policies(original: Outcomes, goal: Goal, policy: Array, doubt: Any =
         return (base, kept), jnp.where(proven, distance, jnp.inf)
 
     zeros = jnp.zeros_like(model.mean_reward)
-    start = _Search(
+    start = _Iterate(
         policy=policy,
         offset=zeros[0],
         gaps=zeros,
@@ -97,14 +101,14 @@ def _trapped(model: Outcomes, policy: Array) -> Array:
     return ~graph.can_reach(chain, chain.legal, fades, or_end=True)
 
 
-def _search(
-    model: Outcomes, reward: Array, hurdle: Array, accuracy: Array, start: _Search, limit: Any
-) -> _Search:
-    """Evaluate and improve for these rewards, switching only where the gain passes `hurdle`."""
+def _improve_until_stable(
+    model: Outcomes, reward: Array, threshold: Array, accuracy: Array, start: _Iterate, limit: Any
+) -> _Iterate:
+    """Evaluate and improve for these rewards, switching only where the gain passes `threshold`."""
     # Rounding can make near ties alternate. The proof does not rest on having settled.
     patience = start.iterations + reward.shape[1] + 100
 
-    def step(last: _Search) -> _Search:
+    def step(last: _Iterate) -> _Iterate:
         chain = model.under(last.policy)
         b = chosen(reward, last.policy)[:, None]
         chains = Chains.of(chain, jnp.ones_like(b)[None])
@@ -112,7 +116,9 @@ def _search(
         gaps = reward + (model.discount * model.ahead(offset) - offset[None])
 
         gain = (
-            gaps - hurdle - jnp.where(accuracy > 0, 0, 64 * model.roundoff * jnp.abs(offset).max())
+            gaps
+            - threshold
+            - jnp.where(accuracy > 0, 0, 64 * model.roundoff * jnp.abs(offset).max())
         )
         better = model.greedy(gain)
         switches = (chosen(gain, better) > 0) & (better != last.policy) & (last.iterations < limit)
@@ -120,7 +126,7 @@ def _search(
         # Only a loop that loses less than rounding can show draws an improving policy into it.
         trapped = _trapped(model, policy)
         earning = jnp.where(trapped, chosen(model.mean_reward + model.reward_size, policy), 0)
-        return _Search(
+        return _Iterate(
             policy=jnp.where(trapped.any(), last.policy, policy),
             offset=offset,
             gaps=gaps,

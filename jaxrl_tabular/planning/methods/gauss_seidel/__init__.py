@@ -1,6 +1,6 @@
 """`solve` on a CPU, below discount 1: scalar code that the fused engine's compiler makes native.
 
-XLA cannot sweep in place, and passes over memory many times for each backup.
+XLA cannot back up in place, and passes over memory many times for each backup.
 """
 
 import functools
@@ -15,25 +15,30 @@ from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning.estimate import Estimate, Goal
-from jaxrl_tabular.planning.methods.gauss_seidel.stages import FINISHED, Given, Progress, advance
+from jaxrl_tabular.planning.methods.gauss_seidel.stages import (
+    FINISHED,
+    SolverInputs,
+    SolverState,
+    advance,
+)
 
 _FEW_OUTCOMES, _SAMPLED_STATES = 2**16, 256
 
 
-def solve_natively(mdp: MDP, goal: Goal, initial: Any, roundings: Any) -> Estimate | None:
+def solve(mdp: MDP, goal: Goal, initial: Any, roundings: Any) -> Estimate | None:
     """None if there is no code generator for this CPU."""
-    given = Given(mdp=mdp, goal=goal, initial=initial, roundings=roundings)
-    given, layout = jax.tree.map(_as_array, given), Progress.layout(mdp, float_type())
-    if not (routine := Routine.of(advance, given, layout)):
+    inputs = SolverInputs(mdp=mdp, goal=goal, initial=initial, roundings=roundings)
+    inputs, layout = jax.tree.map(_as_array, inputs), SolverState.layout(mdp, float_type())
+    if not (routine := Routine.of(advance, inputs, layout)):
         return None
     solve = functools.partial(_solve, routine, layout)
-    if checks.is_transformed(given):
-        return on_host(solve, _estimate(_begun(layout, ())), given)
-    return jax.device_put(solve(given))
+    if checks.is_transformed(inputs):
+        return on_host(solve, _estimate(_begun(layout, ())), inputs)
+    return jax.device_put(solve(inputs))
 
 
 def suits(mdp: MDP) -> bool:
-    """In a large model, sweeping in place pays only if most moves are to states numbered nearby."""
+    """In a large model, working in place pays only if most moves are to states numbered nearby."""
     if machine.platform() != "cpu" or mdp.matrix_excess is not None:
         return False
     if mdp.next_state.size <= _FEW_OUTCOMES:
@@ -52,21 +57,21 @@ def _as_array(x: Any) -> Any:
     return np.asarray(x, float_type() if isinstance(x, float) else np.int32)
 
 
-def _begun(layout: Progress, batch: tuple[int, ...]) -> Progress:
+def _begun(layout: SolverState, batch: tuple[int, ...]) -> SolverState:
     return jax.tree.map(lambda x: np.zeros(batch + x.shape, x.dtype), layout)
 
 
-def _solve(routine: Routine, layout: Progress, given: Given) -> Estimate:
-    rank = given.mdp.discount.ndim
-    batch = np.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(given)))
-    progress = _begun(layout, batch)
-    while (progress.stage != FINISHED).any():
-        routine(given, progress, batch=batch)
-    return _estimate(progress)
+def _solve(routine: Routine, layout: SolverState, inputs: SolverInputs) -> Estimate:
+    rank = inputs.mdp.discount.ndim
+    batch = np.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(inputs)))
+    solver = _begun(layout, batch)
+    while (solver.stage != FINISHED).any():
+        routine(inputs, solver, batch=batch)
+    return _estimate(solver)
 
 
-def _estimate(progress: Any) -> Any:
-    answer, dtype = progress.answer, progress.answer.values.dtype
+def _estimate(solver: Any) -> Any:
+    answer, dtype = solver.answer, solver.answer.values.dtype
     with np.errstate(over="ignore"):
         bound = answer.error_bound.astype(dtype)
     return Estimate(
@@ -74,8 +79,8 @@ def _estimate(progress: Any) -> Any:
         q=answer.q,
         policy=answer.policy,
         error_bound=bound,
-        converged=progress.converged,
-        iterations=progress.iterations,
+        converged=solver.converged,
+        iterations=solver.iterations,
         endless=np.zeros(answer.values.shape, bool),  # type: ignore[arg-type]
-        culprit=np.full_like(progress.iterations, -1),
+        culprit=np.full_like(solver.iterations, -1),
     )

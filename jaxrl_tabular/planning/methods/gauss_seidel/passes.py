@@ -12,14 +12,14 @@ from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning.methods.extrapolation import Trend
 
-_MOST_BURSTS, _REDUCTION, _UNWATCHED = 8, 4, 3  # A burst ends with a sweep that is watched.
+_MOST_BURSTS, _REDUCTION, _UNWATCHED = 8, 4, 3  # A burst ends with a pass that is watched.
 
 
 class Work(Struct):
     """The values, and the rows of the last greedy policy."""
 
     values: Array  # [S + 1, 2], each with its `left`. Ending leads to the last, which is 0.
-    target: Array  # [S, K]
+    successor: Array  # [S, K]
     chance: Array  # [S, K]
     terms: Array  # [S, 2]: what is added to the expected next value, and what multiplies it
 
@@ -35,8 +35,10 @@ class _Burst(Struct):
 def outcomes_of(mdp: MDP, *pair: Array) -> tuple[Array, Array]:
     """[K] places in `Work.values`, and their probabilities."""
     states = np.uint32(mdp.num_states)
-    target = jnp.clip(lookup(mdp.next_state, *pair), 0, mdp.num_states - 1).astype(jnp.uint32)
-    return jnp.where(lookup(mdp.terminated, *pair), states, target), lookup(mdp.probability, *pair)
+    successor = jnp.clip(lookup(mdp.next_state, *pair), 0, mdp.num_states - 1).astype(jnp.uint32)
+    return jnp.where(lookup(mdp.terminated, *pair), states, successor), lookup(
+        mdp.probability, *pair
+    )
 
 
 def rewards_of(mdp: MDP, *pair: Array) -> Array:
@@ -64,15 +66,15 @@ def mean_rewards(mdp: MDP, table: Array) -> tuple[Array, Array]:
 def improve(
     mdp: MDP, reward: Array, work: Work, backward: Array
 ) -> tuple[Work, Array, Array, Array]:
-    """One greedy sweep. Gives the largest change and value, and how far the policy leads upward."""
+    """One greedy pass. Gives the largest change and value, and how far the policy leads upward."""
     discount = mdp.discount.astype(jnp.float64)
 
     def visit(state: Array, carry: Any) -> Any:
         work, change, size, flow = carry
 
         def try_action(action: Array, carry: Any) -> Any:
-            target, chance = outcomes_of(mdp, state, action)
-            ahead = (chance * lookup(work.values, target, 0)).sum()
+            successor, chance = outcomes_of(mdp, state, action)
+            ahead = (chance * lookup(work.values, successor, 0)).sum()
             q = lookup(reward, state, action) + discount * ahead
             return larger(q, carry[0]), lax.select(q > carry[0], action, carry[1])
 
@@ -80,32 +82,32 @@ def improve(
         best, action = lax.fori_loop(0, mdp.num_actions, try_action, nothing)
         acts = best > -np.inf
         best, paid = (jnp.where(acts, x, 0) for x in (best, lookup(reward, state, action)))
-        target, chance = outcomes_of(mdp, state, action)
+        successor, chance = outcomes_of(mdp, state, action)
         chance = jnp.where(acts, chance, 0)
 
         # Staying in place is solved for at once.
-        stays = target == state
+        stays = successor == state
         scale = 1 / (1 - discount * jnp.where(stays, chance, 0).astype(jnp.float64).sum())
         change = larger(change, jnp.abs(best - lookup(work.values, state, 0)))
         work = Work(
             values=stored(work.values, jnp.stack([best, 1.0]), state),
-            target=stored(work.target, target, state),
+            successor=stored(work.successor, successor, state),
             chance=stored(work.chance, jnp.where(stays, 0, chance), state),
             terms=stored(work.terms, jnp.stack([paid * scale, discount * scale]), state),
         )
-        rise = jnp.where(target > state, chance, jnp.where(stays, 0, -chance)).sum()
+        rise = jnp.where(successor > state, chance, jnp.where(stays, 0, -chance)).sum()
         return work, change, larger(size, jnp.abs(best)), flow + rise
 
     return _over_states(mdp.num_states, backward, visit, (work, *np.zeros(3)))
 
 
 def evaluate(work: Work, backward: Array, enough: Array) -> Work:
-    """Sweep the policy until its residual has shrunk, or is `enough`, and then extrapolate."""
+    """Back up the policy until its residual has shrunk, or is `enough`, and then extrapolate."""
 
     def back_up(state: Array, values: Array) -> Array:
-        target, chance = lookup(work.target, state), lookup(work.chance, state)
+        successor, chance = lookup(work.successor, state), lookup(work.chance, state)
         paid, factor = lookup(work.terms, state)
-        value, left = ((chance * lookup(values, target, i)).sum() * factor for i in range(2))
+        value, left = ((chance * lookup(values, successor, i)).sum() * factor for i in range(2))
         return stored(values, jnp.stack([paid + value, left]), state)
 
     def watch(state: Array, carry: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The order of the native solver's work, which it does a slice at a time."""
+"""The order of the solver's work, which it does a slice at a time."""
 
 from typing import Any, Self
 
@@ -24,14 +24,14 @@ _MOST_PROOFS, _STRICTER = 4, 8  # A proof that fails makes the next aim this muc
 _NEGLIGIBLE = 1 / 32  # A distance that is this share of the bound leaves only rounding.
 
 
-class Given(Struct):
+class SolverInputs(Struct):
     mdp: MDP
     goal: Goal
     initial: Array | None
     roundings: Array
 
 
-class Progress(Struct):
+class SolverState(Struct):
     """All zeros at first."""
 
     stage: Array
@@ -58,7 +58,7 @@ class Progress(Struct):
         states, _, outcomes = mdp.next_state.shape
         work = Work(
             values=array(np.float64, states + 1, 2),
-            target=array(np.uint32, states, outcomes),
+            successor=array(np.uint32, states, outcomes),
             chance=array(mdp.probability.dtype, states, outcomes),
             terms=array(np.float64, states, 2),
         )
@@ -72,51 +72,51 @@ class Progress(Struct):
         )
 
 
-def advance(given: Given, progress: Progress) -> Progress:
-    def take_stage(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        stages = [lambda x, stage=stage: stage(given, x) for stage in (_prepare, _iterate, _prove)]
+def advance(inputs: SolverInputs, solver: SolverState) -> SolverState:
+    def take_stage(carry: tuple[SolverState, Array]) -> tuple[SolverState, Array]:
+        stages = [lambda x, stage=stage: stage(inputs, x) for stage in (_prepare, _iterate, _prove)]
         return lax.switch(carry[0].stage, stages, carry[0]), carry[1] - 1
 
-    start = progress, jnp.int32(max(_OUTCOMES_PER_SLICE // given.mdp.next_state.size, 1))
+    start = solver, jnp.int32(max(_OUTCOMES_PER_SLICE // inputs.mdp.next_state.size, 1))
     return lax.while_loop(lambda x: (x[0].stage != FINISHED) & (x[1] > 0), take_stage, start)[0]
 
 
-def _may_go_on(given: Given, iterations: Array) -> Array:
-    return iterations < jnp.minimum(given.goal.max_iterations, _PATIENCE)
+def _may_go_on(inputs: SolverInputs, iterations: Array) -> Array:
+    return iterations < jnp.minimum(inputs.goal.max_iterations, _PATIENCE)
 
 
-def _prepare(given: Given, progress: Progress) -> Progress:
-    """Begin below the optimum, from where one sweep can carry good news across the whole model."""
-    mdp, discount = given.mdp, given.mdp.discount.astype(jnp.float64)
-    reward, worst = passes.mean_rewards(mdp, progress.answer.q)
+def _prepare(inputs: SolverInputs, solver: SolverState) -> SolverState:
+    """Begin below the optimum, from where one pass can carry good news across the whole model."""
+    mdp, discount = inputs.mdp, inputs.mdp.discount.astype(jnp.float64)
+    reward, worst = passes.mean_rewards(mdp, solver.answer.q)
 
     def guess(state: Array, values: Array) -> Array:
-        value = worst / (1 - discount) if given.initial is None else lookup(given.initial, state)
+        value = worst / (1 - discount) if inputs.initial is None else lookup(inputs.initial, state)
         return stored(values, value, state, 0)
 
-    guessed = jnp.where(progress.iterations == 0, mdp.num_states, 0)
-    return progress.replace(
+    guessed = jnp.where(solver.iterations == 0, mdp.num_states, 0)
+    return solver.replace(
         stage=jnp.where(discount < 1, _ITERATE, FINISHED),
-        strictness=jnp.maximum(progress.strictness * _STRICTER, 1),
+        strictness=jnp.maximum(solver.strictness * _STRICTER, 1),
         least_size=-worst,
-        answer=progress.answer.replace(q=reward, error_bound=np.float64(np.inf)),
-        work=progress.work.replace(values=lax.fori_loop(0, guessed, guess, progress.work.values)),
+        answer=solver.answer.replace(q=reward, error_bound=np.float64(np.inf)),
+        work=solver.work.replace(values=lax.fori_loop(0, guessed, guess, solver.work.values)),
     )
 
 
-def _iterate(given: Given, progress: Progress) -> Progress:
-    mdp, iterations = given.mdp, progress.iterations + 1
+def _iterate(inputs: SolverInputs, solver: SolverState) -> SolverState:
+    mdp, iterations = inputs.mdp, solver.iterations + 1
     work, change, size, flow = passes.improve(
-        mdp, progress.answer.q, progress.work, iterations % 2 == 1
+        mdp, solver.answer.q, solver.work, iterations % 2 == 1
     )
     horizon = 1 / (1 - mdp.discount.astype(jnp.float64))
-    aim = given.goal.aim(size) / 2 / progress.strictness
-    floor = jnp.maximum(unit_roundoff(progress.answer.q), 2.0**-49 * horizon) * jnp.maximum(
-        size, progress.least_size
+    aim = inputs.goal.aim(size) / 2 / solver.strictness
+    floor = jnp.maximum(unit_roundoff(solver.answer.q), 2.0**-49 * horizon) * jnp.maximum(
+        size, solver.least_size
     )
     enough = jnp.maximum(aim, floor) / horizon
-    goes_on = (change > enough) & _may_go_on(given, iterations)
-    return progress.replace(
+    goes_on = (change > enough) & _may_go_on(inputs, iterations)
+    return solver.replace(
         stage=jnp.where(goes_on, _ITERATE, _PROVE),
         iterations=iterations,
         distance=change * horizon,
@@ -126,17 +126,17 @@ def _iterate(given: Given, progress: Progress) -> Progress:
     )
 
 
-def _prove(given: Given, progress: Progress) -> Progress:
+def _prove(inputs: SolverInputs, solver: SolverState) -> SolverState:
     goal, answer = (
-        given.goal,
-        prove(given.mdp, given.roundings, progress.work.values, progress.answer),
+        inputs.goal,
+        prove(inputs.mdp, inputs.roundings, solver.work.values, solver.answer),
     )
     bound = answer.error_bound
-    worth_more = (bound > goal.aim(answer.values)) & (progress.distance > _NEGLIGIBLE * bound)
-    goes_on = worth_more & (progress.strictness < _STRICTER ** (_MOST_PROOFS - 1))
-    gave_up = worth_more & (progress.iterations >= _PATIENCE)
-    return progress.replace(
-        stage=jnp.where(goes_on & _may_go_on(given, progress.iterations), _PREPARE, FINISHED),
+    worth_more = (bound > goal.aim(answer.values)) & (solver.distance > _NEGLIGIBLE * bound)
+    goes_on = worth_more & (solver.strictness < _STRICTER ** (_MOST_PROOFS - 1))
+    gave_up = worth_more & (solver.iterations >= _PATIENCE)
+    return solver.replace(
+        stage=jnp.where(goes_on & _may_go_on(inputs, solver.iterations), _PREPARE, FINISHED),
         converged=goal.accepts(bound, answer.values, answer.reward_size) & ~gave_up,
         answer=answer,
     )
