@@ -1,5 +1,6 @@
 from . import envs, plot, stats
 from .compiler.ir import Unsupported
+from .compiler.launch.ffi import register_kernel_handler
 from .core.elementary import exp, log
 from .core.numerics import pairwise_sum
 from .core.structs import Struct, static
@@ -158,6 +159,7 @@ __all__ = [
     "pairwise_sum",
     "plot",
     "policy_iteration",
+    "register_kernel_handler",
     "replay",
     "rollout",
     "save_mdp",

@@ -1,6 +1,9 @@
 """The tests leave XLA's flags and the kernels' width as users have them."""
 
 import gc
+import os
+import shutil
+import tempfile
 
 import jax
 import matplotlib.pyplot as plt
@@ -11,6 +14,13 @@ from jaxrl_tabular.runs import batch
 jax.config.update("jax_numpy_rank_promotion", "raise")
 plt.switch_backend("agg")
 gc.set_threshold(200_000)
+
+
+def pytest_configure(config):
+    """The workers, and the processes that tests start, inherit a cache that begins empty."""
+    if not hasattr(config, "workerinput"):
+        os.environ["JAXRL_TABULAR_CACHE"] = folder = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 @pytest.fixture(autouse=True)
@@ -38,12 +48,12 @@ def engine(request):
 
 @pytest.fixture
 def steps_taken(monkeypatch):
-    taken, advance = [], batch.Batch.advance_to
+    taken, advance = [], batch.Batch.advance
 
-    def counted(self, steps):
-        for count in advance(self, steps):
-            taken.append(count * len(self._positions))
-            yield count
+    def counted(self, *arguments, **options):
+        for done in advance(self, *arguments, **options):
+            taken.append(done.steps * len(self._positions))
+            yield done
 
-    monkeypatch.setattr(batch.Batch, "advance_to", counted)
+    monkeypatch.setattr(batch.Batch, "advance", counted)
     return taken

@@ -1,27 +1,26 @@
 """The entry point. Whatever goes wrong becomes one line."""
 
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
 
 from jaxrl_tabular.cli.parser import parse
+from jaxrl_tabular.core import wording
 
 _NAME = "jaxrl-tabular"
-_IN_ITS_OWN_WORDS = {
-    r"build the model in float64: \S+ True\)|turn on JAX's x64 mode": "use --float64",
-    r'metrics=\("reward", "episodes"\)': "--metrics reward,episodes",
-    r"\b(decimal|encoding|terminal)=": r"--\1 ",
-    r"\ba time_limit\b": "a --time-limit",
-}
+_OPTIONS = wording.Options(
+    float64="use --float64",
+    only_totals="--metrics reward,episodes",
+    time_limit="--time-limit",
+    decimal="--decimal ",
+    encoding="--encoding",
+    terminal="--terminal",
+)
 
 
 def _say(message: object) -> None:
-    text = " ".join(str(message).split())
-    for pattern, replacement in _IN_ITS_OWN_WORDS.items():
-        text = re.sub(pattern, replacement, text)
-    print(f"{_NAME}: {text}", file=sys.stderr)
+    print(f"{_NAME}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parse(sys.argv[1:] if arguments is None else arguments)
         from jaxrl_tabular.cli import commands
 
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), wording.naming(_OPTIONS):
             warnings.showwarning = lambda message, *_, **__: _say(message)
             commands.COMMANDS[options.command](options)
         sys.stdout.flush()

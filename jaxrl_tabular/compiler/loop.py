@@ -11,10 +11,10 @@ from jaxrl_tabular.compiler.arrays import (
     Operand,
     Overwritten,
     Table,
-    from_elements,
     size,
     unrolled,
 )
+from jaxrl_tabular.compiler.carry import Carry
 from jaxrl_tabular.compiler.control import Counted
 from jaxrl_tabular.compiler.ir import Builder, Unsupported
 from jaxrl_tabular.compiler.lowering import lower
@@ -33,6 +33,8 @@ class Loop:
     """
 
     text: str
+    width: int
+    dtypes: tuple[np.dtype, ...]  # Of each array, the scratch too
     scratch: tuple[tuple[np.dtype, int], ...]  # The type and size that each lane needs
 
 
@@ -71,7 +73,8 @@ def loop_function(
         "ret void",
         "}",
     ]
-    return Loop("\n".join(lines), tuple((x.dtype, x.size) for x in buffers[len(avals) :]))
+    scratch = tuple((x.dtype, x.size) for x in buffers[len(avals) :])
+    return Loop("\n".join(lines), width, tuple(x.dtype for x in buffers), scratch)
 
 
 def _build(b: Builder, jaxpr: Any, state: range, in_registers: list[int]) -> set[int]:
@@ -83,27 +86,18 @@ def _build(b: Builder, jaxpr: Any, state: range, in_registers: list[int]) -> set
         for i, aval in enumerate(avals)
     ]
     inputs: list[Operand] = [Table.of(buffers[i], aval.shape) for i, aval in enumerate(avals)]
-    initial = [value for i in in_registers for value in unrolled(b, inputs[i]).flat]
-    carried = [step.declare(value.dtype) for value in initial]
-
-    def arrays(values: list[Any]) -> dict[int, np.ndarray]:
-        rest = iter(values)
-        return {
-            i: from_elements([next(rest) for _ in range(size(avals[i]))], avals[i].shape)
-            for i in in_registers
-        }
-
-    inputs = [arrays(carried).get(i, x) for i, x in enumerate(inputs)]
-    outputs = dict(zip(state, lower(step, jaxpr, inputs), strict=True))
-    in_memory = [i for i in state if i not in in_registers]
+    own = buffers[state.start :]
+    small = {i - state.start: unrolled(b, inputs[i]) for i in in_registers}
+    large = {i: buffer for i, buffer in enumerate(own) if i not in small}
+    carry = Carry(b, [avals[i].shape for i in state], small, large)
+    values = carry.enter(step)
+    outputs = lower(step, jaxpr, [*inputs[: state.start], *carry.arrays(values)])
     if whole := {
-        i
-        for i in in_memory
-        if size(avals[i]) <= FEW and getattr(outputs[i], "buffer", None) is not buffers[i]
+        state.start + i
+        for i, buffer in large.items()
+        if buffer.size <= FEW and getattr(outputs[i], "buffer", None) is not buffer
     }:
         return whole
-    updated = [value for i in in_registers for value in unrolled(step, outputs[i]).flat]
-    tables.assign(step, [(outputs[i], buffers[i]) for i in in_memory])
-    last = arrays(loop.close(carried, initial, updated))
-    tables.assign(b, [(x, buffers[i]) for i, x in last.items()])
+    last = carry.arrays(loop.close(values, carry.initial, carry.leave(step, outputs)))
+    tables.assign(b, [(last[i], own[i]) for i in small])
     return set()

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.core.numerics import float_type
 
 
@@ -17,7 +18,7 @@ def is_traced(*trees: Any) -> bool:
 
 def is_transformed(*trees: Any) -> bool:
     """Like `is_traced`, but true inside any jit, even one that the trees do not depend on."""
-    return is_traced(trees) or is_traced(jax.numpy.add(0, 0))
+    return is_traced(trees) or (not outside_any_trace() and is_traced(jax.numpy.add(0, 0)))
 
 
 def is_eager() -> bool:

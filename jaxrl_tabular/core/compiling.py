@@ -1,32 +1,25 @@
-"""`jit` for large programs that mostly run on small arrays, where compiling is the wait."""
+"""`jit` for the library's own functions, which a machine then traces and compiles only once."""
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 
-from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core import cache_keys, checks, disk_cache, jax_internals, machine
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_SMALL_BYTES, _TINY_BYTES = 2**22, 2**17
+_MOST_IN_MEMORY = 128  # Of each function
+_SMALL_BYTES = 2**18
 
 # JAX 0.10 still has XLA's older CPU code generator, which takes half as long.
-_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-_UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-_hurried = ContextVar("hurried", default=False)
+_OPTIONS: Any = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
-
-@contextlib.contextmanager
-def hurried(model: Any) -> Iterator[None]:
-    """For work that is done once on this model. If it is tiny, `quick_jit` does not optimise."""
-    token = _hurried.set(machine.size_in_bytes(model) < _TINY_BYTES)
-    try:
-        yield
-    finally:
-        _hurried.reset(token)
+# XLA loads an executable only once the custom calls in it have been registered.
+before_loading: list[Callable[[], Any]] = []
 
 
 @contextlib.contextmanager
@@ -36,19 +29,136 @@ def without_debugging() -> Iterator[None]:
         yield
 
 
-def quick_jit(function: Function) -> Function:
-    """On a CPU, it trades speed for a shorter wait if the arguments are small."""
-    usual = jax.jit(function)
-    quick = jax.jit(function, compiler_options=_QUICK) if _QUICK else usual
-    unoptimised = jax.jit(function, compiler_options=_QUICK | _UNOPTIMISED)
+def cached_jit(function: Function, *, donated: int | None = None) -> Function:
+    """On one CPU device, a plain call takes its executable from the disk if it is there.
+
+    The arguments are positional, and what is static in them is a static field of a `Struct`.
+    The arrays of the argument numbered `donated` are reused for the results.
+    """
+    usual = jax.jit(function, donate_argnums=donated)
+
+    def compiled(structure: Any, types: Any) -> Any:
+        results = []
+
+        @functools.wraps(function)
+        def flat(*leaves: Any) -> Any:
+            outputs, tree = jax.tree.flatten(function(*structure.unflatten(leaves)))
+            results.append(tree)
+            return outputs
+
+        sizes = [argument.num_leaves for argument in structure.children()]
+        given_up = () if donated is None else range(sum(sizes[:donated]), sum(sizes[: donated + 1]))
+        del flat.__wrapped__  # Its arguments are not those of `function`.
+        lowered = jax.jit(flat, donate_argnums=tuple(given_up)).lower(*types)
+        return lowered.compile(compiler_options=_OPTIONS), results[0]
+
+    stored = _Stored(
+        function,
+        compiled,
+        lambda found: (jax_internals.serialize(found[0]), found[1]),
+        _loaded,
+    )
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        # Only the outermost jit may have options.
-        if checks.is_transformed(arguments) or machine.platform() != "cpu":
+        if not _is_plain_call():
             return usual(*arguments)
-        if _hurried.get():
-            return unoptimised(*arguments)
-        return (quick if machine.size_in_bytes(arguments) < _SMALL_BYTES else usual)(*arguments)
+        leaves, structure = jax.tree.flatten(arguments)
+        executable, results = stored(structure, leaves)
+        return results.unflatten(executable(*leaves))
 
     return cast(Function, call)
+
+
+def _loaded(saved: Any) -> Any:
+    for prepare in before_loading:
+        prepare()
+    return jax_internals.deserialize_and_load(*saved[0]), saved[1]
+
+
+def cached_by_shapes(function: Function) -> Function:
+    """For a function that traces, and gives plain values that depend on no array's content."""
+
+    def found(structure: Any, types: Any) -> Any:
+        return function(*structure.unflatten(types))
+
+    stored = _Stored(function, found, lambda value: value, lambda value: value)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        return stored(structure, leaves) if _is_plain_call() else function(*arguments)
+
+    return cast(Function, call)
+
+
+def numpy_if_small(function: Function) -> Function:
+    """`cached_jit` for a function that works on NumPy's arrays too, which small ones then are.
+
+    Compiling would take far longer than the work.
+    """
+    compiled = cached_jit(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if checks.is_traced(arguments) or machine.size_in_bytes(arguments) > _SMALL_BYTES:
+            return compiled(*arguments)
+        with np.errstate(all="ignore"):
+            return jax.device_put(function(*jax.tree.map(np.asarray, arguments)))
+
+    return cast(Function, call)
+
+
+def _is_plain_call() -> bool:
+    """Whether nothing asks for more than a stored executable can do."""
+    config: Any = jax.config
+    return (
+        jax_internals.outside_any_trace()
+        and not (checks.is_eager() or config.jax_debug_nans or config.jax_debug_infs)
+        and not config.jax_compilation_cache_dir  # Then JAX's own cache is in charge.
+        and _has_one_cpu_device()
+    )
+
+
+@functools.cache
+def _has_one_cpu_device() -> bool:
+    return [device.platform for device in jax.devices()] == ["cpu"]
+
+
+class _Stored:
+    """What `make(structure, types)` gives: from memory, or else from the disk, or else made."""
+
+    def __init__(
+        self,
+        function: Any,
+        make: Callable[[Any, Any], Any],
+        save: Callable[[Any], Any],
+        load: Callable[[Any], Any],
+    ) -> None:
+        self._function, self._make, self._save, self._load = function, make, save, load
+        self._slots: Any = functools.lru_cache(_MOST_IN_MEMORY)(lambda *_: (threading.Lock(), []))
+        self._finding_slot = threading.Lock()
+
+    def __call__(self, structure: Any, leaves: list[Any]) -> Any:
+        types = tuple(map(jax.typeof, leaves))
+        with self._finding_slot:
+            making, slot = self._slots(structure, types, jax_internals.trace_context())
+        with making:  # Threads that need the same wait for the first.
+            if not slot:
+                slot.append(self._fetched(structure, types))
+        return slot[0]
+
+    def _fetched(self, structure: Any, types: Any) -> Any:
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
+        try:
+            key = cache_keys.Key(self._function, (structure, types))
+        except cache_keys.Unnamable:
+            return self._make(structure, shapes)
+        if content := disk_cache.read(key.name):
+            with contextlib.suppress(Exception):
+                return self._load(key.unpickled(content))
+        made = self._make(structure, shapes)
+        with contextlib.suppress(Exception):  # As for a program that calls back into Python
+            if disk_cache.folder() and cache_keys.source_is_as_loaded():
+                disk_cache.write(key.name, key.pickled(self._save(made)))
+        return made

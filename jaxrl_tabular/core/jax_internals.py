@@ -5,23 +5,30 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax._src import config, distributed, xla_bridge
+from jax._src import config, core, distributed, xla_bridge
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.multihost_utils import process_allgather
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 __all__ = [
     "buffer_callback",
     "coordinator",
     "current_settings",
+    "deserialize_and_load",
     "generator_of",
     "has_started",
+    "outside_any_trace",
     "process_allgather",
+    "serialize",
+    "trace_context",
     "trace_key",
 ]
 
 # Within `with trace_key(value)`, JAX reuses only what it traced under that value. Making a context
 # empties JAX's caches, so it is made here, before the library has compiled anything.
 trace_key = jax.make_user_context()
+outside_any_trace = core.trace_state_clean
+trace_context = config.trace_context  # All the settings that a trace depends on, as a hashable
 
 
 def has_started() -> bool:

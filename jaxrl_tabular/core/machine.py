@@ -51,42 +51,28 @@ def thread_count() -> int:
 
 
 def run_in_parallel(
-    work: Callable[[Job], None],
-    jobs: Iterable[Job],
-    *,
-    join: bool = False,
-    threads: int | None = None,
+    work: Callable[[Job], None], jobs: Iterable[Job], *, threads: int | None = None
 ) -> None:
     """Do the jobs on all cores. The calling thread only waits, so Ctrl-C reaches it at once.
 
-    After an error or Ctrl-C no job starts, and those under way see `cancelled()`. With `join`
-    they are waited for, as they must be if they write to memory that the caller will free.
+    After an error or Ctrl-C no job starts, and those under way end at `require_not_cancelled`.
     """
-    stop, changed, pending = threading.Event(), threading.Condition(), iter(jobs)
-    busy, callers_settings = 0, current_settings()
+    stop, taking, pending = threading.Event(), threading.Lock(), iter(jobs)
+    callers_settings = current_settings()
 
-    def take_job() -> bool:
-        nonlocal busy
-        with changed:
-            if stop.is_set() or (job := next(pending, None)) is None:
-                return False
-            busy += 1
-        try:
-            work(job)
-        except BaseException:
-            stop.set()
-            raise
-        finally:
-            with changed:
-                busy -= 1
-                changed.notify()
-        return True
+    def next_job() -> Job | None:
+        with taking:
+            return None if stop.is_set() else next(pending, None)
 
     def take_jobs() -> None:
         _worker.stop = stop
-        with callers_settings(), contextlib.suppress(Cancelled):
-            while take_job():
-                pass
+        try:
+            with callers_settings(), contextlib.suppress(Cancelled):
+                while (job := next_job()) is not None:
+                    work(job)
+        except BaseException:
+            stop.set()
+            raise
 
     threads = threads or thread_count()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxrl_tabular")
@@ -96,9 +82,6 @@ def run_in_parallel(
     finally:
         stop.set()
         pool.shutdown(wait=False)
-        while join:
-            with contextlib.suppress(KeyboardInterrupt), changed:
-                join = not changed.wait_for(lambda: not busy)
 
 
 def concurrently(*calls: Callable[[], Any]) -> list[Any]:
@@ -123,9 +106,10 @@ def in_background(call: Callable[[], Any]) -> None:
     threading.Thread(target=attempt, name="jaxrl_tabular").start()
 
 
-def cancelled() -> bool:
-    """Whether this thread is doing a job that nobody waits for. Ask between its slices."""
-    return hasattr(_worker, "stop") and _worker.stop.is_set()
+def require_not_cancelled() -> None:
+    """Unwind this thread's job if nobody waits for it any more. Call it between slices."""
+    if hasattr(_worker, "stop") and _worker.stop.is_set():
+        raise Cancelled
 
 
 def size_in_bytes(tree: Any) -> int:

@@ -16,6 +16,12 @@ def float_type() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
+def namespace(*trees: Any) -> Any:
+    """NumPy if all the arrays are its own, and otherwise `jax.numpy`."""
+    leaves = jax.tree.leaves(trees)
+    return np if all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves) else jnp
+
+
 def unit_roundoff(array: Array) -> float:
     """The largest relative error of one rounding to the array's type."""
     return float(jnp.finfo(array.dtype).eps) / 2
@@ -59,9 +65,8 @@ def two_product(a: Array, b: Array) -> tuple[Array, Array]:
 
 def _leading_half(x: Array) -> Array:
     info = jnp.finfo(x.dtype)
-    bits = lax.bitcast_convert_type(x, np.dtype(f"uint{info.bits}"))
     dropped = (info.nmant + 2) // 2
-    return lax.bitcast_convert_type(bits >> dropped << dropped, x.dtype)
+    return (x.view(f"uint{info.bits}") >> dropped << dropped).view(x.dtype)
 
 
 def pairwise_sum(terms: Any) -> Array:
@@ -90,7 +95,7 @@ def pairwise_depth(count: int) -> int:
 def bitcast_to_float(number: Array, like: Array) -> Array:
     """The bits of a number under 2^29 inside an ordinary float, which is never denormal or NaN."""
     bits = 8 * like.dtype.itemsize
-    return lax.bitcast_convert_type(number.astype(f"int{bits}") | 1 << bits - 2, like.dtype)
+    return (number.astype(f"int{bits}") | 1 << bits - 2).view(like.dtype)
 
 
 def bitcast_to_int(carrier: Array) -> Array:

@@ -1,7 +1,7 @@
 """Functions as they were traced, which are equal if they compute the same."""
 
-import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, primitives
 
-from jaxrl_tabular.core import checks, jaxprs, machine
+from jaxrl_tabular.core import jaxprs, machine
+from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.lapack import one_matrix_at_a_time
 from jaxrl_tabular.core.randomness import as_numbers
 
@@ -24,6 +25,7 @@ class Program:
     Attributes:
         result: The shapes and types of what it returns.
         digest: Of its equations and constants. It is the same in every process.
+        is_portable: Whether the digest tells all that it does, as it does not of a callback.
     """
 
     def __init__(self, function: Callable[..., Any], *example: Any, source: Any = None) -> None:
@@ -36,10 +38,9 @@ class Program:
 
         jaxpr, self.result = jax.make_jaxpr(afresh, return_shape=True)(*leaves)
         self._jaxpr = jaxprs.rewritten(jaxpr, _substitute, _copied)
-        objects, content = list[Any](), hashlib.sha256()
-        for part in _content(jaxpr, objects):
-            content.update(part)
-        self.digest = content.hexdigest()[:32]
+        objects: list[Any] = []
+        self.digest = digest(_described(jaxpr, objects))
+        self.is_portable = all(map(_is_the_same_in_any_process, objects))
         has_rules = any(x.primitive in _CUSTOM_DERIVATIVES for x in jaxprs.equations(jaxpr))
         self._structure: Any = jax.tree.structure(self.result)
         self._key = self.digest, self._structure, tuple(objects), has_rules and source
@@ -53,7 +54,7 @@ class Program:
         leaves = (
             x if jax.typeof(x).dtype == a.dtype else jnp.asarray(x, a.dtype) for x, a in pairs
         )
-        return self._structure.unflatten(jaxpr_as_fun(self._jaxpr)(*leaves))
+        return self._structure.unflatten(map(jnp.asarray, jaxpr_as_fun(self._jaxpr)(*leaves)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
@@ -71,28 +72,30 @@ def _copied(constant: Any) -> Any:
     return constant.copy() if isinstance(constant, np.ndarray) else constant
 
 
-def _content(node: Any, objects: list[Any]) -> Iterator[Any]:
-    """Bytes that tell it from any other. What they can only name is added to `objects`."""
+def _is_the_same_in_any_process(thing: Any) -> bool:
+    """As the functions behind a type of key are."""
+    is_function = isinstance(thing, FunctionType) and not thing.__closure__
+    return is_function and thing.__module__.partition(".")[0] in ("jax", "jaxrl_tabular")
+
+
+def _described(node: Any, objects: list[Any]) -> Any:
+    """What tells it from any other. What that can only name is added to `objects`."""
     if isinstance(node, Jaxpr | ClosedJaxpr):
-        yield from _jaxpr_content(node, objects)
-    elif isinstance(node, tuple | list):
-        yield f"{len(node)} items;".encode()
-        for item in node:
-            yield from _content(item, objects)
-    elif isinstance(node, jax.Array | np.ndarray):
-        if checks.is_traced(node):
-            objects.append(object())  # It equals nothing else.
-        else:
-            yield f"{node.dtype}{node.shape};".encode()
-            yield np.asarray(as_numbers(node)).tobytes()  # type: ignore[arg-type]
-    elif callable(node) or type(node).__repr__ is object.__repr__:
+        return _described_jaxpr(node, objects)
+    if isinstance(node, tuple | list):
+        return [_described(item, objects) for item in node]
+    if isinstance(node, jax.core.Tracer):
+        objects.append(object())  # It equals nothing else.
+        return None
+    if isinstance(node, jax.Array | np.ndarray):
+        return [np.asarray(as_numbers(node)), str(node.dtype)]  # type: ignore[arg-type]
+    if callable(node) or type(node).__repr__ is object.__repr__:
         objects.append(node)
-        yield f"{getattr(node, '__name__', type(node).__name__)};".encode()
-    else:
-        yield f"{node!r};".encode()
+        return getattr(node, "__name__", type(node).__name__)
+    return repr(node)
 
 
-def _jaxpr_content(jaxpr: Any, objects: list[Any]) -> Iterator[Any]:
+def _described_jaxpr(jaxpr: Any, objects: list[Any]) -> Any:
     numbers: dict[Any, int] = {}
 
     def defined(variables: Any) -> list[str]:
@@ -112,4 +115,4 @@ def _jaxpr_content(jaxpr: Any, objects: list[Any]) -> Iterator[Any]:
         names = ["call_jaxpr"] if primitive in _CUSTOM_DERIVATIVES else sorted(params)
         settings = [(name, params[name]) for name in names if name != "name"]
         parts.append((primitive.name, settings, used(equation.invars), defined(equation.outvars)))
-    return _content([*parts, used(jaxpr.outvars)], objects)
+    return _described([*parts, used(jaxpr.outvars)], objects)

@@ -4,8 +4,8 @@ Tracing takes milliseconds, and this a small share of that, so it tells when to 
 """
 
 import functools
-import hashlib
 import inspect
+import io
 import os
 import pickle
 import sys
@@ -16,6 +16,8 @@ from typing import Any
 
 import jax
 
+from jaxrl_tabular.core.hashing import digest
+
 _FIXED = {"jaxrl_tabular", "jax", "jaxlib", "numpy", *sys.stdlib_module_names}
 _FIXED_DEPENDENCIES = {"chex", "optax", "scipy"}  # Only a trace shows what their functions do.
 _HIDE_THEIR_READS = {"environ", "eval", "exec", "getattr", "getenv", "globals", "open", "vars"}
@@ -25,29 +27,27 @@ _MOST_BYTES = 2**22
 
 @dataclass(frozen=True)
 class Source:
-    digest: bytes  # Random, if not all that the code reads can be found
+    digest: str  # Random, if not all that the code reads can be found
     is_built_in: bool  # Whether all the code is this library's own
 
 
 def source_of(*things: Any) -> Source:
-    reader = _Reader(content := _Digest())
+    reader = _Reader(content := _Bounded())
     try:
         reader.read(things)
     except Exception:  # Something cannot be pickled, or is too large.
-        return Source(os.urandom(32), is_built_in=False)
-    digest = os.urandom(32) if reader.names & _HIDE_THEIR_READS else content.hash.digest()
-    return Source(digest, reader.is_built_in)
+        return Source(os.urandom(16).hex(), is_built_in=False)
+    hidden = reader.names & _HIDE_THEIR_READS
+    return Source(
+        os.urandom(16).hex() if hidden else digest(content.getvalue()), reader.is_built_in
+    )
 
 
-class _Digest:
-    def __init__(self) -> None:
-        self.hash, self._size = hashlib.sha256(), 0
-
-    def write(self, data: Any) -> None:
-        self._size += memoryview(data).nbytes
-        if self._size > _MOST_BYTES:
+class _Bounded(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _MOST_BYTES:
             raise OverflowError
-        self.hash.update(pickle.PickleBuffer(data).raw())
+        return super().write(pickle.PickleBuffer(data).raw())
 
 
 def _package(module: Any) -> str:

@@ -8,24 +8,44 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxrl_tabular.compiler.backends.cpu import Processor
 from jaxrl_tabular.compiler.ir import Unsupported
+from jaxrl_tabular.compiler.launch import kernel
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.engines import backends, fused, scan
+from jaxrl_tabular.core.jax_internals import outside_any_trace
+from jaxrl_tabular.engines import backends, scan
 from jaxrl_tabular.engines.scan import Step
 
 _ENGINES = ("auto", "scan", "fused")
-USE_SCAN = '; use engine="auto" or "scan"'
 _jitted = functools.cache(jax.jit)
 _log = logging.getLogger("jaxrl_tabular")
 
 
 @dataclass(frozen=True)
 class Engine:
-    backend: fused.Backend | None  # What to fuse for, if at all
+    backend: kernel.Backend | None  # What to fuse for, if at all
 
     @property
     def name(self) -> str:
         return "fused" if self.backend else "scan"
+
+    def share_for(self, runs: int) -> kernel.Share:
+        """For a batch that has one thread. Those whose runs need as many lanes share a program."""
+        if not isinstance(self.backend, Processor):
+            return kernel.Share()
+        lanes = min(1 << (runs - 1).bit_length(), self.backend.width)
+        return kernel.Share(threads=1, most_active=lanes)
+
+
+class CannotFuse(Unsupported):
+    """`reason` says why, and the message also what to do."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f'{self.reason}; use engine="auto" or "scan"'
 
 
 def checked_engine(engine: str) -> str:
@@ -34,30 +54,45 @@ def checked_engine(engine: str) -> str:
     return engine
 
 
-def choose(engine: str, step: Step, fixed: Any, state: Any, subject: str) -> Engine:
-    """The engine for this step. `fixed` and `state` need only shapes and types."""
-    jaxpr = _jitted(step).trace(fixed, state).jaxpr
-    if checks.is_traced(jaxpr.consts) or len(jaxpr.in_avals) > len(jax.tree.leaves((fixed, state))):
-        # The derivative of `repeat` would not see it, and would come out as 0.
-        raise TypeError(f"{subject} closes over a traced value; make that value one of its fields")
-    if checked_engine(engine) == "scan" or (engine == "auto" and checks.is_eager()):
-        return Engine(None)
+def wants_fused(engine: str) -> bool:
+    return checked_engine(engine) == "fused" or (engine == "auto" and not checks.is_eager())
+
+
+def obstacle(step: Step, fixed: Any, state: Any, fused: bool) -> str | None:
+    """What keeps the step from being fused, if that is asked. It needs only shapes and types."""
+    if not outside_any_trace():
+        jaxpr = _jitted(step).trace(fixed, state).jaxpr
+        if checks.is_traced(jaxpr.consts) or len(jaxpr.in_avals) > len(
+            jax.tree.leaves((fixed, state))
+        ):
+            # The derivative of `repeat` would not see it, and would come out as 0.
+            raise TypeError(
+                "the learner closes over a traced value; make that value one of its fields"
+            )
     try:
-        fused.kernel(step, fixed, state, backend := backends.current())
-        return Engine(backend)
+        if fused:
+            kernel.kernel_of(step, fixed, state, backends.current())
     except Unsupported as reason:
-        problem = f"the fused engine cannot run {subject}: it does not support {reason}"
-        if engine == "fused":
-            raise Unsupported(problem + USE_SCAN) from None
-        _log.warning("Using the scan engine, since %s", problem)
-        return Engine(None)
+        return str(reason)
+    return None
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def choose(engine: str, obstacle: str | None, subject: str) -> Engine:
+    if obstacle is None:
+        return Engine(backends.current() if wants_fused(engine) else None)
+    reason = f"the fused engine cannot run {subject}: it does not support {obstacle}"
+    if engine == "fused":
+        raise CannotFuse(reason)
+    _log.warning("Using the scan engine, since %s", reason)
+    return Engine(None)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
 def repeat(
     engine: Engine,
     step: Step,
     longest: int,
+    share: kernel.Share,
     fixed: Any,
     state: Any,
     count: Array,
@@ -70,11 +105,11 @@ def repeat(
     """
     if engine.backend is None:
         return scan.repeat(step, fixed, state, count, active)
-    return fused.repeat(step, fixed, state, count, active, engine.backend)
+    return kernel.repeat(step, fixed, state, count, engine.backend, active, share)
 
 
 @repeat.defjvp
-def _repeat_jvp(_: Any, step: Step, longest: int, primals: Any, tangents: Any) -> Any:
+def _repeat_jvp(_: Any, step: Step, longest: int, __: Any, primals: Any, tangents: Any) -> Any:
     def run(fixed: Any, state: Any) -> Any:
         return scan.repeat_differentiably(step, fixed, state, primals[2], longest)
 

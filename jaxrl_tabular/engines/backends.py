@@ -8,13 +8,13 @@ import numpy as np
 
 from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.ir import Unsupported
+from jaxrl_tabular.compiler.launch import kernel
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.engines import fused
 
 _RUNS, _ENTRIES, _STEPS = 70, 40, 100
 
 
-def current() -> fused.Backend:
+def current() -> kernel.Backend:
     if machine.platform() == "cpu":
         return cpu.host_processor()
     if "cuda" not in machine.local_devices()[0].client.platform_version.lower():
@@ -30,14 +30,14 @@ def _gpu_fault() -> str | None:
     return machine.concurrently(lambda: trial_fault("cuda"))[0]
 
 
-def trial_fault(backend: fused.Backend) -> str | None:
+def trial_fault(backend: kernel.Backend) -> str | None:
     """Why a small kernel does not give NumPy's bits, or None if it does."""
     rates = np.linspace(0.1, 0.9, _RUNS, dtype=np.float32)
     tables = np.ones((_RUNS, _ENTRIES), np.float32)
 
     def run(rate: Any, table: Any) -> Any:
         start, count = (table, np.uint32(0), np.float32(2e-38)), np.int32(_STEPS)
-        return fused.repeat(_trial_step, rate, start, count, np.True_, backend)  # type: ignore[arg-type]
+        return kernel.repeat(_trial_step, rate, start, count, backend)
 
     try:
         found, _, tiny = jax.device_get(jax.jit(jax.vmap(run))(rates, tables))

@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Iterable
 
+from jaxrl_tabular.core import wording
+
 _TRUTH = dict.fromkeys(
     ("1", "1.0", "1,0", "true", "t", "yes", "y", "x", "wahr", "vrai", "verdadero"), True
 )
@@ -37,7 +39,8 @@ def number(text: str, mark: str | None) -> float:
     """A decimal, a percentage or a fraction, where `mark` is the decimal mark if it is known."""
     readings = {_read(text, each) for each in mark or ".,"} - {None}
     if len(readings) > 1:
-        raise ValueError('can be read in two ways; pass decimal="." or decimal=","')
+        option = wording.options.decimal
+        raise ValueError(f'can be read in two ways; pass {option}"." or {option}","')
     if (value := readings.pop() if readings else None) is None or value == math.inf:
         raise ValueError("is not a number" if text else "is empty")
     return value

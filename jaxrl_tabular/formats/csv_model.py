@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.core import checks
+from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.formats import csv_cells
 from jaxrl_tabular.formats.csv_rows import SPELLINGS, Rows, read_rows
 from jaxrl_tabular.formats.function import from_function
@@ -68,7 +68,8 @@ def from_csv(
         if chance and not ends and row["next_state"] not in acting:
             raise ValueError(
                 f"line {line}: the next state {row['next_state']!r} has no row of its own; "
-                "mend its spelling, or if it ends episodes, say so in the row or pass terminal="
+                "mend its spelling, or if it ends episodes, say so in the row or pass "
+                + wording.options.terminal
             )
         if row["state"] in acting:
             outcomes[row["state"], row["action"]].append((chance, row["next_state"], reward, ends))

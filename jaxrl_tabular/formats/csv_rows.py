@@ -8,6 +8,8 @@ import re
 import unicodedata
 from pathlib import Path
 
+from jaxrl_tabular.core import wording
+
 LARGEST_FILE = 200_000_000
 _HEADER_WITHIN_LINES, _LONGEST_HEADER = 100, 10_000
 SPELLINGS = {
@@ -31,7 +33,7 @@ def read_rows(path: Path, encoding: str) -> Rows:
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{path} is not {encoding} text ({error.reason}); "
-            'save it as "CSV UTF-8", or pass encoding='
+            f'save it as "CSV UTF-8", or pass {wording.options.encoding}'
         ) from None
     lines = ["\n" if re.match(r"\s*#+\s", line) else line for line in io.StringIO(text)]
     skipped, delimiter, header = _header(lines[:_HEADER_WITHIN_LINES], path)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.compiling import quick_jit
+from jaxrl_tabular.core import checks, wording
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.mdp import MDP, tidied
 from jaxrl_tabular.model.policies import action_probabilities
@@ -22,7 +22,7 @@ from jaxrl_tabular.planning.solvers import evaluated
 
 # A learner's error may be tiny, so take all the accuracy there is.
 ROUNDING_FLOOR = Goal(absolute=0.0, relative=0.0)
-_WITHOUT_PLANNING = 'record only metrics=("reward", "episodes"), which need no planning'
+_exploring = cached_jit(exploring)
 
 
 class Optimum(Struct):
@@ -53,7 +53,7 @@ def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
             else:
                 best = average_reward(lax.stop_gradient(mdp) if checks.is_traced(mdp) else mdp)
         except ConvergenceError as error:
-            error.add_note(f"Or {_WITHOUT_PLANNING}.")
+            error.add_note(f"Or {_without_planning()}.")
             raise
     return Optimum(
         q=best.q,
@@ -68,7 +68,7 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
     policy = None
     match target:
         case EpsilonGreedyQ(epsilon=epsilon):
-            noisy = jax.jit(exploring)(mdp.unnamed(), epsilon)
+            noisy = _exploring(mdp.unnamed(), epsilon)
             method, roundings = quickest_to_compile(noisy), 4 + mdp.num_actions
             best = optimise(noisy, ROUNDING_FLOOR, method, roundings=roundings)
             table, converged = action_values(mdp, _trusted(mdp, best).values), best.converged
@@ -83,21 +83,25 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
     )
 
 
+def _without_planning() -> str:
+    return f"record only {wording.options.only_totals}, which need no planning"
+
+
 def _trusted(mdp: MDP, result: Estimate) -> Estimate:
     # Values past the range of floats make the learners diverge too, and the result shows that.
     if not checks.is_traced(result) and not result.converged and not _overflows(mdp):
-        remedy = f"lower the discount, turn on JAX's x64 mode, or {_WITHOUT_PLANNING}"
+        remedy = f"lower the discount, {wording.options.float64}, or {_without_planning()}"
         result.require(mdp, ROUNDING_FLOOR, remedy)
     return result
 
 
-@jax.jit
+@cached_jit
 def _overflows(mdp: MDP) -> Array:
     horizon = jnp.where(mdp.discount < 1, 1 / (1 - mdp.discount), mdp.num_states)
     return jnp.isinf(16 * jnp.abs(tidied(mdp).reward).max() * horizon)
 
 
-@quick_jit
+@cached_jit
 def _reference(
     mdp: MDP, optimal: Optimum, table: Array, converged: Array, policy: Array | None
 ) -> Reference:

@@ -8,13 +8,14 @@ leaves an MDP whose values are only the errors of the first. It is solved in tur
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.compiling import quick_jit
-from jaxrl_tabular.core.numerics import two_product, two_sum
+from jaxrl_tabular.core.compiling import cached_jit, numpy_if_small
+from jaxrl_tabular.core.numerics import namespace, two_product, two_sum
 from jaxrl_tabular.metrics.references import ROUNDING_FLOOR, Optimum
-from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP, tidied
 from jaxrl_tabular.model.targets import Criterion
 from jaxrl_tabular.planning.average_reward import relative_values
 from jaxrl_tabular.planning.optimise import optimise, quickest_to_compile
@@ -23,92 +24,97 @@ from jaxrl_tabular.planning.outcomes import Outcomes
 
 def regret_table(mdp: MDP, optimal: Optimum, criterion: Criterion) -> Array:
     """[S, A], or [H, S, A]. It is exactly 0 for the best action."""
-    mdp, known = mdp.unnamed(), optimal
-    if checks.is_traced(mdp):
-        mdp, known = lax.stop_gradient((mdp, optimal))
+    if not checks.is_traced(mdp):
+        return _precise_gaps(mdp.unnamed(), optimal, criterion)
+    plain = _finite(_below_best(optimal.q))  # It gives the derivative.
+    precise = _precise_gaps(*lax.stop_gradient((mdp.unnamed(), optimal)), criterion)
+    return precise + (plain - lax.stop_gradient(plain))
+
+
+def _precise_gaps(mdp: MDP, optimal: Optimum, criterion: Criterion) -> Array:
     if criterion.horizon:
         return _gaps_by_step(mdp, optimal)
     if criterion.average:
         mdp = mdp.with_arrays(discount=jnp.ones_like(mdp.discount))
-        shaped = mdp.with_pair_rewards(_differential_rewards(mdp, known))
+        shaped = mdp.with_pair_rewards(_differential_rewards(mdp, optimal))
         errors = relative_values(shaped, ROUNDING_FLOOR)[0]
         return _gaps(shaped, errors.bias, errors.error_bound, optimal)
-    shaped = mdp.with_pair_rewards(_shaped_rewards(mdp, known))
+    shaped = mdp.with_pair_rewards(_shaped_rewards(mdp, optimal))
     rest = optimise(shaped, ROUNDING_FLOOR, quickest_to_compile(shaped))
     return _gaps(shaped, rest.values, rest.error_bound, optimal)
 
 
 def _advantages(mdp: MDP, here: Array, ahead: Array, less: Any = 0.0) -> Array:
     """[S, A]: the mean of r - less + discount * ahead(s') - here(s), rounded only once."""
-    model = Outcomes.of(mdp)
-    model, here, ahead, less = lax.optimization_barrier((model, here, ahead, less))
-
-    def add_outcome(mean: tuple[Array, Array], outcome: tuple[Array, ...]) -> Any:
-        probability, reward, following = outcome
-        total, lost = two_product(model.discount, following)
-        for term in -here[None], reward, -less:
-            total, error = two_sum(total, term)
-            lost += error
-        total, error = two_product(probability, total)
-        lost = probability * lost + error
-        total, error = two_sum(mean[0], total)
-        return (total, mean[1] + (lost + error)), None
-
-    zeros = jnp.zeros_like(model.mean_reward)
-    outcomes = model.probability, model.reward, model.successors(ahead)
-    total, lost = lax.scan(add_outcome, (zeros, zeros), outcomes)[0]
-    return jnp.where(mdp.available, (total + lost).T, -jnp.inf)
+    if (xp := namespace(mdp, here)) is jnp:  # XLA would regroup sums of constants.
+        mdp, here, ahead, less = lax.optimization_barrier((mdp, here, ahead, less))
+    tidy = tidied(mdp)
+    following = xp.where(tidy.terminated, 0, ahead[tidy.next_state])
+    total, lost = two_product(tidy.discount.astype(following.dtype), following)
+    for term in -here[:, None, None], tidy.reward, -less:
+        total, error = two_sum(total, term)
+        lost += error
+    total, error = two_product(tidy.probability, total)
+    lost = tidy.probability * lost + error
+    while (count := total.shape[-1]) > 1:
+        total, lost = (xp.pad(x, [(0, 0), (0, 0), (0, count % 2)]) for x in (total, lost))
+        total, error = two_sum(total[..., ::2], total[..., 1::2])
+        lost = lost[..., ::2] + lost[..., 1::2] + error
+    return xp.where(mdp.available, (total + lost)[..., 0], -np.inf)
 
 
 def _finite(values: Array) -> Array:
-    return jnp.where(jnp.isfinite(values), values, 0)
+    xp = namespace(values)
+    return xp.where(xp.isfinite(values), values, 0)
 
 
-@quick_jit
+def _for_each_outcome(rewards: Array, mdp: MDP) -> Array:
+    return namespace(rewards).broadcast_to(rewards[..., None], mdp.reward.shape)
+
+
+@numpy_if_small
 def _shaped_rewards(mdp: MDP, optimal: Optimum) -> Array:
     # At discount 1, idling for ever earns 0 in both MDPs. That is the same choice in both only if
     # the potential is 0 where idling is best, and is no more than V* wherever it is possible.
-    values, bound = _finite(optimal.values), jnp.where(mdp.discount == 1, optimal.error_bound, 0)
-    potential = jnp.sign(values) * jnp.maximum(jnp.abs(values) - 2 * bound, 0)
-    return _broadcast(_advantages(mdp, potential, potential), mdp)
+    xp, values = namespace(optimal), _finite(optimal.values)
+    bound = xp.where(mdp.discount == 1, optimal.error_bound, 0)
+    potential = xp.sign(values) * xp.maximum(xp.abs(values) - 2 * bound, 0)
+    return _for_each_outcome(_advantages(mdp, potential, potential), mdp)
 
 
-@quick_jit
+@numpy_if_small
 def _differential_rewards(mdp: MDP, optimal: Optimum) -> Array:
     bias = _finite(optimal.q.max(axis=1))
-    return _broadcast(_advantages(mdp, bias, bias, optimal.values), mdp)
+    return _for_each_outcome(_advantages(mdp, bias, bias, optimal.values), mdp)
 
 
-def _broadcast(rewards: Array, mdp: MDP) -> Array:
-    return jnp.broadcast_to(rewards[..., None], mdp.reward.shape)
-
-
-@quick_jit
+@numpy_if_small
 def _gaps(shaped: MDP, values: Array, error_bound: Array, optimal: Optimum) -> Array:
-    values = jnp.where(jnp.isfinite(error_bound), _finite(values), 0)
-    return _below_best(_advantages(shaped, values, values), optimal)
+    xp = namespace(values)
+    values = xp.where(xp.isfinite(error_bound), _finite(values), 0)
+    return _checked_gaps(_advantages(shaped, values, values), optimal)
 
 
-@quick_jit
+@cached_jit
 def _gaps_by_step(mdp: MDP, optimal: Optimum) -> Array:
     def step_back(errors: Array, values: tuple[Array, Array]) -> tuple[Array, Array]:
-        shaped = mdp.with_pair_rewards(_broadcast(_advantages(mdp, *values), mdp))
+        shaped = mdp.with_pair_rewards(_for_each_outcome(_advantages(mdp, *values), mdp))
         model = Outcomes.of(shaped)
         earlier = model.best(model.action_values(errors))
         return earlier, _advantages(shaped, earlier, errors)
 
-    values = lax.stop_gradient(optimal.values)
-    pairs = values[:-1], values[1:]
-    return _below_best(lax.scan(step_back, 0 * values[-1], pairs, reverse=True)[1], optimal)
+    values = optimal.values
+    advantages = lax.scan(step_back, 0 * values[-1], (values[:-1], values[1:]), reverse=True)[1]
+    return _checked_gaps(advantages, optimal)
 
 
-def _below_best(advantages: Array, optimal: Optimum) -> Array:
-    """With the infinities and the derivative of Q*."""
+def _checked_gaps(advantages: Array, optimal: Optimum) -> Array:
+    """With the infinities of Q*, and NaN if that is not known."""
+    xp = namespace(advantages)
+    gaps = _below_best(xp.where(optimal.q == -np.inf, -np.inf, advantages))
+    return xp.where(optimal.converged, gaps, np.nan)
 
-    def gaps(q: Array) -> Array:
-        best = q.max(axis=-1, keepdims=True)
-        return jnp.where(best == -jnp.inf, 0, best - q)
 
-    plain = _finite(gaps(optimal.q))
-    precise = gaps(jnp.where(optimal.q == -jnp.inf, -jnp.inf, advantages))
-    return jnp.where(optimal.converged, precise + (plain - lax.stop_gradient(plain)), jnp.nan)
+def _below_best(q: Array) -> Array:
+    best = q.max(axis=-1, keepdims=True)
+    return namespace(q).where(best == -np.inf, 0, best - q)

@@ -1,62 +1,45 @@
-"""The built-in metrics of one run at one log point."""
-
-from typing import Any
+"""The built-in metrics of one table."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular.core.numerics import pairwise_sum
-from jaxrl_tabular.core.rounding import rounded_as_written
-from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.greedy_gain import gain_from_start
 from jaxrl_tabular.metrics.greedy_value import greedy_choice, greedy_values
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import OptimalPolicy, Target
 from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.runs.interaction import RunState
 
 
-def shown_table(available: Array, learner: Learner, memory: Any) -> tuple[Array, Array]:
-    """The learner's table, with illegal actions ruled out; and whether it has diverged."""
-    table = rounded_as_written(type(learner).table, learner, memory)(learner, memory)
+def shown_table(table: Array, available: Array, target: Target) -> tuple[Array, Array]:
+    """A learner's table, with illegal actions ruled out; and whether it has diverged."""
     if table.ndim == 1:
         return table, ~jnp.isfinite(table).all()
     available = jnp.broadcast_to(available, table.shape)
-    ruled_out = 0 if isinstance(learner.target(), OptimalPolicy) else -jnp.inf
+    ruled_out = 0 if isinstance(target, OptimalPolicy) else -jnp.inf
     return jnp.where(available, table, ruled_out), (available & ~jnp.isfinite(table)).any()
 
 
-def table_of(mdp: MDP, learner: Learner, run: RunState) -> tuple[Array, Array]:
-    table, diverged = shown_table(mdp.available, learner, run.memory)
-    return table, diverged | run.strayed
-
-
-def totals(run: RunState) -> dict[str, Any]:
-    reward, regret = (total and total.total for total in (run.reward, run.regret))
-    return {"regret": regret, "reward": reward, "episodes": run.episodes}
-
-
-def score(
-    metrics: tuple[str, ...],
+def table_scores(
+    table: Array,
+    diverged: Array,
     mdp: MDP,
-    reference: Reference | None,
-    learner: Learner,
-    run: RunState,
+    reference: Reference,
+    target: Target,
     guess: Array,
-) -> tuple[dict[str, Any], Array]:
-    """The metrics, and the greedy policy's values, which are the next log point's `guess`."""
-    scores = totals(run)
-    if reference is not None:
-        (table, diverged), target = table_of(mdp, learner, run), learner.target()
-        if target.has_error:
-            scores["value_error"], scores["rms_error"] = table_errors(table, reference, target)
-        if "policy_value" in metrics and table.ndim == 1:
-            scores["policy_value"] = _start_value(mdp, reference.table)
-        elif "policy_value" in metrics:
-            value, guess = _greedy_value(mdp, reference, target, table, guess)
-            scores["policy_value"] = jnp.where(diverged, jnp.nan, value)
-    return {name: scores[name] for name in metrics}, guess
+    with_policy_value: bool,
+) -> tuple[dict[str, Array], Array]:
+    """The metrics that apply, and the greedy policy's values, which are the next `guess`."""
+    scores = {}
+    if target.has_error:
+        scores["value_error"], scores["rms_error"] = table_errors(table, reference, target)
+    if with_policy_value and table.ndim == 1:
+        scores["policy_value"] = _start_value(mdp, reference.table)
+    elif with_policy_value:
+        value, guess = _greedy_value(mdp, reference, target, table, guess)
+        scores["policy_value"] = jnp.where(diverged, jnp.nan, value)
+    return scores, guess
 
 
 def _greedy_value(

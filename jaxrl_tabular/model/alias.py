@@ -5,13 +5,16 @@ keeps its share wherever it stands in the row, and an impossible one is never dr
 """
 
 import functools
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular.core.numerics import from_start, lookup
+from jaxrl_tabular.core.numerics import from_start, lookup, namespace
 from jaxrl_tabular.core.structs import Struct
 
 
@@ -26,11 +29,7 @@ class Categorical(Struct):
     @jax.jit
     def of(probability: Array) -> "Categorical":
         """From probabilities that sum to 1 over the last axis."""
-        *batch, size = probability.shape
-        if size == 1:
-            return Categorical(columns=jnp.zeros(probability.shape, jnp.uint32))
-        columns = jax.vmap(_alias_columns)(probability.reshape(-1, size))
-        return Categorical(columns=columns.reshape(*batch, -1))
+        return Categorical(columns=alias_columns(probability))
 
     def sample(self, key: Array, *index: Array) -> Array:
         """Draw from the distribution at `index`, with one 32-bit word of `key` for each draw."""
@@ -51,37 +50,52 @@ def _threshold_bits(size: int) -> int:
 
 def _integer_weights(probability: Array, likeliest: Array) -> Array:
     """uint32 weights that sum to 2^32. A certain outcome's wraps to 0."""
-    weight = jnp.round(probability * 2.0**32).astype(jnp.uint32)
+    xp = namespace(probability)
+    total = functools.partial(xp.sum, axis=-1, dtype=np.uint32, keepdims=True)
+    scaled = xp.round(probability * 2.0**32)
+    weight = xp.where(scaled >= 2.0**32, np.uint32(2**32 - 1), scaled.astype(np.uint32))
     # In a long row the roundings add up, so what is missing is shared out in proportion.
-    missing = (-weight.sum(dtype=jnp.uint32)).astype(jnp.int32).astype(probability.dtype)
-    so_far = jnp.cumsum(weight >> 2, dtype=jnp.uint32).astype(probability.dtype) / 2.0**30
-    weight += jnp.diff(jnp.round(missing * so_far).astype(jnp.int32), prepend=jnp.int32(0)).astype(
-        jnp.uint32
-    )
-    return jnp.where(likeliest, weight - weight.sum(dtype=jnp.uint32), weight)
+    missing = (-total(weight)).astype(np.int32).astype(probability.dtype)
+    so_far = xp.cumsum(weight >> 2, axis=-1, dtype=np.uint32).astype(probability.dtype) / 2.0**30
+    shares = xp.diff(xp.round(missing * so_far).astype(np.int32), prepend=np.int32(0))
+    weight += shares.astype(np.uint32)
+    return xp.where(likeliest, weight - total(weight), weight)
 
 
-def _alias_columns(probability: Array) -> Array:
+def _count_passed(ends: Array, places: Array, passed: Callable[[Any, Any], Array]) -> Array:
+    """`searchsorted` along the last axis, whose length is a power of two."""
+    xp, length = namespace(ends), ends.shape[-1]
+    if length <= 8:
+        return passed(ends[..., None, :], places[..., None]).sum(axis=-1, dtype=np.int32)
+    count = xp.zeros(places.shape, np.int32)
+    for step in *(length >> n for n in range(1, length.bit_length())), 1:
+        beyond = passed(xp.take_along_axis(ends, count + (step - 1), -1), places)
+        count += beyond * np.int32(step)
+    return count
+
+
+def alias_columns(probability: Array) -> Array:
     """Lay the light columns' deficits end to end, and let the heavy ones cover them in turn."""
-    shift = _threshold_bits(len(probability))
+    xp, (*batch, size) = namespace(probability), probability.shape
+    if size == 1:
+        return xp.zeros(probability.shape, np.uint32)
+    shift = _threshold_bits(size)
     count, capacity = 1 << (32 - shift), np.uint32(1 << shift)
-    probability = jnp.pad(probability, (0, count - len(probability)))
-    index = jnp.arange(count, dtype=jnp.uint32)
+    probability = xp.pad(probability.reshape(-1, size), [(0, 0), (0, count - size)])
+    index = xp.arange(count, dtype=np.uint32)[None]
 
-    likeliest = index == jnp.argmax(probability).astype(jnp.uint32)
+    likeliest = index == xp.argmax(probability, axis=-1, keepdims=True).astype(np.uint32)
     weight = _integer_weights(probability, likeliest)
     light = (weight < capacity) & ~(likeliest & (weight == 0))
 
-    locate = functools.partial(jnp.searchsorted, method="compare_all" if count <= 8 else "scan")
-    deficit = jnp.where(light, capacity - weight, 0)
-    deficit_end = jnp.cumsum(deficit, dtype=jnp.uint32)
-    surplus = jnp.where(light, 0, weight - capacity)
-    surplus_end = jnp.cumsum(surplus, dtype=jnp.uint32)
+    deficit, surplus = xp.where(light, capacity - weight, 0), xp.where(light, 0, weight - capacity)
+    deficit_end, surplus_end = (xp.cumsum(x, axis=-1, dtype=np.uint32) for x in (deficit, surplus))
     # A heavy column finishes the deficit that it began, and the next one repays the overdraft.
-    overdraft = deficit_end[locate(deficit_end, surplus_end)] - surplus_end
-    overdraft = jnp.where(surplus > 0, overdraft, 0)
-    covered_from = jnp.where(light, deficit_end - deficit, surplus_end)
-    alias = locate(surplus_end, covered_from, side="right").astype(jnp.uint32)
+    begun = xp.minimum(_count_passed(deficit_end, surplus_end, operator.lt), count - 1)
+    overdraft = xp.where(surplus > 0, xp.take_along_axis(deficit_end, begun, -1) - surplus_end, 0)
+    covered_from = xp.where(light, deficit_end - deficit, surplus_end)
+    alias = _count_passed(surplus_end, covered_from, operator.le).astype(np.uint32)
 
-    threshold = jnp.where(light, weight, capacity - overdraft)
-    return jnp.where(threshold == capacity, index << shift, alias << shift | threshold)
+    threshold = xp.where(light, weight, capacity - overdraft)
+    columns = xp.where(threshold == capacity, index << shift, alias << shift | threshold)
+    return columns.reshape(*batch, count)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_tabular.core.forks import require_own_jax
-from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.validation import available_actions, checked_fields
 
@@ -99,18 +99,18 @@ def require_one_mdp(mdp: Any) -> None:
 
 
 def tidied(mdp: MDP) -> MDP:
-    """The same problem in a form that arithmetic can use without masks. Call it under jit.
+    """The same problem in a form that arithmetic can use without masks.
 
     Every entry is finite and in range, and illegal actions end the episode for nothing. So do the
     actions of a terminal state that had none, which become legal so that every state has a maximum.
     """
-    available = mdp.available
-    used, first = available[..., None], jnp.arange(mdp.probability.shape[-1])[None, None] == 0
-    counts = used & ((mdp.probability > 0) | jnp.isfinite(mdp.reward))
+    available, xp = mdp.available, namespace(mdp)
+    used, first = available[..., None], xp.arange(mdp.probability.shape[-1])[None, None] == 0
+    counts = used & ((mdp.probability > 0) | xp.isfinite(mdp.reward))
     return mdp.with_arrays(
-        next_state=jnp.clip(mdp.next_state, 0, len(mdp.start) - 1),
-        probability=jnp.where(used, mdp.probability, first).astype(float_type()),
-        reward=jnp.where(counts, mdp.reward, 0).astype(float_type()),
+        next_state=xp.clip(mdp.next_state, 0, len(mdp.start) - 1),
+        probability=xp.where(used, mdp.probability, first).astype(float_type()),
+        reward=xp.where(counts, mdp.reward, 0).astype(float_type()),
         terminated=mdp.terminated | ~used,
         legal=available | ~available.any(axis=-1, keepdims=True),
     )

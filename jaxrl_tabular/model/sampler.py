@@ -5,10 +5,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxrl_tabular.core.compiling import quick_jit
-from jaxrl_tabular.core.numerics import bitcast_to_float, bitcast_to_int, from_start, lookup
+from jaxrl_tabular.core.compiling import numpy_if_small
+from jaxrl_tabular.core.numerics import (
+    bitcast_to_float,
+    bitcast_to_int,
+    from_start,
+    lookup,
+    namespace,
+)
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.model.alias import Categorical
+from jaxrl_tabular.model.alias import Categorical, alias_columns
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp, tidied
 
 _LONGEST_TIME = 2**31 - 1
@@ -58,19 +64,19 @@ class Sampler(Struct):
     time_limit: Array | None
 
     @staticmethod
-    @quick_jit
+    @numpy_if_small
     def of(mdp: MDP) -> "Sampler":
         require_one_mdp(mdp)
-        mdp = tidied(mdp)
+        mdp, xp = tidied(mdp), namespace(mdp)
         # An illegal action must not look like a free way out.
-        reward = jnp.where(mdp.legal[..., None], mdp.reward, jnp.nan)
+        reward = xp.where(mdp.legal[..., None], mdp.reward, jnp.nan)
         destination = bitcast_to_float(2 * mdp.next_state + mdp.terminated, reward)
         several = (mdp.start > 0).sum() > 1
         return Sampler(
-            start=Categorical.of(mdp.start),
-            only_start=jnp.where(several, -1, mdp.start.argmax()).astype(jnp.int32),
-            choice=Categorical.of(mdp.probability),
-            outcomes=jnp.stack([destination, reward], axis=-1),
+            start=Categorical(columns=alias_columns(mdp.start)),
+            only_start=xp.where(several, -1, mdp.start.argmax()).astype(jnp.int32),
+            choice=Categorical(columns=alias_columns(mdp.probability)),
+            outcomes=xp.stack([destination, reward], axis=-1),
             legal=mdp.legal,
             discount=mdp.discount,
             time_limit=mdp.time_limit,

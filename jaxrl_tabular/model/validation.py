@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -58,15 +59,15 @@ def checked_fields(
             start = _start_with_actions(start, used, next_state, possible, terminated, states)
 
     fields = {
-        "next_state": jnp.array(next_state, jnp.int32),
-        "probability": jnp.array(probability, float_type()),
-        "reward": jnp.array(reward, float_type()),
-        "terminated": jnp.array(terminated),
-        "legal": jnp.array(legal),
-        "start": jnp.array(
+        "next_state": _on_device(next_state, np.int32),
+        "probability": _on_device(probability, float_type()),
+        "reward": _on_device(reward, float_type()),
+        "terminated": _on_device(terminated, bool),
+        "legal": _on_device(legal, bool),
+        "start": _on_device(
             np.full(shape[0], 1 / shape[0]) if start is None else start, float_type()
         ),
-        "discount": jnp.asarray(_discount(discount), float_type()),
+        "discount": _on_device(_discount(discount), float_type()),
         "time_limit": _time_limit(time_limit),
         "state_names": state_names,
         "action_names": action_names,
@@ -74,6 +75,14 @@ def checked_fields(
     if shape[0] == shape[2] and not checks.is_traced(fields):
         fields["matrix_excess"] = _matrix_excess(next_state, probability, reward, terminated, used)
     return fields
+
+
+def _on_device(array: Any, dtype: Any) -> Any:
+    """A copy. JAX would compile a program for each conversion."""
+    if checks.is_traced(array):
+        return jnp.asarray(array, dtype)
+    with np.errstate(all="ignore"):
+        return jax.device_put(np.array(array, dtype))
 
 
 def _matrix_excess(
@@ -189,4 +198,4 @@ def _time_limit(limit: Any) -> Any:
         return None
     if not checks.is_traced(limit):
         limit = checks.whole_number("time_limit", limit, least=1, most=2**31 - 1)
-    return jnp.asarray(limit, jnp.int32)
+    return _on_device(limit, np.int32)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.compiling import quick_jit
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.numerics import two_sum
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP
@@ -82,7 +82,7 @@ def _refuse(*_: Any) -> Any:
     raise NotImplementedError("average_reward has no derivative; use solve with a discount near 1")
 
 
-@quick_jit
+@cached_jit
 def relative_values(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array, Array]:
     """With no error: the solution, two states that differ in gain, and one that can end, or -1."""
     mdp = mdp.with_arrays(discount=jnp.ones_like(mdp.discount))

@@ -5,7 +5,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular.core import checks
+from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
@@ -66,7 +66,7 @@ class Goal(Struct):
             cause = f"and {bound.dtype} allows no better"
             cure = "give a larger tolerance, or shorten the horizon or scale the rewards"
             if bound.dtype == jnp.float32:
-                cure += ', or build the model in float64: jax.config.update("jax_enable_x64", True)'
+                cure += f", or {wording.options.float64}"
         raise ConvergenceError(
             f"planning did not converge: the error bound {float(bound):.3g} is above {wanted} "
             f"{cause}; {remedy or cure}"

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.compiling import quick_jit
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning.batching import any_in_batch
@@ -85,7 +85,7 @@ def _by_best_method(
 _by_best_method_traced = jax.jit(_by_best_method)
 
 
-@jax.jit
+@cached_jit
 def _better(first: Estimate, second: Estimate, needed: Array) -> Estimate:
     kept = ~needed | (second.error_bound > first.error_bound)
     return jax.tree.map(lambda a, b: jnp.where(kept, a, b), first, second)
@@ -100,7 +100,7 @@ def _masked(available: Array, estimate: Estimate) -> Estimate:
     return estimate.replace(q=jnp.where(available, estimate.q, -jnp.inf))
 
 
-@quick_jit
+@cached_jit
 def _by_iteration(
     mdp: MDP,
     goal: Goal,
@@ -123,7 +123,7 @@ def _by_iteration(
     return _masked(available, estimate)
 
 
-@quick_jit
+@cached_jit
 def _by_policy_iteration(mdp: MDP, goal: Goal, policy: Any, roundings: int) -> Estimate:
     model = Outcomes.of(_fixed(mdp), roundings)
     return _masked(mdp.available, improve_policies(model, goal, policy))

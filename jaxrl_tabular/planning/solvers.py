@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
@@ -172,10 +173,7 @@ def evaluate(
 
 def evaluated(mdp: MDP, goal: Goal, policy: Array, initial: Array | None = None) -> Estimate:
     """`evaluate` with no check of the input, no error and no Q."""
-    chain, valid = (
-        jax.jit(following)(mdp.unnamed(), policy),
-        jax.jit(is_legal)(mdp.unnamed(), policy),
-    )
+    chain, valid = _chain_of(mdp.unnamed(), policy)
     estimate = optimise(
         chain, goal, quickest_to_compile(chain), initial=initial, roundings=2 * policy.ndim - 1
     )
@@ -183,6 +181,11 @@ def evaluated(mdp: MDP, goal: Goal, policy: Array, initial: Array | None = None)
         error_bound=jnp.where(valid, estimate.error_bound, jnp.inf),
         converged=estimate.converged & valid,
     )
+
+
+@cached_jit
+def _chain_of(mdp: MDP, policy: Array) -> tuple[MDP, Array]:
+    return following(mdp, policy), is_legal(mdp, policy)
 
 
 def _solved(mdp: MDP, goal: Goal, method: Method, initial_values: Any) -> Solution:
@@ -209,7 +212,7 @@ def _initial(mdp: MDP, values: Any) -> Array | None:
     )
 
 
-@jax.jit
+@cached_jit
 def _softmax(q: Array, temperature: Array) -> Array:
     legal = jnp.isfinite(q) | ~jnp.isfinite(q).any(axis=1, keepdims=True)
     q = jnp.where(jnp.isfinite(q), q, 0)

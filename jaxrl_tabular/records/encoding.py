@@ -1,7 +1,6 @@
 """Models and learners as JSON and plain arrays. Reading them back imports no foreign code."""
 
 import dataclasses
-import hashlib
 import json
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,16 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.core.structs import Struct
 
 Arrays = dict[str, np.ndarray]  # By the digest of their content
 _CONTENTS = "fields", "tuple", "list", "dict"
 _LONGEST_SHOWN = 100
-
-
-def digest(description: Any) -> str:
-    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _name(thing: Any) -> str:
@@ -47,8 +43,7 @@ def encoded(value: Any, arrays: Arrays) -> Any:
         array = np.asarray(value)
         if not array.shape:  # By its digits, so that a float32 0.1 reads as 0.1
             return float(str(array)) if array.dtype.kind == "f" else array.item()
-        content = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
-        arrays[name := digest([content, array.shape, array.dtype.name])] = array
+        arrays[name := digest(array)] = array
         return {"array": name}
     if type(value) in (tuple, list):
         return {type(value).__name__: [encoded(item, arrays) for item in value]}

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from jaxrl_tabular.records.encoding import Arrays, difference, digest
+from jaxrl_tabular.core.hashing import digest
+from jaxrl_tabular.records.encoding import Arrays, difference
 
 if TYPE_CHECKING:
     import xarray

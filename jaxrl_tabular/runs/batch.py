@@ -1,82 +1,37 @@
 """A batch of runs, driven from Python in short slices so that it can report and be stopped."""
 
-import functools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxrl_tabular import engines
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.core.compiling import quick_jit, without_debugging
 from jaxrl_tabular.core.numerics import Counter, float_type
-from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.randomness import as_numbers, is_key, like
-from jaxrl_tabular.core.structs import Struct, static
-from jaxrl_tabular.metrics.reachable import Search
-from jaxrl_tabular.metrics.references import Reference
-from jaxrl_tabular.metrics.scores import score, table_of, totals
-from jaxrl_tabular.runs import interaction
-from jaxrl_tabular.runs.interaction import Agent, RunState
-from jaxrl_tabular.runs.own_metrics import own_scores
-from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
-from jaxrl_tabular.runs.problem import Plan, Point, Problem, begin
+from jaxrl_tabular.core.slicing import Slices
+from jaxrl_tabular.runs import batch_programs
+from jaxrl_tabular.runs.batch_programs import Inputs, Slice
+from jaxrl_tabular.runs.interaction import Agent
+from jaxrl_tabular.runs.placement import EACH_RUN, Placement
+from jaxrl_tabular.runs.problem import Plan, Point
 
-_SLICE_SECONDS = 0.1
-_FIRST_SLICE, _LONGEST_SLICE = 64, 2**30
+_FIRST_STEPS = 64
 _MOST_COPIES = 4096
+_MOST_STRETCHES, _MOST_RECORD_BYTES = 64, 2**22  # Of one slice
 
 
-class _Inputs(Struct):
-    problem: Problem  # Stacked like the rest, unless it is shared
-    agent: Agent
-    references: Reference | None  # One for each run, unless all share one
-    active: Array
-    shared: tuple[bool, bool] = static()  # The problem, and the reference
-    metrics: tuple[str, ...] = static()
-    engine: engines.Engine = static()
-    placement: Placement = static()
+@dataclass(frozen=True)
+class Advance:
+    """What one slice has done."""
 
-    def _marked(self, each_run: Any, shared: Any) -> Any:
-        problem, references = (shared if flag else each_run for flag in self.shared)
-        return self.replace(problem=problem, agent=each_run, references=references, active=each_run)
-
-    def on_devices(self) -> "_Inputs":
-        specs = self._marked(EACH_RUN, SHARED)
-        return jax.tree.map(lambda spec, part: self.placement.put(part, spec), specs, self)
-
-    def for_each_run(self, function: Callable[..., Any], *arguments: Any, chunk: int = 0) -> Any:
-        """`function(inputs, *arguments)` for each run, with at most `chunk` runs at a time."""
-        axes = self._marked(0, None), *(0 for _ in arguments)
-
-        def on_device(*local: Any) -> Any:
-            if chunk in (0, self.placement.width):
-                return jax.vmap(function, axes)(*local)
-
-            @jax.jit
-            def piece(start: Array) -> Any:
-                def cut(own: bool, part: Any) -> Any:
-                    rows = functools.partial(
-                        lax.dynamic_slice_in_dim, start_index=start, slice_size=chunk
-                    )
-                    return jax.tree.map(rows, part) if own else part
-
-                owned = self._marked(True, False), *(True for _ in arguments)
-                return jax.vmap(function, axes)(*jax.tree.map(cut, owned, local))
-
-            def unless_padding(start: Array) -> Any:
-                nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(piece, start))
-                return lax.cond(local[0].active[start], piece, lambda _: nothing, start)
-
-            pieces = lax.map(unless_padding, jnp.arange(0, self.placement.width, chunk))
-            return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pieces)
-
-        specs = self._marked(EACH_RUN, SHARED), *(EACH_RUN for _ in arguments)
-        return self.placement.on_each_device(on_device, *specs)(self, *arguments)
+    steps: int
+    log_points: slice  # Those that it has passed
+    records: dict[str, np.ndarray]  # [runs, those log points, ...]
 
 
 class Batch:
@@ -104,77 +59,89 @@ class Batch:
             reference is references[0] for reference in references
         )
         problem = problems[0] if one_problem else _stack(problems, which)
-        inputs = _Inputs(
+        inputs = Inputs(
             problem=problem.replace(task=problem.task.replace(may_stall=plan.may_stall)),
             agent=Agent(learner=_stack(learners, which), seed=seeds[self._rows]),
             references=references[0] if one_reference else _stack(references, which),
             active=np.isin(np.arange(placement.capacity), self._positions),  # type: ignore[arg-type]
             shared=(one_problem, one_reference),
             metrics=plan.metrics,
-            engine=plan.engine,
             placement=placement,
         )
         self._inputs = inputs.on_devices()
-        self._run = _begin(self._inputs)
+        self._run = batch_programs.first_state(self._inputs)
         self._guess: Any = np.zeros((placement.capacity, problems[0].mdp.num_states), float_type())
-        self._search = None
-        if plan.searches:
-            problem, reference = inputs.problem, inputs.references
-            assert reference is not None
-            self._search = Search(
-                problem.mdp, problem.available, reference, inputs.agent.learner, self._positions
-            )
-            self._search.prepare(self._run.memory, self._run.strayed, self._guess)
-        self._slice, self._plan = _FIRST_SLICE, plan
-        self.steps = 0
+        self._plan = plan
+        self.steps = self.logged = 0
 
-    def advance_to(self, steps: int) -> Iterator[int]:
-        """Run, and pause after each slice to yield its length."""
-        while self.steps < steps:
-            if machine.cancelled():
-                raise machine.Cancelled
-            count, started = min(steps - self.steps, self._slice), time.perf_counter()
-            self._run = jax.block_until_ready(_advance(self._inputs, self._run, np.int32(count)))
-            if machine.cancelled():  # The kernel may have stopped short.
-                raise machine.Cancelled
-            fitting = int(count * _SLICE_SECONDS / (time.perf_counter() - started))
-            self._slice = max(min(fitting, _LONGEST_SLICE), self._slice // 2, 1)
-            self.steps += count
-            yield count
+    def advance(self, log_steps: Sequence[int], *, tables: bool = False) -> Iterator[Advance]:
+        """Run to the last log point, and pause after each slice. `tables` records those too."""
+        plan, placement = self._plan, self._inputs.placement
+        outputs = (*plan.own_outputs, *[plan.table] * tables)
+        if not (plan.metrics or outputs):
+            self.logged = len(log_steps) - 1
+        record_bytes = placement.capacity * sum(output.bytes for output in outputs) + 1
+        room = min(max(_MOST_RECORD_BYTES // record_bytes, 1), _MOST_STRETCHES)
+        # Devices that gave up at different log points would be out of step.
+        room = room if len(placement.devices) == 1 else 1
+        each_device = -(-len(self._positions) // len(placement.devices))
+        way = Slice(
+            **dict.fromkeys(("stretches", "used", "scored")),
+            engine=plan.engine,
+            share=plan.engine.share_for(each_device),
+            own_metrics=plan.own_metrics,
+            table_name=plan.table.name if tables else None,
+            by_reachable_states=plan.by_reachable_states,
+        )
+        steps, points, gave_up = Slices(_FIRST_STEPS), Slices(1), False
+        while self.logged < len(log_steps):
+            machine.require_not_cancelled()
+            ahead = log_steps[
+                self.logged : self.logged + (1 if gave_up else min(points.size, room))
+            ]
+            reached = [end for end in ahead if end <= self.steps + steps.size]
+            ends = reached or [self.steps + steps.size]
+            stretches = np.zeros(room, np.int32)
+            stretches[: len(ends)] = np.diff(ends, prepend=self.steps)
+            this = way.replace(
+                stretches=stretches,
+                used=np.int32(len(ends)),
+                scored=np.int32(len(reached)),
+                by_reachable_states=way.by_reachable_states and not gave_up,
+            )
+            started = time.perf_counter()
+            self._run, self._guess, records, filled = batch_programs.advanced(
+                self._inputs, self._run, self._guess, this
+            )
+            count = int(np.asarray(filled).min())
+            gave_up = count < len(reached)
+            taken = ends[min(count, len(ends) - 1)] - self.steps
+            for slices, units in (steps, taken), (points, count):
+                slices.adapt(units, time.perf_counter() - started)
+            passed = slice(self.logged, self.logged + count)
+            self.steps, self.logged = self.steps + taken, passed.stop
+            yield Advance(
+                taken, passed, {k: self._own_rows(x)[:, :count] for k, x in records.items()}
+            )
 
     def _own_rows(self, array: Any) -> np.ndarray:
         rows = array.to_numpy() if isinstance(array, Counter) else np.asarray(as_numbers(array))
         return rows[self._positions]
 
-    def scores(self) -> dict[str, np.ndarray]:
-        scores = self._built_in_scores() if self._plan.metrics else {}
-        if self._plan.own_metrics:
-            scores |= _own_scores(self._inputs, self._run, self._plan.own_metrics)
-        return {name: self._own_rows(value) for name, value in scores.items()}
-
-    @without_debugging()
-    def _built_in_scores(self) -> dict[str, Any]:
-        inputs, run = self._inputs, self._run
-        if self._search and (found := self._search.scores(run.memory, run.strayed, self._guess)):
-            scores, self._guess = found[0] | totals(run), found[1]
-            return {name: scores[name] for name in inputs.metrics}
-        scores, self._guess = _score(inputs, run, inputs.placement.put(self._guess, EACH_RUN))
-        return scores
-
     def tables(self, *, wanted: bool = True) -> tuple[Any, np.ndarray]:
         """The learner's table, if it is wanted off the device, and whether it has diverged."""
-        tables, diverged = _tables(self._inputs, self._run)
+        tables, diverged = batch_programs.tables(self._inputs, self._run)
         return self._own_rows(tables) if wanted else None, self._own_rows(diverged)
 
     def first_memory(self) -> Any:
-        return _first(self._run.memory)
+        return batch_programs.first_row(self._run.memory)
 
     def state(self) -> dict[str, np.ndarray]:
         """All that the runs need to go on, by name."""
         leaves = jax.tree.leaves_with_path((self._run, self._guess))
         return {jax.tree_util.keystr(path): self._own_rows(leaf) for path, leaf in leaves}
 
-    def restore(self, state: Mapping[str, np.ndarray], steps: int) -> bool:
+    def restore(self, state: Mapping[str, np.ndarray], steps: int, logged: int) -> bool:
         """Go on from another batch's `state`, unless that has another form."""
         first = self.state()
         state = _with_compensation(state, first)
@@ -187,7 +154,7 @@ class Batch:
             return like(self._inputs.placement.put(rows, EACH_RUN), leaf)
 
         self._run, self._guess = jax.tree.map_with_path(restored, (self._run, self._guess))
-        self.steps = steps
+        self.steps, self.logged = steps, logged
         return True
 
 
@@ -203,49 +170,3 @@ def _with_compensation(state: Mapping[str, Any], first: Mapping[str, Any]) -> di
 
 def _stack(trees: Sequence[Any], rows: np.ndarray) -> Any:
     return jax.tree.map(lambda *x: (jnp if is_key(x[0]) else np).stack(x)[rows], *trees)
-
-
-@quick_jit
-def _begin(inputs: _Inputs) -> RunState:
-    return inputs.for_each_run(
-        lambda one: begin(one.problem.world, one.problem.task, one.agent, metrics=one.metrics)
-    )
-
-
-@functools.partial(jax.jit, donate_argnames="run")
-def _advance(inputs: _Inputs, run: RunState, count: Array) -> RunState:
-    def advance(one: _Inputs, run: RunState) -> RunState:
-        fixed = one.problem.world, one.agent
-        return engines.repeat(
-            one.engine, interaction.step, _LONGEST_SLICE, fixed, run, count, one.active
-        )
-
-    return inputs.for_each_run(advance, run)
-
-
-@quick_jit
-def _score(inputs: _Inputs, run: RunState, guess: Array) -> tuple[dict[str, Any], Array]:
-    def measure(one: _Inputs, run: RunState, guess: Array) -> tuple[dict[str, Any], Array]:
-        return score(one.metrics, one.problem.mdp, one.references, one.agent.learner, run, guess)
-
-    return inputs.for_each_run(measure, run, guess, chunk=inputs.placement.scored_together)
-
-
-@functools.partial(jax.jit, static_argnames="metrics")
-def _own_scores(inputs: _Inputs, run: RunState, metrics: Program) -> dict[str, Array]:
-    def measure(one: _Inputs, run: RunState) -> dict[str, Array]:
-        return own_scores(metrics, one.problem.mdp, one.agent.learner, run)
-
-    return inputs.for_each_run(measure, run, chunk=inputs.placement.scored_together)
-
-
-@quick_jit
-def _tables(inputs: _Inputs, run: RunState) -> tuple[Array, Array]:
-    return inputs.for_each_run(
-        lambda one, run: table_of(one.problem.mdp, one.agent.learner, run), run
-    )
-
-
-@jax.jit
-def _first(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf[0], tree)

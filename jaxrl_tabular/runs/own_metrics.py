@@ -10,9 +10,9 @@ from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.metrics.scores import table_of
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.runs.interaction import RunState
+from jaxrl_tabular.runs.scoring import table_of
 from jaxrl_tabular.runs.selection import OwnMetrics
 
 
@@ -50,5 +50,5 @@ def traced_metrics(
 
 
 def own_scores(metrics: Program, mdp: MDP, learner: Learner, run: RunState) -> dict[str, Array]:
-    table, step = table_of(mdp, learner, run)[0], run.steps.to_float()
+    table, step = table_of(mdp.available, learner, run)[0], run.steps.to_float()
     return metrics(Snapshot(mdp=mdp, learner=learner, memory=run.memory, table=table, step=step))

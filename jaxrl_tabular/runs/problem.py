@@ -11,11 +11,11 @@ from jax import Array
 
 from jaxrl_tabular import engines
 from jaxrl_tabular.core import checks, machine
-from jaxrl_tabular.core.compiling import hurried, without_debugging
+from jaxrl_tabular.core.compiling import cached_by_shapes, without_debugging
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.rounding import rounded_as_written
-from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Optimum, Reference, optimum, reference
 from jaxrl_tabular.metrics.regret import regret_table
@@ -31,7 +31,7 @@ from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.runs.user_code import Code
 
 
-@functools.partial(jax.jit, static_argnames="metrics")
+@functools.partial(jax.jit, static_argnums=3)
 def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> RunState:
     first = functools.partial(interaction.begin, metrics=metrics)
     return rounded_as_written(first, world, task, agent)(world, task, agent)
@@ -47,7 +47,6 @@ class Problem(Struct):
     @classmethod
     @without_debugging()
     def of(cls, mdp: MDP, task: Task, metrics: Selection, criterion: Criterion) -> Self:
-        @hurried(mdp)
         def solved() -> tuple[Optimum | None, Array | None]:
             if not metrics.needs_planning:
                 return None, None
@@ -56,7 +55,7 @@ class Problem(Struct):
             return optimal, regret_table(mdp, optimal, criterion) if regrets else None
 
         # Each takes a while to compile. Tracers must stay in their own thread.
-        parts: Any = solved, hurried(mdp)(lambda: Sampler.of(mdp.unnamed()))
+        parts: Any = solved, lambda: Sampler.of(mdp.unnamed())
         traced = checks.is_traced(mdp)
         (optimal, gap), sampler = [f() for f in parts] if traced else machine.concurrently(*parts)
         world = World(sampler=sampler, gap=gap)
@@ -76,8 +75,7 @@ class Problem(Struct):
 
     @without_debugging()
     def reference(self, target: Target) -> Reference | None:
-        with hurried(self.mdp):
-            return None if self.optimal is None else reference(self.mdp, self.optimal, target)
+        return None if self.optimal is None else reference(self.mdp, self.optimal, target)
 
 
 @dataclass(frozen=True)
@@ -113,6 +111,10 @@ class Output:
     axes: tuple[tuple[str, int], ...]
     dtype: np.dtype
 
+    @property
+    def bytes(self) -> int:
+        return math.prod(length for _, length in self.axes) * self.dtype.itemsize
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -125,23 +127,16 @@ class Plan:
     table: Output
     bytes_per_run: int
     scoring_bytes: int  # For each run, while it is scored
-    searches: bool  # Whether `metrics.search` can find the policy's value
+    by_reachable_states: bool  # Whether `metrics.reachable` can find the policy's value
     may_stall: bool  # As in `Task`
-
-    @property
-    def has_metrics(self) -> bool:
-        """If not, a run need not pause at its log points to be scored."""
-        return bool(self.metrics or self.own_metrics)
 
     @classmethod
     def of(cls, point: Point, settings: Settings, may_stall: bool) -> Self:
         problem, learner, own = point.problem, point.learner, point.code.metrics
         name, metrics = type(point.given).__name__, settings.metrics.built_in_for(learner)
         agent, task = Agent(learner=learner, seed=np.zeros(2, np.uint32)), problem.task
-        run = begin.eval_shape(
-            problem.world, task.replace(may_stall=may_stall), agent, metrics=metrics
-        )
-        size = machine.size_in_bytes((run, agent))
+        wishes = _Wishes(metrics=metrics, fused=engines.wants_fused(settings.engine))
+        size, obstacle = _inspected(problem.world, task.replace(may_stall=may_stall), agent, wishes)
         machine.require_memory(4 * size, f"one run of {name} on this MDP")
         axes = tuple(point.target.table_axes(*task.legal.shape).items())
         dtype = point.code.methods.table.result.dtype if point.code.methods else float_type()
@@ -150,14 +145,29 @@ class Plan:
             Output(key, tuple((f"{key}_axis_{i}", n) for i, n in enumerate(x.shape)), x.dtype)
             for key, x in (own.result if own else {}).items()
         )
-        fixed = problem.world, agent
-        engine = engines.choose(settings.engine, interaction.step, fixed, run, name)
-        searches = (
+        engine = engines.choose(settings.engine, obstacle, name)
+        by_reachable_states = (
             "policy_value" in metrics
             and engine.name == "fused"
             and machine.platform() == "cpu"
             and len(table.axes) == 2
+            and table.dtype == float_type()
             and point.target.criterion == Criterion()
         )
         scoring = 4 * machine.size_in_bytes(problem.mdp.probability)
-        return cls(engine, metrics, own, outputs, table, size, scoring, searches, may_stall)
+        return cls(
+            engine, metrics, own, outputs, table, size, scoring, by_reachable_states, may_stall
+        )
+
+
+class _Wishes(Struct):
+    metrics: tuple[str, ...] = static()
+    fused: bool = static()
+
+
+@cached_by_shapes
+def _inspected(world: World, task: Task, agent: Agent, wishes: _Wishes) -> tuple[int, str | None]:
+    """The bytes of one run, and what keeps it from being fused."""
+    run = begin.eval_shape(world, task, agent, wishes.metrics)
+    obstacle = engines.obstacle(interaction.step, (world, agent), run, wishes.fused)
+    return machine.size_in_bytes((run, agent)), obstacle

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxrl_tabular import engines
-from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.core.randomness import as_numbers
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.mdp import MDP
@@ -55,8 +54,8 @@ def check_learner(mdp: MDP, learner: Learner, *, steps: int = 500) -> LearnerRep
         )
     try:
         fused = train(mdp, learner, engine="fused", metrics=["reward"], **options)
-    except Unsupported as reason:
-        return LearnerReport(False, str(reason).removesuffix(engines.USE_SCAN), None)
+    except engines.CannotFuse as refusal:
+        return LearnerReport(False, refusal.reason, None)
     return LearnerReport(True, None, _same(run.memory, fused.memory))
 
 

@@ -4,12 +4,13 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxrl_tabular import engines
+from jaxrl_tabular.compiler.launch.kernel import Share
 from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.core.numerics import Counter
 from jaxrl_tabular.core.randomness import seed_words
@@ -22,11 +23,11 @@ from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.columns import columns_of, in_rounds, in_sequence, seen_task
 from jaxrl_tabular.runs.interaction import Agent
 from jaxrl_tabular.runs.run import Run
+from jaxrl_tabular.runs.scoring import own_table
 from jaxrl_tabular.runs.settings import checked_learner
 from jaxrl_tabular.runs.user_code import CodeReader
 
 _first_memory = jax.jit(interaction.first_memory)
-_shown_table = jax.jit(shown_table)
 
 
 def replay(
@@ -83,7 +84,8 @@ def replay(
     count, state = len(transitions.state), (_first_memory(task, agent), Counter.zero())
     length = max(1 << (count - 1).bit_length(), 64)  # So that few lengths need compiling
     fixed = agent, jax.tree.map(lambda x: x[np.minimum(np.arange(length), count - 1)], transitions)
-    chosen = engines.choose(engine, _step, fixed, state, type(learner).__name__)
+    obstacle = engines.obstacle(_step, fixed, state, engines.wants_fused(engine))
+    chosen = engines.choose(engine, obstacle, type(learner).__name__)
     memory, _ = _replay(chosen, length, fixed, state, np.int32(count))
     available = task.legal if mdp is None else mdp.available
     table, diverged = _shown_table(available, agent.learner, memory)
@@ -98,6 +100,11 @@ def replay(
     )
 
 
+@cached_jit
+def _shown_table(available: Array, learner: Learner, memory: Any) -> tuple[Array, Array]:
+    return shown_table(own_table(learner, memory), available, learner.target())
+
+
 def _step(fixed: tuple[Agent, Transition], state: tuple[Any, Counter]) -> tuple[Any, Counter]:
     (agent, transitions), (memory, steps) = fixed, state
     transition = jax.tree.map(lambda column: column[steps.low], transitions)
@@ -106,4 +113,4 @@ def _step(fixed: tuple[Agent, Transition], state: tuple[Any, Counter]) -> tuple[
 
 @functools.partial(jax.jit, static_argnames=("engine", "length"))
 def _replay(engine: engines.Engine, length: int, fixed: Any, state: Any, count: Array) -> Any:
-    return engines.repeat(engine, _step, length, fixed, state, count, jnp.bool_(True))
+    return engines.repeat(engine, _step, length, Share(), fixed, state, count, np.True_)

@@ -2,10 +2,10 @@
 
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.targets import Target
 
@@ -33,7 +33,7 @@ class Run(Struct):
         return cls(**tables, target=target.name, **fields)
 
 
-@jax.jit
+@cached_jit
 def _state_values(q: Array) -> Array:
     """0 in a terminal state that has no action."""
     best = q.max(axis=-1)

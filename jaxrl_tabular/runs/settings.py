@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_tabular.core import checks
+from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.engines import checked_engine
 from jaxrl_tabular.learners.parts.schedules import counts_used
@@ -90,7 +90,7 @@ def _require_episodes(learner: Learner, task: Task) -> None:
     if not ends and (learner.exploring_starts or "episodes" in counts_used(learner)):
         raise ValueError(
             "exploring starts and schedules over episodes need episodes that end, "
-            "so give this MDP a time_limit"
+            f"so give this MDP a {wording.options.time_limit}"
         )
 
 

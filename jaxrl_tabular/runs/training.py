@@ -8,25 +8,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxrl_tabular import engines
+from jaxrl_tabular.compiler.launch.kernel import Share
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import without_debugging
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.randomness import seed_words
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Reference
-from jaxrl_tabular.metrics.scores import score, table_of
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.batch import Batch
 from jaxrl_tabular.runs.interaction import Agent, RunState
+from jaxrl_tabular.runs.log_points import over_log_points
 from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan, Point, Problem, begin
 from jaxrl_tabular.runs.run import Run
+from jaxrl_tabular.runs.scoring import built_in_scores, table_of
 from jaxrl_tabular.runs.selection import Metrics
 from jaxrl_tabular.runs.settings import Settings, checked_learner
 from jaxrl_tabular.runs.user_code import CodeReader
@@ -88,13 +90,9 @@ def _in_slices(plan: Plan, log_steps: tuple[int, ...], point: Point, seed: Any) 
     def work() -> _Outcome:
         placement = Placement.of(plan, machine.local_devices()[:1], 1)
         batch = Batch(plan, placement, [point], np.zeros(1, int), np.asarray(seed)[None])
-        scores = []
-        for end in log_steps if plan.has_metrics else log_steps[-1:]:
-            for _ in batch.advance_to(end):
-                pass
-            scores.append(batch.scores())
-        table, diverged = (jnp.asarray(array[0]) for array in batch.tables())
-        curves = jax.tree.map(lambda *parts: np.concatenate(parts), *scores)
+        records = [advance.records for advance in batch.advance(log_steps)]
+        table, diverged = (jax.device_put(array[0]) for array in batch.tables())
+        curves = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[0], *records)
         return table, diverged, batch.first_memory(), curves
 
     return machine.concurrently(work)[0]
@@ -112,28 +110,29 @@ def _in_one_computation(
     if (longest := int(stretches.max())) >= 2**31:
         raise ValueError("under a JAX transformation, log points must be under 2^31 steps apart")
 
-    def stretch(carry: tuple[RunState, Array], count: Any) -> tuple[Any, dict[str, Any]]:
-        run, guess = carry
-        fixed = problem.world, agent
-        run = engines.repeat(
-            plan.engine, interaction.step, longest, fixed, run, count, jnp.bool_(True)
-        )
+    def learn(run: RunState, count: Array) -> RunState:
+        fixed, step = (problem.world, agent), interaction.step
+        return engines.repeat(plan.engine, step, longest, Share(), fixed, run, count, np.True_)
+
+    def score(run: RunState, guess: Array) -> tuple[dict[str, Any], Array, bool]:
+        judged = problem.mdp, reference, agent.learner, run
         with without_debugging():
-            scores, guess = score(plan.metrics, problem.mdp, reference, agent.learner, run, guess)
+            scores, guess = built_in_scores(plan.metrics, *judged, guess)
         if plan.own_metrics:
             scores |= own_scores(plan.own_metrics, problem.mdp, agent.learner, run)
-        return (run, guess), scores
+        return scores, guess, True
 
-    if not checks.is_eager():  # Reverse mode then stores one stretch's steps at a time.
-        stretch = jax.checkpoint(stretch, prevent_cse=False)
     task = problem.task.replace(may_stall=plan.may_stall)
-    first = begin(problem.world, task, agent, metrics=plan.metrics)
-    start = first, jnp.zeros(problem.mdp.num_states)
-    (run, _), scores = lax.scan(stretch, start, stretches.astype(np.int32))
+    first, guess = (
+        begin(problem.world, task, agent, plan.metrics),
+        jnp.zeros(problem.mdp.num_states),
+    )
+    end = over_log_points(learn, score, first, guess, jnp.asarray(stretches, jnp.int32))
+    run, scores = end.run, end.records
     if count := scores.get("episodes"):
         wide = jax.dtypes.canonicalize_dtype(np.int64)
         if log_steps[-1] > np.iinfo(wide).max:
             scores["episodes"] = count.high * jnp.asarray(2.0**32, float_type()) + count.low
         else:
             scores["episodes"] = count.high.astype(wide) << 32 | count.low.astype(wide)
-    return *table_of(problem.mdp, agent.learner, run), run.memory, scores
+    return *table_of(problem.available, agent.learner, run), run.memory, scores

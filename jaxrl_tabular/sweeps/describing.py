@@ -7,8 +7,9 @@ import jax
 
 from jaxrl_tabular import __version__
 from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.numerics import float_type
-from jaxrl_tabular.records.encoding import decoded, digest, encoded
+from jaxrl_tabular.records.encoding import decoded, encoded
 from jaxrl_tabular.records.recipe import Recipe
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels

@@ -87,28 +87,22 @@ class Execution:
         plan = self.workload.plans[runs[0][0]]
         words = words_of_seeds(self.seeds[runs[1]])
         batch = Batch(plan, self.placements[plan], self.workload.points, runs[0], words)
-        logged = self._resume(batch, job)
+        self._resume(batch, job)
         own_file = checkpoint and checkpoint.new_path("running")
         pace = checkpoint and Pace(checkpoint.seconds)
 
         def part(**progress: Any) -> Part:
             return Part(runs[0], self.seeds[runs[1]], self.results.rows(runs), **progress)
 
-        pauses = plan.has_metrics or self.tables == "all"
-        for number in range(logged if pauses else len(self.log_steps) - 1, len(self.log_steps)):
-            for count in batch.advance_to(self.log_steps[number]):
-                self._tell(count * len(words))
-                if checkpoint and own_file and pace and pace.due:
-                    with pace.saving():
-                        state = batch.state()
-                        checkpoint.write(
-                            own_file, part(state=state, steps=batch.steps, logged=number)
-                        )
-                    checkpoint.save_finished()
-            for name, values in batch.scores().items():
-                self.results.record(runs, name, values, number)
-            if self.tables == "all":
-                self.results.record(runs, plan.table.name, batch.tables()[0], number)
+        for advance in batch.advance(self.log_steps, tables=self.tables == "all"):
+            self._tell(advance.steps * len(words))
+            for name, values in advance.records.items():
+                self.results.record(runs, name, values, advance.log_points)
+            if checkpoint and own_file and pace and pace.due:
+                with pace.saving():
+                    progress = {"steps": batch.steps, "logged": batch.logged}
+                    checkpoint.write(own_file, part(state=batch.state(), **progress))
+                checkpoint.save_finished()
         final, diverged = batch.tables(wanted=self.tables is True)
         self.results.record(runs, "diverged", diverged)
         if self.tables is True:
@@ -116,13 +110,9 @@ class Execution:
         if checkpoint and own_file:
             checkpoint.finish(part(), own_file)
 
-    def _resume(self, batch: Batch, job: _Job) -> int:
-        """The number of log points that the runs have behind them."""
-        if not (job.saved and self.checkpoint and (part := self.checkpoint.read(job.saved[0]))):
-            return 0
-        part = part.rows(job.saved[1])
-        if not batch.restore(part.state, part.steps):
-            return 0
-        self.results.fill(job.runs, part.results)
-        self._tell(part.steps * len(part.seeds))
-        return part.logged
+    def _resume(self, batch: Batch, job: _Job) -> None:
+        if job.saved and self.checkpoint and (part := self.checkpoint.read(job.saved[0])):
+            part = part.rows(job.saved[1])
+            if batch.restore(part.state, part.steps, part.logged):
+                self.results.fill(job.runs, part.results)
+                self._tell(part.steps * len(part.seeds))

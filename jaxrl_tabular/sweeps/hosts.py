@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.jax_internals import coordinator, process_allgather
-from jaxrl_tabular.records.encoding import digest
 from jaxrl_tabular.sweeps.results import Results
 from jaxrl_tabular.sweeps.workload import Workload
 

@@ -69,9 +69,9 @@ class Results:
             for name, (dimensions, dtype) in schema.arrays.items()
         }
 
-    def record(self, runs: Runs, name: str, values: np.ndarray, *log_point: int) -> None:
+    def record(self, runs: Runs, name: str, values: np.ndarray, *log_points: slice) -> None:
         """Store a row for each run. One from a smaller MDP leaves the rest NaN."""
-        place: Any = (*runs, *log_point, *map(slice, values.shape[1:]))
+        place: Any = (*runs, *log_points, *map(slice, values.shape[1 + len(log_points) :]))
         self._arrays[name][place] = values
 
     def rows(self, runs: Runs) -> dict[str, np.ndarray]:

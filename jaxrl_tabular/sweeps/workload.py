@@ -1,6 +1,5 @@
 """Sorts a sweep's runs into batches that share their compiled code."""
 
-import hashlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.structs import form_of
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
@@ -100,7 +100,5 @@ class Workload:
 
 
 def _content(tree: Any) -> Hashable:
-    arrays, digest = jax.tree.map(np.asarray, tree), hashlib.sha256()
-    for array in jax.tree.leaves(arrays):
-        digest.update(np.ascontiguousarray(array).data)
-    return form_of(arrays), digest.digest()
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, digest(leaves)

@@ -144,6 +144,8 @@ def test_everything_that_is_listed_can_be_made(run):
         ("sweep model.csv --steps 1e15 --out missing/r.nc", "missing/r.nc cannot be written"),
         ("sweep model.csv --steps 1e15 --out .", "is a folder"),
         ("sweep model.csv --seeds 1e12", "GB of memory"),
+        ("solve forest --discount 0.9999999", "or use --float64"),
+        ("solve model.csv --encoding utf-32", "or pass --encoding"),
         ("sweep", "required: problem"),
         ("report model.csv", "is not a sweep's result"),
         ("plot r.nc --out r.pgn", "the nearest is 'png'"),

@@ -13,7 +13,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxrl_tabular.compiler import lowering
 from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.ir import Unsupported
-from jaxrl_tabular.compiler.launch.kernel import Kernel
+from jaxrl_tabular.compiler.launch.kernel import Kernel, Share
 from jaxrl_tabular.compiler.loop import loop_function
 from jaxrl_tabular.core.randomness import key_from_words
 from jaxrl_tabular.core.wide_product import high_word
@@ -285,7 +285,7 @@ def conversions(x):
 
 
 def high_product(x, y):
-    return [lax.mulhi(x, y), high_word(x, y)]
+    return [lax.mulhi(x, y), high_word(x.astype("uint32"), y.astype("uint32"))]
 
 
 def logic(x):
@@ -324,14 +324,14 @@ def arguments(inputs):
     return [sample(rng, *([spec] if isinstance(spec, str) else spec)) for spec in inputs]
 
 
-def fenced(array):
-    """A copy with a margin on both sides, and a check that the margins are untouched."""
-    whole = np.full(array.size + 2048, 77).astype(array.dtype)
-    inner = whole[1024:-1024].reshape(array.shape)
-    inner[...] = array
-    return inner, lambda: (
-        np.r_[whole[:1024], whole[-1024:]] == np.array(77).astype(array.dtype)
-    ).all()
+def each_run(kernel, fixed, state, count=1, active=None):
+    """A run for each row, in the widest vectors that the kernel has."""
+
+    def run(fixed, state, active):
+        return kernel(fixed, state, count, active, Share(threads=1))
+
+    active = np.ones(len(state[0]), bool) if active is None else active
+    return [np.asarray(x) for x in jax.jit(jax.vmap(run))(fixed, state, active)]
 
 
 def assert_matches_jax(function, values, processor=HOST, in_place=False):
@@ -345,13 +345,15 @@ def assert_matches_jax(function, values, processor=HOST, in_place=False):
             [*values, *map(np.zeros_like, expected)],
             lambda *a: function(*a[: len(values)]),
         )
-    arrays, fences = zip(*map(fenced, arrays), strict=True)
     kernel = Kernel(jax.make_jaxpr(step)(*(x[0] for x in arrays)), processor)
-    scratch = [np.zeros((RUNS, size), dtype) for dtype, size in kernel.scratch]
-    kernel([*arrays, *scratch], 1, np.ones(RUNS, bool))
+    # The runs that are not active are a margin, where a stray write would show.
+    arrays = [np.concatenate([x, np.full_like(x, 77)]) for x in arrays]
+    fixed, state = arrays[: -len(expected)], arrays[-len(expected) :]
+    results = each_run(kernel, fixed, state, active=np.arange(2 * RUNS) < RUNS)
 
-    assert all(intact() for intact in fences)
-    for number, (found, right) in enumerate(zip(arrays[-len(expected) :], expected, strict=True)):
+    assert all((x[RUNS:] == np.array(77).astype(x.dtype)).all() for x in results)
+    for number, (rows, right) in enumerate(zip(results, expected, strict=True)):
+        found = rows[:RUNS]
         if function is transcendental:
             np.testing.assert_allclose(found, right, 1e-5, 1e-37, err_msg=f"output {number}")
         else:
@@ -440,10 +442,10 @@ def test_a_kernel_lowers_in_the_precision_that_it_was_made_in():
     def draw(word, _):
         return [jax.random.uniform(key_from_words(word, word))]
 
-    kernel, result = Kernel(jax.make_jaxpr(draw)(np.uint32(0), 0.0), HOST), np.zeros(1)
+    kernel = Kernel(jax.make_jaxpr(draw)(np.uint32(0), 0.0), HOST)
     with jax.enable_x64(False):
-        kernel([np.uint32([2**31]), result], 1, np.ones(1, bool))
-    np.testing.assert_allclose(result, 0.5)
+        (words,) = kernel([np.uint32(2**31)], [np.zeros(2, np.uint32)], 1)
+    np.testing.assert_allclose(np.asarray(words).view(np.float64), 0.5)
 
 
 def test_state_is_carried_between_iterations_and_only_active_runs_move():
@@ -455,18 +457,19 @@ def test_state_is_carried_between_iterations_and_only_active_runs_move():
     for _ in range(20):
         expected[0][np.arange(8), expected[1][:8] % 200] += 1
         expected[1][:8], expected[2][:8] = expected[2][:8].copy(), (expected[1] + expected[2])[:8]
-    Kernel(jax.make_jaxpr(step)(table[0], a[0], b[0]), HOST)([table, a, b], 20, np.arange(9) < 8)
-    for found, right in zip([table, a, b], expected, strict=True):
+    kernel = Kernel(jax.make_jaxpr(step)(table[0], a[0], b[0]), HOST)
+    results = each_run(kernel, [], [table, a, b], 20, np.arange(9) < 8)
+    for found, right in zip(results, expected, strict=True):
         np.testing.assert_array_equal(found, right)
 
 
 @pytest.mark.parametrize(
     ("processor", "present", "absent"),
     [
-        (cpu.Processor("x86_64-unknown-linux-gnu", "generic", "+avx512f", 64), "zmm", "fmadd"),
-        (cpu.Processor("x86_64-unknown-linux-gnu", "haswell", "", 32), "ymm", "fmadd"),
-        (cpu.Processor("x86_64-unknown-linux-gnu", "generic", "+avx2", 32), "ymm", "zmm"),
-        (cpu.Processor("aarch64-unknown-linux-gnu", "generic", "", 16), ".4s", "fmla"),
+        (cpu.Processor("", "x86_64-unknown-linux-gnu", "generic", "+avx512f", 64), "zmm", "fmadd"),
+        (cpu.Processor("", "x86_64-unknown-linux-gnu", "haswell", "", 32), "ymm", "fmadd"),
+        (cpu.Processor("", "x86_64-unknown-linux-gnu", "generic", "+avx2", 32), "ymm", "zmm"),
+        (cpu.Processor("", "aarch64-unknown-linux-gnu", "generic", "", 16), ".4s", "fmla"),
     ],
 )
 def test_the_code_uses_the_targets_vectors_and_contracts_nothing(processor, present, absent):

@@ -20,9 +20,9 @@ from oracles import Model, PlainQ, control
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.backends import cpu, optimiser, ptx
-from jaxrl_tabular.compiler.launch import cuda, kernel
+from jaxrl_tabular.compiler.launch import cuda, gpu, kernel
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.engines import backends, fused
+from jaxrl_tabular.engines import backends
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.problem import Problem
 from jaxrl_tabular.runs.selection import Selection
@@ -45,11 +45,10 @@ def ptx_of(learner):
     run = jax.eval_shape(
         functools.partial(interaction.begin, metrics=("reward",)), world, task, agent
     )
-    code = fused.kernel(interaction.step, (world, agent), run, "cuda")
-    arrays = [np.empty((1, *x.shape), x.dtype) for x in jax.tree.leaves(world)]
-    arrays += [np.empty((100, *x.shape), x.dtype) for x in jax.tree.leaves((agent, run))]
-    arrays += [np.empty((100, size), dtype) for dtype, size in code.scratch]
-    return code.ptx(arrays, np.ones(100, bool))
+    lowered = kernel.kernel_of(interaction.step, (world, agent), run, "cuda")
+    loop, shared = lowered.loop(1), len(jax.tree.leaves(world))
+    sizes = [*lowered.sizes[shared:], *(size for _, size in loop.scratch)]
+    return gpu.kernel_ptx(loop, [100], [(0,)] * shared + [(size,) for size in sizes])
 
 
 def assemble(code, folder):
@@ -82,7 +81,7 @@ def test_float64_assembles_too(x64, tmp_path):
 @pytest.fixture
 def emulated_card(monkeypatch):
     """Runs each thread's very IR on this CPU, which is left to keep its denormals."""
-    launches, host, callback = [], cpu.host_processor(), fused.buffer_callback
+    launches, host, callback = [], cpu.host_processor(), gpu.buffer_callback
 
     @functools.cache
     def compiled(text):
@@ -125,11 +124,11 @@ def emulated_card(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         monkeypatch.setattr(cuda, "Stream", Stream)
-        monkeypatch.setattr(kernel, "_kernel_ptx", ptx.thread_function)
+        monkeypatch.setattr(gpu, "_kernel_ptx", ptx.thread_function)
         yield SimpleNamespace(
             launches=launches,
             plug_in=lambda: [
-                monkeypatch.setattr(fused, "buffer_callback", with_stream),
+                monkeypatch.setattr(gpu, "buffer_callback", with_stream),
                 monkeypatch.setattr(backends, "current", lambda: "cuda"),
             ],
         )

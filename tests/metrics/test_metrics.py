@@ -8,10 +8,8 @@ from oracles import Model, control, loop
 from recording import record
 
 import jaxrl_tabular as jt
-from jaxrl_tabular.core import machine
 from jaxrl_tabular.metrics.greedy_value import greedy_values
-from jaxrl_tabular.metrics.reachable import Search
-from jaxrl_tabular.runs import batch
+from jaxrl_tabular.runs import batch_programs
 
 
 def assert_errors(at, table, target, counted, atol=1e-4):
@@ -74,7 +72,7 @@ def test_half_learned_policies_are_scored_exactly(name, states, discount):
         assert abs(at["policy_value"] - expected) <= 1e-4 * optimal.max() + rounding_of_discount
 
 
-def assert_greedy_values(model, tables, expected, *, searched=True):
+def assert_greedy_values(model, tables, expected, *, by_reachable_states=True):
     """Scores given tables, as those with which runs begin."""
 
     def setup(table):
@@ -82,13 +80,18 @@ def assert_greedy_values(model, tables, expected, *, searched=True):
 
     mdp, grid, solved = model.mdp(), {"table": list(range(len(tables)))}, []
     with pytest.MonkeyPatch.context() as patch:
-        score = batch._score
-        patch.setattr(batch, "_score", lambda *given: solved.append(1) or score(*given))
+        advanced = batch_programs.advanced
+
+        def watched(*arguments):
+            solved.extend([1] * (not arguments[-1].by_reachable_states))
+            return advanced(*arguments)
+
+        patch.setattr(batch_programs, "advanced", watched)
         results = jt.sweep(setup, grid, seeds=1, steps=1, log_points=[0], metrics="policy_value")
     tolerance = 1e-4 * np.abs(jt.solve(mdp).values).max()
     found = results["policy_value"].sel(seed=0, step=0)
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=tolerance)
-    assert jax.default_backend() != "cpu" or bool(solved) != searched
+    assert jax.default_backend() != "cpu" or bool(solved) != by_reachable_states
 
 
 @pytest.mark.parametrize(
@@ -103,7 +106,7 @@ def test_components_of_every_size_are_solved(outcomes, ending, discount):
     assert_greedy_values(model, tables, expected)
 
 
-def test_a_chain_too_hard_to_search_is_solved_for_all_states():
+def test_a_chain_too_hard_to_walk_is_solved_for_all_states():
     """Two well-mixed halves, between which moves are rare, defeat both sweeps and elimination."""
     model = Model.random(1, 1 - 2**-10, (600, 2, 5), 0, None)
     half = np.arange(600)[:, None, None] // 300
@@ -111,7 +114,7 @@ def test_a_chain_too_hard_to_search_is_solved_for_all_states():
     model.next_state = model.next_state % 300 + 300 * (half ^ crosses)
     model.reward += half
     expected = model.start @ model.values_of(model.uniform_policy())
-    assert_greedy_values(model, np.zeros((1, 600, 2)), [expected], searched=False)
+    assert_greedy_values(model, np.zeros((1, 600, 2)), [expected], by_reachable_states=False)
 
 
 def test_at_discount_1_a_policy_may_idle_lose_for_ever_or_end():
@@ -183,16 +186,3 @@ def test_a_target_that_cannot_be_trusted_is_refused_or_nan():
     run = jax.jit(lambda mdp: jt.train(mdp, control(), steps=2))(loop(0.999999))
     for name in "policy_value", "value_error", "rms_error", "regret":
         assert np.isnan(run.metrics[name]).all()
-
-
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the search is for a CPU")
-def test_a_search_that_is_cancelled_gives_no_scores(monkeypatch):
-    scores, returned = Search.scores, []
-
-    def cancelled_scores(*arguments):
-        machine._worker.stop.set()
-        returned.append(scores(*arguments))
-
-    monkeypatch.setattr(Search, "scores", cancelled_scores)
-    jt.sweep(lambda: (loop(0.9), control()), {}, seeds=1, steps=1)
-    assert not returned

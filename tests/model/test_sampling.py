@@ -140,3 +140,10 @@ def test_negative_indices_count_from_the_end():
     assert sampler.step(sampler.observe(-2), 0, key).reward == 1
     with pytest.raises(TypeError, match="integer"):
         table.sample(key, 1.5)
+
+
+@pytest.mark.parametrize("outcomes", [1, 5, 70])
+def test_numpy_and_xla_prepare_a_model_to_the_same_bits(outcomes, precision):
+    mdp = Model.random(outcomes, shape=(11, 3, outcomes)).mdp()
+    small, compiled = (jax.tree.leaves(f(mdp)) for f in (jt.Sampler.of, jax.jit(jt.Sampler.of)))
+    assert [np.asarray(x).tobytes() for x in small] == [np.asarray(x).tobytes() for x in compiled]

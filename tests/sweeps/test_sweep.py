@@ -1,7 +1,6 @@
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import numpy as np
@@ -11,7 +10,6 @@ from compiling import compilations
 from oracles import Model, PlainQ, control, loop
 
 import jaxrl_tabular as jt
-from jaxrl_tabular.core import machine
 from jaxrl_tabular.runs.problem import Problem
 
 MODELS = [Model.random(seed).mdp() for seed in range(3)]
@@ -183,24 +181,6 @@ def test_each_point_keeps_its_own_numbers_and_their_labels():
         refill, {"value": np.float32([0.1, 0.3])}, seeds=1, steps=1, metrics=(), tables=True
     )
     np.testing.assert_allclose(results["q"].sel(value=[0.1, 0.3]).values.ravel(), [0.1, 0.3])
-
-
-def test_jobs_that_write_to_the_callers_memory_are_waited_for():
-    started, finished = threading.Event(), []
-
-    def work(_):
-        started.set()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-        while not machine.cancelled():
-            time.sleep(0.01)
-        time.sleep(0.1)
-        finished.append(True)
-
-    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        machine.run_in_parallel(work, [0], join=True)
-    signal.signal(signal.SIGUSR1, previous)
-    assert started.is_set() and finished
 
 
 def test_a_run_that_diverges_shows_and_spoils_no_other(engine, caplog):

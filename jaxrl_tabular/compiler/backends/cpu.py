@@ -1,15 +1,19 @@
 """Turns a loop's IR into machine code for this CPU."""
 
-import ctypes
 import functools
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import llvmlite.binding as llvm
 
+from jaxrl_tabular import __version__
 from jaxrl_tabular.compiler.backends import optimiser
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.loop import PARAMETERS
+from jaxrl_tabular.core import disk_cache
+from jaxrl_tabular.core.hashing import digest
 
 _VARIABLE = "JAXRL_TABULAR_CPU"
 
@@ -40,6 +44,7 @@ _ENTRY_POINTS = {
 class Processor:
     """What to generate code for."""
 
+    name: str  # As the environment may ask for it
     triple: str
     cpu: str
     features: str
@@ -62,14 +67,13 @@ def _processor(setting: str) -> Processor:
     has_scatter = bool(features.get("avx512f"))
     # Four registers' worth, so that one works while another waits for loads
     width = 64 if has_scatter else 32 if features.get("avx2") else 16
+    name, all_features = llvm.get_host_cpu_name(), features.flatten()
     processors = {
-        "native": Processor(
-            triple, llvm.get_host_cpu_name(), features.flatten(), width, has_scatter
-        ),
-        "scalar": Processor(triple, "generic", "", 1),
+        "native": Processor("native", triple, name, all_features, width, has_scatter),
+        "scalar": Processor("scalar", triple, "generic", "", 1),
     }
     if features.get("avx2"):
-        processors["avx2"] = Processor(triple, "generic", "+avx2", 32)
+        processors["avx2"] = Processor("avx2", triple, "generic", "+avx2", 32)
     if setting not in processors:
         raise ValueError(
             f"{_VARIABLE} must be one of {', '.join(processors)} here, not {setting!r}"
@@ -89,12 +93,24 @@ def optimised_module(loop: str, processor: Processor) -> tuple[llvm.ModuleRef, l
     return optimiser.optimised(text, processor.triple, processor.cpu, processor.features, jit=True)
 
 
-class MachineCode:
-    """A compiled loop. `call(pointers, origins, count, lanes)` releases the GIL."""
+def kernel_code(name: str, loop: Callable[[], str], setting: str) -> optimiser.MachineCode:
+    """`@kernel`, for the processor that `setting` names. `name` is the digest of the loop."""
+    processor = _processor(setting)
+    description = name, _ENTRY_POINTS, astuple(processor)
+    return _cached(description, lambda: optimised_module(loop(), processor))
 
-    def __init__(self, loop: str, processor: Processor) -> None:
+
+def plain_code(text: str) -> optimiser.MachineCode:
+    """A module that needs no vectors."""
+    triple = llvm.get_process_triple()
+    return _cached([text, triple], lambda: optimiser.optimised(text, triple, "", "", jit=True))
+
+
+def _cached(description: Any, optimise: Callable[[], Any]) -> optimiser.MachineCode:
+    key = digest([description, __version__, llvm.llvm_version_info])
+    if (content := disk_cache.read(key)) is None:
         with optimiser.LOCK:
-            self._engine = llvm.create_mcjit_compiler(*optimised_module(loop, processor))
-            self._engine.finalize_object()
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int32] * 2)
-        self.call = signature(self._engine.get_function_address("kernel"))
+            module, machine = optimise()
+            content = machine.emit_object(module)
+        disk_cache.write(key, content)
+    return optimiser.MachineCode(content)

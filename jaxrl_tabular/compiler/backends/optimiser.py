@@ -1,4 +1,4 @@
-"""LLVM's optimiser and back ends."""
+"""LLVM's optimiser, its back ends, and machine code in memory."""
 
 import threading
 
@@ -7,18 +7,36 @@ import llvmlite.binding as llvm
 LOCK = threading.Lock()  # Its context is global.
 
 
+def target_machine(triple: str, cpu: str, features: str, *, jit: bool) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, features=features, opt=3, jit=jit, codemodel="jitdefault" if jit else "default"
+    )
+
+
 def optimised(
     text: str, triple: str, cpu: str, features: str, *, jit: bool
 ) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     """No instruction carries a fast-math flag, so LLVM neither reorders nor contracts any."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, opt=3, jit=jit, codemodel="jitdefault" if jit else "default"
-    )
-    module = llvm.parse_assembly(text)
+    machine, module = target_machine(triple, cpu, features, jit=jit), llvm.parse_assembly(text)
     module.triple, module.data_layout = triple, str(machine.target_data)
     module.verify()
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
     builder.getModulePassManager().run(module, builder)
     return module, machine
+
+
+class MachineCode:
+    """An object file for this machine, loaded. Its addresses hold as long as this lives."""
+
+    def __init__(self, content: bytes) -> None:
+        with LOCK:
+            machine = target_machine(llvm.get_process_triple(), "", "", jit=True)
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(content))
+            self._engine.finalize_object()
+
+    def address(self, symbol: str) -> int:
+        with LOCK:
+            return self._engine.get_global_value_address(symbol)

@@ -1,121 +1,182 @@
-"""Runs a compiled loop over a batch of arrays, in calls short enough to be stopped."""
+"""`repeat`: a step compiled into one loop, as a JAX primitive. Under `vmap` each lane has a run."""
 
 import functools
 import math
-import threading
-import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
-from jaxrl_tabular.compiler.backends import ptx
-from jaxrl_tabular.compiler.backends.cpu import MachineCode, Processor
-from jaxrl_tabular.compiler.launch import cuda
-from jaxrl_tabular.compiler.loop import LARGEST_ARRAY, loop_function
-from jaxrl_tabular.core.machine import cancelled, run_in_parallel
+from jaxrl_tabular.compiler.backends import cpu, ptx
+from jaxrl_tabular.compiler.ir import Unsupported
+from jaxrl_tabular.compiler.launch import ffi, gpu
+from jaxrl_tabular.compiler.loop import LARGEST_ARRAY, Loop, loop_function
+from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.randomness import as_numbers, is_key, like
 
-_FIRST_CALL, _SECONDS_PER_CALL = 64, 0.02  # Native code cannot be interrupted.
-_machine_code = functools.lru_cache(maxsize=256)(MachineCode)
-_kernel_ptx = functools.lru_cache(maxsize=256)(ptx.kernel_ptx)
-
-
-def _in_short_calls(call: Callable[[int], None], count: int) -> None:
-    steps = _FIRST_CALL
-    while count > 0 and not cancelled():
-        steps, started = min(steps, count), time.perf_counter()
-        call(steps)
-        count -= steps
-        steps = int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started)) or 1
+Backend = cpu.Processor | Literal["cuda"]
 
 
-def _strides(shape: Sequence[int], rank: int) -> tuple[int, ...]:
-    """The elements from run to run along each batch axis, which is 0 where they share the array."""
-    return tuple(math.prod(shape[axis + 1 :]) * (shape[axis] > 1) for axis in range(rank))
+@dataclass(frozen=True)
+class Share:
+    """What of a CPU a call may use. By default, all the cores."""
 
-
-@functools.lru_cache(maxsize=16)
-def _blocks(
-    shapes: tuple[tuple[int, ...], ...], batch: tuple[int, ...], active: bytes, widest: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The element at which each array begins, [blocks, arrays], and each lane's offset from it."""
-    runs = np.argwhere(np.frombuffer(active, bool).reshape(batch))
-    origins = np.array([_strides(shape, len(batch)) for shape in shapes], np.int64) @ runs.T
-    small = max(map(math.prod, shapes)) <= LARGEST_ARRAY
-    width = min(1 << (len(runs) - 1).bit_length(), widest if small else 1)
-    # Spare lanes repeat the last run, so they write the very values that it does.
-    lanes = np.minimum(np.arange(-(-len(runs) // width) * width), len(runs) - 1)
-    blocks = origins[:, lanes].reshape(len(shapes), -1, width).swapaxes(0, 1)
-    nearest = blocks.min(axis=2)
-    return nearest, np.ascontiguousarray(blocks - nearest[..., None], np.int32)
+    threads: int | None = None
+    most_active: int | None = None  # If fewer runs are active than the batch has
 
 
 class Kernel:
-    """Repeats `state = jaxpr(fixed, state)` in place, for the runs that `active` marks.
-
-    Its arrays are the jaxpr's inputs and then the `scratch`. Each is contiguous, and has the batch
-    axes of `active` in front. Those of the fixed inputs may have length 1 instead.
+    """`state = jaxpr(*fixed, *state)`, repeated in place.
 
     Raises:
         Unsupported: At once, if the jaxpr cannot be lowered. Machine code is made on first use.
     """
 
-    def __init__(self, jaxpr: Any, processor: Processor) -> None:
-        self._processor, self._x64 = processor, jax.enable_x64.value
-        lowered = functools.partial(loop_function, jaxpr, has_scatter=processor.has_scatter)
-        self._loop = functools.cache(lowered)
-        self.scratch = self._loop(processor.width).scratch
-        self._compiling = threading.Lock()
-
-    def code(self, width: int) -> MachineCode:
-        # XLA may call from a thread of its own, where the caller's setting does not hold.
-        with self._compiling, jax.enable_x64(self._x64):
-            return _machine_code(self._loop(width).text, self._processor)
-
-    def __call__(self, arrays: Sequence[np.ndarray], count: int, active: np.ndarray) -> None:
-        if count < 1 or not (runs := np.count_nonzero(active)):
-            return
-        shapes = tuple(array.shape for array in arrays)
-        nearest, offsets = _blocks(shapes, active.shape, active.tobytes(), self._processor.width)
-        addresses, sizes = np.array([(array.ctypes.data, array.itemsize) for array in arrays]).T
-        pointers, width = np.ascontiguousarray(addresses + nearest * sizes), offsets.shape[2]
-
-        code = self.code(width)
-
-        def run(block: int) -> None:
-            where = pointers[block].ctypes.data, offsets[block].ctypes.data
-            real = min(width, int(runs) - block * width)
-            _in_short_calls(lambda steps: code.call(*where, steps, real), count)
-
-        if len(offsets) == 1:
-            run(0)
+    def __init__(self, jaxpr: Any, backend: Backend) -> None:
+        self.backend, self._jaxpr, self._x64 = backend, jaxpr, jax.enable_x64.value
+        self.sizes = [math.prod(aval.shape) for aval in jaxpr.in_avals]
+        self.loop = functools.cache(self._lowered)
+        if isinstance(backend, cpu.Processor):
+            self.loop(backend.width)
         else:
-            run_in_parallel(run, range(len(offsets)), join=True)
+            ptx.require_supported(self.loop(1).text)
+
+    def _lowered(self, width: int) -> Loop:
+        with jax.enable_x64(self._x64), jax.disable_jit(False):
+            if isinstance(self.backend, cpu.Processor):
+                return loop_function(self._jaxpr, width, has_scatter=self.backend.has_scatter)
+            return loop_function(self._jaxpr, width, has_vectors=False)
+
+    def __call__(
+        self,
+        fixed: Sequence[Array],
+        state: Sequence[Array],
+        count: Any,
+        active: Any = np.True_,
+        share: Share = Share(),
+    ) -> list[Array]:
+        """The state after `count` steps. In a batch, the runs that are `active` must come first."""
+        operands = jnp.asarray(count, jnp.int32), active, *fixed, *state
+        return _repeat_p.bind(*operands, kernel=self, fixed=len(fixed), share=share)
 
 
-class GpuKernel:
-    """A `Kernel` for arrays on an NVIDIA card, which `count` and `active` are on too."""
+def repeat(
+    step: Callable[[Any, Any], Any],
+    fixed: Any,
+    state: Any,
+    count: Any,
+    backend: Backend,
+    active: Any = np.True_,
+    share: Share = Share(),
+    *,
+    wide: Any = None,
+) -> Any:
+    """`state = step(fixed, state)`, `count` times, for pytrees.
 
-    def __init__(self, jaxpr: Any) -> None:
-        self._loop = loop_function(jaxpr, 1, has_vectors=False)
-        self.scratch = self._loop.scratch
-        ptx.require_supported(self._loop.text)
+    With `wide`, the step is traced with 64-bit numbers at hand, and that is the types of its state.
+    The state itself then comes from `wide_zeros`.
+    """
+    kernel = kernel_of(step, fixed, state if wide is None else wide, backend, wide is not None)
+    leaves, structure = jax.tree.flatten(state)
+    constants, first = ([*map(as_numbers, part)] for part in (jax.tree.leaves(fixed), leaves))
+    last = kernel(constants, first, count, active, share)
+    return jax.tree.unflatten(structure, map(like, last, leaves))
 
-    def ptx(self, arrays: Sequence[Any], active: Any) -> str:
-        rank = len(active.shape)
-        strides = tuple(
-            tuple(stride * array.dtype.itemsize for stride in _strides(array.shape, rank))
-            for array in (active, *arrays)
-        )
-        return _kernel_ptx(self._loop.text, tuple(active.shape), strides)
 
-    def __call__(self, arrays: Sequence[Any], count: Any, active: Any, stream: int) -> None:
-        code, queue, runs = self.ptx(arrays, active), cuda.Stream(stream), math.prod(active.shape)
-        where, *addresses = (
-            x.__cuda_array_interface__["data"][0] for x in (count, active, *arrays)
-        )
-        block = 32 if runs <= 2**14 else 128  # Small blocks spread few runs over the whole card.
-        _in_short_calls(
-            lambda steps: queue.launch(code, runs, block, steps, addresses), queue.read_int32(where)
-        )
+def wide_zeros(types: Any, xp: Any = jnp) -> Any:
+    """A number that JAX has no type for at present is two words, which only a kernel can read."""
+
+    def zeros(type: Any) -> Array:
+        if jax.dtypes.canonicalize_dtype(type.dtype) == type.dtype:
+            return xp.zeros(type.shape, type.dtype)
+        return xp.zeros((*type.shape, 2), jnp.uint32)
+
+    return jax.tree.map(zeros, types)
+
+
+def kernel_of(step: Any, fixed: Any, state: Any, backend: Backend, wide: bool = False) -> Kernel:
+    """Lower the step, or raise `Unsupported`. Its arguments need only shapes and types."""
+    leaves, structure = jax.tree.flatten((fixed, state))
+    types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+    with jax.enable_x64(wide or jax.enable_x64.value), jax.disable_jit(False):
+        raw = (_raw_type.eval_shape(x) if is_key(x) else x for x in types)
+        found = _kernel(_flat_step.trace(step, structure, types, *raw).jaxpr, backend)
+    if isinstance(found, str):
+        raise Unsupported(found)
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel(jaxpr: Any, backend: Backend) -> Kernel | str:
+    """Or why there is none. JAX caches the jaxpr, so this is kept as long as the trace is."""
+    try:
+        return Kernel(jaxpr, backend)
+    except Unsupported as reason:
+        return str(reason)
+
+
+_raw_type = jax.jit(jax.random.key_data)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _flat_step(step: Any, structure: Any, types: tuple[Any, ...], *raw: Array) -> list[Array]:
+    state = step(*structure.unflatten(map(like, raw, types)))
+    return [as_numbers(leaf) for leaf in jax.tree.leaves(state)]
+
+
+def _strides(batch: Sequence[int], size: int) -> tuple[int, ...]:
+    """The elements from run to run along each batch axis, which is 0 where they share the array."""
+    return tuple(math.prod(batch[i + 1 :]) * size * (length > 1) for i, length in enumerate(batch))
+
+
+def _launched(*operands: Array, kernel: Kernel, fixed: int, share: Share) -> Sequence[Array]:
+    """Every array has the batch axes of `active` in front. A fixed one may have length 1 there."""
+    batch, state, backend = operands[1].shape, operands[2 + fixed :], kernel.backend
+    if not (runs := math.prod(batch)):
+        return state
+    threads, width = share.threads or machine.thread_count(), 1
+    if isinstance(backend, cpu.Processor):
+        scratch = (size for _, size in kernel.loop(backend.width).scratch)
+        largest = max([*(x.size for x in operands), *(runs * size for size in scratch)])
+        each = -(-(share.most_active or runs) // threads)
+        width = min(1 << (each - 1).bit_length(), backend.width if largest <= LARGEST_ARRAY else 1)
+    loop = kernel.loop(width)
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in state]
+    results += [jax.ShapeDtypeStruct((*batch, n, x.itemsize), np.uint8) for x, n in loop.scratch]
+    sizes = *kernel.sizes, *(size for _, size in loop.scratch)
+    arrays: Any = zip((*operands[2 : 2 + fixed], *results), sizes, strict=True)
+    strides = [_strides(array.shape[: len(batch)], size) for array, size in arrays]
+    aliases = {2 + fixed + i: i for i in range(len(state))}
+    if isinstance(backend, cpu.Processor):
+        return ffi.call(loop, backend, threads, strides, results, aliases, operands)[: len(state)]
+    return gpu.call(loop, strides, results, aliases, operands)[: len(state)]
+
+
+def _batched(operands: Any, axes: Any, *, fixed: int, **params: Any) -> tuple[Any, list[int]]:
+    if axes[0] is not None:
+        raise Unsupported("a number of steps that differs within a batch")
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    active, *arrays = (x[None] if i is None else jnp.moveaxis(x, i, 0) for x, i in pairs[1:])
+    active, *state = (jnp.broadcast_to(x, (size, *x.shape[1:])) for x in (active, *arrays[fixed:]))
+    results = _repeat_p.bind(operands[0], active, *arrays[:fixed], *state, fixed=fixed, **params)
+    return results, [0] * len(results)
+
+
+@functools.partial(jax.jit, static_argnames=("kernel", "fixed", "share"))
+def _jitted(*operands: Array, **params: Any) -> Any:
+    return _repeat_p.bind(*operands, **params)
+
+
+_repeat_p = Primitive("jaxrl_tabular_repeat")
+_repeat_p.multiple_results = True
+_repeat_p.def_impl(jax.disable_jit(False)(_jitted))
+_repeat_p.def_abstract_eval(lambda *avals, fixed, **_: avals[2 + fixed :])
+mlir.register_lowering(_repeat_p, mlir.lower_fun(_launched, multiple_results=True))
+batching.primitive_batchers[_repeat_p] = _batched

@@ -6,7 +6,7 @@ branch that only looks something up runs in all lanes, or in none if none takes 
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,14 @@ from jaxrl_tabular.compiler import control, places, tables
 from jaxrl_tabular.compiler.arrays import (
     FEW,
     Formula,
-    Key,
     Operand,
     Table,
     element_at,
-    from_elements,
-    on_words,
     select_case,
     size,
     unrolled,
 )
+from jaxrl_tabular.compiler.carry import Carry, filled, words_of
 from jaxrl_tabular.compiler.ir import Builder, Value
 from jaxrl_tabular.compiler.memory import Buffer, Version
 from jaxrl_tabular.compiler.rules import indexing, shapes
@@ -70,15 +68,6 @@ def parts_ways(jaxpr: Any) -> bool:
     )
 
 
-def _words(b: Builder, arrays: Iterable[Operand]) -> list[Value]:
-    elements = (element for x in arrays for element in unrolled(b, x).flat)
-    return [word for x in elements for word in (x.words if isinstance(x, Key) else [x])]
-
-
-def _filled(like: np.ndarray, words: Iterator[Value]) -> np.ndarray:
-    return from_elements((on_words(lambda _: next(words), x) for x in like.flat), like.shape)
-
-
 def _settled(b: Builder, operands: Sequence[Operand]) -> list[Operand]:
     """Arrays that a loop can read again and again, without computing them each time."""
     return [
@@ -87,41 +76,6 @@ def _settled(b: Builder, operands: Sequence[Operand]) -> list[Operand]:
         else x
         for x in operands
     ]
-
-
-class _Carry:
-    """What a loop carries: the small arrays as values, and the others in buffers of its own."""
-
-    def __init__(self, b: Builder, operands: Sequence[Operand]) -> None:
-        self._outer, self._shapes = b, [x.shape for x in operands]
-        large = [i for i, x in enumerate(operands) if size(x) > FEW or tables.may_overwrite(b, x)]
-        self._small = {i: unrolled(b, x) for i, x in enumerate(operands) if i not in large}
-        types = {i: indexing.dtype_of(b, operands[i]) for i in large}
-        large.sort(key=lambda i: tables.may_overwrite(b, operands[i]))  # Copies come first.
-        self._buffers = {i: tables.claimed(b, operands[i], types[i]) for i in large}
-        self.initial = _words(b, self._small.values())
-
-    def arrays(self, values: Iterable[Value]) -> list[Operand]:
-        words = iter(values)
-        return [
-            _filled(self._small[i], words)
-            if i in self._small
-            else Table.of(self._buffers[i], shape)
-            for i, shape in enumerate(self._shapes)
-        ]
-
-    def enter(self, block: Builder) -> list[Value]:
-        block.loop = block
-        for buffer in self._buffers.values():
-            buffer.owner = block
-        return [block.declare(value.dtype) for value in self.initial]
-
-    def leave(self, block: Builder, arrays: Sequence[Operand]) -> list[Value]:
-        updated = _words(block, (arrays[i] for i in self._small))
-        tables.assign(block, [(arrays[i], buffer) for i, buffer in self._buffers.items()])
-        for buffer in self._buffers.values():
-            buffer.owner = self._outer.loop
-        return updated
 
 
 def _scan(
@@ -141,7 +95,7 @@ def _scan(
         Table.of(tables.scratch(b, aval.dtype, length * size(aval)), (length, *aval.shape))
         for aval in jaxpr.out_avals[carried:]
     ]
-    carry = _Carry(b, [*operands[fixed : fixed + carried], *stacks])
+    carry = Carry.of(b, [*operands[fixed : fixed + carried], *stacks])
     loop = control.Counted(b, length)
     inner, values = loop.block, carry.enter(loop.block)
     index = loop.indices
@@ -154,8 +108,8 @@ def _scan(
         if not isinstance(x, np.ndarray):
             box = indexing.read_box(inner, x, corner(x), (1, *x.shape[1:]))
             return shapes.reshape(inner, box, x.shape[1:])
-        turns = [_words(b, [x[i, ...]]) for i in range(length)][:: -1 if reverse else 1]
-        return _filled(x[0, ...], map(loop.one_of, zip(*turns, strict=True)))
+        turns = [words_of(b, [x[i, ...]]) for i in range(length)][:: -1 if reverse else 1]
+        return filled(x[0, ...], map(loop.one_of, zip(*turns, strict=True)))
 
     state = carry.arrays(values)
     results = lower(inner, jaxpr, [*consts, *state[:carried], *map(row, xs)])
@@ -190,7 +144,7 @@ def _while(
     body_nconsts: int,
 ) -> list[Operand]:
     consts = _settled(b, operands[: cond_nconsts + body_nconsts])
-    carry = _Carry(b, operands[len(consts) :])
+    carry = Carry.of(b, operands[len(consts) :])
 
     def goes_on(b: Builder, values: Sequence[Value]) -> Value:
         with _overwriting_nothing(b):
@@ -245,10 +199,10 @@ def _cond(
         versions[number] = _versions(b)
     for number, lane in enumerate(lanes):
         if costly[number] or lane.lines:
-            words = _words(lane, small[number]) if costly[number] else []
+            words = words_of(lane, small[number]) if costly[number] else []
             taken = b.compare("eq", which.item(), number)
             found = iter(control.for_each_lane(b, taken, lane, words))
-            small[number] = [_filled(x, found) for x in small[number]] if words else small[number]
+            small[number] = [filled(x, found) for x in small[number]] if words else small[number]
 
     for buffer, old in before.items():
         if causes := [end[buffer].cause for end in versions if end[buffer] is not old]:
@@ -265,13 +219,13 @@ def _unless_unused(
 ) -> list[Operand]:
     block = b.block()
     inputs = [
-        _filled(x, map(block.held, _words(b, [x]))) if isinstance(x, np.ndarray) else x
+        filled(x, map(block.held, words_of(b, [x]))) if isinstance(x, np.ndarray) else x
         for x in operands
     ]
     with _overwriting_nothing(block):
         results = [unrolled(block, x) for x in lower(block, branch, inputs)]
-    found = iter(control.if_any(b, taken, block, _words(block, results)))
-    return [_filled(x, found) for x in results]
+    found = iter(control.if_any(b, taken, block, words_of(block, results)))
+    return [filled(x, found) for x in results]
 
 
 def _homes(b: Builder, results: list[list[Operand]], avals: Sequence[Any]) -> dict[int, Buffer]:

@@ -1,7 +1,8 @@
-"""The arrays that the search reads, and those that it works in."""
+"""The arrays that the walk reads, and those that it works in."""
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -48,19 +49,19 @@ class Workspace(Struct):
     row: Array  # The weights of the state being eliminated, by place; otherwise 0
 
     @classmethod
-    def empty(cls, states: int, edges: int) -> Self:
-        def space(dtype: type, count: int = states) -> Any:
-            return np.empty(max(count, 64), dtype)  # A shorter array would go into registers.
+    def types(cls, states: int, edges: Any) -> Self:
+        def array(dtype: type, count: int = states) -> Any:
+            return jax.ShapeDtypeStruct(
+                (max(count, 64),), dtype
+            )  # Else it would go into registers.
 
         whole = "first", "end", "cursor", "parent", "low", "pays", "waiting", "floor", "place"
+        real = "reward", "stopping", "scale", "value", "left", "row"
         return cls(
-            successor=space(np.int32, edges),
-            weight=space(np.float64, edges),
-            **{name: space(np.int32) for name in whole},
-            **{
-                name: space(np.float64) for name in ("reward", "stopping", "scale", "value", "left")
-            },
-            row=np.zeros_like(space(np.float64)),
+            successor=array(np.int32, int(edges)),
+            weight=array(np.float64, int(edges)),
+            **dict.fromkeys(whole, array(np.int32)),
+            **dict.fromkeys(real, array(np.float64)),
         )
 
     def kind(self, state: Array) -> Array:

@@ -1,18 +1,23 @@
-"""`solve` on a CPU, below discount 1: scalar code that the fused engine's compiler makes native.
+"""`solve` on a CPU, below discount 1: scalar code, which the compiler makes a kernel of.
 
 XLA cannot back up in place, and passes over memory many times for each backup.
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_tabular.compiler.launch.callback import on_host
-from jaxrl_tabular.compiler.launch.routine import Routine
+from jaxrl_tabular.compiler.backends import cpu
+from jaxrl_tabular.compiler.ir import Unsupported
+from jaxrl_tabular.compiler.launch import kernel
 from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.slicing import LARGEST_SLICE, Slices
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning.estimate import Estimate, Goal
 from jaxrl_tabular.planning.methods.gauss_seidel.stages import (
@@ -23,18 +28,35 @@ from jaxrl_tabular.planning.methods.gauss_seidel.stages import (
 )
 
 _FEW_OUTCOMES, _SAMPLED_STATES = 2**16, 256
+_OUTCOMES_IN_FIRST_SLICE = 2**23
 
 
 def solve(mdp: MDP, goal: Goal, initial: Any, roundings: Any) -> Estimate | None:
-    """None if there is no code generator for this CPU."""
-    inputs = SolverInputs(mdp=mdp, goal=goal, initial=initial, roundings=roundings)
-    inputs, layout = jax.tree.map(_as_array, inputs), SolverState.layout(mdp, float_type())
-    if not (routine := Routine.of(advance, inputs, layout)):
+    """None if no kernel can be made for it."""
+    inputs = SolverInputs(mdp=mdp, goal=goal, initial=initial, roundings=roundings, stages=0)
+    inputs, traced = jax.tree.map(_as_array, inputs), checks.is_transformed(inputs)
+    # XLA has code to generate for none of a plain call, which then starts sooner.
+    xp: Any = jnp if traced else np
+    solver = kernel.wide_zeros(SolverState.types(mdp, float_type()), xp)
+    first = LARGEST_SLICE if traced else max(_OUTCOMES_IN_FIRST_SLICE // mdp.next_state.size, 1)
+    try:
+        for stages in Slices(first).of(LARGEST_SLICE):
+            solver = _advanced(inputs.replace(stages=np.int32(stages)), solver)
+            if traced or np.asarray(solver.stage) == FINISHED:
+                break
+    except Unsupported:
         return None
-    solve = functools.partial(_solve, routine, layout)
-    if checks.is_transformed(inputs):
-        return on_host(solve, _estimate(_begun(layout, ())), inputs)
-    return jax.device_put(solve(inputs))
+    endless, culprit = jax.device_put((xp.zeros(mdp.num_states, bool), np.int32(-1)))
+    return Estimate(
+        values=solver.answer.values,
+        q=solver.answer.q,
+        policy=solver.answer.policy,
+        error_bound=solver.error_bound,
+        converged=solver.converged,
+        iterations=solver.iterations,
+        endless=endless,
+        culprit=culprit,
+    )
 
 
 def suits(mdp: MDP) -> bool:
@@ -57,30 +79,9 @@ def _as_array(x: Any) -> Any:
     return np.asarray(x, float_type() if isinstance(x, float) else np.int32)
 
 
-def _begun(layout: SolverState, batch: tuple[int, ...]) -> SolverState:
-    return jax.tree.map(lambda x: np.zeros(batch + x.shape, x.dtype), layout)
-
-
-def _solve(routine: Routine, layout: SolverState, inputs: SolverInputs) -> Estimate:
-    rank = inputs.mdp.discount.ndim
-    batch = np.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(inputs)))
-    solver = _begun(layout, batch)
-    while (solver.stage != FINISHED).any():
-        routine(inputs, solver, batch=batch)
-    return _estimate(solver)
-
-
-def _estimate(solver: Any) -> Any:
-    answer, dtype = solver.answer, solver.answer.values.dtype
-    with np.errstate(over="ignore"):
-        bound = answer.error_bound.astype(dtype)
-    return Estimate(
-        values=answer.values,
-        q=answer.q,
-        policy=answer.policy,
-        error_bound=bound,
-        converged=solver.converged,
-        iterations=solver.iterations,
-        endless=np.zeros(answer.values.shape, bool),  # type: ignore[arg-type]
-        culprit=np.full_like(solver.iterations, -1),
+@functools.partial(cached_jit, donated=1)
+def _advanced(inputs: SolverInputs, solver: SolverState) -> SolverState:
+    types = SolverState.types(inputs.mdp, float_type())
+    return kernel.repeat(
+        advance, inputs, solver, 1, replace(cpu.host_processor(), width=1), wide=types
     )

@@ -16,7 +16,6 @@ from jaxrl_tabular.planning.methods.gauss_seidel import passes
 from jaxrl_tabular.planning.methods.gauss_seidel.passes import Work
 
 _PREPARE, _ITERATE, _PROVE, FINISHED = np.arange(4, dtype=np.int32)
-_OUTCOMES_PER_SLICE = 2**24
 _PATIENCE = (
     2000  # Iterations. Closed classes that differ defeat extrapolation, but not what follows.
 )
@@ -29,6 +28,7 @@ class SolverInputs(Struct):
     goal: Goal
     initial: Array | None
     roundings: Array
+    stages: Any  # The most to take in this slice
 
 
 class SolverState(Struct):
@@ -40,11 +40,12 @@ class SolverState(Struct):
     least_size: Array  # A scale for values that are all near 0
     strictness: Array
     converged: Array
+    error_bound: Array  # The answer's, in JAX's precision
     answer: Answer  # Until it is proven, its Q holds the mean rewards.
     work: Work
 
     @classmethod
-    def layout(cls, mdp: MDP, dtype: np.dtype) -> Self:
+    def types(cls, mdp: MDP, dtype: np.dtype) -> Self:
         def array(dtype: Any, *shape: int) -> Any:
             return jax.ShapeDtypeStruct(shape, dtype)
 
@@ -67,6 +68,7 @@ class SolverState(Struct):
             distance=array(np.float64),
             least_size=array(np.float64),
             converged=array(bool),
+            error_bound=array(dtype),
             answer=answer,
             work=work,
         )
@@ -77,8 +79,9 @@ def advance(inputs: SolverInputs, solver: SolverState) -> SolverState:
         stages = [lambda x, stage=stage: stage(inputs, x) for stage in (_prepare, _iterate, _prove)]
         return lax.switch(carry[0].stage, stages, carry[0]), carry[1] - 1
 
-    start = solver, jnp.int32(max(_OUTCOMES_PER_SLICE // inputs.mdp.next_state.size, 1))
-    return lax.while_loop(lambda x: (x[0].stage != FINISHED) & (x[1] > 0), take_stage, start)[0]
+    start = solver, inputs.stages
+    end = lax.while_loop(lambda x: (x[0].stage != FINISHED) & (x[1] > 0), take_stage, start)[0]
+    return end.replace(error_bound=end.answer.error_bound.astype(end.error_bound.dtype))
 
 
 def _may_go_on(inputs: SolverInputs, iterations: Array) -> Array:

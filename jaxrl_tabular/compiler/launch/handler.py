@@ -1,0 +1,366 @@
+"""The XLA FFI handler that runs every kernel on a CPU, as LLVM IR.
+
+The types mirror XLA's `c_api.h` at version 0.3, which later versions only extend.
+
+A call's operands are `count`, `active`, the fixed arrays and the state; its results are the state,
+in place, and the scratch. It has two attributes. `kernel` is text from which `@loader` makes
+machine code on first use. `layout` is an array of int64: a `%Layout`, then the length of each batch
+axis from the last to the first, and then for each array its item size and its strides along those.
+
+The runs go in blocks of `width`. Threads of XLA's pool claim blocks until none is left, and whoever
+finishes the last one completes the call's future. So no thread ever waits for another.
+"""
+
+_SLOTS = 4096  # Of the table of kernels. Two that share one only take turns to ask `@loader`.
+
+
+def _field(name: str, type: str, record: str, base: str, *path: int) -> str:
+    """Defines `%name.at`, the address of a field, and `%name`, its value."""
+    indices = "".join(f", i32 {index}" for index in path)
+    return (
+        f"%{name}.at = getelementptr %{record}, ptr %{base}, i32 0{indices}\n"
+        f"%{name} = load {type}, ptr %{name}.at"
+    )
+
+
+def _item(name: str, type: str, base: str, index: str) -> str:
+    """Likewise for an element of an array."""
+    return (
+        f"%{name}.at = getelementptr {type}, ptr %{base}, i64 {index}\n"
+        f"%{name} = load {type}, ptr %{name}.at"
+    )
+
+
+def _loop(name: str, end: str, body: str) -> str:
+    """Repeats `body` with `%name` going from 0 to below `end`."""
+    return f"""
+br label %{name}.before
+{name}.before: br label %{name}.test
+{name}.test:
+%{name} = phi i64 [0, %{name}.before], [%{name}.next, %{name}.bottom]
+%{name}.more = icmp slt i64 %{name}, {end}
+br i1 %{name}.more, label %{name}.body, label %{name}.after
+{name}.body: {body}
+br label %{name}.bottom
+{name}.bottom: %{name}.next = add i64 %{name}, 1
+br label %{name}.test
+{name}.after:"""
+
+
+def _call(name: str, number: int, *fields: str) -> str:
+    """Calls entry `number` of `%api`. Its record of arguments has a size, null and `fields`."""
+    values = f"i64 {16 + 8 * len(fields)}", "ptr null", *fields
+    stores = (
+        f"%{name}.{i} = getelementptr i64, ptr %{name}.args, i32 {i}\nstore {x}, ptr %{name}.{i}"
+        for i, x in enumerate(values)
+    )
+    return "\n".join(
+        [
+            f"%{name}.args = alloca i64, i32 {len(values)}",
+            *stores,
+            _item(f"{name}.function", "ptr", "api", str(number)),
+            f"%{name} = call ptr %{name}.function(ptr %{name}.args)",
+        ]
+    )
+
+
+_ERROR_CREATE, _ERROR_DESTROY, _SCHEDULE, _THREADS, _FUTURE_CREATE, _FUTURE_SET = (
+    6,
+    8,
+    17,
+    18,
+    19,
+    20,
+)
+_METADATA_EXTENSION, _INTERNAL_ERROR, _VERSION = 1, 13, "<i32 0, i32 3>"
+_MESSAGE = "jaxrl_tabular could not compile a kernel; its log has the reason"
+
+_TYPES = f"""
+%Extension = type {{i64, i32, ptr, ptr}}  ; size, type, next, metadata
+%Metadata = type {{i64, i64, ptr, i32, i32, i32}}  ; ..., major, minor, traits
+%List = type {{i64, ptr, i64, ptr, ptr}}  ; ..., length, types, items
+%Attributes = type {{i64, ptr, i64, ptr, ptr, ptr}}  ; ..., items
+%Frame = type {{i64, ptr, ptr, ptr, i32, %List, %List, %Attributes, ptr}}
+%Buffer = type {{i64, ptr, i32, ptr}}  ; ..., data
+%Text = type {{ptr, i64}}
+%Array = type {{i32, i64, ptr}}  ; ..., data
+
+%Layout = type {{i64, i64, i64, i64, i64, i64, i64, [0 x i64]}}
+; key, threads, width, arrays, fixed arrays, runs, batch axes
+%Kernel = type {{i64, ptr}}  ; key, function
+%Job = type {{i64, i64, i64, ptr, ptr, ptr, ptr, i64, i64, i32, [0 x ptr]}}
+; next block, unfinished blocks, threads that hold it, api, future, function, layout, blocks,
+; active runs, count, arrays
+
+@loader = global ptr null
+@kernels = internal global [{_SLOTS} x ptr] zeroinitializer
+@message = private constant [{len(_MESSAGE) + 1} x i8] c"{_MESSAGE}\\00"
+declare ptr @malloc(i64)
+declare void @free(ptr)
+"""
+
+_ADD_AXIS = f"""
+{_item("length", "i64", "lengths", "%axis")}
+{_item("stride", "i64", "strides", "%axis")}
+%rest = load i64, ptr %left
+%index = urem i64 %rest, %length
+%outer = udiv i64 %rest, %length
+store i64 %outer, ptr %left
+%along = mul i64 %index, %stride
+%so.far = load i64, ptr %offset
+%sum = add i64 %so.far, %along
+store i64 %sum, ptr %offset
+"""
+
+# Spare lanes repeat the last run, so they write the very values that it does.
+_PLACE_LANE = f"""
+%number = add i64 %first, %lane
+%run = call i64 @llvm.smin.i64(i64 %number, i64 %last)
+store i64 %run, ptr %left
+store i64 0, ptr %offset
+{_loop("axis", "%axes", _ADD_AXIS)}
+%found = load i64, ptr %offset
+%origin = trunc i64 %found to i32
+%relative = select i1 %alone, i32 0, i32 %origin
+%place = getelementptr i32, ptr %own.origins, i64 %lane
+store i32 %relative, ptr %place
+"""
+
+# A lane that is alone has its offset in its pointer, so that its batch can pass 2^31 elements.
+_PLACE_ARRAY = f"""
+%row = mul i64 %array, %row.length
+{_item("size", "i64", "rows", "%row")}
+%strides = getelementptr i64, ptr %size.at, i64 1
+%own.first = mul i64 %array, %width
+%own.origins = getelementptr i32, ptr %origins, i64 %own.first
+{_loop("lane", "%width", _PLACE_LANE)}
+{_item("start", "ptr", "data", "%array")}
+%elements = load i64, ptr %offset
+%bytes = mul i64 %elements, %size
+%skipped = select i1 %alone, i64 %bytes, i64 0
+%pointer = getelementptr i8, ptr %start, i64 %skipped
+%slot = getelementptr ptr, ptr %pointers, i64 %array
+store ptr %pointer, ptr %slot
+"""
+
+_RUN_BLOCK = f"""
+define internal void @run_block(ptr %job, i64 %block) noinline {{
+{_field("function", "ptr", "Job", "job", 5)}
+{_field("layout", "ptr", "Job", "job", 6)}
+{_field("active", "i64", "Job", "job", 8)}
+{_field("count", "i32", "Job", "job", 9)}
+{_field("width", "i64", "Layout", "layout", 2)}
+{_field("arrays", "i64", "Layout", "layout", 3)}
+{_field("axes", "i64", "Layout", "layout", 6)}
+%data = getelementptr %Job, ptr %job, i32 0, i32 10
+%lengths = getelementptr %Layout, ptr %layout, i32 0, i32 7
+%rows = getelementptr i64, ptr %lengths, i64 %axes
+%row.length = add i64 %axes, 1
+%places = mul i64 %arrays, %width
+%pointers = alloca ptr, i64 %arrays
+%origins = alloca i32, i64 %places
+%left = alloca i64
+%offset = alloca i64
+%first = mul i64 %block, %width
+%last = sub i64 %active, 1
+%alone = icmp eq i64 %width, 1
+{_loop("array", "%arrays", _PLACE_ARRAY)}
+%remaining = sub i64 %active, %first
+%real = call i64 @llvm.smin.i64(i64 %remaining, i64 %width)
+%lanes = trunc i64 %real to i32
+call void %function(ptr %pointers, ptr %origins, i32 %count, i32 %lanes)
+ret void
+}}
+"""
+
+_WORK = f"""
+define internal void @work(ptr %job) {{
+{_field("api", "ptr", "Job", "job", 3)}
+{_field("future", "ptr", "Job", "job", 4)}
+{_field("blocks", "i64", "Job", "job", 7)}
+%unfinished = getelementptr %Job, ptr %job, i32 0, i32 1
+%holders = getelementptr %Job, ptr %job, i32 0, i32 2
+br label %claim
+claim:
+%block = atomicrmw add ptr %job, i64 1 seq_cst
+%exists = icmp slt i64 %block, %blocks
+br i1 %exists, label %run, label %leave
+run:
+call void @run_block(ptr %job, i64 %block)
+%before = atomicrmw sub ptr %unfinished, i64 1 seq_cst
+%was.last = icmp eq i64 %before, 1
+%awaited = icmp ne ptr %future, null
+%completes = and i1 %was.last, %awaited
+br i1 %completes, label %complete, label %claim
+complete:
+{_call("set", _FUTURE_SET, "ptr %future")}
+br label %leave
+leave:
+%held = atomicrmw sub ptr %holders, i64 1 seq_cst
+%unused = icmp eq i64 %held, 1
+br i1 %unused, label %release, label %end
+release:
+call void @free(ptr %job)
+br label %end
+end: ret void
+}}
+"""
+
+_POOL = f"""
+define internal i64 @pool_size(ptr %api, ptr %context) {{
+%size = alloca i64
+{_call("error", _THREADS, "ptr %context", "ptr %size")}
+%has.pool = icmp eq ptr %error, null
+br i1 %has.pool, label %known, label %none
+known:
+%threads = load i64, ptr %size
+ret i64 %threads
+none:
+{_call("destroy", _ERROR_DESTROY, "ptr %error")}
+ret i64 1
+}}
+
+define internal void @schedule(ptr %api, ptr %context, ptr %job) noinline {{
+{_call("error", _SCHEDULE, "ptr %context", "ptr @work", "ptr %job")}
+ret void
+}}
+"""
+
+_FIND_KERNEL = f"""
+define internal ptr @find_kernel(i64 %key, ptr %text) {{
+%number = urem i64 %key, {_SLOTS}
+%slot = getelementptr ptr, ptr @kernels, i64 %number
+%known = load atomic ptr, ptr %slot acquire, align 8
+%empty = icmp eq ptr %known, null
+br i1 %empty, label %load, label %compare
+compare:
+{_field("its.key", "i64", "Kernel", "known", 0)}
+%same = icmp eq i64 %its.key, %key
+br i1 %same, label %found, label %load
+found: ret ptr %known
+load:
+{_field("characters", "ptr", "Text", "text", 0)}
+{_field("length", "i64", "Text", "text", 1)}
+%loader = load ptr, ptr @loader
+%loaded = call ptr %loader(ptr %characters, i64 %length)
+store atomic ptr %loaded, ptr %slot release, align 8
+ret ptr %loaded
+}}
+"""
+
+_COUNT_ACTIVE = f"""
+{_item("flag", "i8", "flags", "%run")}
+%one = zext i8 %flag to i64
+%counted = load i64, ptr %tally
+%more = add i64 %counted, %one
+store i64 %more, ptr %tally
+"""
+
+_NOTE_ARRAY = f"""
+%is.fixed = icmp slt i64 %array, %fixed
+%operand = add i64 %array, 2
+%result = sub i64 %array, %fixed
+%list = select i1 %is.fixed, ptr %operands, ptr %results
+%index = select i1 %is.fixed, i64 %operand, i64 %result
+{_item("buffer", "ptr", "list", "%index")}
+{_field("data", "ptr", "Buffer", "buffer", 3)}
+%slot = getelementptr %Job, ptr %job, i32 0, i32 10, i64 %array
+store ptr %data, ptr %slot
+"""
+
+_JOB = (
+    *("i64 0", "i64 %blocks", "i64 %threads", "ptr %api", "ptr %future", "ptr %function"),
+    *("ptr %layout", "i64 %blocks", "i64 %active", "i32 %count"),
+)
+_FILL_JOB = "\n".join(
+    f"%job.{i} = getelementptr %Job, ptr %job, i32 0, i32 {i}\nstore {value}, ptr %job.{i}"
+    for i, value in enumerate(_JOB)
+)
+
+_HANDLER = f"""
+define ptr @handler(ptr %frame) {{
+%tally = alloca i64
+{_field("extension", "ptr", "Frame", "frame", 1)}
+%plain = icmp eq ptr %extension, null
+br i1 %plain, label %execute, label %extended
+extended:
+{_field("kind", "i32", "Extension", "extension", 1)}
+%asks = icmp eq i32 %kind, {_METADATA_EXTENSION}
+br i1 %asks, label %describe, label %execute
+describe:
+{_field("metadata", "ptr", "Extension", "extension", 3)}
+%version = getelementptr %Metadata, ptr %metadata, i32 0, i32 3
+store <2 x i32> {_VERSION}, ptr %version, align 4
+%traits = getelementptr %Metadata, ptr %metadata, i32 0, i32 5
+store i32 0, ptr %traits
+ret ptr null
+
+execute:
+{_field("api", "ptr", "Frame", "frame", 2)}
+{_field("context", "ptr", "Frame", "frame", 3)}
+{_field("operands", "ptr", "Frame", "frame", 5, 4)}
+{_field("results", "ptr", "Frame", "frame", 6, 4)}
+{_field("attributes", "ptr", "Frame", "frame", 7, 5)}
+{_item("text", "ptr", "attributes", "0")}
+{_item("numbers", "ptr", "attributes", "1")}
+{_field("layout", "ptr", "Array", "numbers", 2)}
+{_field("key", "i64", "Layout", "layout", 0)}
+{_field("most.threads", "i64", "Layout", "layout", 1)}
+{_field("width", "i64", "Layout", "layout", 2)}
+{_field("arrays", "i64", "Layout", "layout", 3)}
+{_field("fixed", "i64", "Layout", "layout", 4)}
+{_field("runs", "i64", "Layout", "layout", 5)}
+{_item("count.buffer", "ptr", "operands", "0")}
+{_field("count.data", "ptr", "Buffer", "count.buffer", 3)}
+%count = load i32, ptr %count.data
+{_item("flags.buffer", "ptr", "operands", "1")}
+{_field("flags", "ptr", "Buffer", "flags.buffer", 3)}
+store i64 0, ptr %tally
+{_loop("run", "%runs", _COUNT_ACTIVE)}
+%active = load i64, ptr %tally
+%has.runs = icmp sgt i64 %active, 0
+%has.steps = icmp sgt i32 %count, 0
+%has.work = and i1 %has.runs, %has.steps
+br i1 %has.work, label %find, label %end
+
+find:
+%kernel = call ptr @find_kernel(i64 %key, ptr %text)
+%missing = icmp eq ptr %kernel, null
+br i1 %missing, label %fail, label %divide
+fail:
+{_call("error", _ERROR_CREATE, "ptr @message", f"i64 {_INTERNAL_ERROR}")}
+ret ptr %error
+
+divide:
+{_field("function", "ptr", "Kernel", "kernel", 1)}
+%padded = add i64 %active, %width
+%almost = sub i64 %padded, 1
+%blocks = udiv i64 %almost, %width
+%pool = call i64 @pool_size(ptr %api, ptr %context)
+%usable = call i64 @llvm.smin.i64(i64 %pool, i64 %most.threads)
+%threads = call i64 @llvm.smin.i64(i64 %usable, i64 %blocks)
+%helpers = sub i64 %threads, 1
+%shared = icmp sgt i64 %helpers, 0
+br i1 %shared, label %promise, label %start
+promise:
+{_call("create", _FUTURE_CREATE, "ptr null")}
+%created = load ptr, ptr %create.2
+%frame.future = getelementptr %Frame, ptr %frame, i32 0, i32 8
+store ptr %created, ptr %frame.future
+br label %start
+
+start:
+%future = phi ptr [null, %divide], [%created, %promise]
+%job.end = getelementptr %Job, ptr null, i32 0, i32 10, i64 %arrays
+%job.size = ptrtoint ptr %job.end to i64
+%job = call ptr @malloc(i64 %job.size)
+{_FILL_JOB}
+{_loop("array", "%arrays", _NOTE_ARRAY)}
+{_loop("helper", "%helpers", "call void @schedule(ptr %api, ptr %context, ptr %job)")}
+call void @work(ptr %job)
+br label %end
+end: ret ptr null
+}}
+"""
+
+MODULE = "".join([_TYPES, _RUN_BLOCK, _WORK, _POOL, _FIND_KERNEL, _HANDLER])

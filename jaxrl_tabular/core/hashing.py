@@ -1,0 +1,19 @@
+"""The one content hash. Stored results and checkpoints hold its digests, so it must not change."""
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+
+
+def digest(description: Any) -> str:
+    """Of JSON's values, among which arrays and bytes may stand."""
+    text = json.dumps(description, sort_keys=True, default=_content)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _content(array: Any) -> list[Any]:
+    array = np.frombuffer(array, np.uint8) if isinstance(array, bytes) else np.asarray(array)
+    content = np.ascontiguousarray(array).view(np.uint8).data
+    return [hashlib.sha256(content).hexdigest(), array.shape, array.dtype.name]

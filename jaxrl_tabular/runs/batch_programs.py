@@ -1,0 +1,178 @@
+"""What a batch of runs computes, on each of its devices. Every array has a row for each run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrl_tabular import engines
+from jaxrl_tabular.compiler.launch.kernel import Share
+from jaxrl_tabular.core.compiling import cached_jit
+from jaxrl_tabular.core.programs import Program
+from jaxrl_tabular.core.slicing import LARGEST_SLICE
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.metrics.reachable import Tables, new_workspace, reachable_scores
+from jaxrl_tabular.metrics.references import Reference
+from jaxrl_tabular.runs import interaction
+from jaxrl_tabular.runs.interaction import Agent, RunState
+from jaxrl_tabular.runs.log_points import over_log_points
+from jaxrl_tabular.runs.own_metrics import own_scores
+from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
+from jaxrl_tabular.runs.problem import Problem, begin
+from jaxrl_tabular.runs.scoring import built_in_scores, own_table, table_of, totals
+
+
+class Inputs(Struct):
+    problem: Problem  # Stacked like the rest, unless it is shared
+    agent: Agent
+    references: Reference | None  # One for each run, unless all share one
+    active: Array
+    shared: tuple[bool, bool] = static()  # The problem, and the reference
+    metrics: tuple[str, ...] = static()
+    placement: Placement = static()
+
+    def _marked(self, each_run: Any, shared: Any) -> Any:
+        problem, references = (shared if flag else each_run for flag in self.shared)
+        return self.replace(problem=problem, agent=each_run, references=references, active=each_run)
+
+    def on_devices(self) -> "Inputs":
+        specs = self._marked(EACH_RUN, SHARED)
+        return jax.tree.map(lambda spec, part: self.placement.put(part, spec), specs, self)
+
+    def on_each_device(self, function: Callable[..., Any], *rows: Any, common: Any = ()) -> Any:
+        """`function(inputs, *rows, *common)`, with the device's own runs."""
+        specs = self._marked(EACH_RUN, SHARED), *[EACH_RUN] * len(rows), *[SHARED] * len(common)
+        return self.placement.on_each_device(function, *specs)(self, *rows, *common)
+
+    def for_each_run(self, function: Callable[..., Any], *rows: Any, chunk: int = 0) -> Any:
+        """On one device, `function(inputs, *rows)` for each run, at most `chunk` at a time."""
+        mapped = jax.vmap(function, (self._marked(0, None), *[0] * len(rows)))
+        if chunk in (0, self.placement.width):
+            return mapped(self, *rows)
+
+        @jax.jit
+        def piece(start: Array) -> Any:
+            def cut(own: bool, part: Any) -> Any:
+                some = functools.partial(
+                    lax.dynamic_slice_in_dim, start_index=start, slice_size=chunk
+                )
+                return jax.tree.map(some, part) if own else part
+
+            owned = self._marked(True, False), *[True] * len(rows)
+            return mapped(*jax.tree.map(cut, owned, (self, *rows)))
+
+        def unless_padding(start: Array) -> Any:
+            nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(piece, start))
+            return lax.cond(self.active[start], piece, lambda _: nothing, start)
+
+        pieces = lax.map(unless_padding, jnp.arange(0, self.placement.width, chunk))
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pieces)
+
+
+class Slice(Struct):
+    """Some of the way, as `over_log_points` takes it, and how it is taken."""
+
+    stretches: Any
+    used: Any
+    scored: Any
+    engine: engines.Engine = static()
+    share: Share = static()
+    own_metrics: Program | None = static()
+    table_name: str | None = static()  # If the tables are recorded too
+    by_reachable_states: bool = static()
+
+
+@cached_jit
+def first_state(inputs: Inputs) -> RunState:
+    def one(inputs: Inputs) -> RunState:
+        return begin(inputs.problem.world, inputs.problem.task, inputs.agent, inputs.metrics)
+
+    return inputs.on_each_device(lambda local: local.for_each_run(one))
+
+
+@functools.partial(cached_jit, donated=1)
+def advanced(inputs: Inputs, run: RunState, guess: Array, way: Slice) -> Any:
+    """The runs, their guesses, their records, and for each how many rows of those are filled."""
+    return inputs.on_each_device(_advanced_on_device, run, guess, common=[way])
+
+
+def _advanced_on_device(inputs: Inputs, run: RunState, guess: Array, way: Slice) -> Any:
+    def learn(run: RunState, count: Array) -> RunState:
+        def one(inputs: Inputs, run: RunState) -> RunState:
+            fixed, step = (inputs.problem.world, inputs.agent), interaction.step
+            return engines.repeat(
+                way.engine, step, LARGEST_SLICE, way.share, fixed, run, count, inputs.active
+            )
+
+        return inputs.for_each_run(one, run)
+
+    def score(run: RunState, scorer: Any) -> Any:
+        scores, scorer, succeeded = (_by_reachable_states if space else _by_all_states)(
+            inputs, run, *scorer
+        )
+        chunk = inputs.placement.scored_together
+        if way.own_metrics:
+            scores |= inputs.for_each_run(
+                functools.partial(_own, way.own_metrics), run, chunk=chunk
+            )
+        if way.table_name:
+            scores[way.table_name] = inputs.for_each_run(_table, run)[0]
+        return scores, scorer, succeeded
+
+    space = new_workspace(inputs.problem.mdp) if way.by_reachable_states else None
+    end = over_log_points(learn, score, run, (guess, space), way.stretches, way.used, way.scored)
+    records = jax.tree.map(lambda rows: rows.swapaxes(0, 1), end.records)
+    return end.run, end.scorer[0], records, jnp.broadcast_to(end.count, len(guess))
+
+
+def _by_all_states(inputs: Inputs, run: RunState, guess: Array, _: None) -> Any:
+    def one(inputs: Inputs, run: RunState, guess: Array) -> Any:
+        mdp, learner = inputs.problem.mdp, inputs.agent.learner
+        return built_in_scores(inputs.metrics, mdp, inputs.references, learner, run, guess)
+
+    scores, guess = inputs.for_each_run(one, run, guess, chunk=inputs.placement.scored_together)
+    return scores, (guess, None), True
+
+
+def _by_reachable_states(inputs: Inputs, run: RunState, guess: Array, space: Any) -> Any:
+    model, learner = (inputs.problem.mdp, inputs.problem.available), inputs.agent.learner
+    mdp, available = jax.tree.map(lambda x: x[None], model) if inputs.shared[0] else model
+    targets = []
+
+    def table(learner: Any, memory: Any) -> Array:
+        targets.append(jax.tree.map(lambda _: None, learner.target()))
+        return own_table(learner, memory)
+
+    own = jax.vmap(table)(learner, run.memory)
+    tables = Tables(
+        mdp=mdp,
+        available=available,
+        reference=inputs.references,  # type: ignore[arg-type]
+        target=targets[0],
+        table=own,
+        strayed=run.strayed,
+    )
+    scores, guess, space, succeeded = reachable_scores(tables, inputs.active.sum(), guess, space)
+    scores |= totals(run)
+    return {name: scores[name] for name in inputs.metrics}, (guess, space), succeeded
+
+
+def _own(metrics: Program, inputs: Inputs, run: RunState) -> dict[str, Array]:
+    return own_scores(metrics, inputs.problem.mdp, inputs.agent.learner, run)
+
+
+def _table(inputs: Inputs, run: RunState) -> tuple[Array, Array]:
+    return table_of(inputs.problem.available, inputs.agent.learner, run)
+
+
+@cached_jit
+def tables(inputs: Inputs, run: RunState) -> tuple[Array, Array]:
+    return inputs.on_each_device(lambda local, run: local.for_each_run(_table, run), run)
+
+
+@cached_jit
+def first_row(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[0], tree)

@@ -1,0 +1,46 @@
+"""The metrics of one run at one log point, from its record."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxrl_tabular.core.rounding import rounded_as_written
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.metrics.references import Reference
+from jaxrl_tabular.metrics.scores import shown_table, table_scores
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.runs.interaction import RunState
+
+
+def own_table(learner: Learner, memory: Any) -> Array:
+    return rounded_as_written(type(learner).table, learner, memory)(learner, memory)
+
+
+def table_of(available: Array, learner: Learner, run: RunState) -> tuple[Array, Array]:
+    """As a result shows it, and whether the run has diverged."""
+    table, diverged = shown_table(own_table(learner, run.memory), available, learner.target())
+    return table, diverged | run.strayed
+
+
+def totals(run: RunState) -> dict[str, Any]:
+    reward, regret = (total and total.total for total in (run.reward, run.regret))
+    return {"regret": regret, "reward": reward, "episodes": run.episodes}
+
+
+def built_in_scores(
+    metrics: tuple[str, ...],
+    mdp: MDP,
+    reference: Reference | None,
+    learner: Learner,
+    run: RunState,
+    guess: Array,
+) -> tuple[dict[str, Any], Array]:
+    """The metrics, and the greedy policy's values, which are the next log point's `guess`."""
+    scores = totals(run)
+    if reference is not None:
+        table, diverged = table_of(mdp.available, learner, run)
+        found, guess = table_scores(
+            table, diverged, mdp, reference, learner.target(), guess, "policy_value" in metrics
+        )
+        scores |= found
+    return {name: scores[name] for name in metrics}, guess

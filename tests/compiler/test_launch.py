@@ -1,0 +1,127 @@
+"""Kernels as XLA calls them."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_tabular as jt
+from jaxrl_tabular.compiler.backends import cpu
+from jaxrl_tabular.compiler.launch import kernel
+from jaxrl_tabular.compiler.launch.kernel import Share
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the handler is for a CPU")
+
+
+def step(fixed, table):
+    first, second = fixed
+    return table.at[first[1] % 40].add(second)
+
+
+def added(first, second, table, count=3, threads=None):
+    backend, share = cpu.host_processor(), Share(threads=threads)
+    return kernel.repeat(step, (first, second), table, count, backend, share=share)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (70, 9), (0, 2)])
+def test_each_run_of_a_nested_batch_gets_its_own_arrays(shape, threads):
+    firsts = np.arange(2 * shape[0], dtype=np.int32).reshape(-1, 2)
+    seconds, table = np.arange(shape[1], dtype=np.float32), np.ones(40, np.float32)
+
+    def run(first, second):
+        return added(first, second, table, threads=threads)
+
+    found = jax.jit(jax.vmap(jax.vmap(run, (None, 0)), (0, None)))(firsts, seconds)
+    np.testing.assert_array_equal(
+        found, 1 + 3 * np.eye(40)[firsts[:, 1] % 40, None] * seconds[:, None]
+    )
+
+
+def test_no_steps_change_nothing():
+    assert added(np.int32([0, 1]), np.float32(1), np.zeros(40, np.float32), count=0).sum() == 0
+
+
+def test_calls_from_many_threads_share_the_pool_and_all_finish():
+    @jax.jit
+    def often(tables):
+        each = jax.vmap(lambda table: added(jnp.int32([0, 1]), jnp.float32(1), table, threads=4))
+        return jax.lax.fori_loop(0, 2000, lambda _, tables: each(tables), tables)[:, 1]
+
+    results = []
+    threads = [
+        threading.Thread(
+            target=lambda: results.append(np.asarray(often(np.zeros((200, 40))))), daemon=True
+        )
+        for _ in range(6)
+    ]
+    for action in threading.Thread.start, lambda thread: thread.join(60):
+        [*map(action, threads)]
+    np.testing.assert_array_equal(results, np.full((6, 200), 6000))
+
+
+def test_a_kernel_that_cannot_be_compiled_is_an_error(monkeypatch, caplog):
+    def failing(*_):
+        raise RuntimeError("no back end")
+
+    monkeypatch.setattr(cpu, "kernel_code", failing)
+    with pytest.raises(Exception, match="could not compile a kernel"):
+        kernel.repeat(lambda _, x: x + 0.731, (), np.float32(0), 1, cpu.host_processor()).item()
+    assert "no back end" in caplog.text
+
+
+def python(script, *arguments, **environment):
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.run(
+        command, env=os.environ | environment, check=True, text=True, stdout=subprocess.PIPE
+    ).stdout
+
+
+LOAD = """
+import pathlib, sys, jax, jaxrl_tabular as jt
+jt.register_kernel_handler()
+exported = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes()))
+print(*map(float, exported.call(2.0)))
+"""
+
+
+def test_an_export_runs_in_another_process_with_nothing_cached(tmp_path):
+    def values(reward):
+        mdp = jt.from_outcomes([[[(1, 0, 1, False)]]], discount=0.5)
+        mdp = mdp.replace(reward=reward * mdp.reward)
+        run = jt.train(mdp, jt.QLearning(step_size=1), steps=2, metrics=(), engine="fused")
+        return jt.solve(mdp).values[0], run.q[0, 0]
+
+    allowed = jax.export.DisabledSafetyCheck.custom_call(jt.register_kernel_handler())
+    exported = jax.export.export(jax.jit(values), disabled_checks=[allowed])(1.0)
+    (tmp_path / "program").write_bytes(exported.serialize())
+    found = python(LOAD, tmp_path / "program", JAXRL_TABULAR_CACHE="off")
+    np.testing.assert_allclose(np.float32(found.split()), [4, 3], rtol=1e-5)
+
+
+COUNT_HITS = """
+import jax, jaxrl_tabular as jt
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+mdp = jt.from_outcomes([[[(1, 0, 1, False)]]], discount=0.5)
+run = jax.jit(lambda mdp: jt.train(mdp, jt.QLearning(step_size=1), steps=2, metrics=()).q)
+hits.clear()
+print(float(run(mdp)[0, 0]), sum(hits))
+"""
+
+
+@pytest.mark.thorough
+def test_jaxs_persistent_cache_keeps_programs_with_kernels(tmp_path):
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    assert [python(COUNT_HITS, **settings).split() for _ in range(2)] == [
+        ["1.5", "0"],
+        ["1.5", "1"],
+    ]
