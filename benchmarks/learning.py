@@ -8,6 +8,8 @@ from numba_peers import numpy_uniform, q_learning
 from problems import CLASSICS, classic, garnet, lake, q_tables
 from reporting import in_turns, print_table, ratio, require_alike, spread
 
+import jaxrl_tabular as jt
+
 RUNS, STEPS = 1024, 300_000
 NUMBA = {
     "Numba, np.random": peers.from_numba(q_learning(numpy_uniform)),
@@ -57,6 +59,21 @@ def compare_extremes():
     print_table("Few runs, and large tables", header, rows)
 
 
+def compare_compensation():
+    """At this discount, only the smaller step size needs compensated sums."""
+
+    def tables(mdp, size):
+        pair, options = (mdp, jt.QLearning(step_size=size)), {"metrics": (), "tables": True}
+        jt.sweep(lambda: pair, {}, seeds=256, steps=STEPS, progress=False, **options)
+
+    rows = []
+    for name in CLASSICS:
+        times = in_turns({x: functools.partial(tables, classic(name), x) for x in (0.1, 0.01)})
+        rows.append([name, ratio(times[0.01] / times[0.1])])
+    print_table("Time at step size 0.01, over that at 0.1", ["", "Ratio"], rows)
+
+
 if __name__ == "__main__":
     compare_peers()
     compare_extremes()
+    compare_compensation()

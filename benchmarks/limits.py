@@ -48,10 +48,18 @@ def draw(key, word, total):
 
 
 def repeated(step, table):
-    """A call that takes `STEPS` steps in each lane. The lanes share the table."""
+    """A call that takes `STEPS` steps in each lane. They read one table, or write a share each."""
     words = np.random.default_rng(0).integers(2**32, size=(2, LANES), dtype=np.uint32)
-    kernel = Kernel(jax.make_jaxpr(step)(table, *words[:, 0]), cpu.host_processor())
-    return partial(kernel, [table[None], *words], STEPS, np.ones(LANES, bool))
+    own = [table.reshape(LANES, -1)] if step is scatter else []
+    shared, state = jax.device_put(([] if own else [table], [*own, *words]))
+    example = *shared, *(x[0] for x in state)
+    kernel = Kernel(jax.make_jaxpr(step)(*example), cpu.host_processor())
+    run = jax.jit(jax.vmap(partial(kernel, count=STEPS), (None, 0)), donate_argnums=1)
+
+    def call():
+        state[:] = jax.block_until_ready(run(shared, state))
+
+    return call
 
 
 def main():

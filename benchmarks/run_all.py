@@ -1,5 +1,6 @@
 """Runs every benchmark for a CPU, each in a process of its own."""
 
+import os
 import subprocess
 import sys
 from importlib.metadata import version
@@ -11,6 +12,7 @@ NAMES = (
     "scoring",
     "scaling",
     "start_up",
+    "launch",
     "planning",
     "learners",
     "long_sweeps",
@@ -22,4 +24,8 @@ if __name__ == "__main__":
         flush=True,
     )
     for name in NAMES:
-        subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)
+        script = Path(__file__).with_name(f"{name}.py")
+        # So that no time for compiling depends on what ran before
+        subprocess.run(
+            [sys.executable, script], env=os.environ | {"JAXRL_TABULAR_CACHE": "off"}, check=True
+        )

@@ -1,8 +1,10 @@
 """The whole of a new process that makes 128 runs of 10,000 steps on FrozenLake 8x8."""
 
+import os
+import tempfile
 from functools import partial
 
-from reporting import in_new_process, in_turns, own_task, print_table, spread
+from reporting import in_new_process, in_turns, own_task, print_table, ratio, spread
 
 RUNS, STEPS = 128, 10_000
 
@@ -33,16 +35,27 @@ def numba_script(generator):
     loop(*model, *settings, np.zeros((RUNS, 64, 4), np.float32), STEPS)
 
 
-SCRIPTS = {
-    "Default metrics": (ours, {}),
-    "Tables": (ours, {"metrics": [], "tables": True}),
-    "Importing JAX, xarray and Gymnasium": (imports,),
-    "Numba, np.random": (numba_script, "numpy_uniform"),
-    "Numba, inlined generator": (numba_script, "splitmix_uniform"),
-}
+def with_cache(folder, *task):
+    """With no folder, the cache is empty, as it is the first time on a machine."""
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["JAXRL_TABULAR_CACHE"] = folder or empty
+        in_new_process(*task)
+
 
 if __name__ == "__main__":
     own_task(globals())
-    times = in_turns({name: partial(in_new_process, *task) for name, task in SCRIPTS.items()})
-    rows = [[name, spread(seconds)] for name, seconds in times.items()]
-    print_table("Seconds of a new process", ["", "Seconds"], rows)
+    tables = {"metrics": [], "tables": True}
+    with tempfile.TemporaryDirectory() as filled:
+        scripts = {
+            "Default metrics, first time": (None, ours, {}),
+            "Default metrics, again": (filled, ours, {}),
+            "Tables, first time": (None, ours, tables),
+            "Tables, again": (filled, ours, tables),
+            "Importing JAX, xarray and Gymnasium": (None, imports),
+            "Numba, np.random": (None, numba_script, "numpy_uniform"),
+            "Numba, inlined generator": (None, numba_script, "splitmix_uniform"),
+        }
+        times = in_turns({name: partial(with_cache, *task) for name, task in scripts.items()})
+    floor, peer = times["Importing JAX, xarray and Gymnasium"], times["Numba, np.random"]
+    rows = [[name, spread(x), ratio(x / floor), ratio(x / peer)] for name, x in times.items()]
+    print_table("A new process", ["", "Seconds", "Over the imports", "Over Numba"], rows)
