@@ -9,6 +9,8 @@ import pytest
 
 import jaxrl_tabular as jt
 
+pytestmark = pytest.mark.thorough
+
 
 def studied(name, **size):
     """Its findings and its results. It must draw its figure too."""
@@ -53,14 +55,12 @@ def test_regret_is_sublinear_and_psrl_beats_optimism():
     assert 3 * regret.sel(learner="PSRL")[-1] < regret.sel(learner="UCBVI")[-1]
 
 
-@pytest.mark.thorough
 def test_each_step_size_has_its_rate():
     """1/n goes as n^-(1 - discount), and 1/n^w as n^(-w / 2) once noise is all that is left."""
     slopes = studied("step_sizes", seeds=64)[0]["estimate"]
     np.testing.assert_allclose(slopes[["0.1", "1/n", "1/n^0.6"]], [0, -0.1, -0.3], atol=0.06)
 
 
-@pytest.mark.thorough
 def test_the_grid_worlds_are_drawn():
     assert studied("grid_iterates")[1].iterates[-1, 0].max() == 4
     assert studied("lake_values")[1].values[0] == pytest.approx(0.41464, abs=1e-4)

@@ -1,4 +1,5 @@
 import importlib.metadata
+import pkgutil
 import re
 import runpy
 import shlex
@@ -10,6 +11,7 @@ import pytest
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.cli.main import main
+from jaxrl_tabular.core.sources import library_is_patched
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -65,3 +67,10 @@ assert not {"gymnasium", "xarray", "tqdm"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # This fails once a backend has started.
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_library_as_it_comes_does_not_count_as_patched():
+    for module in pkgutil.walk_packages(jt.__path__, "jaxrl_tabular."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+    assert not library_is_patched()

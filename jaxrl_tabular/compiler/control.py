@@ -46,11 +46,11 @@ class Counted:
     def one_of(self, values: Sequence[Value]) -> Value:
         """`values[index]`. The lanes agree on the index, so this is one plain load."""
         outer, block, dtype = self._outer, self.block, stored_dtype(values[0].dtype)
-        room, type = outer.slot(dtype, len(values)), outer.vector_type(dtype)
+        array, type = outer.slot(dtype, len(values)), outer.vector_type(dtype)
         for number, value in enumerate(values):
-            place = outer.emit(INDEX, f"getelementptr {type}, {room}, i32 {number}", type="ptr")
+            place = outer.emit(INDEX, f"getelementptr {type}, {array}, i32 {number}", type="ptr")
             outer.lines.append(f"store {convert(outer, value, dtype)}, {place}, align 1")
-        place = block.emit(INDEX, f"getelementptr {type}, {room}, {self.index}", type="ptr")
+        place = block.emit(INDEX, f"getelementptr {type}, {array}, {self.index}", type="ptr")
         return convert(block, block.emit(dtype, f"load {type}, {place}, align 1"), values[0].dtype)
 
     def close(

@@ -45,7 +45,7 @@ def stored_dtype(dtype: np.dtype) -> np.dtype:
 
 
 @dataclass
-class Program:
+class Function:
     """What the blocks of one function share."""
 
     numbers: Iterator[int] = field(default_factory=itertools.count)
@@ -68,7 +68,7 @@ class Builder:
 
     def __init__(self, width: int, parent: "Builder | None" = None, *, view: bool = True) -> None:
         self.width, self.parent = width, parent
-        self.program: Program = parent.program if parent else Program()
+        self.program: Function = parent.program if parent else Function()
         self.view: Builder = parent.view if parent and not view else self
         self.loop: Builder = parent.loop if parent else self  # The innermost that carries tables
         self.depth: int = parent.depth + 1 if parent else 0
@@ -141,8 +141,8 @@ class Builder:
         outermost = self
         while outermost.parent:
             outermost = outermost.parent
-        room = f"alloca {self.vector_type(stored_dtype(dtype))}, i32 {count}, align 64"
-        return outermost.emit(dtype, room, type="ptr", reads=object())
+        allocation = f"alloca {self.vector_type(stored_dtype(dtype))}, i32 {count}, align 64"
+        return outermost.emit(dtype, allocation, type="ptr", reads=object())
 
     def adopt(self, value: Value) -> Value:
         """A value of an outer view, as this one sees it."""

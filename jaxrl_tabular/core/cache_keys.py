@@ -22,12 +22,13 @@ import psutil
 
 from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.programs import Program
+from jaxrl_tabular.core.sources import library_is_patched
 
 _VARIABLES = "XLA_FLAGS", "JAXRL_TABULAR_CPU"
 
 
 class Unnamable(Exception):
-    """Something in the arguments means nothing to another process."""
+    """The function, or something in its arguments, would mean something else to another process."""
 
 
 @functools.cache
@@ -49,15 +50,17 @@ def _installation() -> str:
 
 
 def source_is_as_loaded() -> bool:
-    """If a file was edited while this process ran, its old code must not get the new name."""
+    """If a file was replaced while this process ran, its old code must not get the new name."""
     started = psutil.Process().create_time()
-    return all(path.stat().st_mtime < started for path in _sources())
+    return all(max((x := path.stat()).st_mtime, x.st_ctime) < started for path in _sources())
 
 
-class Key:
+class CacheKey:
     """The name of a function and its arguments, and a way to pickle their classes under it."""
 
     def __init__(self, function: Any, signature: Any) -> None:
+        if library_is_patched():
+            raise Unnamable
         self._classes: list[type] = []
         settings = {name: repr(value) for name, value in jax.config.values.items()}
         environment = [os.environ.get(name) for name in _VARIABLES]

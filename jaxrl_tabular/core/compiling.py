@@ -9,7 +9,8 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxrl_tabular.core import cache_keys, checks, disk_cache, jax_internals, machine
+from jaxrl_tabular.core import cache_keys, checks, disk_cache, jax_internals, machine, structs
+from jaxrl_tabular.core.structs import Struct
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _MOST_IN_MEMORY = 128  # Of each function
@@ -29,20 +30,21 @@ def without_debugging() -> Iterator[None]:
         yield
 
 
-def cached_jit(function: Function, *, donated: int | None = None) -> Function:
+def cached_jit(
+    function: Function, *, static: tuple[int, ...] = (), donated: int | None = None
+) -> Function:
     """On one CPU device, a plain call takes its executable from the disk if it is there.
 
-    The arguments are positional, and what is static in them is a static field of a `Struct`.
-    The arrays of the argument numbered `donated` are reused for the results.
+    The arguments are positional. `static` and `donated` give their numbers, as for `jit`.
     """
-    usual = jax.jit(function, donate_argnums=donated)
+    usual = jax.jit(function, static_argnums=static, donate_argnums=donated)
 
     def compiled(structure: Any, types: Any) -> Any:
         results = []
 
         @functools.wraps(function)
         def flat(*leaves: Any) -> Any:
-            outputs, tree = jax.tree.flatten(function(*structure.unflatten(leaves)))
+            outputs, tree = jax.tree.flatten(function(*_unflattened(structure, leaves)))
             results.append(tree)
             return outputs
 
@@ -63,11 +65,25 @@ def cached_jit(function: Function, *, donated: int | None = None) -> Function:
     def call(*arguments: Any) -> Any:
         if not _is_plain_call():
             return usual(*arguments)
-        leaves, structure = jax.tree.flatten(arguments)
+        leaves, structure = _flattened(arguments, static)
         executable, results = stored(structure, leaves)
         return results.unflatten(executable(*leaves))
 
     return cast(Function, call)
+
+
+class _Static(Struct):
+    value: Any = structs.static()
+
+
+def _flattened(arguments: tuple[Any, ...], static: tuple[int, ...]) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(
+        [_Static(value=x) if i in static else x for i, x in enumerate(arguments)]
+    )
+
+
+def _unflattened(structure: Any, leaves: Any) -> list[Any]:
+    return [x.value if isinstance(x, _Static) else x for x in structure.unflatten(leaves)]
 
 
 def _loaded(saved: Any) -> Any:
@@ -76,17 +92,17 @@ def _loaded(saved: Any) -> Any:
     return jax_internals.deserialize_and_load(*saved[0]), saved[1]
 
 
-def cached_by_shapes(function: Function) -> Function:
+def cached_by_shapes(function: Function, *, static: tuple[int, ...] = ()) -> Function:
     """For a function that traces, and gives plain values that depend on no array's content."""
 
     def found(structure: Any, types: Any) -> Any:
-        return function(*structure.unflatten(types))
+        return function(*_unflattened(structure, types))
 
     stored = _Stored(function, found, lambda value: value, lambda value: value)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        leaves, structure = jax.tree.flatten(arguments)
+        leaves, structure = _flattened(arguments, static)
         return stored(structure, leaves) if _is_plain_call() else function(*arguments)
 
     return cast(Function, call)
@@ -151,7 +167,7 @@ class _Stored:
     def _fetched(self, structure: Any, types: Any) -> Any:
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
         try:
-            key = cache_keys.Key(self._function, (structure, types))
+            key = cache_keys.CacheKey(self._function, (structure, types))
         except cache_keys.Unnamable:
             return self._make(structure, shapes)
         if content := disk_cache.read(key.name):

@@ -2,8 +2,23 @@
 
 import os
 import sys
+import threading
 
-_jax_ran_at_fork = _parent_ran_jax = False
+
+def _has_lost_its_threads() -> bool:
+    """For a process that was forked before it imported the library."""
+    if "jax" not in sys.modules:
+        return False
+    import psutil
+
+    from jaxrl_tabular.core import jax_internals
+
+    return (
+        jax_internals.has_started() and psutil.Process().num_threads() <= threading.active_count()
+    )
+
+
+_jax_ran_at_fork = _parent_ran_jax = _has_lost_its_threads()
 
 
 def _before_fork() -> None:

@@ -1,4 +1,4 @@
-"""The one content hash. Stored results and checkpoints hold its digests, so it must not change."""
+"""The hash that names content. Stored sweeps hold its digests, so it must not change."""
 
 import hashlib
 import json

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, primitives
+from jax.sharding import AbstractMesh, Mesh
 
-from jaxrl_tabular.core import jaxprs, machine
+from jaxrl_tabular.core import checks, jaxprs, machine
 from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.lapack import one_matrix_at_a_time
 from jaxrl_tabular.core.randomness import as_numbers
@@ -26,10 +27,11 @@ class Program:
         result: The shapes and types of what it returns.
         digest: Of its equations and constants. It is the same in every process.
         is_portable: Whether the digest tells all that it does, as it does not of a callback.
+        has_tracers: Whether it closes over a traced value.
     """
 
     def __init__(self, function: Callable[..., Any], *example: Any, source: Any = None) -> None:
-        """Rules for derivatives are traced only later, so where it has any, `source` names them."""
+        """`source` stands for its custom derivatives, which JAX traces only when it needs them."""
         leaves, structure = jax.tree.flatten(example)
 
         # JAX would reuse its trace of a function that it knows, and keep the static fields alive.
@@ -43,7 +45,8 @@ class Program:
         self.is_portable = all(map(_is_the_same_in_any_process, objects))
         has_rules = any(x.primitive in _CUSTOM_DERIVATIVES for x in jaxprs.equations(jaxpr))
         self._structure: Any = jax.tree.structure(self.result)
-        self._key = self.digest, self._structure, tuple(objects), has_rules and source
+        self._key = self.digest, self._structure, tuple(objects), source if has_rules else None
+        self.has_tracers = checks.is_traced(jaxpr.consts)
 
     def __call__(self, *arguments: Any) -> Any:
         import chex  # Only now, since a run of the library's own code starts sooner without it
@@ -89,7 +92,8 @@ def _described(node: Any, objects: list[Any]) -> Any:
         return None
     if isinstance(node, jax.Array | np.ndarray):
         return [np.asarray(as_numbers(node)), str(node.dtype)]  # type: ignore[arg-type]
-    if callable(node) or type(node).__repr__ is object.__repr__:
+    is_code = callable(node) and not isinstance(node, type | Mesh | AbstractMesh)
+    if is_code or type(node).__repr__ is object.__repr__:
         objects.append(node)
         return getattr(node, "__name__", type(node).__name__)
     return repr(node)

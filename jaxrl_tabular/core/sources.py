@@ -11,6 +11,7 @@ import pickle
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,11 +19,19 @@ import jax
 
 from jaxrl_tabular.core.hashing import digest
 
-_FIXED = {"jaxrl_tabular", "jax", "jaxlib", "numpy", *sys.stdlib_module_names}
-_FIXED_DEPENDENCIES = {"chex", "optax", "scipy"}  # Only a trace shows what their functions do.
-_HIDE_THEIR_READS = {"environ", "eval", "exec", "getattr", "getenv", "globals", "open", "vars"}
+_LIBRARY = "jaxrl_tabular"
+# Packages whose code users do not edit. The library's own learners are made of the first kind
+# alone; a function of the second may be a field, and then has to be traced like a user's.
+_FOUNDATIONS = {_LIBRARY, "jax", "jaxlib", "lazy_loader", "numpy"}
+_ADD_ONS = {"chex", "optax", "scipy"}
+# Code that mentions one of these may read a value that it does not name.
+_INDIRECT_READS = {
+    *("environ", "eval", "exec", "getattr", "getenv", "globals", "vars"),
+    *("fromfile", "genfromtxt", "load", "loadtxt", "open", "read_bytes", "read_csv", "read_text"),
+}
 _WRAPPERS: Any = staticmethod, classmethod, type(jax.jit(id)), type(functools.cache(id))
 _MOST_BYTES = 2**22
+_IMMUTABLE_TYPE = 1 << 8  # CPython's flag, which no class made in Python has
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,7 @@ def source_of(*things: Any) -> Source:
         reader.read(things)
     except Exception:  # Something cannot be pickled, or is too large.
         return Source(os.urandom(16).hex(), is_built_in=False)
-    hidden = reader.names & _HIDE_THEIR_READS
+    hidden = reader.names & _INDIRECT_READS
     return Source(
         os.urandom(16).hex() if hidden else digest(content.getvalue()), reader.is_built_in
     )
@@ -50,8 +59,41 @@ class _Bounded(io.BytesIO):
         return super().write(pickle.PickleBuffer(data).raw())
 
 
+def library_is_patched() -> bool:
+    """Whether a function or method of the library has been replaced by one from outside."""
+    modules = [x for name, x in sys.modules.copy().items() if _package(name) == _LIBRARY]
+    members = [x for module in modules for x in [*vars(module).values()]]
+    classes = {x for x in members if isinstance(x, type) and _package(x.__module__) == _LIBRARY}
+    return any(map(_is_a_patch, members + [x for cls in classes for x in vars(cls).values()]))
+
+
+def _is_a_patch(member: Any) -> bool:
+    while isinstance(member, (*_WRAPPERS, property)):
+        member = getattr(member, "fget" if isinstance(member, property) else "__wrapped__")
+    if isinstance(member, FunctionType):
+        return not _is_foundation(member.__globals__.get("__name__"))
+    return type(member).__module__ == "unittest.mock" or (
+        isinstance(member, functools.partial) and _is_a_patch(member.func)
+    )
+
+
 def _package(module: Any) -> str:
     return str(module).partition(".")[0]
+
+
+@functools.cache
+def _is_foundation(module: Any) -> bool:
+    """A user's file may have the name of a standard module, as `trace.py` has."""
+    if _package(module) not in sys.stdlib_module_names:
+        return _package(module) in _FOUNDATIONS
+    file = getattr(sys.modules.get(_package(module)), "__file__", None)
+    return file is None or Path(file).is_relative_to(Path(os.__file__).parent)
+
+
+def _home(cls: type) -> str | None:
+    """Its module, unless it is not there: `type(...)` names the module of its metaclass."""
+    module, is_from_c = sys.modules.get(cls.__module__), cls.__flags__ & _IMMUTABLE_TYPE
+    return cls.__module__ if is_from_c or getattr(module, cls.__name__, None) is cls else None
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -78,7 +120,7 @@ class _Reader(pickle.Pickler):
             found = {
                 (name, attribute): vars(module)[attribute]
                 for name, module in (self._modules | imported).items()
-                if _package(name) not in _FIXED and _package(name) not in _FIXED_DEPENDENCIES
+                if not _is_foundation(name) and _package(name) not in _ADD_ONS
                 for attribute in self.names & vars(module).keys()
             }
             things = [(key, found[key]) for key in sorted(found.keys() - done)]
@@ -103,14 +145,16 @@ class _Reader(pickle.Pickler):
         return [thing.__wrapped__] if isinstance(thing, _WRAPPERS) else None
 
     def _is_fixed(self, module: Any) -> bool:
-        self.is_built_in &= _package(module) in _FIXED
-        return _package(module) in _FIXED or _package(module) in _FIXED_DEPENDENCIES
+        self.is_built_in &= _is_foundation(module)
+        return _is_foundation(module) or _package(module) in _ADD_ONS
 
     def _function(self, function: FunctionType) -> list[Any]:
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         if self._is_fixed(module := function.__globals__.get("__name__")):
             return [module, function.__qualname__, cells]
         self.names.update(names := dict.fromkeys(_names(function.__code__)))
+        if package := function.__globals__.get("__package__"):  # For an import within the function
+            self.names.update([package, *(f"{package}.{name}" for name in names)])
         named = {name: function.__globals__[name] for name in names if name in function.__globals__}
         defaults = function.__defaults__, function.__kwdefaults__
         return [function.__code__, cells, named, defaults, vars(function)]
@@ -118,17 +162,16 @@ class _Reader(pickle.Pickler):
     def _class(self, cls: type) -> list[Any]:
         content: list[Any] = [cls.__module__, cls.__qualname__, cls.__bases__]
         members = vars(cls).items()
-        if not self._is_fixed(cls.__module__):
+        if not self._is_fixed(_home(cls)):
             return content + [(name, x) for name, x in members if _can_matter(name, x)]
-        if _package(cls.__module__) == "jaxrl_tabular":  # A user may have replaced a method.
-            methods = ((name, x) for name, x in members if isinstance(x, FunctionType))
-            content += [x for x in methods if _package(x[1].__globals__["__name__"]) not in _FIXED]
+        if _package(cls.__module__) == _LIBRARY:
+            content += [(name, x) for name, x in members if _is_a_patch(x)]
         return content
 
 
 def _can_matter(name: str, member: Any) -> bool:
     """Not what Python, `abc` and `dataclasses` put in a class."""
-    if isinstance(member, FunctionType):
+    if isinstance(member, (FunctionType, *_WRAPPERS)):
         return name not in ("__repr__", "__setattr__", "__delattr__")
     is_slot = inspect.isgetsetdescriptor(member) or inspect.ismemberdescriptor(member)
     return not (name.startswith(("__", "_abc_")) or is_slot)

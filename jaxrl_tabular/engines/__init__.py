@@ -29,12 +29,12 @@ class Engine:
     def name(self) -> str:
         return "fused" if self.backend else "scan"
 
-    def share_for(self, runs: int) -> kernel.Share:
+    def share_for(self, runs: int) -> kernel.CpuShare:
         """For a batch that has one thread. Those whose runs need as many lanes share a program."""
         if not isinstance(self.backend, Processor):
-            return kernel.Share()
+            return kernel.CpuShare()
         lanes = min(1 << (runs - 1).bit_length(), self.backend.width)
-        return kernel.Share(threads=1, most_active=lanes)
+        return kernel.CpuShare(threads=1, most_active=lanes)
 
 
 class CannotFuse(Unsupported):
@@ -92,7 +92,7 @@ def repeat(
     engine: Engine,
     step: Step,
     longest: int,
-    share: kernel.Share,
+    share: kernel.CpuShare,
     fixed: Any,
     state: Any,
     count: Array,

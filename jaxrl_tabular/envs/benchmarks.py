@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.randomness import seed_words
@@ -110,7 +111,7 @@ def garnet(key: Any, states: int, actions: int, branching: int, *, discount: Any
     return MDP(next_state=next_state, probability=probability, reward=reward, discount=discount)
 
 
-@functools.partial(jax.jit, static_argnames="shape")
+@functools.partial(cached_jit, static=(1,))
 def _draw_garnet(words: Array, shape: tuple[int, int, int]) -> tuple[Array, Array, Array]:
     states, _, branching = shape
     picks, cuts, pay = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"), 3)

@@ -43,8 +43,8 @@ def _brought_up_to_date(estimates: Estimates, traces: Traces, size: Any, due: Ar
     negligible = unit_roundoff(traces.decay) * traces.least_step
 
     def settle(carry: Any) -> Any:
-        estimates, weights, traced, position, kept = carry
-        entry = traced[position]
+        estimates, weights, listed, position, kept = carry
+        entry = listed[position]
         weight = read(weights, entry)
         estimates = estimates.shifted(entry, weight * traces.errors, size)
         weight *= traces.decay
@@ -53,17 +53,17 @@ def _brought_up_to_date(estimates: Estimates, traces: Traces, size: Any, due: Ar
         return (
             estimates,
             weights,
-            traced.at[kept].set(entry, mode="clip"),
+            listed.at[kept].set(entry, mode="clip"),
             position + 1,
             kept + stays,
         )
 
     end, zero = jnp.where(due, traces.count, 0), jnp.uint32(0)
-    estimates, weights, traced, _, kept = lax.while_loop(
+    estimates, weights, listed, _, kept = lax.while_loop(
         lambda carry: carry[3] < end, settle, (estimates, traces.weights, traces.traced, zero, zero)
     )
     count = jnp.where(due, kept, traces.count)
-    return estimates, _restarted(traces, due).replace(weights=weights, traced=traced, count=count)
+    return estimates, _restarted(traces, due).replace(weights=weights, traced=listed, count=count)
 
 
 def _restarted(traces: Traces, due: Array) -> Traces:
@@ -85,7 +85,7 @@ def _differentiate_all_entries(primals: Any, tangents: Any) -> Any:
     return _brought_up_to_date(*primals), jax.jvp(whole_table, primals[:2], tangents[:2])[1]
 
 
-class _Traced(TableLearner):
+class _WithTraces(TableLearner):
     trace_decay: Any = 0.9
     replacing: bool = static(default=False)
 
@@ -138,7 +138,7 @@ class _Traced(TableLearner):
         )
 
 
-class TDLambda(_Traced, Prediction):
+class TDLambda(_WithTraces, Prediction):
     """TD(lambda) (Sutton, 1988), where lambda is `trace_decay`.
 
     trace *= discount * lambda;  trace(s) += step_size, or = step_size if `replacing`
@@ -146,11 +146,11 @@ class TDLambda(_Traced, Prediction):
     """
 
 
-class SarsaLambda(_Traced, OnPolicy):
+class SarsaLambda(_WithTraces, OnPolicy):
     """SARSA with traces on pairs, as in `TDLambda`."""
 
 
-class QLambda(_Traced, OffPolicy):
+class QLambda(_WithTraces, OffPolicy):
     """Watkins's Q(lambda): Q-learning with traces, which an action that is not greedy clears."""
 
     def keeps_traces(self, memory: Memory, transition: Transition) -> Array:

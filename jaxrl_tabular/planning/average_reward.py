@@ -31,7 +31,7 @@ class AverageSolution(Struct):
     iterations: Array
 
 
-class _Round(Struct):
+class _BiasEstimate(Struct):
     bias: Array
     rest: Array  # The bias's digits beyond one float
     policy: Array
@@ -89,7 +89,7 @@ def relative_values(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array, Array
     model = Outcomes.of(lax.optimization_barrier(mdp))
     can_end = (model.legal & (model.ending > 0)).any(axis=0)
     zeros, unknown = jnp.zeros_like(model.mean_reward[0]), jnp.asarray(jnp.inf, model.reward.dtype)
-    first = _Round(
+    first = _BiasEstimate(
         bias=zeros,
         rest=zeros,
         policy=model.greedy(model.mean_reward),
@@ -117,7 +117,7 @@ def relative_values(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array, Array
     return solution, last.apart, jnp.where(can_end.any(), jnp.argmax(can_end), -1)
 
 
-def _refine(model: Outcomes, goal: Goal, last: _Round) -> _Round:
+def _refine(model: Outcomes, goal: Goal, last: _BiasEstimate) -> _BiasEstimate:
     """Whatever the bias, every state's gain lies between the least and the greatest residual."""
     advantage, noise = model.advantage(last.bias)
     noise += 4 * model.roundoff * jnp.abs(advantage)
@@ -152,7 +152,7 @@ def _refine(model: Outcomes, goal: Goal, last: _Round) -> _Round:
     multichain = at_least.max() - at_most.min() > 2 * goal.absolute
     settled = (spread <= enough) & ((bound <= goal.absolute) | (bound > 0.9 * last.error_bound))
     bias, rest = two_sum(last.bias, offset)
-    return _Round(
+    return _BiasEstimate(
         bias=bias,
         rest=rest,
         policy=policy,
@@ -166,7 +166,9 @@ def _refine(model: Outcomes, goal: Goal, last: _Round) -> _Round:
     )
 
 
-def _bias_error(model: Outcomes, goal: Goal, last: _Round, bias: Array, converged: Array) -> Array:
+def _bias_error(
+    model: Outcomes, goal: Goal, last: _BiasEstimate, bias: Array, converged: Array
+) -> Array:
     """The bias is the best total of r - gain up to a state that the best policy keeps visiting."""
     chain, count = model.under(last.policy), len(bias)
 

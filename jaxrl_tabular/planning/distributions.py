@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy, is_legal
 from jaxrl_tabular.planning import graph
@@ -46,7 +47,7 @@ def _settled(subject: str, result: Array) -> Array:
     return result
 
 
-@jax.jit
+@cached_jit
 def _occupancy(mdp: MDP, policy: Array) -> Array:
     chain = Outcomes.of(following(mdp, policy))
     fixed = lax.stop_gradient(chain)
@@ -62,7 +63,7 @@ def _occupancy(mdp: MDP, policy: Array) -> Array:
     return jnp.where(is_legal(mdp, policy), pairs, jnp.nan)
 
 
-@jax.jit
+@cached_jit
 def _stationary(mdp: MDP, policy: Array) -> Array:
     """Staying put half the time leaves the shares as they are, and removes any period."""
     chain, start = (

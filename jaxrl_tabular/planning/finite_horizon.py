@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import two_sum
 from jaxrl_tabular.core.structs import Struct
@@ -68,7 +69,7 @@ def finite_horizon(
     return solution
 
 
-@functools.partial(jax.jit, static_argnames="horizon")
+@functools.partial(cached_jit, static=(4,))
 def _induct(mdp: MDP, goal: Goal, final: Array, policy: Any, horizon: int) -> HorizonSolution:
     model = Outcomes.of(lax.optimization_barrier(mdp))
     weights = None if policy is None else action_probabilities(policy, mdp.num_actions).T

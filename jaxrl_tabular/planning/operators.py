@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy, is_legal
@@ -22,7 +22,7 @@ def action_values(mdp: MDP, values: Any) -> Array:
     return _action_values(mdp.unnamed(), checks.vector("values", values, mdp.num_states))
 
 
-@jax.jit
+@cached_jit
 def _action_values(mdp: MDP, values: Array) -> Array:
     return jnp.where(mdp.available, Outcomes.of(mdp).action_values(values).T, -jnp.inf)
 
@@ -65,7 +65,7 @@ def is_proper(mdp: MDP, policy: Any) -> Array:
     return _is_proper(mdp.unnamed(), checked_policy(policy, mdp))
 
 
-@jax.jit
+@cached_jit
 def _is_proper(mdp: MDP, policy: Array) -> Array:
     chain = Outcomes.of(following(mdp, policy))
     return graph.can_reach(chain, chain.legal, ~chain.legal[0], or_end=True).all() & is_legal(

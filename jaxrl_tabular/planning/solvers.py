@@ -232,18 +232,18 @@ def _checked_order(order: Any, count: int) -> Array:
     return jnp.argsort(rank, stable=True).astype(jnp.int32)
 
 
-def _iterates(mdp: MDP, initial_values: Any, count: Any, **how: Any) -> Array | None:
+def _iterates(
+    mdp: MDP, initial_values: Any, count: Any, order: Any = None, policy: Any = None
+) -> Array | None:
     if not (count := checks.whole_number("iterates", count, least=0, most=2**31 - 1)):
         return None
     require_memory(16 * count * mdp.legal.size, f"keeping {count:,} iterates")
     initial = _initial(mdp, np.zeros(mdp.num_states) if initial_values is None else initial_values)
-    return _back_up_repeatedly(mdp.unnamed(), initial, count, **how)
+    return _back_up_repeatedly(mdp.unnamed(), initial, count, order, policy)
 
 
-@functools.partial(jax.jit, static_argnames="count")
-def _back_up_repeatedly(
-    mdp: MDP, initial: Array, count: int, order: Any = None, policy: Any = None
-) -> Array:
+@functools.partial(cached_jit, static=(2,))
+def _back_up_repeatedly(mdp: MDP, initial: Any, count: int, order: Any, policy: Any) -> Array:
     model = Outcomes.of(mdp)
 
     def one_pass(values: Array, _: None) -> tuple[Array, Array]:

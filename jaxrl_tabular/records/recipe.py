@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,6 +22,15 @@ IF_UNCHANGED = "if you have not edited it, pass code_unchanged=True"
 def joined_versions(*lists: str) -> str:
     """One list of releases from several."""
     return "; ".join(dict.fromkeys(release for x in lists for release in x.split("; ") if release))
+
+
+def warn_if_mixed(versions: str) -> None:
+    if len({release.partition(",")[0] for release in versions.split("; ")}) > 1:
+        logging.getLogger("jaxrl_tabular").warning(
+            "These runs are from several releases (%s); the changelog says which runs differ "
+            "between them",
+            versions,
+        )
 
 
 def require_format(version: Any, subject: Any) -> None:
@@ -126,6 +136,6 @@ class Recipe:
             )
             if found := difference(old, new, f"the grid's {name}"):
                 return found
-        pairs = zip(self.points, other.points, strict=True)
+        pairs = zip(self.points, other.points, strict=False)
         found_each = (self.point_difference(x, other, y, code_unchanged) for x, y in pairs)
         return next(filter(None, found_each), None) or difference(labels[0], labels[1], "the grid")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jaxrl_tabular.core.numerics import Counter, float_type
 from jaxrl_tabular.core.randomness import as_numbers, is_key, like
 from jaxrl_tabular.core.slicing import Slices
 from jaxrl_tabular.runs import batch_programs
-from jaxrl_tabular.runs.batch_programs import Inputs, Slice
+from jaxrl_tabular.runs.batch_programs import Inputs, Procedure
 from jaxrl_tabular.runs.interaction import Agent
 from jaxrl_tabular.runs.placement import EACH_RUN, Placement
 from jaxrl_tabular.runs.problem import Plan, Point
@@ -81,48 +81,48 @@ class Batch:
         if not (plan.metrics or outputs):
             self.logged = len(log_steps) - 1
         record_bytes = placement.capacity * sum(output.bytes for output in outputs) + 1
-        room = min(max(_MOST_RECORD_BYTES // record_bytes, 1), _MOST_STRETCHES)
-        # Devices that gave up at different log points would be out of step.
-        room = room if len(placement.devices) == 1 else 1
-        each_device = -(-len(self._positions) // len(placement.devices))
-        way = Slice(
-            **dict.fromkeys(("stretches", "used", "scored")),
+        rows = min(max(_MOST_RECORD_BYTES // record_bytes, 1), _MOST_STRETCHES)
+        # Devices that gave up scoring at different log points would be out of step.
+        rows = rows if len(placement.devices) == 1 else 1
+        runs_on_a_device = -(-len(self._positions) // len(placement.devices))
+        procedure = Procedure(
             engine=plan.engine,
-            share=plan.engine.share_for(each_device),
+            share=plan.engine.share_for(runs_on_a_device),
             own_metrics=plan.own_metrics,
             table_name=plan.table.name if tables else None,
             by_reachable_states=plan.by_reachable_states,
         )
-        steps, points, gave_up = Slices(_FIRST_STEPS), Slices(1), False
+        # Learning and scoring each take their own time, so a slice is limited in both.
+        steps, points = Slices(_FIRST_STEPS), Slices(1)
         while self.logged < len(log_steps):
             machine.require_not_cancelled()
-            ahead = log_steps[
-                self.logged : self.logged + (1 if gave_up else min(points.size, room))
-            ]
-            reached = [end for end in ahead if end <= self.steps + steps.size]
-            ends = reached or [self.steps + steps.size]
-            stretches = np.zeros(room, np.int32)
-            stretches[: len(ends)] = np.diff(ends, prepend=self.steps)
-            this = way.replace(
-                stretches=stretches,
-                used=np.int32(len(ends)),
-                scored=np.int32(len(reached)),
-                by_reachable_states=way.by_reachable_states and not gave_up,
-            )
-            started = time.perf_counter()
-            self._run, self._guess, records, filled = batch_programs.advanced(
-                self._inputs, self._run, self._guess, this
-            )
-            count = int(np.asarray(filled).min())
-            gave_up = count < len(reached)
-            taken = ends[min(count, len(ends) - 1)] - self.steps
-            for slices, units in (steps, taken), (points, count):
-                slices.adapt(units, time.perf_counter() - started)
-            passed = slice(self.logged, self.logged + count)
-            self.steps, self.logged = self.steps + taken, passed.stop
-            yield Advance(
-                taken, passed, {k: self._own_rows(x)[:, :count] for k, x in records.items()}
-            )
+            ahead = log_steps[self.logged : self.logged + min(points.size, rows)]
+            ends = [end for end in ahead if end <= self.steps + steps.size]
+            started, first_step, first_point = time.perf_counter(), self.steps, self.logged
+            records = self._take(procedure, rows, ends or [self.steps + steps.size], len(ends))
+            if self.logged - first_point < len(ends):
+                again = self._take(
+                    replace(procedure, by_reachable_states=False), rows, [self.steps], 1
+                )
+                records = {k: np.concatenate([x, again[k]], axis=1) for k, x in records.items()}
+            seconds = time.perf_counter() - started
+            steps.adapt(self.steps - first_step, seconds)
+            points.adapt(self.logged - first_point, seconds)
+            yield Advance(self.steps - first_step, slice(first_point, self.logged), records)
+
+    def _take(
+        self, procedure: Procedure, rows: int, ends: list[int], scored: int
+    ) -> dict[str, Any]:
+        """Go to each of `ends`, and score at the first `scored`. It stops if scoring gives up."""
+        stretches = np.zeros(rows, np.int32)
+        stretches[: len(ends)] = np.diff(ends, prepend=self.steps)
+        counts = np.int32(len(ends)), np.int32(scored)
+        self._run, self._guess, records, filled = batch_programs.advanced(
+            self._inputs, self._run, self._guess, procedure, stretches, *counts
+        )
+        count = int(np.asarray(filled).min())
+        self.steps, self.logged = ends[min(count, len(ends) - 1)], self.logged + count
+        return {name: self._own_rows(x)[:, :count] for name, x in records.items()}
 
     def _own_rows(self, array: Any) -> np.ndarray:
         rows = array.to_numpy() if isinstance(array, Counter) else np.asarray(as_numbers(array))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular import engines
-from jaxrl_tabular.compiler.launch.kernel import Share
+from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.slicing import LARGEST_SLICE
@@ -72,17 +73,15 @@ class Inputs(Struct):
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pieces)
 
 
-class Slice(Struct):
-    """Some of the way, as `over_log_points` takes it, and how it is taken."""
+@dataclass(frozen=True)
+class Procedure:
+    """How the runs learn, and how they are scored."""
 
-    stretches: Any
-    used: Any
-    scored: Any
-    engine: engines.Engine = static()
-    share: Share = static()
-    own_metrics: Program | None = static()
-    table_name: str | None = static()  # If the tables are recorded too
-    by_reachable_states: bool = static()
+    engine: engines.Engine
+    share: CpuShare
+    own_metrics: Program | None
+    table_name: str | None  # If the tables are recorded too
+    by_reachable_states: bool
 
 
 @cached_jit
@@ -93,18 +92,31 @@ def first_state(inputs: Inputs) -> RunState:
     return inputs.on_each_device(lambda local: local.for_each_run(one))
 
 
-@functools.partial(cached_jit, donated=1)
-def advanced(inputs: Inputs, run: RunState, guess: Array, way: Slice) -> Any:
-    """The runs, their guesses, their records, and for each how many rows of those are filled."""
-    return inputs.on_each_device(_advanced_on_device, run, guess, common=[way])
+@functools.partial(cached_jit, static=(3,), donated=1)
+def advanced(inputs: Inputs, run: RunState, guess: Array, procedure: Procedure, *slice: Any) -> Any:
+    """The runs, their guesses, their records, and for each how many rows of those are filled.
+
+    `slice` is the last three arguments of `over_log_points`.
+    """
+    on_device = functools.partial(_advanced_on_device, procedure)
+    return inputs.on_each_device(on_device, run, guess, common=slice)
 
 
-def _advanced_on_device(inputs: Inputs, run: RunState, guess: Array, way: Slice) -> Any:
+def _advanced_on_device(
+    procedure: Procedure, inputs: Inputs, run: RunState, guess: Array, *slice: Any
+) -> Any:
     def learn(run: RunState, count: Array) -> RunState:
         def one(inputs: Inputs, run: RunState) -> RunState:
             fixed, step = (inputs.problem.world, inputs.agent), interaction.step
             return engines.repeat(
-                way.engine, step, LARGEST_SLICE, way.share, fixed, run, count, inputs.active
+                procedure.engine,
+                step,
+                LARGEST_SLICE,
+                procedure.share,
+                fixed,
+                run,
+                count,
+                inputs.active,
             )
 
         return inputs.for_each_run(one, run)
@@ -114,16 +126,16 @@ def _advanced_on_device(inputs: Inputs, run: RunState, guess: Array, way: Slice)
             inputs, run, *scorer
         )
         chunk = inputs.placement.scored_together
-        if way.own_metrics:
+        if procedure.own_metrics:
             scores |= inputs.for_each_run(
-                functools.partial(_own, way.own_metrics), run, chunk=chunk
+                functools.partial(_own, procedure.own_metrics), run, chunk=chunk
             )
-        if way.table_name:
-            scores[way.table_name] = inputs.for_each_run(_table, run)[0]
+        if procedure.table_name:
+            scores[procedure.table_name] = inputs.for_each_run(_table, run)[0]
         return scores, scorer, succeeded
 
-    space = new_workspace(inputs.problem.mdp) if way.by_reachable_states else None
-    end = over_log_points(learn, score, run, (guess, space), way.stretches, way.used, way.scored)
+    space = new_workspace(inputs.problem.mdp) if procedure.by_reachable_states else None
+    end = over_log_points(learn, score, run, (guess, space), *slice)
     records = jax.tree.map(lambda rows: rows.swapaxes(0, 1), end.records)
     return end.run, end.scorer[0], records, jnp.broadcast_to(end.count, len(guess))
 

@@ -36,7 +36,7 @@ def over_log_points(
     that it can end between log points. It also ends where `score` does not succeed. Without those
     two the loop has a fixed length, and reverse mode can pass through it.
     """
-    score = jax.jit(score)
+    score, stretches = jax.jit(score), jnp.asarray(stretches)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(score, run, scorer)[0])
 
     def stretch(number: Array, loop: Logged) -> Logged:

@@ -33,12 +33,12 @@ class Placement:
         """XLA rounds differently at different widths. So wherever it does the learning, or on a
         CPU, the width depends on nothing about the sweep; that also saves compiling for another."""
         on_cpu = machine.platform() == "cpu"
-        most, room = _CPU_BATCH if on_cpu else _ACCELERATOR_BATCH
+        most, most_bytes = _CPU_BATCH if on_cpu else _ACCELERATOR_BATCH
         spare = _CPU_SCORING_BYTES if on_cpu else machine.device_memory(devices[0]) // 8
         if not on_cpu and plan.engine.name == "fused":
             most = min(max(2 * (-(-runs // len(devices))) - 1, 1024), _MOST_THREADS)
-            room = spare
-        width = _power_of_two(min(most, room // plan.bytes_per_run))
+            most_bytes = spare
+        width = _power_of_two(min(most, most_bytes // plan.bytes_per_run))
         return cls(tuple(devices), width, min(width, _power_of_two(spare // plan.scoring_bytes)))
 
     @property

@@ -15,7 +15,7 @@ from jaxrl_tabular.core.compiling import cached_by_shapes, without_debugging
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.rounding import rounded_as_written
-from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Optimum, Reference, optimum, reference
 from jaxrl_tabular.metrics.regret import regret_table
@@ -135,8 +135,8 @@ class Plan:
         problem, learner, own = point.problem, point.learner, point.code.metrics
         name, metrics = type(point.given).__name__, settings.metrics.built_in_for(learner)
         agent, task = Agent(learner=learner, seed=np.zeros(2, np.uint32)), problem.task
-        wishes = _Wishes(metrics=metrics, fused=engines.wants_fused(settings.engine))
-        size, obstacle = _inspected(problem.world, task.replace(may_stall=may_stall), agent, wishes)
+        task, fused = task.replace(may_stall=may_stall), engines.wants_fused(settings.engine)
+        size, obstacle = _inspected(problem.world, task, agent, metrics, fused)
         machine.require_memory(4 * size, f"one run of {name} on this MDP")
         axes = tuple(point.target.table_axes(*task.legal.shape).items())
         dtype = point.code.methods.table.result.dtype if point.code.methods else float_type()
@@ -160,14 +160,11 @@ class Plan:
         )
 
 
-class _Wishes(Struct):
-    metrics: tuple[str, ...] = static()
-    fused: bool = static()
-
-
-@cached_by_shapes
-def _inspected(world: World, task: Task, agent: Agent, wishes: _Wishes) -> tuple[int, str | None]:
+@functools.partial(cached_by_shapes, static=(3, 4))
+def _inspected(
+    world: World, task: Task, agent: Agent, metrics: tuple[str, ...], fused: bool
+) -> tuple[int, str | None]:
     """The bytes of one run, and what keeps it from being fused."""
-    run = begin.eval_shape(world, task, agent, wishes.metrics)
-    obstacle = engines.obstacle(interaction.step, (world, agent), run, wishes.fused)
+    run = begin.eval_shape(world, task, agent, metrics)
+    obstacle = engines.obstacle(interaction.step, (world, agent), run, fused)
     return machine.size_in_bytes((run, agent)), obstacle

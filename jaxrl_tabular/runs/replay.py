@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular import engines
-from jaxrl_tabular.compiler.launch.kernel import Share
+from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.forks import require_own_jax
@@ -27,7 +27,7 @@ from jaxrl_tabular.runs.scoring import own_table
 from jaxrl_tabular.runs.settings import checked_learner
 from jaxrl_tabular.runs.user_code import CodeReader
 
-_first_memory = jax.jit(interaction.first_memory)
+_first_memory = cached_jit(interaction.first_memory)
 
 
 def replay(
@@ -79,7 +79,7 @@ def replay(
     if learner.is_synchronous:
         transitions = in_rounds(transitions, task)
 
-    size = machine.size_in_bytes(_first_memory.eval_shape(task, agent))
+    size = machine.size_in_bytes(jax.eval_shape(interaction.first_memory, task, agent))
     machine.require_memory(4 * size, f"{type(learner).__name__} on these transitions")
     count, state = len(transitions.state), (_first_memory(task, agent), Counter.zero())
     length = max(1 << (count - 1).bit_length(), 64)  # So that few lengths need compiling
@@ -111,6 +111,6 @@ def _step(fixed: tuple[Agent, Transition], state: tuple[Any, Counter]) -> tuple[
     return interaction.updated(agent, memory, transition, steps), steps.add(1)
 
 
-@functools.partial(jax.jit, static_argnames=("engine", "length"))
-def _replay(engine: engines.Engine, length: int, fixed: Any, state: Any, count: Array) -> Any:
-    return engines.repeat(engine, _step, length, Share(), fixed, state, count, np.True_)
+@functools.partial(cached_jit, static=(0, 1))
+def _replay(engine: engines.Engine, length: int, fixed: Any, state: Any, count: Any) -> Any:
+    return engines.repeat(engine, _step, length, CpuShare(), fixed, state, count, np.True_)

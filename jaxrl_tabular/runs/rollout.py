@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.randomness import key_from_words, philox, seed_words
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical
@@ -62,7 +63,7 @@ def rollout(
     return _rollout(sampler, policy, seed_words(seed), episodes, steps)
 
 
-@functools.partial(jax.jit, static_argnames=("episodes", "steps"))
+@functools.partial(cached_jit, static=(3, 4))
 def _rollout(sampler: Sampler, policy: Array, seed: Array, episodes: int, steps: int) -> Rollout:
     behaviour = Categorical.of(action_probabilities(policy, sampler.legal.shape[1]))
 

@@ -1,6 +1,5 @@
 """`train`: one run."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular import engines
-from jaxrl_tabular.compiler.launch.kernel import Share
+from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import without_debugging
 from jaxrl_tabular.core.numerics import float_type
@@ -70,8 +69,10 @@ def train(
     point = Point(problem, learner, code, target, problem.reference(target))
     plan = Plan.of(point, settings, point.may_stall)
     agent = Agent(learner=point.learner, seed=jax.device_put(words))
-    if eager or checks.is_transformed(problem, agent):
+    if code.metrics and code.metrics.has_tracers:  # `jit` must not keep them for a later call.
         outcome = _in_one_computation(plan, settings.log_steps, problem, agent, point.reference)
+    elif eager or checks.is_transformed(problem, agent):
+        outcome = _jitted(plan, settings.log_steps, problem, agent, point.reference)
     else:
         outcome = _in_slices(plan, settings.log_steps, point, words)
     table, diverged, memory, scores = outcome
@@ -98,7 +99,6 @@ def _in_slices(plan: Plan, log_steps: tuple[int, ...], point: Point, seed: Any) 
     return machine.concurrently(work)[0]
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "log_steps"))
 def _in_one_computation(
     plan: Plan,
     log_steps: tuple[int, ...],
@@ -112,7 +112,7 @@ def _in_one_computation(
 
     def learn(run: RunState, count: Array) -> RunState:
         fixed, step = (problem.world, agent), interaction.step
-        return engines.repeat(plan.engine, step, longest, Share(), fixed, run, count, np.True_)
+        return engines.repeat(plan.engine, step, longest, CpuShare(), fixed, run, count, np.True_)
 
     def score(run: RunState, guess: Array) -> tuple[dict[str, Any], Array, bool]:
         judged = problem.mdp, reference, agent.learner, run
@@ -136,3 +136,6 @@ def _in_one_computation(
         else:
             scores["episodes"] = count.high.astype(wide) << 32 | count.low.astype(wide)
     return *table_of(problem.available, agent.learner, run), run.memory, scores
+
+
+_jitted = jax.jit(_in_one_computation, static_argnames=("plan", "log_steps"))

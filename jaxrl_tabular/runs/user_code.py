@@ -54,8 +54,8 @@ class CodeReader:
         self._unconfirmed = None
         if (structure := jax.tree.structure(learner)) in self._built_in:
             return Code()
-        hollow = jax.tree.map(lambda _: None, learner)
-        source, form = source_of(hollow, self._metrics), form_of((learner, task, mdp))
+        without_leaves = jax.tree.map(lambda _: None, learner)
+        source, form = source_of(without_leaves, self._metrics), form_of((learner, task, mdp))
         if source.is_built_in and not self._metrics:
             self._built_in.add(structure)
             return Code()
@@ -64,19 +64,21 @@ class CodeReader:
             return code
         code = self._trace(learner, task, mdp, source)
         # Tracing may itself change what the code reads, as by counting its calls.
-        self._traced[form, source] = self._traced[form, source_of(hollow, self._metrics)] = code
+        self._traced[form, source] = self._traced[
+            form, source_of(without_leaves, self._metrics)
+        ] = code
         return code
 
     def confirm(self) -> None:
-        """After the last point. Code may read what no digest covers, such as a file."""
+        """After the last point. Code may read what no digest covers, such as the clock."""
         if self._unconfirmed is None:
             return
         code, arguments = self._unconfirmed
         if self._trace(*arguments).description() != code.description():
             raise ValueError(
                 f"{type(arguments[0]).__name__} or a metric gave another program at the last point "
-                "than at an earlier one, so it reads something that setup changes, or is not pure; "
-                "put what varies in a field of the learner"
+                "than at an earlier one. Draw random numbers from the key, and if setup changes "
+                "something outside Python that the code reads, put it in a field of the learner"
             )
 
     def _trace(self, learner: Learner, task: Task, mdp: Any, source: Source) -> Code:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrl_tabular.records.encoding import difference
-from jaxrl_tabular.records.recipe import Recipe, joined_versions
+from jaxrl_tabular.records.recipe import Recipe, joined_versions, warn_if_mixed
 from jaxrl_tabular.runs.selection import TOTALS
 from jaxrl_tabular.sweeps.grid import label_array, plain_labels
 
@@ -127,6 +127,7 @@ def _joined_recipe(
     parts: list[Any], recipes: list[Recipe], labels: dict[str, list[Any]], code_unchanged: bool
 ) -> Recipe:
     versions = joined_versions(*(recipe.versions for recipe in recipes))
+    warn_if_mixed(versions)
     joined = Recipe(recipes[0].settings, recipes[0].axes, versions)
     points: dict[Any, Any] = {}
     for number, (part, recipe) in enumerate(zip(parts, recipes, strict=True)):

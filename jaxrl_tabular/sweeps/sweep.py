@@ -17,6 +17,7 @@ from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.records.checkpoint import Checkpoint
+from jaxrl_tabular.records.recipe import warn_if_mixed
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan
 from jaxrl_tabular.runs.selection import Metrics
@@ -84,7 +85,7 @@ def sweep(
         raise ValueError(f"{taken.pop()!r} names both an axis and a metric")
     count = math.prod(points.shape)
 
-    def require_room(schema: Schema, working_bytes: int) -> None:
+    def require_memory(schema: Schema, working_bytes: int) -> None:
         machine.require_memory(
             count * (len(seeds) * schema.bytes_per_run + _BYTES_PER_POINT)
             + len(seeds) * _BYTES_PER_SEED
@@ -93,7 +94,7 @@ def sweep(
             "use fewer points, seeds, log points, metrics or tables",
         )
 
-    require_room(Schema(settings, tables, []), 0)
+    require_memory(Schema(settings, tables, []), 0)
     workload = _workload(setup, points, settings)
     owner, numbers = hosts.owners(workload, len(seeds)), np.fromiter(seeds, np.int64)
     mine, schema = (
@@ -101,7 +102,7 @@ def sweep(
         Schema(settings, tables, [*dict.fromkeys(workload.plans)]),
     )
     placements, threads, devices = _placed(workload, mine)
-    require_room(schema, _working_bytes(placements, min(threads, int(mine.sum()))))
+    require_memory(schema, _working_bytes(placements, min(threads, int(mine.sum()))))
     results = Results(schema, count, len(seeds))
     recipe = describing.recipe_of(workload, points, settings, tables)
     hosts.require_same_sweep(recipe.description(), numbers)
@@ -124,6 +125,7 @@ def sweep(
     hosts.exchange(results, owner)
     if saved:
         recipe.versions = saved.versions if hosts.total(worked) else saved.earlier_versions
+        warn_if_mixed(recipe.versions)
 
     attributes = {
         "engine": ", ".join(sorted({plan.engine.name for plan in placements})),

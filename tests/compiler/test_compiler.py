@@ -13,7 +13,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxrl_tabular.compiler import lowering
 from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.ir import Unsupported
-from jaxrl_tabular.compiler.launch.kernel import Kernel, Share
+from jaxrl_tabular.compiler.launch.kernel import CpuShare, Kernel
 from jaxrl_tabular.compiler.loop import loop_function
 from jaxrl_tabular.core.randomness import key_from_words
 from jaxrl_tabular.core.wide_product import high_word
@@ -276,7 +276,9 @@ def random_numbers(words):
 
 def case(function, *inputs):
     name = f"{function.__name__}-{'-'.join(map(str, inputs))}"
-    variant = any(dtype in name for dtype in ("int8", "int64", "whole'"))
+    variant = any(
+        dtype in name for dtype in ("int8", "int64", "whole'", "whole_arrays", "formulas")
+    )
     return pytest.param(function, inputs, id=name, marks=[pytest.mark.thorough] * variant)
 
 
@@ -328,7 +330,7 @@ def each_run(kernel, fixed, state, count=1, active=None):
     """A run for each row, in the widest vectors that the kernel has."""
 
     def run(fixed, state, active):
-        return kernel(fixed, state, count, active, Share(threads=1))
+        return kernel(fixed, state, count, active, CpuShare(threads=1))
 
     active = np.ones(len(state[0]), bool) if active is None else active
     return [np.asarray(x) for x in jax.jit(jax.vmap(run))(fixed, state, active)]
@@ -372,6 +374,7 @@ def test_loops_and_branches_are_right_in_a_single_lane(function):
     assert_matches_jax(function, values, cpu.Processor(**vars(HOST) | {"width": 1}), in_place=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("function", "inputs"), [c for c in CASES if c.values[0] in (reads, writes)]
 )

@@ -13,7 +13,7 @@ import pytest
 import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.launch import kernel
-from jaxrl_tabular.compiler.launch.kernel import Share
+from jaxrl_tabular.compiler.launch.kernel import CpuShare
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the handler is for a CPU")
 
@@ -24,7 +24,7 @@ def step(fixed, table):
 
 
 def added(first, second, table, count=3, threads=None):
-    backend, share = cpu.host_processor(), Share(threads=threads)
+    backend, share = cpu.host_processor(), CpuShare(threads=threads)
     return kernel.repeat(step, (first, second), table, count, backend, share=share)
 
 

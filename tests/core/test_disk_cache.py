@@ -10,21 +10,19 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl_tabular.core import cache_keys, disk_cache
+from jaxrl_tabular.core import disk_cache, numerics
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.structs import Struct, static
 
 STUDY = """
 import sys, jax, jaxrl_tabular as jt
-from jaxrl_tabular.compiler.backends import optimiser
 from oracles import PlainQ, loop
 
 class Mine(PlainQ):
     def update(self, memory, transition, key):
         return memory + float(sys.argv[1])
 
-made, optimised = [], optimiser.optimised
-optimiser.optimised = lambda *a, **k: made.append("llvm") or optimised(*a, **k)
+made = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: made.extend([event] * ("backend_compile" in event))
 )
@@ -37,7 +35,6 @@ print(*results["q"].values.ravel(), results["policy_value"].values.max(), bool(m
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv(disk_cache.VARIABLE, str(tmp_path))
-    monkeypatch.setattr(cache_keys, "source_is_as_loaded", lambda: True)
     return tmp_path / "compiled"
 
 
@@ -51,7 +48,8 @@ def study(amount):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's code is cached")
 def test_a_second_process_compiles_nothing_unless_the_code_has_changed(cache):
     assert study("1") == ["1.5", "2.0", "2.0", "True"]
-    assert study("1") == ["1.5", "2.0", "2.0", "False"]
+    entries = set(cache.iterdir())
+    assert study("1") == ["1.5", "2.0", "2.0", "False"] and set(cache.iterdir()) == entries
     assert study("3") == ["1.5", "6.0", "2.0", "True"]
     assert cache.stat().st_mode & 0o777 == 0o700
 
@@ -73,6 +71,17 @@ def test_an_entry_comes_back_only_whole_and_under_its_own_key(cache):
     path.with_stem("b").write_bytes(content := path.read_bytes())
     path.write_bytes(b"C" + content[1:])
     assert disk_cache.read("a") is None and disk_cache.read("b") is None
+
+
+def test_a_patched_library_neither_reads_nor_fills_the_cache(cache, monkeypatch):
+    def counted():
+        return cached_jit(lambda x: numerics.one_more(x))(np.uint32(2))
+
+    assert counted() == 3
+    with monkeypatch.context() as patch:
+        patch.setattr(numerics, "one_more", lambda x: 2 * x)
+        assert counted() == 4
+    assert counted() == 3 and len([*cache.iterdir()]) == 1
 
 
 def test_a_folder_that_others_can_write_to_is_not_used(cache):

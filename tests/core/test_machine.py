@@ -38,6 +38,7 @@ def sweep_with_linear_algebra():
     np.testing.assert_allclose(results["volume"][:, -1], 40 * np.log(100), rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_linear_algebra_in_a_learner_does_not_deadlock():
     script = "from core import test_machine; test_machine.sweep_with_linear_algebra()"
     environment = os.environ | {"JAXRL_TABULAR_THREADS": str(os.cpu_count())}
@@ -60,9 +61,10 @@ def test_a_gradient_passes_through_linear_algebra():
 
 
 FORKING = """
-import multiprocessing, jaxrl_tabular as jt
+import multiprocessing
 
 def sweep(_=None):
+    import jaxrl_tabular as jt
     mdp = jt.from_outcomes([[[(1, 0, 1, False)]]], discount=0.5)
     results = jt.sweep(lambda: (mdp, jt.QLearning()), {}, seeds=1, steps=2, metrics="reward")
     return float(results["reward"][0, -1])
@@ -75,14 +77,15 @@ def in_child():
             return error
 
 import jax
-print(in_child(), sweep(), in_child(), sweep(), sep="\\n")
+print(in_child(), jax.numpy.ones(3).sum(), in_child(), sweep(), in_child(), sweep(), sep="\\n")
 """
 
 
 def test_a_forked_child_works_unless_jax_had_started_and_then_says_so():
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, timeout=120)
-    early, parent, late, again = done.stdout.decode().splitlines()
-    assert early == parent == again == "2.0" and 'get_context("spawn")' in late
+    early, _, unimported, parent, late, again = done.stdout.decode().splitlines()
+    assert early == parent == again == "2.0"
+    assert 'get_context("spawn")' in late and late == unimported
 
 
 def test_workers_have_the_callers_jax_settings():

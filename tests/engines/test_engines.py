@@ -10,12 +10,10 @@ import jax.numpy as jnp
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from family import FAMILY
 from oracles import Model, PlainQ, control, loop
 
 import jaxrl_tabular as jt
 
-THOROUGH = pytest.mark.thorough
 BONUS = np.linspace(0.5, 1.5, 200, dtype=np.float32)
 
 
@@ -109,20 +107,19 @@ def test_the_engines_give_the_same_bits_in_float64(x64):
     assert_engines_agree()
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flag names an x86 instruction set")
-@pytest.mark.parametrize("flags", ["", pytest.param("--xla_cpu_max_isa=AVX", marks=THOROUGH)])
-@pytest.mark.parametrize(
-    "names", [["softmax sarsa", "behaviour policy"], pytest.param(FAMILY, marks=THOROUGH)]
-)
-def test_the_engines_give_the_same_bits_with_fused_multiply_add_on_and_off(flags, names):
+@pytest.mark.parametrize("flags", ["", "--xla_cpu_max_isa=AVX"])
+def test_the_engines_give_the_same_bits_with_fused_multiply_add_on_and_off(flags):
     environment = os.environ | {"XLA_FLAGS": flags}
-    script = f"import family; family.assert_engines_agree({list(names)})"
+    script = "import family; family.assert_engines_agree()"
     subprocess.run(
         [sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[1], check=True
     )
 
 
-@pytest.mark.parametrize("cpu", ["avx2", pytest.param("scalar", marks=THOROUGH)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("cpu", ["avx2", "scalar"])
 def test_lesser_cpus_give_the_same_bits(cpu, monkeypatch):
     if cpu == "avx2" and not llvm.get_host_cpu_features().get("avx2"):
         pytest.skip("this CPU has no AVX2")

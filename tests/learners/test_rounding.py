@@ -76,6 +76,7 @@ def test_a_schedule_is_not_stopped_by_the_rounding_of_its_target():
     np.testing.assert_allclose(found, values, rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_long_episodes_at_discount_1_reach_their_fixed_point():
     """Each of 2,000 states pays the same, and leads to the next."""
     line = [[[(1, min(s + 1, 1999), 0.53, s == 1999)]] for s in range(2000)]
@@ -84,6 +85,7 @@ def test_long_episodes_at_discount_1_reach_their_fixed_point():
     np.testing.assert_allclose(found, 0.53 * np.arange(2000, 0, -1), rtol=0, atol=1e-2)
 
 
+@pytest.mark.thorough
 def test_a_critic_and_a_policy_go_on_learning_at_a_small_step():
     """The gap d between the preferences follows d' = 2 size gap p (1 - p), so d + sinh d grows."""
     bandit = jt.from_outcomes([[[(1, 0, 100.01, True)], [(1, 0, 100, True)]]], discount=0.9)
@@ -97,6 +99,7 @@ def test_a_critic_and_a_policy_go_on_learning_at_a_small_step():
     np.testing.assert_allclose(run.memory.critic.values, 1 / (1 - rounded(0.999)), rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_differential_q_learning_reaches_the_gain_beside_large_values():
     learner = jt.DifferentialQLearning(step_size=1e-4, initial=1000)
     run = jt.train(ring(0.5)[0], learner.replace(**ANY), steps=20_000_000, metrics=())
@@ -173,13 +176,14 @@ def centred(model):
     return replace(model, reward=model.reward - 1000)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("discount", "transform"),
     [
         (0.999, lambda function: function),
         (1, lambda function: function),
-        pytest.param(0.999, jax.jit, marks=THOROUGH),
-        pytest.param(1, jax.jit, marks=THOROUGH),
+        (0.999, jax.jit),
+        (1, jax.jit),
     ],
 )
 def test_regret_is_right_where_close_actions_lead_to_different_states(discount, transform):
@@ -189,6 +193,7 @@ def test_regret_is_right_where_close_actions_lead_to_different_states(discount, 
     assert_regret(model.mdp(), gaps, transform=transform)
 
 
+@pytest.mark.thorough
 def test_regret_is_right_for_average_reward():
     model = close_choices(0.5)
     values = replace(centred(model), discount=1 - 1e-7).optimal_values()

@@ -148,6 +148,7 @@ def test_a_gradient_survives_a_temperature_that_reaches_zero(x64):
     np.testing.assert_allclose(jax.grad(total)(0.3), (total(0.3001) - total(0.2999)) / 2e-4, 1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("replacing", [False, True])
 @pytest.mark.parametrize("point", [(0.5, 0.5, 0.9), (0, 0.5, 0.9), (1e-20, 0.5, 0.9), (0.5, 0, 0)])
 def test_the_derivatives_of_traces_are_right_where_a_trace_is_zero(point, replacing, x64):

@@ -235,6 +235,7 @@ def test_ucbvi_matches_numpy():
     np.testing.assert_allclose(run.q, expected, rtol=0, atol=1e-10)
 
 
+@pytest.mark.thorough
 def test_psrl_draws_plans_from_the_posterior_that_numpy_does():
     arrivals, paid, visits, least, most = evidence()
     rng, count, known = np.random.default_rng(0), 4000, visits + 2

@@ -83,7 +83,7 @@ def assert_greedy_values(model, tables, expected, *, by_reachable_states=True):
         advanced = batch_programs.advanced
 
         def watched(*arguments):
-            solved.extend([1] * (not arguments[-1].by_reachable_states))
+            solved.extend([1] * (not arguments[3].by_reachable_states))
             return advanced(*arguments)
 
         patch.setattr(batch_programs, "advanced", watched)
@@ -94,6 +94,7 @@ def assert_greedy_values(model, tables, expected, *, by_reachable_states=True):
     assert jax.default_backend() != "cpu" or bool(solved) != by_reachable_states
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("outcomes", "ending", "discount"), [(1, 0.02, 0.9375), (5, 0, 1 - 2**-10), (5, 0.2, 1)]
 )
@@ -106,6 +107,7 @@ def test_components_of_every_size_are_solved(outcomes, ending, discount):
     assert_greedy_values(model, tables, expected)
 
 
+@pytest.mark.thorough
 def test_a_chain_too_hard_to_walk_is_solved_for_all_states():
     """Two well-mixed halves, between which moves are rare, defeat both sweeps and elimination."""
     model = Model.random(1, 1 - 2**-10, (600, 2, 5), 0, None)
@@ -180,6 +182,7 @@ def test_totals_do_not_stall_past_two_to_the_24():
     assert run.metrics["reward"][-1] == run.metrics["episodes"][-1] == steps
 
 
+@pytest.mark.thorough
 def test_a_target_that_cannot_be_trusted_is_refused_or_nan():
     with pytest.raises(jt.ConvergenceError, match="x64"):
         jt.train(loop(0.999999), control(), steps=2)

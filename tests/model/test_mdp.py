@@ -121,6 +121,7 @@ def test_a_malformed_table_is_named(table, message):
         jt.from_outcomes(table, discount=0.9)
 
 
+@pytest.mark.thorough
 def test_batches_of_discounts_and_rewards_go_through_jit_and_vmap():
     def value(discount, reward):
         return jt.solve(loop(0.5).replace(discount=discount, reward=reward)).values[0]

@@ -45,6 +45,7 @@ def test_a_long_horizon_loses_no_digits():
     assert abs(found.values[0, 0] - 10_000) <= found.error_bound <= 1
 
 
+@pytest.mark.thorough
 def test_average_reward_matches_the_best_of_all_policies():
     solved = 0
     for seed in range(25):
@@ -74,6 +75,7 @@ def test_a_periodic_chain_has_a_gain_and_a_bias():
     assert np.abs(found.bias - np.array([0, -2, -1])).max() <= found.bias_error_bound <= 1e-4
 
 
+@pytest.mark.thorough
 def test_several_chains_are_solved_if_their_gains_agree_and_refused_if_not():
     def apart(reward):
         return jt.from_outcomes([[[(1, 0, 1, False)]], [[(1, 1, reward, False)]]], discount=0.9)

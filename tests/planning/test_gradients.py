@@ -66,11 +66,12 @@ CASES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "discount"),
     [
         *((name, 0.9) for name in CASES),
-        *(pytest.param(x, 1, marks=pytest.mark.thorough) for x in ("optimum", "policy")),
+        *((x, 1) for x in ("optimum", "policy")),
     ],
 )
 def test_gradients_match_finite_differences_of_numpy(name, discount):

@@ -192,6 +192,7 @@ def test_bad_arguments_are_named(arguments, message):
         jt.evaluate(jt.from_outcomes([[[(1, 0, 1, False)], []]], discount=0.9), **arguments)
 
 
+@pytest.mark.thorough
 def test_a_traced_policy_that_takes_an_illegal_action_does_not_converge():
     mdp = jt.from_outcomes([[[(1, 0, 1, False)], []]], discount=0.9)
     converged = jax.vmap(lambda policy: jt.evaluate(mdp, policy).converged)(

@@ -82,6 +82,7 @@ def uniform(mdp):
     return np.array(mdp.legal) / np.array(mdp.legal).sum(1, keepdims=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", [name for name in VALUES if any(map(TOTALS.fullmatch, VALUES[name]))]
 )
@@ -130,6 +131,7 @@ def test_finite_horizons(name, key, horizon, discount, precision):
     assert_close(first, VALUES[name][key], found.error_bound)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [name for name in VALUES if "gain" in VALUES[name]])
 def test_gains_and_biases(name, precision):
     found, expected = padded(jt.average_reward, make(name), [(44, 2, 44)]), VALUES[name]

@@ -40,6 +40,7 @@ def assert_within(result, expected):
     )
 
 
+@pytest.mark.thorough
 def test_random_problems_with_ties_free_loops_and_traps(precision):
     doomed = idle = 0
     for seed in range(150):
@@ -85,6 +86,7 @@ def test_every_solver_agrees_with_a_linear_program(discount):
             assert_within(solution, model.values_of(np.eye(3)[solution.policy]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("make", "states", "expected"),
     [
@@ -100,6 +102,7 @@ def test_the_policy_makes_progress_where_standing_still_ties(make, states, expec
     assert jt.is_proper(mdp, solution.policy)
 
 
+@pytest.mark.thorough
 def test_a_policy_that_never_finishes_is_worth_minus_infinity():
     mdp, stuck = jt.from_gymnasium("CliffWalkingSlippery-v1", discount=1), np.zeros(48, int)
     assert jt.evaluate(mdp, stuck).values[36] == -np.inf
@@ -145,6 +148,7 @@ def test_loops_that_pay_nothing_or_lose(states, expected):
         )
 
 
+@pytest.mark.thorough
 def test_a_loop_that_loses_less_than_float32_can_see_asks_for_float64():
     leave = [(0.01, 1, 0, False), (0.99, 0, -99, True)]
     states = [[(1, 1, 0, False)], leave], [[(0.01, 1, -1e-6, False), (0.99, 0, 0, False)], []]
@@ -152,6 +156,7 @@ def test_a_loop_that_loses_less_than_float32_can_see_asks_for_float64():
         jt.solve(undiscounted(*states))
 
 
+@pytest.mark.thorough
 def test_a_batch_may_mix_discounts_and_failures():
     def solve(discount, reward):
         return jt.solve(loop(0.5).replace(discount=discount, reward=reward.reshape(1, 1, 1)))
@@ -168,6 +173,7 @@ def test_a_large_model_with_long_episodes():
     assert_within(solution, np.sum(np.divmod(np.arange(1600), 40), axis=0) - 78)
 
 
+@pytest.mark.thorough
 def test_episodes_too_long_for_iteration_are_solved_by_elimination(x64):
     solution = jt.solve(envs.haddad_monmege(32))
     assert abs(solution.values[32] - 0.7) <= solution.error_bound

@@ -73,9 +73,10 @@ def stored(tmp_path):
     return lambda name: shutil.copytree(STORED / name, tmp_path / name)
 
 
-def test_a_checkpoint_of_format_1_resumes(stored, steps_taken):
+def test_a_checkpoint_of_format_1_resumes(stored, steps_taken, caplog):
     resumed = study(seeds=2, metrics=TOTALS, checkpoint=stored("checkpoint_1"))
     assert 0 < sum(steps_taken) < 3 * 3000 and releases(resumed) == ["0.1.0", jt.__version__]
+    assert "from several releases" in caplog.text
     assert_same_bits(resumed, jt.load_results(STORED / "results_1.nc"))
 
 

@@ -4,6 +4,7 @@ import gc
 import sys
 import types
 import weakref
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,15 @@ def add_amount(memory):
 
 
 jitted = jax.jit(lambda: AMOUNT)
+
+
+class Callable:
+    @partial(jax.jit, static_argnums=0)
+    def __call__(self):
+        return AMOUNT
+
+
+CALLABLE = Callable()
 
 
 class Adding(PlainQ):
@@ -71,6 +81,7 @@ READS_AND_EDITS = {
         lambda patch, x: patch.setattr(Adding, "amount", lambda _: x),
     ),
     "method's code": (lambda self, _: self.amount(), replace_code),
+    "jitted call": (lambda *_: CALLABLE(), set_global("AMOUNT")),
     "computed name": (lambda *_: globals()["AMO" + "UNT"], set_global("AMOUNT")),
 }
 each_edit = pytest.mark.parametrize(("read", "edit"), READS_AND_EDITS.values(), ids=READS_AND_EDITS)
@@ -152,15 +163,45 @@ def test_an_edited_rule_for_a_derivative_is_seen(monkeypatch):
         assert jax.grad(q)(0.5) == 3 * amount
 
 
-def test_a_setup_that_changes_what_cannot_be_watched_is_refused(tmp_path):
+def test_a_file_that_setup_rewrites_is_read_at_each_point(tmp_path):
     def setup(amount):
         np.save(path, amount)
         return MDP, learner
 
     path = tmp_path / "amount.npy"
-    learner = Adding(read=lambda *_: float(np.load(path)))
-    with pytest.raises(ValueError, match="reads something that setup changes"):
-        final_q(setup, {"amount": [1.0, 2.0]})
+    learner = Adding(read=lambda *_, helper=jax.jit(lambda: np.load(path)): helper())  # noqa: B008
+    assert final_q(setup, [{"amount": x} for x in (1.0, 2.0, 1.0)]) == [3, 6, 3]
+
+
+def test_a_setup_that_changes_what_cannot_be_watched_is_refused(tmp_path):
+    def setup(amount):
+        path.write_bytes(bytes(amount))
+        return MDP, learner
+
+    path = tmp_path / "amount"
+    learner = Adding(read=lambda *_: path.stat().st_size)
+    with pytest.raises(ValueError, match="gave another program at the last point"):
+        final_q(setup, {"amount": [1, 2]})
+
+
+@pytest.mark.parametrize("module", [{}, {"__module__": "queue"}])
+def test_a_class_is_not_taken_for_a_librarys_by_the_name_of_its_module(module, monkeypatch):
+    def update(self, memory, transition, key):
+        return jax.lax.cond(transition.done, jnp.sign, add_amount, memory)
+
+    methods = {"init": PlainQ.init, "act": lambda *_: 0}
+    learner = type("Made", (jt.Learner,), methods | module | {"update": update})()
+    for amount in 1.0, 2.0:
+        monkeypatch.setattr(THIS, "AMOUNT", amount)
+        assert jt.train(MDP, learner, steps=3, metrics=()).q == 3 * amount
+
+
+def test_a_metric_may_close_over_a_value_that_is_differentiated():
+    def scaled(factor):
+        metric = {"scaled": lambda run: factor * run.table.sum()}
+        return jt.train(MDP, PlainQ(step_size=1), steps=2, metrics=metric).metrics["scaled"][-1]
+
+    assert jax.grad(scaled)(2.0) == 1.5
 
 
 def test_points_that_change_nothing_are_not_traced_each(monkeypatch):

@@ -10,6 +10,7 @@ from oracles import Model, control, loop
 import jaxrl_tabular as jt
 
 
+@pytest.mark.thorough
 def test_jit_and_vmap_give_the_runs_that_plain_calls_give(engine):
     mdp = Model.random(0).mdp()
 

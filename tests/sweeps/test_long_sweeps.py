@@ -30,7 +30,7 @@ def start(out, environment=(), **options):
     return subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu", **dict(environment)})
 
 
-@pytest.mark.parametrize("engine", ["fused", pytest.param("scan", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_four_devices_give_the_bits_of_one(engine, tmp_path):
     assert start(tmp_path / "r.nc", {"JAX_NUM_CPU_DEVICES": "4"}, engine=engine).wait(200) == 0
     found = jt.load_results(tmp_path / "r.nc")
@@ -48,6 +48,7 @@ def start_hosts(folder, *each, **options):
     ]
 
 
+@pytest.mark.thorough
 def test_two_hosts_give_the_bits_of_one_and_share_a_checkpoint(tmp_path, steps_taken):
     options = {"metrics": TOTALS, "checkpoint": str(tmp_path / "saved")}
     hosts = start_hosts(tmp_path, {}, {}, **options)
@@ -72,7 +73,8 @@ def test_a_sweep_that_must_go_in_small_pieces_gives_the_same_results(monkeypatch
         np.testing.assert_allclose(pieces[name], whole[name], atol=1e-3)
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(12, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("kills", [2, 12])
 def test_a_killed_sweep_resumes_to_the_same_bits(kills, tmp_path, steps_taken):
     """It saves without a pause, and every other kill waits for a file that is half written."""
     rng, folder = random.Random(0), tmp_path / "saved"
@@ -110,11 +112,12 @@ def break_off(folder, monkeypatch, writes, **options):
 
 @pytest.mark.parametrize("writes", [3, 9])
 def test_a_full_disk_stops_the_sweep_and_loses_nothing(writes, tmp_path, monkeypatch, steps_taken):
+    unbroken = study(tables="all")  # First, since a slice that compiles is followed by a short one
     break_off(tmp_path / "saved", monkeypatch, writes, tables="all")
     steps_taken.clear()
     resumed = study(checkpoint=tmp_path / "saved", tables="all")
     assert sum(steps_taken) < 69 * 3000 - 64 * 600
-    assert_same_bits(resumed, study(tables="all"))
+    assert_same_bits(resumed, unbroken)
 
 
 def test_seeds_can_be_added_and_left_out(tmp_path, monkeypatch, steps_taken):

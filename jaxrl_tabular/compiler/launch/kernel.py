@@ -24,7 +24,7 @@ Backend = cpu.Processor | Literal["cuda"]
 
 
 @dataclass(frozen=True)
-class Share:
+class CpuShare:
     """What of a CPU a call may use. By default, all the cores."""
 
     threads: int | None = None
@@ -59,7 +59,7 @@ class Kernel:
         state: Sequence[Array],
         count: Any,
         active: Any = np.True_,
-        share: Share = Share(),
+        share: CpuShare = CpuShare(),
     ) -> list[Array]:
         """The state after `count` steps. In a batch, the runs that are `active` must come first."""
         operands = jnp.asarray(count, jnp.int32), active, *fixed, *state
@@ -73,7 +73,7 @@ def repeat(
     count: Any,
     backend: Backend,
     active: Any = np.True_,
-    share: Share = Share(),
+    share: CpuShare = CpuShare(),
     *,
     wide: Any = None,
 ) -> Any:
@@ -135,7 +135,7 @@ def _strides(batch: Sequence[int], size: int) -> tuple[int, ...]:
     return tuple(math.prod(batch[i + 1 :]) * size * (length > 1) for i, length in enumerate(batch))
 
 
-def _launched(*operands: Array, kernel: Kernel, fixed: int, share: Share) -> Sequence[Array]:
+def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> Sequence[Array]:
     """Every array has the batch axes of `active` in front. A fixed one may have length 1 there."""
     batch, state, backend = operands[1].shape, operands[2 + fixed :], kernel.backend
     if not (runs := math.prod(batch)):

@@ -14,7 +14,7 @@ from jaxrl_tabular.core.structs import Struct
 
 
 class Return(Struct):
-    """`value + lost`. A table that is not compensated reads only `value`, and `lost` is not run."""
+    """`value + lost`. Where nothing reads `lost`, the compiler leaves its arithmetic out."""
 
     value: Any
     lost: Any = 0.0
