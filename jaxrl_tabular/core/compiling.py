@@ -31,7 +31,7 @@ def without_debugging() -> Iterator[None]:
 
 
 def cached_jit(
-    function: Function, *, static: tuple[int, ...] = (), donated: int | None = None
+    function: Function, *, static: tuple[int, ...] = (), donated: tuple[int, ...] = ()
 ) -> Function:
     """On one CPU device, a plain call takes its executable from the disk if it is there.
 
@@ -48,8 +48,8 @@ def cached_jit(
             results.append(tree)
             return outputs
 
-        sizes = [argument.num_leaves for argument in structure.children()]
-        given_up = () if donated is None else range(sum(sizes[:donated]), sum(sizes[: donated + 1]))
+        starts = np.cumsum([0, *(argument.num_leaves for argument in structure.children())])
+        given_up = [leaf for i in donated for leaf in range(starts[i], starts[i + 1])]
         del flat.__wrapped__  # Its arguments are not those of `function`.
         lowered = jax.jit(flat, donate_argnums=tuple(given_up)).lower(*types)
         return lowered.compile(compiler_options=_OPTIONS), results[0]
@@ -108,6 +108,10 @@ def cached_by_shapes(function: Function, *, static: tuple[int, ...] = ()) -> Fun
     return cast(Function, call)
 
 
+def is_small(tree: Any) -> bool:
+    return machine.size_in_bytes(tree) <= _SMALL_BYTES
+
+
 def numpy_if_small(function: Function) -> Function:
     """`cached_jit` for a function that works on NumPy's arrays too, which small ones then are.
 
@@ -117,7 +121,7 @@ def numpy_if_small(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if checks.is_traced(arguments) or machine.size_in_bytes(arguments) > _SMALL_BYTES:
+        if checks.is_traced(arguments) or not is_small(arguments):
             return compiled(*arguments)
         with np.errstate(all="ignore"):
             return jax.device_put(function(*jax.tree.map(np.asarray, arguments)))

@@ -57,7 +57,10 @@ def _advantages(mdp: MDP, here: Array, ahead: Array, less: Any = 0.0) -> Array:
     total, error = two_product(tidy.probability, total)
     lost = tidy.probability * lost + error
     while (count := total.shape[-1]) > 1:
-        total, lost = (xp.pad(x, [(0, 0), (0, 0), (0, count % 2)]) for x in (total, lost))
+        if count % 2:
+            total, lost = (
+                xp.concatenate([x, xp.zeros_like(x[..., :1])], -1) for x in (total, lost)
+            )
         total, error = two_sum(total[..., ::2], total[..., 1::2])
         lost = lost[..., ::2] + lost[..., 1::2] + error
     return xp.where(mdp.available, (total + lost)[..., 0], -np.inf)

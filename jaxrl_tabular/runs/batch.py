@@ -117,9 +117,11 @@ class Batch:
         stretches = np.zeros(rows, np.int32)
         stretches[: len(ends)] = np.diff(ends, prepend=self.steps)
         counts = np.int32(len(ends)), np.int32(scored)
-        self._run, self._guess, records, filled = batch_programs.advanced(
-            self._inputs, self._run, self._guess, procedure, stretches, *counts
+        guess = self._guess if "policy_value" in self._plan.metrics else None
+        self._run, guess, records, filled = batch_programs.advanced(
+            self._inputs, self._run, guess, procedure, stretches, *counts
         )
+        self._guess = self._guess if guess is None else guess
         count = int(np.asarray(filled).min())
         self.steps, self.logged = ends[min(count, len(ends) - 1)], self.logged + count
         return {name: self._own_rows(x)[:, :count] for name, x in records.items()}

@@ -92,8 +92,8 @@ def first_state(inputs: Inputs) -> RunState:
     return inputs.on_each_device(lambda local: local.for_each_run(one))
 
 
-@functools.partial(cached_jit, static=(3,), donated=1)
-def advanced(inputs: Inputs, run: RunState, guess: Array, procedure: Procedure, *slice: Any) -> Any:
+@functools.partial(cached_jit, static=(3,), donated=(1, 2))
+def advanced(inputs: Inputs, run: RunState, guess: Any, procedure: Procedure, *slice: Any) -> Any:
     """The runs, their guesses, their records, and for each how many rows of those are filled.
 
     `slice` is the last three arguments of `over_log_points`.
@@ -137,7 +137,7 @@ def _advanced_on_device(
     space = new_workspace(inputs.problem.mdp) if procedure.by_reachable_states else None
     end = over_log_points(learn, score, run, (guess, space), *slice)
     records = jax.tree.map(lambda rows: rows.swapaxes(0, 1), end.records)
-    return end.run, end.scorer[0], records, jnp.broadcast_to(end.count, len(guess))
+    return end.run, end.scorer[0], records, jnp.broadcast_to(end.count, inputs.active.shape)
 
 
 def _by_all_states(inputs: Inputs, run: RunState, guess: Array, _: None) -> Any:

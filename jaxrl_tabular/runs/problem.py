@@ -11,7 +11,8 @@ from jax import Array
 
 from jaxrl_tabular import engines
 from jaxrl_tabular.core import checks, machine
-from jaxrl_tabular.core.compiling import cached_by_shapes, without_debugging
+from jaxrl_tabular.core.compiling import cached_by_shapes, is_small, without_debugging
+from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.rounding import rounded_as_written
@@ -54,10 +55,11 @@ class Problem(Struct):
             regrets = "regret" in metrics.built_in
             return optimal, regret_table(mdp, optimal, criterion) if regrets else None
 
-        # Each takes a while to compile. Tracers must stay in their own thread.
+        # Threads overlap a large model's compiling, and are outside the caller's trace.
         parts: Any = solved, lambda: Sampler.of(mdp.unnamed())
         traced = checks.is_traced(mdp)
-        (optimal, gap), sampler = [f() for f in parts] if traced else machine.concurrently(*parts)
+        in_turn = traced or (is_small(mdp) and outside_any_trace())
+        (optimal, gap), sampler = [f() for f in parts] if in_turn else machine.concurrently(*parts)
         world = World(sampler=sampler, gap=gap)
         lists = mdp.legal, mdp.probability, mdp.reward
         available = available_actions(*(lists if traced else map(np.asarray, lists)))

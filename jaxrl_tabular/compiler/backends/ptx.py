@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 
 from jaxrl_tabular.compiler.backends import optimiser
-from jaxrl_tabular.compiler.ir import Unsupported
 
 ARCHITECTURE = "sm_70"  # The driver compiles this for any later card.
 _ALIGNMENT = 16  # Of XLA's buffers, at least. Knowing it lets LLVM load a row at once.
@@ -14,11 +13,6 @@ _ARITHMETIC = re.compile(
     r"(%v\d+) = ((?:fadd|fsub|fmul|fdiv|fcmp \w+|call(?=.*@llvm.(?:sqrt|floor|ceil|m..imum)))"
     r" (<\d+ x double>).*)"
 )
-
-
-def require_supported(loop: str) -> None:
-    if re.search(r"= frem ", loop):
-        raise Unsupported("the remainder of floats on a GPU, which would not be exact")
 
 
 def _flushed(name: str, value: str, type: str) -> list[str]:

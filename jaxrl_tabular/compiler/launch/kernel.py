@@ -1,5 +1,6 @@
 """`repeat`: a step compiled into one loop, as a JAX primitive. Under `vmap` each lane has a run."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jaxrl_tabular.compiler.backends import cpu, ptx
+from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.launch import ffi, gpu
 from jaxrl_tabular.compiler.loop import LARGEST_ARRAY, Loop, loop_function
@@ -42,10 +43,7 @@ class Kernel:
         self.backend, self._jaxpr, self._x64 = backend, jaxpr, jax.enable_x64.value
         self.sizes = [math.prod(aval.shape) for aval in jaxpr.in_avals]
         self.loop = functools.cache(self._lowered)
-        if isinstance(backend, cpu.Processor):
-            self.loop(backend.width)
-        else:
-            ptx.require_supported(self.loop(1).text)
+        self.loop(backend.width if isinstance(backend, cpu.Processor) else 1)
 
     def _lowered(self, width: int) -> Loop:
         with jax.enable_x64(self._x64), jax.disable_jit(False):
@@ -107,18 +105,18 @@ def kernel_of(step: Any, fixed: Any, state: Any, backend: Backend, wide: bool = 
     with jax.enable_x64(wide or jax.enable_x64.value), jax.disable_jit(False):
         raw = (_raw_type.eval_shape(x) if is_key(x) else x for x in types)
         found = _kernel(_flat_step.trace(step, structure, types, *raw).jaxpr, backend)
-    if isinstance(found, str):
-        raise Unsupported(found)
+    if isinstance(found, Unsupported):
+        raise copy.copy(found)
     return found
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(jaxpr: Any, backend: Backend) -> Kernel | str:
+def _kernel(jaxpr: Any, backend: Backend) -> Kernel | Unsupported:
     """Or why there is none. JAX caches the jaxpr, so this is kept as long as the trace is."""
     try:
         return Kernel(jaxpr, backend)
     except Unsupported as reason:
-        return str(reason)
+        return copy.copy(reason)  # Without its traceback
 
 
 _raw_type = jax.jit(jax.random.key_data)

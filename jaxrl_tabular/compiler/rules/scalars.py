@@ -89,6 +89,8 @@ def _reciprocal(b: Builder, x: Value) -> Value:
 
 
 def _remainder(b: Builder, x: Value, y: Value) -> Value:
+    if x.dtype.kind == "f" and not b.program.has_vectors:
+        raise Unsupported("a remainder of floats on a GPU, which would not be exact")
     if x.dtype.kind == "f":
         return b.binary("frem", x, y)
     remainder = b.binary(_by_kind(x, "", "srem", "urem"), x, _safe_divisor(b, x, y))

@@ -79,7 +79,7 @@ def _as_array(x: Any) -> Any:
     return np.asarray(x, float_type() if isinstance(x, float) else np.int32)
 
 
-@functools.partial(cached_jit, donated=1)
+@functools.partial(cached_jit, donated=(1,))
 def _advanced(inputs: SolverInputs, solver: SolverState) -> SolverState:
     types = SolverState.types(inputs.mdp, float_type())
     return kernel.repeat(
