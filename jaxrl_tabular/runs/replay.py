@@ -14,6 +14,7 @@ from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.core.numerics import Counter
 from jaxrl_tabular.core.randomness import seed_words
+from jaxrl_tabular.core.slicing import Slices
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.scores import shown_table
 from jaxrl_tabular.model.mdp import MDP
@@ -27,6 +28,7 @@ from jaxrl_tabular.runs.scoring import own_table
 from jaxrl_tabular.runs.settings import checked_learner
 from jaxrl_tabular.runs.user_code import CodeReader
 
+_FIRST_STEPS = 1024
 _first_memory = cached_jit(interaction.first_memory)
 
 
@@ -86,7 +88,10 @@ def replay(
     fixed = agent, jax.tree.map(lambda x: x[np.minimum(np.arange(length), count - 1)], transitions)
     obstacle = engines.obstacle(_step, fixed, state, engines.wants_fused(engine))
     chosen = engines.choose(engine, obstacle, type(learner).__name__)
-    memory, _ = _replay(chosen, length, fixed, state, np.int32(count))
+    traced, fixed = checks.is_transformed(fixed, state), jax.device_put(fixed)
+    for steps in [count] if traced else Slices(_FIRST_STEPS).of(count):
+        state = jax.block_until_ready(_replay(chosen, length, fixed, state, np.int32(steps)))
+    memory = state[0]
     available = task.legal if mdp is None else mdp.available
     table, diverged = _shown_table(available, agent.learner, memory)
     return Run.of(
