@@ -134,6 +134,7 @@ def emulated_card(monkeypatch):
         )
 
 
+@pytest.mark.thorough
 def test_threads_give_the_bits_of_lanes_even_among_denormals(emulated_card, x64):
     model = Model.random(0, shape=(12, 3, 3))
     mdps = [model.mdp(), model.mdp().replace(reward=model.reward * 1e-307)]

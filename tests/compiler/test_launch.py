@@ -111,7 +111,7 @@ jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.ends
 mdp = jt.from_outcomes([[[(1, 0, 1, False)]]], discount=0.5)
 run = jax.jit(lambda mdp: jt.train(mdp, jt.QLearning(step_size=1), steps=2, metrics=()).q)
 hits.clear()
-print(float(run(mdp)[0, 0]), sum(hits))
+print(run(mdp).item(), sum(hits))
 """
 
 

@@ -45,6 +45,7 @@ def study(amount):
     return done.stdout.split()
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's code is cached")
 def test_a_second_process_compiles_nothing_unless_the_code_has_changed(cache):
     assert study("1") == ["1.5", "2.0", "2.0", "True"]

@@ -127,6 +127,7 @@ def test_lesser_cpus_give_the_same_bits(cpu, monkeypatch):
     assert_engines_agree(lambda _: {"monte carlo": control(jt.MonteCarloControl)})
 
 
+@pytest.mark.thorough
 def test_a_users_learner_fuses_unchanged():
     assert_engines_agree(lambda _: {"double": CountingDoubleQ()})
 

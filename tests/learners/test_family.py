@@ -88,6 +88,7 @@ def test_a_cut_episode_is_not_taken_for_a_complete_one(make):
     np.testing.assert_allclose(run.values, 100, rtol=1e-4)
 
 
+@pytest.mark.thorough
 def test_differential_q_learning_finds_the_gain_and_is_scored_by_it():
     learner, mdp = FAMILY["differential"][0], ENDLESS.mdp()
     metrics = [*jt.METRICS, {"gain": lambda run: run.learner.gain(run.memory)}]
@@ -115,6 +116,7 @@ def test_differential_q_learning_finds_the_gain_and_is_scored_by_it():
     np.testing.assert_allclose(final["regret"], best * 400_000 - final["reward"], rtol=0.02)
 
 
+@pytest.mark.thorough
 def test_policy_gradients_reach_the_best_value_and_have_no_table_error():
     mdp, grid = MODEL.mdp(), {"learner": [jt.Reinforce, jt.ActorCritic]}
     options = {"seeds": 40, "steps": 100_000, "log_points": 1, "tables": True}

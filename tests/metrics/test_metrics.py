@@ -119,6 +119,7 @@ def test_a_chain_too_hard_to_walk_is_solved_for_all_states():
     assert_greedy_values(model, np.zeros((1, 600, 2)), [expected], by_reachable_states=False)
 
 
+@pytest.mark.thorough
 def test_at_discount_1_a_policy_may_idle_lose_for_ever_or_end():
     def go(state, reward=0, ends=False):
         return [(1, state, reward, ends)]

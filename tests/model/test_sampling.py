@@ -29,6 +29,7 @@ def draws_of_each_outcome(probability):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [2, 3, 12, 300, 100_000])
 def test_each_outcome_gets_its_share_of_the_words(size):
     rng = np.random.default_rng(size)

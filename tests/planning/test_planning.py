@@ -159,6 +159,7 @@ def test_values_of_zero_converge(outcomes):
     assert_within_bound(jt.solve(jt.from_outcomes([[outcomes]], discount=0.99)), 0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("call", "remedy"),
     [

@@ -109,12 +109,14 @@ def test_optimal_values_are_within_the_bound(name, precision):
             )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["gridworld_5x5", "gridworld_4x4", "deep_sea"])
 def test_the_uniform_policy(name, precision):
     found = jt.evaluate(make(name), uniform(make(name)))
     assert_close(found.values, VALUES[name]["v_uniform"], found.error_bound)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "key", "horizon", "discount"),
     [

@@ -57,6 +57,7 @@ def test_random_problems_with_ties_free_loops_and_traps(precision):
     assert doomed >= 5 and idle >= 5
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("discount", [0.5, 0.99, 1])
 def test_every_solver_agrees_with_a_linear_program(discount):
     solvers = [
@@ -112,6 +113,7 @@ def test_a_policy_that_never_finishes_is_worth_minus_infinity():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "states",
     [
@@ -166,6 +168,7 @@ def test_a_batch_may_mix_discounts_and_failures():
     np.testing.assert_allclose(found.values[:, 0], [2, 0, -np.inf, np.nan], rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_large_model_with_long_episodes():
     solution = jt.solve(
         jt.from_grid(["." * 40] * 39 + ["." * 39 + "G"], step_reward=-1, rewards={}, discount=1)

@@ -56,6 +56,7 @@ def test_a_jit_that_closes_over_everything_gives_the_same_run(engine):
     np.testing.assert_array_equal(jax.jit(q)(), q())
 
 
+@pytest.mark.thorough
 def test_gradients_match_the_closed_form(engine):
     """On a loop, Q after n steps is r / (1 - g) * (1 - (1 - a (1 - g))^n)."""
 
