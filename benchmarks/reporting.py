@@ -38,10 +38,11 @@ def rates(contenders, runs, steps=None):
     lengths = dict.fromkeys(contenders, steps or 20)
     for name, run in contenders.items():
         run(1)
-        while (
-            not steps and (took := min(seconds(run, lengths[name]) for _ in range(2))) < SECONDS / 2
+        fixed = seconds(run, 1)
+        while not steps and (took := min(seconds(run, lengths[name]) for _ in range(2))) < max(
+            SECONDS / 2, 4 * fixed
         ):
-            lengths[name] = int(lengths[name] * SECONDS / took)
+            lengths[name] = int(lengths[name] * max(SECONDS / took, 2))
     times = [
         {name: seconds(run, lengths[name]) for name, run in contenders.items()}
         for _ in range(REPEATS)

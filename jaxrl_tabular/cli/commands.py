@@ -98,12 +98,13 @@ def _discounts(results: Any) -> list[float]:
     from jaxrl_tabular.records.recipe import Recipe
 
     recipe, settings = Recipe.of(results), results["target"]
-    models = {recipe.place(point): recipe.models[point["model"]] for point in recipe.points}
-    labels = (
-        results[axis].broadcast_like(settings).values.ravel().tolist() for axis in recipe.axes
-    )
-    places = list(zip(*labels, strict=True)) or [()]
-    return [models[place]["fields"]["discount"] for place in places]
+    known = {
+        recipe.place(x): recipe.models[x["model"]]["fields"]["discount"] for x in recipe.points
+    }
+    if len(distinct := set(known.values())) == 1:  # Whatever has been done to the labels
+        return [*distinct]
+    labels = (results[axis].broadcast_like(settings).values.ravel() for axis in recipe.axes)
+    return [known.get(place, np.nan) for place in zip(*labels, strict=True)]
 
 
 def _loaded(options: Namespace) -> Any:
