@@ -1,6 +1,6 @@
-"""`solve` beside QuantEcon and mdpsolver, each with its best settings, to one measured error.
+"""`solve` beside SciPy, QuantEcon and mdpsolver, each at its best settings, to one measured error.
 
-python benchmarks/planning.py [--repeats N] [--only PROBLEM]
+python benchmarks/planning.py [--repeats N] [--scale X] [--only MODEL ...]
 """
 
 import argparse
@@ -9,225 +9,139 @@ import sys
 
 import jax
 import numpy as np
-from problems import DISCOUNT, SEED, garnet, slippery_grid
-from reporting import in_new_process, own_task, peak_megabytes, print_table, seconds
+from planning_peers import PEERS
+from problems import SEED, garnet
+from real_models import MODELS, from_mdp
+from reporting import in_new_process, own_task, peak_megabytes, print_table, seconds, spread
 
 import jaxrl_tabular as jt
 
-ERROR = 1e-3
-
-
-def lists(mdp):
-    """Next states, probabilities and mean rewards in float64, with a leading axis of models."""
-    next_state, probability, reward = (
-        np.asarray(x).reshape(-1, *x.shape[-3:])
-        for x in (mdp.next_state, mdp.probability, mdp.reward)
-    )
-    probability = probability / probability.sum(-1, keepdims=True, dtype=float)
-    return next_state, probability, (probability * reward).sum(-1)
-
-
-def dense(states=1000, actions=10):
-    rng = np.random.default_rng(SEED)
-    P = rng.dirichlet(np.ones(states), (states, actions))
-    return jt.from_dense(P, rng.random((states, actions)), layout="SAS", discount=DISCOUNT)
-
-
-PROBLEMS = {
-    "Garnet": lambda: garnet(100_000),
-    "grid": lambda: slippery_grid(300),
-    "maze": lambda: slippery_grid(200, walls=0.2),
-    "dense": dense,
-    "batch": lambda: jax.vmap(lambda seed: garnet(50, seed))(SEED + np.arange(1000)),
-}
+SHARE = 1e-5  # Of each state's value: what the defaults promise
+LOOSENESS = "epsilon", "tolerance", "share"
 
 
 class Ours:
-    name, settings = "solve", ({},)
+    name, settings = "jaxrl_tabular", ({},)
 
-    def __init__(self, mdp):
-        self.solve = lambda model: jt.solve(model, tolerance=ERROR)
-        self.fields = {
-            name: np.asarray(x) for name, x in vars(mdp).items() if isinstance(x, jax.Array)
-        }
-        self.batched = mdp.reward.ndim == 4
-        if self.batched:
-            self.solve = jax.jit(jax.vmap(self.solve))
-
-    def build(self):
-        if self.batched:
-            self.model = jax.vmap(lambda fields: jt.MDP(**fields))(self.fields)
-        else:
-            self.model = jt.MDP(**self.fields)
-        jax.block_until_ready(self.model)
+    def __init__(self, problem):
+        self.mdp, self.average = problem.mdp(), problem.discount is None
 
     def prepare(self):
         pass
 
     def run(self):
-        solution = jax.block_until_ready(self.solve(self.model))
-        assert np.asarray(solution.converged).all()
-        return np.asarray(solution.values)
+        if self.average:
+            return np.atleast_1d(jt.average_reward(self.mdp).gain)
+        return np.asarray(jt.solve(self.mdp).values)
 
 
-class QuantEcon:
-    name = "QuantEcon"
-    settings = tuple(
-        {"k": k, "epsilon": ERROR * loose} for k in (2, 5, 20, 50) for loose in (2, 20)
-    )
-
-    def __init__(self, mdp):
-        self.lists = lists(mdp)
-
-    def build(self):
-        from quantecon.markov import DiscreteDP
-        from scipy import sparse
-
-        self.models = []
-        for next_state, probability, reward in zip(*self.lists, strict=True):
-            states, actions, outcomes = next_state.shape
-            rows = np.arange(states * actions + 1) * outcomes
-            P = sparse.csr_matrix(
-                (probability.ravel(), next_state.ravel(), rows),
-                (states * actions, states),
-                copy=True,
-            )
-            P = P.toarray() if states <= 1000 else P  # Its dense form is the faster one there.
-            pairs = np.divmod(np.arange(states * actions), actions)
-            self.models.append(DiscreteDP(reward.ravel(), P, DISCOUNT, *pairs))
-
-    def prepare(self):
-        pass
-
-    def run(self, **settings):
-        return np.array([model.solve("mpi", max_iter=10**6, **settings).v for model in self.models])
+def exact_and_allowed(problem):
+    """The rewards of each model have one sign, so a state's scale is its value."""
+    with jax.enable_x64(True):
+        exact = Ours(problem).run() if problem.discount is None else finest(problem.mdp())
+    sizes = np.abs(problem.R[np.isfinite(problem.R)])
+    return exact, SHARE * np.maximum(np.abs(exact), sizes[sizes > 0].min())
 
 
-class MdpSolver:
-    name = "mdpsolver"
-    settings = tuple(
-        {**method, "tolerance": ERROR * loose}
-        for method in (
-            *({"parIterLim": k, "parallel": both} for k in (3, 20) for both in (True, False)),
-            {"update": "gs", "parIterLim": 20},
-            {"algorithm": "vi"},
-        )
-        for loose in (1, 10)
-    )
-
-    def __init__(self, mdp):
-        self.lists = [
-            [array.tolist() for array in model] for model in zip(*lists(mdp), strict=True)
-        ]
-
-    def build(self):
-        import mdpsolver
-
-        self.models = [mdpsolver.model() for _ in self.lists]
-        for model, (next_state, probability, reward) in zip(self.models, self.lists, strict=True):
-            model.mdp(DISCOUNT, reward, tranMatProbs=probability, tranMatColumns=next_state)
-
-    prepare = build  # A solved model starts from its last answer.
-
-    def run(self, **settings):
-        for model in self.models:
-            model.solve(makeFinalCheck=False, **settings)
-        return np.array([model.getValueVector() for model in self.models])
+def finest(mdp):
+    return np.asarray(jt.policy_iteration(mdp, initial_policy=jt.solve(mdp).policy).values)
 
 
-def attempt(solver, settings, exact):
+def attempt(solver, settings, exact, allowed):
+    """The seconds, and the largest error as a share of what is allowed."""
     solver.prepare()
     values = []
     took = seconds(lambda: values.append(solver.run(**settings)))
-    return took, np.abs(values[0].reshape(exact.shape) - exact).max()
+    return took, (np.abs(values[0] - exact) / allowed).max()
 
 
-def best_settings(solver, exact):
-    """The fastest of those whose measured error is small enough."""
+def best_settings(solver, *truth):
+    """The fastest of those that are accurate enough, or None."""
     times, given_up = {}, []
     for number, settings in enumerate(solver.settings):
-        method = {
-            name: value for name, value in settings.items() if name not in ("epsilon", "tolerance")
-        }
+        method = {name: value for name, value in settings.items() if name not in LOOSENESS}
         if method not in given_up:
-            took, error = attempt(solver, settings, exact)
-            if error <= ERROR:
+            took, error = attempt(solver, settings, *truth)
+            if took < 0.5:  # The first call may have compiled.
+                took, error = attempt(solver, settings, *truth)
+            if error <= 1:
                 times[number] = took
-            if error > ERROR or took > 3 * min(times.values()):
+            if not error <= 1 or took > 3 * min(times.values()):
                 given_up.append(method)
-    return solver.settings[min(times, key=times.get)]
+    return solver.settings[min(times, key=times.get)] if times else None
 
 
-def compare(name, repeats):
-    mdp = PROBLEMS[name]()
-    solvers, rows = [Ours(mdp), QuantEcon(mdp), MdpSolver(mdp)], []
-    building = [seconds(solver.build) for solver in solvers for _ in range(2)][1::2]
-    first = seconds(solvers[0].run)
-    exact = solvers[1].run(k=20, epsilon=1e-9)
-    chosen = [best_settings(solver, exact) for solver in solvers]
-    results = [
-        [attempt(*pair, exact) for pair in zip(solvers, chosen, strict=True)]
-        for _ in range(repeats)
+def compare(name, scale, repeats):
+    """A row of the table, and the fastest peer's time over ours."""
+    problem = MODELS[name](scale)
+    truth = exact_and_allowed(problem)
+    solvers = [Ours(problem), *(peer(problem, truth[1]) for peer in PEERS)]
+    chosen = {solver: best_settings(solver, *truth) for solver in solvers}
+    entrants = {solver: settings for solver, settings in chosen.items() if settings is not None}
+    turns = [
+        {x: 1e3 * attempt(x, entrants[x], *truth)[0] for x in entrants} for _ in range(repeats)
     ]
-    times, errors = np.transpose(results, (2, 1, 0))
-    for solver, settings, built, took, error in zip(
-        solvers, chosen, building, times, errors, strict=True
-    ):
-        median = statistics.median(took)
-        rows.append(
-            [
-                name,
-                " ".join([solver.name, *(f"{key}={value}" for key, value in settings.items())]),
-                f"{1e3 * median:.0f} ({1e3 * min(took):.0f}-{1e3 * max(took):.0f})",
-                f"{median / statistics.median(times[0]):.2f}",
-                f"{error.max():.0e}",
-                f"{1e3 * built:.0f}",
-                f"{first - median:.1f}" if solver is solvers[0] else "",
-            ]
-        )
-    return rows
-
-
-def memory_of_solving(states):
-    """The peak and the model's size, from arrays that the caller drops once they are validated."""
-    rng, shape = np.random.default_rng(0), (states, 4, 3)
-    mdp = jt.MDP(
-        next_state=rng.integers(states, size=shape, dtype=np.int32),
-        probability=np.broadcast_to(np.float32([0.5, 0.25, 0.25]), shape).copy(),
-        reward=rng.random(shape, np.float32),
-        discount=DISCOUNT,
+    times = {solver: [turn[solver] for turn in turns] for solver in entrants}
+    own, *others = entrants
+    best = min(others, key=lambda solver: statistics.median(times[solver]))
+    ratio = statistics.median(times[best]) / statistics.median(times[own])
+    shown = (
+        f"{key}={value:.2g}" if isinstance(value, float) else f"{key}={value}"
+        for key, value in chosen[best].items()
     )
-    jt.solve(mdp)
-    return peak_megabytes(), sum(leaf.nbytes for leaf in jax.tree.leaves(mdp)) / 1e6
+    cells = [spread(times[solver]) if solver in times else "" for solver in solvers]
+    return [name, *cells, " ".join([best.name, *shown]), f"{ratio:.1f}"], ratio
+
+
+def batch(repeats):
+    """A thousand small models under `vmap`, against the peers on each in turn."""
+    mdps = jax.vmap(lambda seed: garnet(50, seed))(SEED + np.arange(1000))
+    solve, sample = jax.jit(jax.vmap(jt.solve)), [garnet(50, SEED + i) for i in range(20)]
+    own = [1e3 * seconds(lambda: jax.block_until_ready(solve(mdps))) for _ in range(repeats + 1)][
+        1:
+    ]
+    totals = dict.fromkeys(PEERS, 0.0)
+    for problem in map(from_mdp, sample):
+        truth = exact_and_allowed(problem)
+        for peer in PEERS:
+            solver = peer(problem, truth[1])
+            settings = best_settings(solver, *truth)
+            totals[peer] += (
+                1e6 / len(sample) * min(attempt(solver, settings, *truth)[0] for _ in range(3))
+            )
+    best = min(totals, key=totals.get)
+    cells = [f"{total:.3g}" for total in totals.values()]
+    return ["batch", spread(own), *cells, best.name, f"{totals[best] / statistics.median(own):.1f}"]
+
+
+def memory(name, scale):
+    """The megabytes by which building and solving raise the peak, once all is imported and loaded."""
+    Ours(MODELS[name](0.01)).run()
+    before = peak_megabytes()
+    Ours(MODELS[name](scale)).run()
+    return peak_megabytes() - before
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--only", choices=[*PROBLEMS, "memory"])
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--scale", type=float, default=1)
+    parser.add_argument("--only", nargs="+", choices=[*MODELS, "batch", "memory"])
     options = parser.parse_args()
+    wanted = options.only or [*MODELS, "batch", "memory"]
     print(f"JAX {jax.__version__}, Python {sys.version.split()[0]}")
-    if options.only in (None, "memory"):
-        (own, _), (peak, model) = (in_new_process(memory_of_solving, n) for n in (1000, 10**6))
-        row = [f"{model:.0f}", f"{own:.0f}", f"{peak:.0f}", f"{(peak - own) / model:.1f}"]
-        header = ["model", "peak for 1,000 states", "peak", "their difference over the model"]
-        print_table("MB to validate and solve a million states", header, [row])
-    rows = [
-        row
-        for name in PROBLEMS
-        if options.only in (None, name)
-        for row in compare(name, options.repeats)
-    ]
-    header = [
-        "problem",
-        "solver",
-        "ms: median (range)",
-        "over solve",
-        "error",
-        "build, ms",
-        "compile, s",
-    ]
-    print_table(f"To a measured error of {ERROR} at discount {DISCOUNT}", header, rows)
+    if "memory" in wanted:
+        rows = [
+            [name, *(f"{in_new_process(memory, name, scale):.0f}" for scale in (1, 10))]
+            for name in ("renewal", "garnet", "protocol")
+        ]
+        print_table("MB to make, import and solve", ["model", "as it is", "ten times"], rows)
+    found = [compare(name, options.scale, options.repeats) for name in MODELS if name in wanted]
+    rows = [row for row, _ in found] + ([batch(options.repeats)] if "batch" in wanted else [])
+    header = ["model", Ours.name, *(peer.name for peer in PEERS), "fastest peer", "over ours"]
+    print_table(f"Milliseconds, to {SHARE} of each state's scale", header, rows)
+    if found:
+        print(f"\nGeometric mean: {statistics.geometric_mean(ratio for _, ratio in found):.1f}")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from .formats.function import from_function
 from .formats.grid import from_grid
 from .formats.gymnasium import from_gymnasium, to_gymnasium
 from .formats.matrices import from_dense, from_sparse, to_dense
+from .formats.model_files import load_mdp, save_mdp
 from .formats.outcomes import from_outcomes
-from .formats.storage import load_mdp, save_mdp
 from .learners.differential_q import DifferentialQLearning
 from .learners.double_q import DoubleQLearning
 from .learners.dyna_q import DynaQ
@@ -41,14 +41,13 @@ from .model.targets import (
 )
 from .model.task import Task
 from .planning.average_reward import AverageSolution, average_reward
-from .planning.distributions import occupancy, stationary_distribution
+from .planning.distributions import is_proper, occupancy, stationary_distribution
 from .planning.estimate import ConvergenceError
 from .planning.finite_horizon import HorizonSolution, finite_horizon
 from .planning.operators import (
     action_values,
     bellman_backup,
     greedy_policy,
-    is_proper,
     state_values,
 )
 from .planning.solvers import (

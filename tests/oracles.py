@@ -1,6 +1,6 @@
 """Models for the tests, and their answers by methods that share no code with the library."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from fractions import Fraction
 
 import numpy as np
@@ -70,7 +70,8 @@ class Model:
 
     @classmethod
     def of(cls, mdp, discount):
-        arrays = {name: np.array(x) for name, x in vars(mdp).items() if hasattr(x, "shape")}
+        named = ((field.name, getattr(mdp, field.name)) for field in fields(cls))
+        arrays = {name: np.array(x) for name, x in named if x is not None}
         probability = arrays["probability"].astype(float)
         arrays["probability"] = probability / np.maximum(probability.sum(-1, keepdims=True), 0.5)
         return cls(**{"time_limit": None, **arrays, "discount": discount})

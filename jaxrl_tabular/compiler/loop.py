@@ -1,6 +1,6 @@
 """Wraps a lowered jaxpr in the loop that repeats it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class Loop:
     from number `lanes` on must have the origins of the one before.
     """
 
-    text: str
+    text: str = field(repr=False)
     width: int
     dtypes: tuple[np.dtype, ...]  # Of each array, the scratch too
     scratch: tuple[tuple[np.dtype, int], ...]  # The type and size that each lane needs

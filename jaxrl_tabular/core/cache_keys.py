@@ -12,6 +12,7 @@ import pickle
 import platform
 import sys
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -77,6 +78,8 @@ class CacheKey:
         if isinstance(thing, type):
             self._classes += [thing] * (thing not in self._classes)
             return [thing.__module__, thing.__qualname__, self._classes.index(thing)]
+        if isinstance(thing, FunctionType) and thing.__module__.startswith("jaxrl_tabular."):
+            return [thing.__module__, thing.__qualname__]
         if isinstance(thing, Program) and thing.is_portable:
             return [thing.digest, self._described(jax.tree.structure(thing.result))]
         if isinstance(thing, jax.tree_util.PyTreeDef):

@@ -133,22 +133,42 @@ def sums_to_one(total: Any, terms: int) -> Any:
     return np.abs(total - 1) <= 2e-6 * terms**0.5
 
 
+class _LastAxis:
+    """Rows as an array's last axis, with the methods of a model's storage."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+
+    def total(self, entries: np.ndarray, dtype: Any = None) -> Any:
+        return entries.any(axis=-1) if entries.dtype == bool else entries.sum(axis=-1, dtype=dtype)
+
+    def spread(self, per_row: np.ndarray) -> np.ndarray:
+        return per_row[..., None]
+
+
 def distributions(
-    rows: np.ndarray, describe: Callable[..., str], used: np.ndarray | bool = True
+    entries: np.ndarray, describe: Callable[..., str], used: Any = True, rows: Any = None
 ) -> np.ndarray:
-    """Check that each used row of the last axis is a distribution, and return them as floats.
+    """Check that each used row is a distribution, and return them as floats.
 
     A row that sums to 1 only roughly, as numbers typed with six digits do, is rescaled.
-    `describe` names a row from its index.
+    `describe` names a row from its index. The `rows` are the last axis, unless a storage is given.
     """
-    invalid = ~(np.isfinite(rows) & (rows >= 0)).all(axis=-1) & used
-    if invalid.any():
-        row = first_index(invalid)
+    rows, entries = (
+        rows or _LastAxis(entries.shape),
+        entries + 0 if entries.dtype == bool else entries,
+    )
+    with np.errstate(invalid="ignore", over="ignore"):
+        total = np.where(used, rows.total(entries, np.float64), 1)
+    if not (np.isfinite(total).all() and entries.min() >= 0) and (
+        (invalid := rows.total(~(np.isfinite(entries) & (entries >= 0))) & used).any()
+    ):
+        row, shown = first_index(invalid), np.zeros(invalid.shape, bool)
+        shown[row] = True
+        listed = entries[np.broadcast_to(rows.spread(shown), entries.shape)]
         raise ValueError(
-            f"the probabilities of {describe(*row)} must be finite and not negative: {rows[row]}"
+            f"the probabilities of {describe(*row)} must be finite and not negative: {listed}"
         )
-    with np.errstate(invalid="ignore"):
-        total = np.where(used, rows.sum(axis=-1, dtype=np.float64), 1)
     excess, length = np.abs(total - 1), rows.shape[-1]
     if (wrong := ~sums_to_one(total, length)).any():
         row = first_index(wrong)
@@ -156,5 +176,5 @@ def distributions(
     # Rows that only rounding keeps from 1 stay as they are, so checking twice changes nothing.
     rough = excess > np.finfo(float_type()).eps + length * np.finfo(np.float64).eps
     if rough.any():
-        rows = rows / np.where(rough, total, 1)[..., None]
-    return rows.astype(float_type(), copy=False)
+        entries = entries / rows.spread(np.where(rough, total, 1))
+    return entries.astype(float_type(), copy=False)

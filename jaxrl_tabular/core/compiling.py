@@ -108,6 +108,12 @@ def cached_by_shapes(function: Function, *, static: tuple[int, ...] = ()) -> Fun
     return cast(Function, call)
 
 
+def cached_on_disk(function: Function) -> Function:
+    """For a function of plain values and of the library's own code, in which JAX has no part."""
+    stored = _Stored(function, lambda given, _: function(*given), lambda x: x, lambda x: x)
+    return cast(Function, functools.cache(lambda *arguments: stored(arguments, [])))
+
+
 def is_small(tree: Any) -> bool:
     return machine.size_in_bytes(tree) <= _SMALL_BYTES
 

@@ -71,7 +71,8 @@ def _is_a_patch(member: Any) -> bool:
     while isinstance(member, (*_WRAPPERS, property)):
         member = getattr(member, "fget" if isinstance(member, property) else "__wrapped__")
     if isinstance(member, FunctionType):
-        return not _is_foundation(member.__globals__.get("__name__"))
+        module = str(member.__globals__.get("__name__"))
+        return not (_is_foundation(module) or module.startswith("namedtuple_"))
     return type(member).__module__ == "unittest.mock" or (
         isinstance(member, functools.partial) and _is_a_patch(member.func)
     )

@@ -48,6 +48,10 @@ class Struct:
         # Not `register_dataclass`: jit can confuse two such classes that have the same fields.
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
+    def _arguments(self) -> dict[str, Any]:
+        """The keywords that make it again."""
+        return {x.name: getattr(self, x.name) for x in dataclasses.fields(self)}  # type: ignore[arg-type]
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, checked like a new one."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]

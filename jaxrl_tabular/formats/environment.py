@@ -17,13 +17,14 @@ class TabularEnv(gymnasium.Env[int, int]):
         self.observation_space: Any = gymnasium.spaces.Discrete(mdp.num_states)
         self.action_space: Any = gymnasium.spaces.Discrete(mdp.num_actions)
         self._legal = np.asarray(mdp.available)
-        self._probability = np.where(self._legal[..., None], np.asarray(mdp.probability, float), 0)
-        self._outcomes = [np.asarray(x) for x in (mdp.next_state, mdp.reward, mdp.terminated)]
+        self._entries = entries = mdp.storage.entries(self._legal)
+        pairs = entries.state * mdp.num_actions + entries.action
+        self._offsets = np.searchsorted(pairs, np.arange(self._legal.size + 1))
         self._limit = None if mdp.time_limit is None else int(mdp.time_limit)
         self._state: int | None = None
         self._time = 0
         if illegal_reward is None:
-            illegal_reward = self._outcomes[1].min(where=self._probability > 0, initial=0) - 1
+            illegal_reward = entries.reward.min(initial=0) - 1
         self._illegal_reward = float(illegal_reward)
         start = np.asarray(mdp.start, float)
         self.initial_state_distrib = start / start.sum()
@@ -68,9 +69,11 @@ class TabularEnv(gymnasium.Env[int, int]):
         )
 
     def _listed(self, state: int, action: int) -> list[tuple[float, int, float, bool]]:
-        chances = self._probability[state, action]
-        rest = (array[state, action, chances > 0].tolist() for array in self._outcomes)
-        return list(zip((chances[chances > 0] / chances.sum()).tolist(), *rest, strict=True))
+        pair, entries = state * self._legal.shape[1] + action, self._entries
+        own = slice(*self._offsets[pair : pair + 2])
+        chances = entries.probability[own].astype(float)
+        rest = (x[own].tolist() for x in (entries.next_state, entries.reward, entries.terminated))
+        return list(zip((chances / chances.sum()).tolist(), *rest, strict=True))
 
     def _info(self) -> dict[str, Any]:
         return {"action_mask": self._legal[self._state].astype(np.int8)}

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import require_memory
+from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.formats.transitions import from_transitions
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.storage import from_matrix
 
 
 def from_dense(
@@ -44,32 +45,22 @@ def from_dense(
         else _pair_rewards(R, (states, actions), P.shape)[..., None]
     )
     ends = _terminal_mask(terminal, states)
-    xp = jnp if checks.is_traced(P, R, legal) else np
-
-    next_state = np.broadcast_to(np.arange(states, dtype=np.int32), by_state.shape)
-    probability, reward = by_state, xp.broadcast_to(reward, by_state.shape)
-    if (
-        not checks.is_traced(P)
-        and 2 * (width := max(np.count_nonzero(by_state, axis=2).max(), 1)) < states
-    ):
-        next_state = np.argsort(by_state == 0, axis=2, kind="stable")[..., :width]
-        probability, reward = (
-            np.take_along_axis(by_state, next_state, 2),
-            xp.take_along_axis(reward, next_state, 2),
-        )
     if R.shape != P.shape:  # QuantEcon's mark, under which the row of P may be all zero
         legal = _legal(legal, (states, actions)) & (reward[..., 0] != -np.inf)
     if ends.any():
-        own, first = ends[:, None, None], np.arange(next_state.shape[2])[None, None] == 0
-        probability, reward = xp.where(own, first, probability), xp.where(own, 0, reward)
-        next_state = np.where(own, np.arange(states)[:, None, None], next_state)
+        own, xp = ends[:, None, None], namespace(P, R)
+        by_state = namespace(P).where(own, np.eye(states, dtype=bool)[:, None], by_state)
+        reward = xp.where(own, 0, reward)
+    fields |= {"legal": legal, "discount": discount}
+    if checks.is_traced(P) or 2 * (lengths := np.count_nonzero(by_state, axis=2)).max() >= states:
+        return MDP(storage=from_matrix(by_state, reward, ends), **fields)
+    *_, next_state = entries = np.nonzero(by_state)
     return MDP(
         next_state=next_state,
-        probability=probability,
-        reward=reward,
-        terminated=ends[next_state] if ends.any() else None,
-        legal=legal,
-        discount=discount,
+        probability=by_state[entries],
+        reward=reward[entries] if R.shape == P.shape else reward[..., 0],
+        terminated=ends[next_state],
+        lengths=lengths,
         **fields,
     )
 
@@ -119,7 +110,8 @@ def from_sparse(
         kept, (own, own_action) = ~ends[state], np.nonzero(np.broadcast_to(ends[:, None], shape))
         added = own, own_action, np.ones(len(own)), own, np.zeros(len(own))
         columns = [
-            np.concatenate([old[kept], new]) for old, new in zip(columns, added, strict=True)
+            namespace(old).concatenate([old[kept], new])
+            for old, new in zip(columns, added, strict=True)
         ]
     state, action, probability, next_state, reward = columns
     return from_transitions(
@@ -144,17 +136,15 @@ def to_dense(mdp: MDP, *, layout: str) -> tuple[np.ndarray, np.ndarray]:
     """
     require_one_mdp(mdp)
     _require_layout(layout)
-    available, probability = np.asarray(mdp.available), np.asarray(mdp.probability)
-    state, action, _ = outcomes = np.nonzero(available[..., None] & (probability > 0))
-    chance, ends = probability[outcomes].astype(float), np.asarray(mdp.terminated)[outcomes]
+    available = np.asarray(mdp.available)
+    state, action, next_state, chance, reward, ends = mdp.storage.entries(available)
+    chance = chance.astype(float)
     count = mdp.num_states + bool(ends.any())
     require_memory(16 * count**2 * mdp.num_actions, f"a dense array for {count:,} states")
 
     P, R = np.zeros((count, mdp.num_actions, count)), np.zeros((count, mdp.num_actions))
-    np.add.at(
-        P, (state, action, np.where(ends, count - 1, np.asarray(mdp.next_state)[outcomes])), chance
-    )
-    np.add.at(R, (state, action), chance * np.asarray(mdp.reward)[outcomes])
+    np.add.at(P, (state, action, np.where(ends, count - 1, next_state)), chance)
+    np.add.at(R, (state, action), chance * reward)
     idle_state, idle_action = np.nonzero(~P.any(axis=2))
     P[idle_state, idle_action, idle_state] = 1
     total = P.sum(axis=2)  # Other solvers check their rows in float64.

@@ -4,31 +4,32 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxrl_tabular.chains.rows import Table, read, table_of
+from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.compiler.routines import Flags, Floats, ints
 from jaxrl_tabular.core import checks, wording
-from jaxrl_tabular.core.compiling import cached_jit
-from jaxrl_tabular.core.structs import Struct, static
-from jaxrl_tabular.model.mdp import MDP, tidied
+from jaxrl_tabular.core.numerics import namespace
+from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.model.targets import Criterion, EpsilonGreedyQ, PolicyValues, Target
-from jaxrl_tabular.planning.average_reward import average_reward
-from jaxrl_tabular.planning.estimate import ConvergenceError, Estimate, Goal
-from jaxrl_tabular.planning.finite_horizon import finite_horizon
-from jaxrl_tabular.planning.mixing import exploring
-from jaxrl_tabular.planning.operators import action_values
-from jaxrl_tabular.planning.optimise import optimise, quickest_to_compile
-from jaxrl_tabular.planning.solvers import evaluated
+from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.planning.average_reward import best_gain
+from jaxrl_tabular.planning.bounds.accuracy import Goal
+from jaxrl_tabular.planning.estimate import ConvergenceError, Estimate, checked_goal
+from jaxrl_tabular.planning.finite_horizon import inducted
+from jaxrl_tabular.planning.optimise import evaluated, exploring, optimise
 
-# A learner's error may be tiny, so take all the accuracy there is.
-ROUNDING_FLOOR = Goal(absolute=0.0, relative=0.0)
-_exploring = cached_jit(exploring)
+_ALL_DIGITS = 1e-14  # A learner's error, or the gap between two actions, may be tiny.
 
 
 class Optimum(Struct):
     q: Array  # [S, A], or [H, S, A]
     values: Array  # V*, or the best gain
-    error_bound: Array  # Of the values
+    gaps: Array  # V* - Q*, which regret adds up. They keep digits that the rounded values lack.
     converged: Array
     determined: Array  # Whether `q` is the only answer, up to a constant
 
@@ -39,48 +40,66 @@ class Reference(Struct):
     table: Array  # Like the learner's
     counted: Array  # [S, A] or [S]: the entries that a run can update
     tolerance: Array  # Of a policy's value
-    discounted: bool = static(default=False)  # Known to be below 1, which makes scoring simpler
 
 
 def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
     best: Any
     if criterion == Criterion():
-        best = _trusted(mdp, optimise(mdp, ROUNDING_FLOOR, quickest_to_compile(mdp)))
+        best = _trusted(mdp, optimise(mdp, _goal(mdp), advantage=True))
+        advantage = best.advantage
     else:
         try:
             if criterion.horizon:
-                best = finite_horizon(mdp, criterion.horizon)
+                best, advantage = inducted(mdp, _goal(mdp), criterion.horizon, advantage=True)
             else:
-                best = average_reward(lax.stop_gradient(mdp) if checks.is_traced(mdp) else mdp)
+                best, advantage = best_gain(mdp, _goal(mdp))
         except ConvergenceError as error:
             error.add_note(f"Or {_without_planning()}.")
             raise
+        if not checks.is_traced(best):
+            best, advantage = jax.tree.map(np.asarray, (best, advantage))
+    xp = namespace(best.q)
+    doomed = best.q.max(axis=-1, keepdims=True) == -np.inf
+    gaps = xp.where(best.converged, xp.where(doomed, 0, 0 - advantage), np.nan)
+    if checks.is_traced(best.q):
+        plain = best.q.max(axis=-1, keepdims=True) - best.q  # It gives the derivative.
+        plain = jnp.where(jnp.isfinite(plain), plain, 0)
+        gaps += plain - lax.stop_gradient(plain)
     return Optimum(
         q=best.q,
         values=best.gain if criterion.average else best.values,
-        error_bound=best.error_bound,
+        gaps=gaps,
         converged=best.converged,
-        determined=jnp.isfinite(best.bias_error_bound) if criterion.average else best.converged,
+        determined=xp.isfinite(best.bias_error_bound) if criterion.average else best.converged,
     )
 
 
 def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
-    policy = None
+    table, converged, taken = optimal.q, optimal.determined, concrete_if_known(mdp).available
     match target:
-        case EpsilonGreedyQ(epsilon=epsilon):
-            noisy = _exploring(mdp.unnamed(), epsilon)
-            method, roundings = quickest_to_compile(noisy), 4 + mdp.num_actions
-            best = optimise(noisy, ROUNDING_FLOOR, method, roundings=roundings)
-            table, converged = action_values(mdp, _trusted(mdp, best).values), best.converged
+        case EpsilonGreedyQ(epsilon=epsilon) if not checks.is_known(epsilon, 0):
+            found = _trusted(mdp, exploring(mdp, _goal(mdp), epsilon + (epsilon == 0)))
+            xp = namespace(found, epsilon == np.int32(0))
+            table = xp.where(epsilon == 0, table, found.q)
+            converged = xp.where(epsilon == 0, converged, found.converged)
         case PolicyValues(policy=policy):
-            found = _trusted(mdp, evaluated(mdp, ROUNDING_FLOOR, jax.tree.map(jnp.asarray, policy)))
+            found = _trusted(mdp, evaluated(mdp, _goal(mdp), policy))
             table, converged = found.values, found.converged
-        case _:
-            table, converged = optimal.q, optimal.determined
-    discounted = not checks.is_traced(mdp.discount) and float(mdp.discount) < 1
-    return _reference(mdp.unnamed(), optimal, table, converged, policy).replace(
-        discounted=discounted
+            taken = action_probabilities(policy, mdp.num_actions) > 0
+    limit = np.int32(mdp.num_states) if mdp.time_limit is None else mdp.time_limit
+    marks = jax.ShapeDtypeStruct((mdp.num_states,), bool)
+    (counted,) = run(_mark_reachable, table_of(mdp), taken, mdp.start, limit, marks)[1]
+    xp = namespace(optimal, table, converged)
+    largest = xp.where(optimal.values == -np.inf, 0, xp.abs(optimal.values)).max()
+    return Reference(
+        table=xp.where(converged, table, np.nan),
+        counted=counted if table.ndim == 1 else counted[:, None] & taken,
+        tolerance=xp.where(optimal.converged, 1e-4 * largest, np.nan),
     )
+
+
+def _goal(mdp: MDP) -> Goal:
+    return checked_goal(mdp, None, relative=_ALL_DIGITS)
 
 
 def _without_planning() -> str:
@@ -89,44 +108,31 @@ def _without_planning() -> str:
 
 def _trusted(mdp: MDP, result: Estimate) -> Estimate:
     # Values past the range of floats make the learners diverge too, and the result shows that.
-    if not checks.is_traced(result) and not result.converged and not _overflows(mdp):
+    if not checks.is_traced(result.converged) and not result.converged and not _overflows(mdp):
         remedy = f"lower the discount, {wording.options.float64}, or {_without_planning()}"
-        result.require(mdp, ROUNDING_FLOOR, remedy)
+        result.require(mdp, _goal(mdp), remedy)
     return result
 
 
-@cached_jit
 def _overflows(mdp: MDP) -> Array:
     horizon = jnp.where(mdp.discount < 1, 1 / (1 - mdp.discount), mdp.num_states)
-    return jnp.isinf(16 * jnp.abs(tidied(mdp).reward).max() * horizon)
+    return jnp.isinf(16 * jnp.abs(Task.of(mdp).reward_range).max() * horizon)
 
 
-@cached_jit
-def _reference(
-    mdp: MDP, optimal: Optimum, table: Array, converged: Array, policy: Array | None
-) -> Reference:
-    if policy is None:
-        counted = _reachable(mdp, mdp.available)[:, None] & mdp.available
-    else:
-        counted = _reachable(mdp, action_probabilities(policy, mdp.num_actions) > 0)
-    largest = jnp.where(optimal.values == -jnp.inf, 0, jnp.abs(optimal.values)).max()
-    return Reference(
-        table=jnp.where(converged, table, jnp.nan),
-        counted=counted,
-        tolerance=jnp.where(optimal.converged, 1e-4 * largest, jnp.nan),
-    )
-
-
-def _reachable(mdp: MDP, taken: Array) -> Array:
-    """[S]: the states in which an agent can have to act, if it takes only the actions `taken`."""
-    mdp = tidied(lax.stop_gradient(mdp))
-    goes_on = taken[..., None] & (mdp.probability > 0) & ~mdp.terminated
-    limit = mdp.num_states if mdp.time_limit is None else mdp.time_limit
-
-    def widen(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        reached, _, time = carry
-        wider = reached.at[mdp.next_state].max(reached[:, None, None] & goes_on)
-        return wider, (wider != reached).any(), time + 1
-
-    start = mdp.start > 0, jnp.bool_(True), jnp.int32(1)
-    return lax.while_loop(lambda carry: carry[1] & (carry[2] < limit), widen, start)[0]
+def _mark_reachable(table: Table, taken: Flags, start: Floats, limit: int, reached: Flags) -> int:
+    """The states in which an agent can have to act, if it takes only the actions `taken`."""
+    rows, found, done = read(table), 0, 0
+    queue, time = ints(rows.states), ints(rows.states)
+    for state in range(rows.states):
+        reached[state], queue[found], time[state] = start[state] > 0, state, 1
+        found += start[state] > 0
+    while done < found and time[queue[done]] < limit:
+        state, done = queue[done], done + 1
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+            for k in range(rows.end[pair] - rows.begin[pair] if taken[pair] else 0):
+                other = successor[k]
+                if other < rows.states and probability[k] > 0 and not reached[other]:
+                    reached[other], time[other], queue[found] = True, time[state] + 1, other
+                    found += 1
+    return found

@@ -3,13 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.core.numerics import pairwise_sum
-from jaxrl_tabular.metrics.greedy_gain import gain_from_start
-from jaxrl_tabular.metrics.greedy_value import greedy_choice, greedy_values
+from jaxrl_tabular.metrics.greedy_value import greedy_choice, greedy_value, start_value
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import OptimalPolicy, Target
-from jaxrl_tabular.planning.outcomes import Outcomes
+from jaxrl_tabular.planning.operators import Backup
 
 
 def shown_table(table: Array, available: Array, target: Target) -> tuple[Array, Array]:
@@ -35,34 +33,23 @@ def table_scores(
     if target.has_error:
         scores["value_error"], scores["rms_error"] = table_errors(table, reference, target)
     if with_policy_value and table.ndim == 1:
-        scores["policy_value"] = _start_value(mdp, reference.table)
+        scores["policy_value"] = start_value(mdp, reference.table)
+    elif with_policy_value and target.criterion.horizon:
+        scores["policy_value"] = jnp.where(diverged, jnp.nan, _value_within_horizon(mdp, table))
     elif with_policy_value:
-        value, guess = _greedy_value(mdp, reference, target, table, guess)
-        scores["policy_value"] = jnp.where(diverged, jnp.nan, value)
+        tolerance = jnp.where(diverged, jnp.nan, reference.tolerance)
+        average = target.criterion.average
+        scores["policy_value"], guess = greedy_value(average, mdp, table, guess, tolerance)
     return scores, guess
 
 
-def _greedy_value(
-    mdp: MDP, reference: Reference, target: Target, table: Array, guess: Array
-) -> tuple[Array, Array]:
-    tolerance = reference.tolerance
-    if target.criterion.average:
-        policy = greedy_choice(Outcomes.of(mdp), table).T
-        return gain_from_start(mdp, policy, lax.stop_gradient(tolerance)), guess
-    if target.criterion.horizon:
-        model = Outcomes.of(mdp)
+def _value_within_horizon(mdp: MDP, table: Array) -> Array:
+    backup = Backup.of(mdp)
 
-        def step_back(values: Array, q: Array) -> tuple[Array, None]:
-            return pairwise_sum(greedy_choice(model, q) * model.action_values(values)), None
+    def step_back(values: Array, q: Array) -> tuple[Array, None]:
+        return (greedy_choice(mdp, q) * backup.q(values)).sum(axis=1), None
 
-        values = lax.scan(step_back, jnp.zeros_like(guess), table, reverse=True)[0]
-    else:
-        values = greedy_values(mdp, table, guess, tolerance, discounted=reference.discounted)
-    return _start_value(mdp, values), values
-
-
-def _start_value(mdp: MDP, values: Array) -> Array:
-    return (mdp.start * jnp.where((mdp.start == 0) & jnp.isinf(values), 0, values)).sum()
+    return start_value(mdp, lax.scan(step_back, jnp.zeros_like(mdp.start), table, reverse=True)[0])
 
 
 def table_errors(table: Array, reference: Reference, target: Target) -> tuple[Array, Array]:

@@ -17,6 +17,8 @@ from jax import Array
 from jaxrl_tabular.core.numerics import from_start, lookup, namespace
 from jaxrl_tabular.core.structs import Struct
 
+_Sums = Callable[[Array], Array]
+
 
 class Categorical(Struct):
     """A table of distributions, each resolved to 2^-32."""
@@ -48,17 +50,22 @@ def _threshold_bits(size: int) -> int:
     return 32 - (size - 1).bit_length()
 
 
-def _integer_weights(probability: Array, likeliest: Array) -> Array:
-    """uint32 weights that sum to 2^32. A certain outcome's wraps to 0."""
+def integer_weights(probability: Array, likeliest: Array, running: _Sums, total: _Sums) -> Array:
+    """uint32 weights that sum to 2^32 in each row. A certain outcome's wraps to 0.
+
+    `running` and `total` give uint32 sums within the rows: up to each entry, and in all.
+    """
     xp = namespace(probability)
-    total = functools.partial(xp.sum, axis=-1, dtype=np.uint32, keepdims=True)
     scaled = xp.round(probability * 2.0**32)
     weight = xp.where(scaled >= 2.0**32, np.uint32(2**32 - 1), scaled.astype(np.uint32))
     # In a long row the roundings add up, so what is missing is shared out in proportion.
     missing = (-total(weight)).astype(np.int32).astype(probability.dtype)
-    so_far = xp.cumsum(weight >> 2, axis=-1, dtype=np.uint32).astype(probability.dtype) / 2.0**30
-    shares = xp.diff(xp.round(missing * so_far).astype(np.int32), prepend=np.int32(0))
-    weight += shares.astype(np.uint32)
+    so_far = running(weight >> 2)
+    after, before = (
+        xp.round(missing * (x.astype(probability.dtype) / 2.0**30)).astype(np.int32)
+        for x in (so_far, so_far - (weight >> 2))
+    )
+    weight += (after - before).astype(np.uint32)
     return xp.where(likeliest, weight - total(weight), weight)
 
 
@@ -85,11 +92,13 @@ def alias_columns(probability: Array) -> Array:
     index = xp.arange(count, dtype=np.uint32)[None]
 
     likeliest = index == xp.argmax(probability, axis=-1, keepdims=True).astype(np.uint32)
-    weight = _integer_weights(probability, likeliest)
+    running = functools.partial(xp.cumsum, axis=-1, dtype=np.uint32)
+    total = functools.partial(xp.sum, axis=-1, dtype=np.uint32, keepdims=True)
+    weight = integer_weights(probability, likeliest, running, total)
     light = (weight < capacity) & ~(likeliest & (weight == 0))
 
     deficit, surplus = xp.where(light, capacity - weight, 0), xp.where(light, 0, weight - capacity)
-    deficit_end, surplus_end = (xp.cumsum(x, axis=-1, dtype=np.uint32) for x in (deficit, surplus))
+    deficit_end, surplus_end = running(deficit), running(surplus)
     # A heavy column finishes the deficit that it began, and the next one repays the overdraft.
     begun = xp.minimum(_count_passed(deficit_end, surplus_end, operator.lt), count - 1)
     overdraft = xp.where(surplus > 0, xp.take_along_axis(deficit_end, begun, -1) - surplus_end, 0)

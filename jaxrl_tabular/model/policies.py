@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
-from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 
 
 def checked_policy(policy: Any, mdp: MDP | None = None, *, legal: Any = None) -> Any:
@@ -19,7 +17,7 @@ def checked_policy(policy: Any, mdp: MDP | None = None, *, legal: Any = None) ->
         raise ValueError(
             f"policy must be [S] actions or [S, A] probabilities, but has shape {policy.shape}"
         )
-    legal = legal if mdp is None else mdp.available
+    legal = legal if mdp is None else concrete_if_known(mdp).available
     shape = None if legal is None else legal.shape
     if shape is not None and policy.shape != shape[: policy.ndim]:
         raise ValueError(
@@ -56,18 +54,8 @@ def _require_legal(policy: np.ndarray, available: np.ndarray) -> None:
         )
 
 
-def is_legal(mdp: MDP, policy: Array) -> Array:
-    """The check of a policy that was traced, and so could not be refused."""
-    weights, available = action_probabilities(policy, mdp.num_actions), mdp.available
-    allowed = available | ~available.any(axis=1, keepdims=True)
-    return (
-        jnp.where(allowed, weights >= 0, weights == 0).all()
-        & (jnp.abs(weights.sum(axis=1) - 1) < 1e-3).all()
-    )
-
-
-def action_probabilities(policy: Array, num_actions: int) -> Array:
+def action_probabilities(policy: Any, num_actions: int) -> Array:
     """Either form of a policy as [S, A] probabilities."""
     if policy.ndim == 1:
-        return jax.nn.one_hot(policy, num_actions, dtype=float_type())
-    return jnp.asarray(policy, float_type())
+        policy = policy[:, None] == np.arange(num_actions, dtype=np.int32)[None]
+    return policy.astype(float_type())

@@ -9,13 +9,15 @@ from jaxrl_tabular.core.compiling import numpy_if_small
 from jaxrl_tabular.core.numerics import (
     bitcast_to_float,
     bitcast_to_int,
+    float_type,
     from_start,
     lookup,
     namespace,
 )
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical, alias_columns
-from jaxrl_tabular.model.mdp import MDP, require_one_mdp, tidied
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.storage import Draws
 
 _LONGEST_TIME = 2**31 - 1
 
@@ -53,12 +55,11 @@ class Transition(Struct):
 
 
 class Sampler(Struct):
-    """An MDP prepared so that `reset` and `step` take constant time. Build it with `of`."""
+    """An MDP prepared so that `reset` and `step` are quick. Build it with `of`."""
 
     start: Categorical
     only_start: Array  # The state, or -1 if there are several
-    choice: Categorical  # [S, A], over the K outcomes
-    outcomes: Array  # [S, A, K, 2]: the destination and the reward, side by side for one load
+    outcomes: Draws  # Of the destination and the reward, side by side for one load
     legal: Array  # [S, A]
     discount: Array
     time_limit: Array | None
@@ -67,17 +68,22 @@ class Sampler(Struct):
     @numpy_if_small
     def of(mdp: MDP) -> "Sampler":
         require_one_mdp(mdp)
-        mdp, xp = tidied(mdp), namespace(mdp)
+        storage, available, xp = mdp.storage, mdp.available, namespace(mdp)
+        legal, used = available | ~available.any(axis=1, keepdims=True), storage.spread(available)
+        probability = xp.where(used, storage.probability, storage.is_first).astype(float_type())
+        reward = xp.where(used & (probability > 0), storage.reward, 0).astype(float_type())
         # An illegal action must not look like a free way out.
-        reward = xp.where(mdp.legal[..., None], mdp.reward, jnp.nan)
-        destination = bitcast_to_float(2 * mdp.next_state + mdp.terminated, reward)
+        reward = xp.where(storage.spread(legal), reward, jnp.nan)
+        next_state = xp.clip(storage.next_state, 0, mdp.num_states - 1)
+        destination = bitcast_to_float(2 * next_state + (storage.terminated | ~used), reward)
         several = (mdp.start > 0).sum() > 1
         return Sampler(
             start=Categorical(columns=alias_columns(mdp.start)),
             only_start=xp.where(several, -1, mdp.start.argmax()).astype(jnp.int32),
-            choice=Categorical(columns=alias_columns(mdp.probability)),
-            outcomes=xp.stack([destination, reward], axis=-1),
-            legal=mdp.legal,
+            outcomes=storage.replace(probability=probability).draws(
+                xp.stack([destination, reward], axis=-1)
+            ),
+            legal=legal,
             discount=mdp.discount,
             time_limit=mdp.time_limit,
         )
@@ -99,7 +105,7 @@ class Sampler(Struct):
         """Take an action. One that is illegal or does not exist ends the episode and pays NaN."""
         state, action = jnp.asarray(observation.state), jnp.asarray(action, jnp.int32)
         pair = state.astype(jnp.uint32), action.astype(jnp.uint32)
-        outcome = lookup(self.outcomes, *pair, self.choice.sample(key, *pair))
+        outcome = self.outcomes.draw(key, *pair)
         destination = bitcast_to_int(outcome[..., 0])
         exists = pair[1] < self.legal.shape[1]
         next_state, terminated = destination >> 1, (destination & 1 == 1) | ~exists

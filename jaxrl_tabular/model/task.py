@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -26,22 +27,20 @@ class Task(Struct):
     def of(cls, mdp: MDP) -> Self:
         require_one_mdp(mdp)
         xp: Any = jnp if checks.is_traced(mdp) else np
-        legal, probability, reward, terminated = map(
-            xp.asarray, (mdp.legal, mdp.probability, mdp.reward, mdp.terminated)
-        )
-        available = available_actions(legal, probability, reward)
-        possible = available[..., None] & (probability > 0)
+        legal, storage = jax.tree.map(xp.asarray, (mdp.legal, mdp.storage))
+        available = available_actions(legal, storage)
+        possible = storage.spread(available) & (storage.probability > 0)
         extremes = (
-            xp.where(possible, reward, np.inf).min(),
-            xp.where(possible, reward, -np.inf).max(),
+            xp.where(possible, storage.reward, np.inf).min(),
+            xp.where(possible, storage.reward, -np.inf).max(),
         )
         return cls(
             legal=available | ~available.any(axis=1, keepdims=True),
             discount=mdp.discount,
             time_limit=mdp.time_limit,
             reward_range=xp.stack(extremes).astype(float_type()),
-            can_terminate=(possible & terminated).any(),
-            max_outcomes=probability.shape[-1],
+            can_terminate=(possible & storage.terminated).any(),
+            max_outcomes=storage.shape[2],
         )
 
     @property

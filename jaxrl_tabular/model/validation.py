@@ -1,6 +1,7 @@
 """Validation of an MDP's fields, and their defaults."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,35 +10,38 @@ import numpy as np
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.model.storage import COLUMNS, Storage, from_entries, from_lists
+
+ROUNDED = "probability", "reward", "discount"
+_MOST_OUTCOMES = 2**31 - 1  # Indices are 32 bits wide.
 
 
-def available_actions(legal: Any, probability: Any, reward: Any) -> Any:
-    return legal & ~((probability > 0) & (reward == -np.inf)).any(axis=-1)
+def available_actions(legal: Any, storage: Storage) -> Any:
+    ruled_out = storage.reward == -np.inf
+    if isinstance(ruled_out, np.ndarray) and not ruled_out.any():
+        return legal
+    return legal & ~storage.total((storage.probability > 0) & ruled_out)
 
 
 def checked_fields(
     *,
-    next_state: Any,
-    probability: Any,
-    reward: Any,
-    terminated: Any,
-    legal: Any,
-    start: Any,
     discount: Any,
-    time_limit: Any,
-    state_names: Any,
-    action_names: Any,
+    legal: Any = None,
+    start: Any = None,
+    time_limit: Any = None,
+    state_names: Any = None,
+    action_names: Any = None,
+    rounded: Mapping[str, Any] | None = None,
+    **outcomes: Any,
 ) -> dict[str, Any]:
-    """Every field of an MDP as a JAX array, or an error that names the first bad entry."""
-    next_state = checks.numeric_array("next_state", next_state)
-    shape = next_state.shape
-    if len(shape) != 3 or 0 in shape:
-        raise ValueError(
-            f"next_state must have shape [states, actions, outcomes], none of them 0, not {shape}"
-        )
-    probability = checks.shaped("probability", probability, shape)
-    reward = checks.shaped("reward", reward, shape)
-    terminated = checks.flags("terminated", terminated, shape, default=False)
+    """Every field of an MDP in JAX's arrays, or an error that names the first bad entry.
+
+    `rounded` says of the fields that come from another MDP whether storing has changed them.
+    """
+    given = storage = _storage(**outcomes)
+    shape = storage.shape
+    if storage.probability.size > _MOST_OUTCOMES:
+        raise ValueError(f"a model can store at most {_MOST_OUTCOMES:,} outcomes")
     legal = checks.flags("legal", legal, shape[:2], default=True)
     start = _start(start, shape[0])
     state_names = _names("state_names", state_names, shape[0])
@@ -47,67 +51,142 @@ def checked_fields(
     def pair(state: int, action: int) -> str:
         return f"state {states[state]!r}, action {actions[action]!r}"
 
-    if not checks.is_traced(probability, legal):
-        used = legal if checks.is_traced(reward) else available_actions(legal, probability, reward)
-        probability = checks.distributions(probability, pair, used)
-        possible = used[..., None] & (probability > 0)
-        if not checks.is_traced(reward):
-            reward = _rewards(reward, possible, pair)
-        if not checks.is_traced(next_state):
-            next_state = _next_states(next_state, possible, pair)
-        if not checks.is_traced(next_state, terminated, start):
-            start = _start_with_actions(start, used, next_state, possible, terminated, states)
+    if not checks.is_traced(storage.probability, legal):
+        used = legal if checks.is_traced(storage.reward) else available_actions(legal, storage)
+        storage = storage.replace(
+            probability=checks.distributions(storage.probability, pair, used, storage)
+        )
+        if not checks.is_traced(storage.reward):
+            storage = storage.replace(reward=_rewards(storage, used, pair))
+        if not checks.is_traced(storage.next_state):
+            storage = storage.replace(next_state=_next_states(storage, used, pair))
+        if not checks.is_traced(storage.next_state, storage.terminated, start):
+            start = _start_with_actions(start, used, storage, states)
 
-    fields = {
-        "next_state": _on_device(next_state, np.int32),
-        "probability": _on_device(probability, float_type()),
-        "reward": _on_device(reward, float_type()),
-        "terminated": _on_device(terminated, bool),
-        "legal": _on_device(legal, bool),
-        "start": _on_device(
-            np.full(shape[0], 1 / shape[0]) if start is None else start, float_type()
-        ),
-        "discount": _on_device(_discount(discount), float_type()),
-        "time_limit": _time_limit(time_limit),
-        "state_names": state_names,
-        "action_names": action_names,
+    known = dict(rounded or {})
+    for name in "probability", "reward":
+        known[name] = _is_rounded(getattr(given, name), getattr(storage, name), known.get(name))
+    types = np.int32, float_type(), float_type(), bool
+    columns = {x: _converted(getattr(storage, x), y) for x, y in zip(COLUMNS, types, strict=True)}
+    start = np.full(shape[0], 1 / shape[0]) if start is None else start
+    arrays = {
+        "storage": storage.replace(**columns),
+        "legal": _converted(legal, bool),
+        "start": _converted(start, float_type()),
     }
-    if shape[0] == shape[2] and not checks.is_traced(fields):
-        fields["matrix_excess"] = _matrix_excess(next_state, probability, reward, terminated, used)
-    return fields
+    numbers = checked_numbers(known, discount, time_limit)
+    return _on_device(arrays) | numbers | {"state_names": state_names, "action_names": action_names}
 
 
-def _on_device(array: Any, dtype: Any) -> Any:
+def checked_numbers(rounded: Mapping[str, Any], discount: Any, time_limit: Any) -> dict[str, Any]:
+    given, known = checks.numeric_array("discount", discount), rounded.get("discount")
+    discount = checks.fraction("discount", discount)
+    if checks.is_traced(discount):
+        changed = discount != 1 if known is None else known
+    else:
+        # A discount just below 1 must not round to the undiscounted problem.
+        discount = 1.0 if discount == 1 else min(discount, 1 - float(np.finfo(float_type()).epsneg))
+        changed = _is_rounded(given, np.array(discount), known)
+    flags = [rounded["probability"], rounded["reward"], changed]
+    if time_limit is not None and not checks.is_traced(time_limit):
+        time_limit = checks.whole_number("time_limit", time_limit, least=1, most=2**31 - 1)
+    fields = {
+        "discount": _converted(discount, float_type()),
+        "time_limit": None if time_limit is None else _converted(time_limit, np.int32),
+        "rounded": _converted(flags, bool),
+    }
+    return _on_device(fields)
+
+
+def _storage(
+    *,
+    storage: Storage | None = None,
+    lengths: Any = None,
+    next_state: Any = None,
+    probability: Any = None,
+    reward: Any = None,
+    **ending: Any,
+) -> Storage:
+    """From columns, or from a `storage` and those that replace its own."""
+    if unknown := ending.keys() - {"terminated"}:
+        raise TypeError(f"MDP got an unexpected keyword argument {min(unknown)!r}")
+    named = {"next_state": next_state, "probability": probability, "reward": reward}
+    given = {name: checks.numeric_array(name, x) for name, x in named.items() if x is not None}
+    if storage is not None:
+        storage = jax.tree.map(functools.partial(checks.numeric_array, "storage"), storage)
+        if not ending and given.keys() <= {"reward"}:
+            return (
+                storage.with_reward(_reward(given["reward"], storage.shape)) if given else storage
+            )
+        kept = {x: storage.padded(x) for x in COLUMNS if x not in given and x not in ending}
+        return _storage(lengths=lengths, **kept, **given, **ending)
+    if missing := named.keys() - given.keys():
+        raise TypeError(f"MDP needs the keyword argument {min(missing)!r}")
+
+    shape = given["next_state"].shape
+    if lengths is not None:
+        lengths = checks.numeric_array("lengths", lengths)
+        if checks.is_traced(lengths) or lengths.ndim != 2 or lengths.dtype.kind not in "iu":
+            raise ValueError("lengths must be concrete integers of shape [states, actions]")
+        if not lengths.size or lengths.min() < 0 or shape != (lengths.sum(),):
+            raise ValueError(
+                "lengths must not be negative, and must sum to the length of next_state, "
+                f"which has shape {shape}"
+            )
+    elif len(shape) != 3 or 0 in shape:
+        raise ValueError(
+            f"next_state must have shape [states, actions, outcomes], none of them 0, not {shape}"
+        )
+    reward = given["reward"]
+    by_pair = reward.shape == (shape[:2] if lengths is None else lengths.shape)
+    columns = {
+        "next_state": given["next_state"],
+        "probability": checks.shaped("probability", given["probability"], shape),
+        "reward": np.broadcast_to(0.0, shape)
+        if by_pair
+        else checks.shaped("reward", reward, shape),
+        "terminated": checks.flags("terminated", ending.get("terminated"), shape, default=False),
+    }
+    storage = from_lists(**columns) if lengths is None else from_entries(lengths, **columns)
+    return storage.with_reward(reward) if by_pair else storage
+
+
+def _reward(reward: Any, shape: tuple[int, ...]) -> Any:
+    return reward if reward.shape == shape[:2] else checks.shaped("reward", reward, shape)
+
+
+def _is_rounded(given: Any, stored: Any, known: Any) -> Any:
+    """Whether the numbers may not be exactly what was meant.
+
+    They are taken as exact if they came in a wider type and float32 holds them. Those that came as
+    float32 were most likely rounded to it, unless half of their digits are 0, as those of 3/8 are.
+    """
+    if checks.is_traced(given, stored):
+        return True if known is None else known
+
+    def differ(given: np.ndarray, stored: np.ndarray) -> bool:
+        narrow = stored.astype(np.float32, copy=False)
+        if known is not None:
+            return (given != stored.astype(float_type(), copy=False)).any()
+        if given.dtype == np.float32 and (narrow.view(np.uint32) % 2**12).any():
+            return True
+        return (given != narrow).any()
+
+    with np.errstate(all="ignore"):  # Most models show it in their first few numbers.
+        changed = differ(given.flat[:64], stored.flat[:64]) or differ(given, stored)
+    return changed if known is None else known | changed
+
+
+def _converted(array: Any, dtype: Any) -> Any:
     """A copy. JAX would compile a program for each conversion."""
     if checks.is_traced(array):
         return jnp.asarray(array, dtype)
     with np.errstate(all="ignore"):
-        return jax.device_put(np.array(array, dtype))
+        return np.array(array, dtype, order="C")
 
 
-def _matrix_excess(
-    next_state: np.ndarray,
-    probability: np.ndarray,
-    reward: np.ndarray,
-    terminated: np.ndarray,
-    used: np.ndarray,
-) -> float | None:
-    plain = (
-        (next_state == np.arange(len(next_state))).all()
-        and not terminated.any()
-        and (reward == reward[..., :1]).all()
-        and np.isfinite(probability[~used]).all()
-        and used.any(axis=1).all()
-    )
-    if not plain:
-        return None
-    # In float64 the sum has its own rounding, which multiples of 2^-20 escape.
-    wide = probability.dtype == np.float64
-    coarse = np.round(probability * 2.0**20) / 2.0**20 if wide else probability
-    excess = (
-        coarse.sum(axis=-1, dtype=float) - 1 + ((probability - coarse).sum(axis=-1) if wide else 0)
-    )
-    return float(np.abs(excess[used]).max())
+def _on_device(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x if checks.is_traced(x) else jax.device_put(x), tree)
 
 
 def _names(field: str, names: Any, count: int) -> tuple[Any, ...] | None:
@@ -135,67 +214,52 @@ def _start(start: Any, num_states: int) -> Any:
     return checks.distributions(checks.shaped("start", array, (num_states,)), lambda: "start")
 
 
-def _rewards(reward: np.ndarray, possible: np.ndarray, pair: Callable[..., str]) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        stored = reward.astype(float_type(), copy=False)
-    if (wrong := possible & ~np.isfinite(stored)).any():
+def _first_wrong(wrong: np.ndarray, column: Any, storage: Storage, used: np.ndarray) -> Any:
+    """The state, action and entry of the first possible outcome that is `wrong`, or None."""
+    if wrong.any() and (wrong := wrong & storage.spread(used) & (storage.probability > 0)).any():
         index = checks.first_index(wrong)
+        return *storage.pairs_of(*index), np.broadcast_to(column, wrong.shape)[index]
+    return None
+
+
+def _rewards(storage: Storage, used: np.ndarray, pair: Callable[..., str]) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        stored = storage.reward.astype(float_type(), copy=False)
+    if found := _first_wrong(~np.isfinite(stored), storage.reward, storage, used):
         raise ValueError(
-            f"{pair(*index[:2])} has reward {reward[index]}, which is not a finite {float_type()}"
+            f"{pair(*found[:2])} has reward {found[2]}, which is not a finite {float_type()}"
         )
     return stored
 
 
-def _next_states(
-    next_state: np.ndarray, possible: np.ndarray, pair: Callable[..., str]
-) -> np.ndarray:
-    valid = (
-        (next_state >= 0) & (next_state < len(next_state)) & (next_state == np.floor(next_state))
-    )
-    if (wrong := possible & ~valid).any():
-        index = checks.first_index(wrong)
+def _next_states(storage: Storage, used: np.ndarray, pair: Callable[..., str]) -> np.ndarray:
+    next_state, states = storage.next_state, len(used)
+    if next_state.dtype.kind != "f" and 0 <= next_state.min() <= next_state.max() < states:
+        return next_state
+    valid = (next_state >= 0) & (next_state < states) & (next_state == np.floor(next_state))
+    if found := _first_wrong(~valid, next_state, storage, used):
         raise ValueError(
-            f"{pair(*index[:2])} has next state {next_state[index]:.12g}, "
-            f"but the states are 0 to {len(next_state) - 1}"
+            f"{pair(*found[:2])} has next state {found[2]:.12g}, "
+            f"but the states are 0 to {states - 1}"
         )
-    return np.where(valid, next_state, 0).astype(np.int32, copy=False)
+    return np.where(valid, next_state, 0)
 
 
 def _start_with_actions(
-    start: np.ndarray | None,
-    available: np.ndarray,
-    next_state: np.ndarray,
-    possible: np.ndarray,
-    terminated: np.ndarray,
-    names: Sequence[Any],
+    start: np.ndarray | None, available: np.ndarray, storage: Storage, names: Sequence[Any]
 ) -> np.ndarray | None:
     """Check that an action exists wherever one is needed. The default start skips terminals."""
     stuck = ~available.any(axis=-1)
     if not stuck.any():
         return start
-    states = np.arange(len(available))
+    states, entries = np.arange(len(available)), storage.replace(reward=0).entries(available)
     if start is None:
-        start = ~(stuck & np.isin(states, next_state[possible & terminated]))
+        start = ~(stuck & np.isin(states, entries.next_state[entries.terminated]))
         start = start / start.sum()
-    if (wrong := stuck & ((start > 0) | np.isin(states, next_state[possible & ~terminated]))).any():
+    entered = (start > 0) | np.isin(states, entries.next_state[~entries.terminated])
+    if (wrong := stuck & entered).any():
         raise ValueError(
             f"state {names[int(np.argmax(wrong))]!r} has no legal action, but an episode can start "
             "or go on there; give it an action, or mark the outcomes that enter it as terminated"
         )
     return start
-
-
-def _discount(discount: Any) -> Any:
-    discount = checks.fraction("discount", discount)
-    if checks.is_traced(discount) or discount == 1:
-        return discount
-    # A discount just below 1 must not round to the undiscounted problem.
-    return min(discount, 1 - float(np.finfo(float_type()).epsneg))
-
-
-def _time_limit(limit: Any) -> Any:
-    if limit is None:
-        return None
-    if not checks.is_traced(limit):
-        limit = checks.whole_number("time_limit", limit, least=1, most=2**31 - 1)
-    return _on_device(limit, np.int32)

@@ -1,21 +1,31 @@
-"""The best reward per step, by relative value iteration."""
+"""The best reward per step."""
 
+import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
+from jaxrl_tabular.chains.long_run import gains, long_run
+from jaxrl_tabular.chains.rows import Rows, Table, read, table_of
+from jaxrl_tabular.chains.solver import no_experience
+from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.compiler.routines import Floats, Ints, Record, filled, flags, floats, ints
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.compiling import cached_jit
-from jaxrl_tabular.core.numerics import two_sum
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.planning import graph
-from jaxrl_tabular.planning.estimate import MAX_ITERATIONS, ConvergenceError, Goal
-from jaxrl_tabular.planning.methods.policy_iteration import improve_policies
-from jaxrl_tabular.planning.model import chosen
-from jaxrl_tabular.planning.outcomes import Outcomes
+from jaxrl_tabular.planning.bounds.accuracy import ACCEPTED, AIM, Goal, least_scale
+from jaxrl_tabular.planning.bounds.gain import bound_bias, bound_gain, less_gain
+from jaxrl_tabular.planning.bounds.residuals import measure
+from jaxrl_tabular.planning.estimate import ConvergenceError, checked_goal, on_device, require
+from jaxrl_tabular.planning.methods.gain import Gains, followed_by, improve_gain
+from jaxrl_tabular.planning.methods.nodes import separate
+from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS
+from jaxrl_tabular.planning.methods.policy_iteration import ADAPTIVE, Greedy, greedy_plan
+
+_BIAS_DIGITS = 2.0**-10  # The bias needs more than the gain, so sweeps go so much further.
 
 
 class AverageSolution(Struct):
@@ -31,17 +41,6 @@ class AverageSolution(Struct):
     iterations: Array
 
 
-class _BiasEstimate(Struct):
-    bias: Array
-    rest: Array  # The bias's digits beyond one float
-    policy: Array
-    gain: Array
-    error_bound: Array
-    iterations: Array
-    apart: Array  # [2]: two states that are proven to differ in gain, or else -1
-    finished: Array
-
-
 def average_reward(
     mdp: MDP, *, tolerance: Any = None, max_iterations: int = MAX_ITERATIONS
 ) -> AverageSolution:
@@ -54,22 +53,8 @@ def average_reward(
         ConvergenceError: If the gain depends on the start, or the tolerance cannot be met. Under
             `jit` or `vmap`, `converged` is false instead.
     """
-    goal = Goal.checked(mdp, tolerance, max_iterations)
-    solution, apart, ends = relative_values(_without_derivative(mdp.unnamed()), goal)
-    if not checks.is_traced(solution):
-        if ends >= 0:
-            raise ValueError(
-                "average reward is for an MDP that never ends, but it can in state "
-                f"{mdp.state_name(int(ends))!r}; let such outcomes lead to a start, or use solve"
-            )
-        if apart[0] >= 0:
-            poor, rich = (mdp.state_name(int(state)) for state in apart)
-            raise ConvergenceError(
-                f"the MDP is multichain: state {poor!r} cannot earn as much per step as state "
-                f"{rich!r}; solve its parts separately, or use a discount"
-            )
-    goal.require(solution.converged, solution.error_bound, solution.iterations)
-    return solution
+    goal = checked_goal(mdp, tolerance, max_iterations)
+    return best_gain(_without_derivative(mdp) if checks.is_traced(mdp) else mdp, goal)[0]
 
 
 @jax.custom_jvp
@@ -82,119 +67,124 @@ def _refuse(*_: Any) -> Any:
     raise NotImplementedError("average_reward has no derivative; use solve with a discount near 1")
 
 
-@cached_jit
-def relative_values(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array, Array]:
-    """With no error: the solution, two states that differ in gain, and one that can end, or -1."""
-    mdp = mdp.with_arrays(discount=jnp.ones_like(mdp.discount))
-    model = Outcomes.of(lax.optimization_barrier(mdp))
-    can_end = (model.legal & (model.ending > 0)).any(axis=0)
-    zeros, unknown = jnp.zeros_like(model.mean_reward[0]), jnp.asarray(jnp.inf, model.reward.dtype)
-    first = _BiasEstimate(
-        bias=zeros,
-        rest=zeros,
-        policy=model.greedy(model.mean_reward),
-        gain=jnp.nan * unknown,
-        error_bound=unknown,
-        iterations=jnp.int32(0),
-        apart=jnp.full(2, -1, jnp.int32),
-        finished=can_end.any(),
-    )
-    last = lax.while_loop(
-        lambda last: ~last.finished, lambda last: _refine(model, goal, last), first
-    )
-    converged = goal.accepts(last.error_bound, last.gain, chosen(model.reward_size, last.policy))
-    bias = last.bias - last.bias[0]
+def best_gain(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array]:
+    """The solution, and the [S, A] advantages from its unrounded bias."""
+    number, index, shape = float_type(), np.int32, mdp.legal.shape
+    types = {
+        "gain": ((), number),
+        "bias": (shape[:1], number),
+        "q": (shape, number),
+        "policy": (shape[:1], index),
+        "error_bound": ((), number),
+        "bias_error_bound": ((), number),
+        "iterations": ((), index),
+        "advantage": (shape, number),
+        "obstacle": ((3,), index),
+    }
+    answer = _Answer(**{name: jax.ShapeDtypeStruct(*type) for name, type in types.items()})
+    status, (*arrays, advantage, obstacle) = run(_solve, table_of(mdp), goal, answer)
     solution = AverageSolution(
-        gain=last.gain,
-        bias=bias,
-        q=jnp.where(mdp.available, model.action_values(bias).T - last.gain, -jnp.inf),
-        policy=last.policy,
-        error_bound=last.error_bound,
-        bias_error_bound=_bias_error(model, goal, last, bias, converged),
-        converged=converged,
-        iterations=last.iterations,
+        **dict(zip(types, arrays, strict=False)), converged=np.True_ & (status == 1)
     )
-    return solution, last.apart, jnp.where(can_end.any(), jnp.argmax(can_end), -1)
+    if not checks.is_traced(status):
+        ends, poor, rich = (mdp.state_name(state) for state in obstacle.tolist())
+        if obstacle[0] >= 0:
+            raise ValueError(
+                "average reward is for an MDP that never ends, but it can in state "
+                f"{ends!r}; let such outcomes lead to a start, or use solve"
+            )
+        if obstacle[1] >= 0:
+            raise ConvergenceError(
+                f"the MDP is multichain: state {poor!r} cannot earn as much per step as state "
+                f"{rich!r}; solve its parts separately, or use a discount"
+            )
+        require(goal, solution.converged, solution.error_bound, solution.iterations)
+    return on_device((solution, advantage))
 
 
-def _refine(model: Outcomes, goal: Goal, last: _BiasEstimate) -> _BiasEstimate:
-    """Whatever the bias, every state's gain lies between the least and the greatest residual."""
-    advantage, noise = model.advantage(last.bias)
-    noise += 4 * model.roundoff * jnp.abs(advantage)
-    floor = chosen(noise, last.policy).max()
-    # The bias needs more digits than the gain, so without a tolerance take all there are.
-    enough = jnp.maximum(goal.absolute - floor, floor / 4)
+class _Answer(Record):
+    gain: Floats
+    bias: Floats
+    q: Floats
+    policy: Ints
+    error_bound: Floats
+    bias_error_bound: Floats
+    iterations: Ints
+    advantage: Floats
+    obstacle: Ints  # A state that can end, and two that differ in gain; -1 for none
 
-    def gaps_at(offset: Array) -> Array:
-        return advantage + (model.ahead(offset) - offset[None])
 
-    def step(carry: Any) -> Any:
-        offset, count, _ = carry
-        residual = model.best(gaps_at(offset))
-        # Half steps keep a periodic chain from oscillating.
-        return offset + (residual - residual[0]) / 2, count + 1, jnp.ptp(residual)
+def _solve(table: Table, goal: Goal, answer: _Answer) -> int:
+    table.discount = 1.0
+    rows, states, pairs = read(table), table.states, table.states * table.actions
+    filled(answer.obstacle, 3, -1)
+    answer.error_bound[0] = answer.bias_error_bound[0] = math.inf
+    answer.obstacle[0] = _state_that_ends(rows)
+    if answer.obstacle[0] >= 0 or not rows.valid:
+        answer.gain[0], answer.iterations[0] = math.nan, 0
+        filled(answer.bias, states, math.nan)
+        filled(answer.q, pairs, math.nan)
+        filled(answer.advantage, pairs, math.nan)
+        filled(answer.policy, states, 0)
+        return 0
 
-    length = jnp.minimum(last.iterations + 64, goal.max_iterations - last.iterations)
-    start = last.rest, jnp.int32(0), jnp.full_like(floor, jnp.inf)
-    offset, count, spread = lax.while_loop(lambda c: (c[2] > enough) & (c[1] < length), step, start)
-
-    gaps, noise = gaps_at(offset), noise + model.backup_error(offset)
-    policy = model.greedy(gaps)
-    lowest, highest = chosen(gaps - noise, policy), model.best(gaps + noise)
-    gain = lowest.min() / 2 + highest.max() / 2
-    bound = 1.001 * (highest.max() - lowest.min()) / 2 + model.roundoff * jnp.abs(gain)
-
-    # The same holds within the states that each state can reach.
-    chain = model.under(policy)
-    sound = jnp.isfinite(bound)
-    at_most = graph.largest_ahead(model, model.legal, jnp.where(sound, highest, 0))
-    at_least = -graph.largest_ahead(chain, chain.legal, jnp.where(sound, -lowest, 0))
-    multichain = at_least.max() - at_most.min() > 2 * goal.absolute
-    settled = (spread <= enough) & ((bound <= goal.absolute) | (bound > 0.9 * last.error_bound))
-    bias, rest = two_sum(last.bias, offset)
-    return _BiasEstimate(
-        bias=bias,
-        rest=rest,
-        policy=policy,
-        gain=gain,
-        error_bound=jnp.where(sound, bound, jnp.inf),
-        iterations=last.iterations + count,
-        apart=jnp.where(multichain, jnp.stack([at_most.argmin(), at_least.argmax()]), -1).astype(
-            jnp.int32
-        ),
-        finished=settled | multichain | ~sound | (last.iterations + count >= goal.max_iterations),
+    plan, typical = (
+        greedy_plan(rows, separate(states), ints(states), ADAPTIVE, goal.limit),
+        math.inf,
     )
+    for state in range(states):
+        largest = 0.0
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            largest = max(largest, rows.size[pair])
+        typical = min(typical, largest)
+    scale = max(typical, least_scale(rows))
+    enough = goal.tolerance / 2 if goal.tolerance > 0 else _BIAS_DIGITS * goal.relative * scale
+    found = improve_gain(rows, plan, enough, max(goal.tolerance, AIM * scale))
+    gain = found.least / 2 + found.most / 2
+    wanted = goal.tolerance if goal.tolerance > 0 else AIM * max(abs(gain), least_scale(rows))
+    bound = bound_gain(rows, plan, gain, wanted)
+    if goal.tolerance == 0 and bound > wanted and plan.progress.iterations < goal.limit:
+        wanted = ACCEPTED * max(_mean_magnitude(rows, plan, found), least_scale(rows))
+    converged = bound <= wanted
+    if converged:
+        answer.bias_error_bound[0] = bound_bias(rows, plan, found.busy, gain, bound)
+    elif found.most - found.least > wanted and plan.progress.iterations < goal.limit:
+        for state in range(states - 1, -1, -1):
+            answer.obstacle[1] = state if found.gain[state] == found.least else answer.obstacle[1]
+            answer.obstacle[2] = state if found.gain[state] == found.most else answer.obstacle[2]
 
-
-def _bias_error(
-    model: Outcomes, goal: Goal, last: _BiasEstimate, bias: Array, converged: Array
-) -> Array:
-    """The bias is the best total of r - gain up to a state that the best policy keeps visiting."""
-    chain, count = model.under(last.policy), len(bias)
-
-    def spread(_: Any, visits: Array) -> Array:
-        return (visits + chain.pushed(visits)) / 2
-
-    # The busiest state is reached soonest, which keeps the bound tight.
-    visits = lax.fori_loop(
-        0, jnp.minimum(last.iterations + 64, 10_000), spread, jnp.ones_like(bias)
+    answer.gain[0], answer.error_bound[0], answer.iterations[0] = (
+        gain,
+        bound,
+        plan.progress.iterations,
     )
-    recurrent = graph.end_components(chain, chain.legal)[0][0]
-    home = jnp.argmax(jnp.where(recurrent, visits, -1))
-    homeward = Outcomes.from_lists(
-        count,
-        next_state=jnp.where((model.next_state == home) | ~converged, count, model.next_state),
-        probability=model.probability,
-        reward=model.reward - jnp.where(converged, last.gain, 0),
-        legal=model.legal,
-        discount=model.discount,
-        roundoff=model.roundoff,
-        roundings=model.roundings,
+    advantage, bias = measure(less_gain(rows, gain, 0.0), plan).advantage, plan.progress.values
+    for state in range(states):
+        first, best = state * rows.actions, plan.best(rows, state, advantage, -math.inf)
+        answer.bias[state], answer.policy[state] = bias[state] - bias[0], plan.policy[state] - first
+        for pair in range(first, first + rows.actions):
+            answer.q[pair] = bias[state] - bias[0] + advantage[pair]
+            answer.advantage[pair] = advantage[pair] - best
+    return 0 + converged
+
+
+def _state_that_ends(rows: Rows) -> int:
+    end = filled(flags(rows.states + 1), rows.states, False)
+    end[rows.states] = True
+    for pair in range(rows.states * rows.actions):
+        if rows.stop[pair // rows.actions] == 0 or rows.chance(pair, end) > 0:
+            return pair // rows.actions
+    return -1
+
+
+def _mean_magnitude(rows: Rows, plan: Greedy, found: Gains) -> float:
+    """Of the policy's rewards in the long run, from the state where that is least."""
+    sizes, least = floats(rows.states), math.inf
+    for state in range(rows.states):
+        sizes[state] = plan.paid(rows, state)
+    means = gains(
+        long_run(followed_by(rows, plan.policy).chain, found.busy, no_experience()), sizes
     )
-    reward_error = (
-        jnp.where(converged, last.error_bound, 0) + 2 * model.roundoff * model.reward_size
-    )
-    total = improve_policies(homeward, goal, last.policy, reward_error)
-    rounding = 4 * model.roundoff * jnp.abs(total.values).max()
-    error = jnp.abs(total.values - total.values[0] - bias).max() + 2 * total.error_bound + rounding
-    return jnp.where(converged & jnp.isfinite(error), error, jnp.inf)
+    for state in range(rows.states):
+        least = min(least, means[state])
+    return least

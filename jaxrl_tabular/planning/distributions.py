@@ -1,22 +1,29 @@
 """Where a policy spends its time."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
+from jaxrl_tabular.chains.equations import visits
+from jaxrl_tabular.chains.graph import components
+from jaxrl_tabular.chains.long_run import inflow, is_trusted, long_run
+from jaxrl_tabular.chains.policies import Policy, closed_states, follow, policy_of, read_policy
+from jaxrl_tabular.chains.rows import Table, read, table_of
+from jaxrl_tabular.chains.solver import no_experience, solve
+from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.compiler.routines import Flags, Floats, Ints, copied, floats
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.compiling import cached_jit
+from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
-from jaxrl_tabular.model.policies import action_probabilities, checked_policy, is_legal
-from jaxrl_tabular.planning import graph
-from jaxrl_tabular.planning.estimate import MAX_ITERATIONS, ConvergenceError
-from jaxrl_tabular.planning.gradients import sum_of_powers
-from jaxrl_tabular.planning.mixing import following
-from jaxrl_tabular.planning.outcomes import Outcomes
+from jaxrl_tabular.model.policies import action_probabilities, checked_policy
+from jaxrl_tabular.planning.estimate import ConvergenceError, on_device
+from jaxrl_tabular.planning.operators import Backup
 
-_MOST_STATES_TO_SQUARE, _SQUARINGS = 1024, 64
+_ACCURACY = 1e-12
 
 
 def occupancy(mdp: MDP, policy: Any) -> Array:
@@ -26,71 +33,120 @@ def occupancy(mdp: MDP, policy: Any) -> Array:
     a loop that the policy can enter and never leave. It is differentiable.
     """
     require_one_mdp(mdp)
-    return _settled("the occupancy", _occupancy(mdp.unnamed(), checked_policy(policy, mdp)))
+    policy = checked_policy(policy, mdp)
+    valid, closed, entered = _loops(mdp, policy, mdp.discount)
+    weights = action_probabilities(policy, mdp.num_actions)
+    counts = visits(mdp, weights * ~closed[:, None], mdp.start)[1]
+    xp = namespace(counts, closed)
+    counts = xp.where((closed & entered)[:, None] & (weights > 0), np.inf, counts)
+    return _trusted("the occupancy", xp.where(valid, counts, np.nan))
 
 
 def stationary_distribution(mdp: MDP, policy: Any) -> Array:
     """[S]: the long-run share of steps that begin in each state, from the start.
 
     An episode that terminates starts again. The discount and the time limit play no part. The
-    chain may be periodic, or fall into several parts.
+    chain may be periodic, or fall into several parts. It is differentiable.
     """
     require_one_mdp(mdp)
-    return _settled("the distribution", _stationary(mdp.unnamed(), checked_policy(policy, mdp)))
+    policy, states = checked_policy(policy, mdp), (mdp.num_states,)
+    types = (jax.ShapeDtypeStruct(states, dtype) for dtype in (float_type(), np.int32))
+    status, (shares, pin) = run(_stationary, table_of(mdp), policy_of(policy), mdp.start, *types)
+    if checks.is_traced(mdp, policy):
+        weights = action_probabilities(policy, mdp.num_actions)
+        shares = _differentiable(mdp.unnamed().replace(discount=1), weights, shares, pin)
+    return _trusted(
+        "the distribution",
+        shares * namespace(shares).where(status == 1, 1, np.nan).astype(shares.dtype),
+    )
 
 
-def _settled(subject: str, result: Array) -> Array:
-    if not checks.is_traced(result) and jnp.isnan(result).any():
+def is_proper(mdp: MDP, policy: Any) -> Array:
+    """Whether `policy` ends the episode with probability 1 from every state, with no time limit."""
+    require_one_mdp(mdp)
+    valid, closed, _ = _loops(mdp, checked_policy(policy, mdp), float_type().type(1))
+    return on_device(valid & ~closed.any())
+
+
+def _trusted(subject: str, result: Any) -> Array:
+    if not checks.is_traced(result) and np.isnan(result).any():
         raise ConvergenceError(
-            f"{subject} did not settle in {MAX_ITERATIONS:,} steps of the policy"
+            f"{subject} cannot be trusted: some parts of the policy's chain are joined too weakly "
+            "for iteration and are too large to eliminate, or too weakly even for that; "
+            "treat the parts separately"
         )
-    return result
+    return on_device(result)
 
 
-@cached_jit
-def _occupancy(mdp: MDP, policy: Array) -> Array:
-    chain = Outcomes.of(following(mdp, policy))
-    fixed = lax.stop_gradient(chain)
-    looping = graph.end_components(fixed, fixed.legal & (fixed.discount == 1))[0][0]
-    visits = sum_of_powers(
-        lambda x: chain.discount * chain.pushed(jnp.where(looping, 0, x)), mdp.start
-    )
-    entered = looping & (
-        graph.largest_behind(fixed, fixed.legal, (mdp.start > 0).astype(jnp.int32)) > 0
-    )
-    weights = action_probabilities(policy, mdp.num_actions)
-    pairs = jnp.where(entered[:, None] & (weights > 0), jnp.inf, visits[:, None] * weights)
-    return jnp.where(is_legal(mdp, policy), pairs, jnp.nan)
+def _loops(mdp: MDP, policy: Any, discount: Any) -> tuple[Any, Any, Any]:
+    """Whether the policy is valid, where it stays for ever, and where it can come to."""
+    table, marks = table_of(mdp), jax.ShapeDtypeStruct((mdp.num_states,), bool)
+    table.discount = discount
+    status, (closed, entered) = run(_mark_loops, table, policy_of(policy), mdp.start, marks, marks)
+    return np.True_ & (status == 1), closed, entered
 
 
-@cached_jit
-def _stationary(mdp: MDP, policy: Array) -> Array:
-    """Staying put half the time leaves the shares as they are, and removes any period."""
-    chain, start = (
-        Outcomes.of(following(mdp, policy)),
-        jnp.where(is_legal(mdp, policy), mdp.start, jnp.nan),
-    )
+def _mark_loops(table: Table, policy: Policy, start: Floats, closed: Flags, entered: Flags) -> int:
+    rows = read(table)
+    weights = read_policy(rows, policy)
+    for state in range(rows.states):
+        closed[state], entered[state] = False, start[state] > 0
+    if rows.valid and rows.discount == 1:
+        chain = follow(rows, weights).chain
+        parts = components(chain)
+        copied(closed, rows.states, closed_states(chain, parts))
+        for part in range(parts.count - 1, -1, -1):
+            reached = False
+            for i in range(parts.first[part], parts.first[part + 1]):
+                reached = reached or entered[parts.members[i]]
+            for i in range(parts.first[part], parts.first[part + 1] if reached else 0):
+                state = parts.members[i]
+                entered[state] = True
+                for edge in range(chain.begin[state], chain.end[state]):
+                    entered[chain.target[edge]] = True
+    return 0 + rows.valid
 
-    def step(shares: Array) -> Array:
-        shares = shares + chain.pushed(shares) + (shares * chain.ending[0]).sum() * start
+
+def _stationary(table: Table, policy: Policy, start: Floats, shares: Floats, pin: Ints) -> int:
+    """Episodes start again until one enters a closed class. If none can, the shares are theirs."""
+    table.discount = 1.0
+    rows, states = read(table), table.states
+    weights = read_policy(rows, policy)
+    if not rows.valid:
+        return 0
+    chain = follow(rows, weights).chain
+    found, counts = long_run(chain, inflow(chain), no_experience()), floats(states)
+    solved = solve(found.solver, copied(floats(states), states, start), counts, True, _ACCURACY)
+    total = absorbed = 0.0
+    for state in range(states):
+        pin[state] = found.pin[found.parts.label[state]]
+        total, absorbed = total + counts[state], absorbed + counts[state] * (pin[state] == state)
+    for state in range(states):
+        if absorbed == 0:
+            shares[state] = counts[state] / total
+        else:
+            chance = counts[pin[state]] / absorbed if pin[state] >= 0 else 0.0
+            shares[state] = chance * found.shares[state]
+    return 0 + (solved and total < math.inf and is_trusted(found))
+
+
+@jax.custom_jvp
+def _differentiable(mdp: MDP, weights: Array, shares: Array, pin: Array) -> Array:
+    return shares
+
+
+@_differentiable.defjvp
+def _differentiate(primals: Any, tangents: Any) -> Any:
+    pin, states = primals[3], jnp.arange(len(primals[3]))
+    pinned, recurrent = pin == states, pin >= 0
+
+    def plainly(mdp: MDP, weights: Array) -> Array:
+        ahead = jax.linear_transpose(Backup.of(mdp).storage.ahead, mdp.start)
+        counts = visits(mdp, weights * ~pinned[:, None], mdp.start)[0]
+        cycles = visits(mdp, weights * ~pinned[:, None], *ahead(pinned[:, None] * weights))[0]
+        lengths = jnp.where(recurrent, jax.ops.segment_sum(cycles, pin, len(pin))[pin], 1)
+        absorbed = (counts * pinned).any()
+        shares = jnp.where(absorbed, recurrent * counts[pin] * cycles / lengths, counts)
         return shares / shares.sum()
 
-    if mdp.num_states <= _MOST_STATES_TO_SQUARE:
-
-        def square(_: Any, moves: Array) -> Array:
-            moves = jnp.matmul(moves, moves, precision=lax.Precision.HIGHEST)
-            return moves / moves.sum(axis=1, keepdims=True)
-
-        limit = lax.fori_loop(
-            0, _SQUARINGS, square, jax.vmap(step)(jnp.eye(len(start), dtype=start.dtype))
-        )
-        return jnp.matmul(start, limit, precision=lax.Precision.HIGHEST)
-
-    def double(carry: Any) -> Any:
-        shares, count, _ = carry
-        later = lax.fori_loop(0, count, lambda _, shares: step(shares), shares)
-        return later, 2 * count, jnp.abs(later - shares).sum() > 128 * jnp.finfo(start.dtype).eps
-
-    first = start, jnp.int32(1024), jnp.bool_(True)
-    shares, _, moving = lax.while_loop(lambda c: c[2] & (c[1] < MAX_ITERATIONS), double, first)
-    return jnp.where(moving, jnp.nan, shares)
+    return _differentiable(*primals), jax.jvp(plainly, primals[:2], tangents[:2])[1]

@@ -1,87 +1,84 @@
 """What a planner is asked for, what it finds, and the error if that is not good enough."""
 
-from typing import Any, Self
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.planning.bounds.accuracy import Goal
+from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS
 
-MAX_ITERATIONS = 1_000_000
-_DEFAULT_AIM, _DEFAULT_ACCEPTANCE = 1e-5, 1e-3
-_SMALLEST_SCALE = 1e-15  # Even with no reward at all, underflow keeps a bound above 0.
+_LEFT_BY_ITERATION = 1e-6  # Of a state's scale. The rest of the aim is for rounding.
 
 
 class ConvergenceError(RuntimeError, ValueError):
     """A planner could not prove the accuracy that was asked for."""
 
 
-class Goal(Struct):
-    """Stop at an error of `absolute + relative * max|V|`, or where rounding allows no better."""
+def checked_goal(
+    mdp: MDP,
+    tolerance: Any,
+    max_iterations: Any = MAX_ITERATIONS,
+    relative: float = _LEFT_BY_ITERATION,
+) -> Goal:
+    require_one_mdp(mdp)
+    limit = checks.whole_number("max_iterations", max_iterations, least=1, most=2**31 - 1)
+    number, info = float_type().type, np.finfo(float_type())
+    if tolerance is None:
+        return Goal(tolerance=number(0), relative=number(relative), limit=limit)
+    # Zero would mean no tolerance, so a tiny one must not round to it.
+    tolerance = checks.positive("tolerance", tolerance)
+    xp: Any = jnp if checks.is_traced(tolerance) else np
+    tolerance = xp.asarray(xp.clip(tolerance, float(info.tiny), float(info.max)), info.dtype)
+    return Goal(tolerance=tolerance, relative=number(relative), limit=limit)
 
-    absolute: Any
-    relative: Any
-    max_iterations: Any = MAX_ITERATIONS
 
-    @classmethod
-    def checked(cls, mdp: MDP, tolerance: Any, max_iterations: Any = MAX_ITERATIONS) -> Self:
-        require_one_mdp(mdp)
-        limit = checks.whole_number("max_iterations", max_iterations, least=1, most=2**31 - 1)
-        if tolerance is None:
-            return cls(absolute=0.0, relative=_DEFAULT_AIM, max_iterations=limit)
-        # Zero would mean no tolerance, so a tiny one must not round to it.
-        tiny, tolerance = (
-            float(jnp.finfo(float_type()).tiny),
-            checks.positive("tolerance", tolerance),
-        )
-        floored = (
-            jnp.maximum(tolerance, tiny) if checks.is_traced(tolerance) else max(tolerance, tiny)
-        )
-        return cls(absolute=floored, relative=0.0, max_iterations=limit)
+def require(goal: Goal, converged: Any, bound: Any, iterations: Any = 0, remedy: str = "") -> None:
+    """Raise an error that names the cause and the cure, unless converged or traced."""
+    if checks.is_traced(converged, bound) or converged:
+        return
+    wanted = (
+        f"the tolerance {goal.tolerance:g}" if goal.tolerance else "what some state's scale allows"
+    )
+    if iterations >= goal.limit:
+        cause = f"after {int(iterations)} iterations"
+        cure = "raise max_iterations or the tolerance"
+    else:
+        cause = f"and {bound.dtype} allows no better"
+        cure = "give a larger tolerance, or shorten the horizon or scale the rewards"
+        if bound.dtype == jnp.float32:
+            cure += f", or {wording.options.float64}"
+    raise ConvergenceError(
+        f"planning did not converge: the error bound {float(bound):.3g} is above {wanted}, "
+        f"{cause}; {remedy or cure}"
+    )
 
-    def aim(self, values: Array) -> Array:
-        return self.absolute + self.relative * jnp.abs(values).max()
 
-    def accepts(self, bound: Array, values: Array, rewards: Array) -> Array:
-        """Where no value can be told from 0, the `rewards` of the policy found set the scale."""
-        largest = jnp.where(jnp.isinf(values), 0, jnp.abs(values)).max()
-        scale = jnp.where(largest > bound, largest, jnp.maximum(rewards.max(), _SMALLEST_SCALE))
-        accepted = jnp.where(self.absolute > 0, self.absolute, _DEFAULT_ACCEPTANCE * scale)
-        return (bound <= accepted) & jnp.isfinite(bound)
-
-    def require(self, converged: Any, bound: Any, iterations: Any = 0, remedy: str = "") -> None:
-        """Raise an error that names the cause and the cure, unless converged or traced."""
-        if checks.is_traced(converged, bound) or converged:
-            return
-        wanted = (
-            f"the tolerance {self.absolute:g}" if self.absolute else "1e-3 of the largest value"
-        )
-        if iterations >= self.max_iterations:
-            cause = f"after {int(iterations)} iterations"
-            cure = "raise max_iterations or the tolerance"
-        else:
-            cause = f"and {bound.dtype} allows no better"
-            cure = "give a larger tolerance, or shorten the horizon or scale the rewards"
-            if bound.dtype == jnp.float32:
-                cure += f", or {wording.options.float64}"
-        raise ConvergenceError(
-            f"planning did not converge: the error bound {float(bound):.3g} is above {wanted} "
-            f"{cause}; {remedy or cure}"
-        )
+def on_device(tree: Any) -> Any:
+    """A routine's results, as JAX's arrays."""
+    return jax.tree.map(jnp.asarray, tree) if checks.is_traced(tree) else jax.device_put(tree)
 
 
 class Estimate(Struct):
-    values: Array  # [S]
-    q: Array  # [S, A]
-    policy: Array  # [S]
+    """The arrays of `total_reward.Answer`."""
+
+    values: Array
+    q: Array
+    policy: Array
+    state_bounds: Array
     error_bound: Array
-    converged: Array
     iterations: Array
-    endless: Array  # [S]: the policy idles for ever, or the value is -inf
-    culprit: Array  # A state whose value is +inf or has no limit, or else -1
+    method: Array
+    culprit: Array
+    endless: Array
+    advantage: Array
+    converged: Array
 
     def require(self, mdp: MDP, goal: Goal, remedy: str = "") -> None:
         if not checks.is_traced(self.culprit) and self.culprit >= 0:
@@ -91,4 +88,4 @@ class Estimate(Struct):
                 f"within the rounding of {self.values.dtype}; "
                 + (remedy or "use a discount below 1, finite_horizon or average_reward")
             )
-        goal.require(self.converged, self.error_bound, self.iterations, remedy)
+        require(goal, self.converged, self.error_bound, self.iterations, remedy)

@@ -1,6 +1,5 @@
 """Backward induction."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,16 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrl_tabular.chains.policies import policy_of
+from jaxrl_tabular.chains.rows import table_of
+from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.machine import require_memory
-from jaxrl_tabular.core.numerics import two_sum
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.model.policies import action_probabilities, checked_policy, is_legal
-from jaxrl_tabular.planning.estimate import Goal
-from jaxrl_tabular.planning.model import Model, chosen
-from jaxrl_tabular.planning.outcomes import Outcomes
+from jaxrl_tabular.model.policies import action_probabilities, checked_policy
+from jaxrl_tabular.planning.bounds.accuracy import Goal
+from jaxrl_tabular.planning.estimate import checked_goal, on_device, require
+from jaxrl_tabular.planning.methods.induction import Stages, induct
+from jaxrl_tabular.planning.operators import Backup
 
 
 class HorizonSolution(Struct):
@@ -47,77 +49,75 @@ def finite_horizon(
         final_values: [S], paid where the last step leaves an episode that has not ended.
         tolerance: As for `solve`, and so are the errors.
     """
-    goal = Goal.checked(mdp, tolerance)
+    goal = checked_goal(mdp, tolerance)
     if horizon is None and mdp.time_limit is None:
         raise ValueError("give a horizon, since the MDP has no time limit")
     horizon = checks.whole_number(
         "horizon", mdp.time_limit if horizon is None else horizon, least=1, most=2**31 - 1
     )
-    require_memory(16 * horizon * mdp.legal.size, f"a horizon of {horizon:,} steps")
-    final = checks.vector(
-        "final_values",
-        np.zeros(mdp.num_states) if final_values is None else final_values,
-        mdp.num_states,
-    )
-    if not checks.is_traced(final) and not np.isfinite(final).all():
-        raise ValueError(
-            f"final_values must be finite, but state {np.argmin(np.isfinite(final))}'s is not"
-        )
+    if final_values is not None:
+        final_values = checks.vector("final_values", final_values, mdp.num_states)
+        if not checks.is_traced(final_values) and not (finite := np.isfinite(final_values)).all():
+            raise ValueError(f"final_values must be finite, but state {np.argmin(finite)}'s is not")
     policy = None if policy is None else checked_policy(policy, mdp)
-    solution = _induct(mdp.unnamed(), goal, final, policy, horizon)
-    goal.require(solution.converged, solution.error_bound)
-    return solution
+    return inducted(mdp, goal, horizon, policy, final_values)[0]
 
 
-@functools.partial(cached_jit, static=(4,))
-def _induct(mdp: MDP, goal: Goal, final: Array, policy: Any, horizon: int) -> HorizonSolution:
-    model = Outcomes.of(lax.optimization_barrier(mdp))
-    weights = None if policy is None else action_probabilities(policy, mdp.num_actions).T
-
-    def step_back(carry: Any, _: None) -> Any:
-        """V is `values + rest`, within `error`. In one float, long horizons would lose digits."""
-        values, rest, error = carry
-        advantage, noise = model.advantage(values)
-        gaps = advantage + model.discount * model.ahead(rest)
-        noise += 4 * model.roundoff * jnp.abs(gaps) + model.backup_error(rest)
-        noise += (model.discount + 16 * model.roundoff) * model.ahead(error)
-        greedy = model.greedy(gaps)
-        if weights is None:
-            change = chosen(gaps, greedy)
-            error = model.best(gaps - change[None] + noise)
-        else:
-            change = (weights * gaps).sum(axis=0)
-            noise += (len(gaps) + 2) * model.roundoff * jnp.abs(gaps)
-            error = (weights * noise).sum(axis=0)
-        values, rest = two_sum(values, change)
-        return (values, rest, error), (values, greedy, (error + jnp.abs(rest)).max())
-
-    def with_plain_derivative(carry: Any, _: None) -> Any:
-        later, exact = carry
-        exact, (values, greedy, error) = step_back(lax.stop_gradient(exact), None)
-        q = Model.action_values(model, later)
-        plain = chosen(q, greedy) if weights is None else (weights * q).sum(axis=0)
-        values = lax.stop_gradient(values) + (plain - lax.stop_gradient(plain))
-        return (values, lax.stop_gradient(exact)), (values, q.T, greedy, lax.stop_gradient(error))
-
-    start = final, (final, jnp.zeros_like(final), model.roundoff * jnp.abs(final))
-    _, (values, q, greedy, errors) = lax.scan(
-        with_plain_derivative, start, length=horizon, reverse=True
+def inducted(
+    mdp: MDP,
+    goal: Goal,
+    horizon: int,
+    policy: Any = None,
+    final: Any = None,
+    advantage: bool = False,
+) -> tuple[HorizonSolution, Array]:
+    """The solution, and on request the [H, S, A] advantages from its unrounded values."""
+    require_memory(16 * horizon * mdp.legal.size, f"a horizon of {horizon:,} steps")
+    (states, actions), number, array = mdp.legal.shape, float_type(), jax.ShapeDtypeStruct
+    final = np.zeros(states, number) if final is None else final
+    stages = Stages(
+        horizon=horizon,
+        values=array((horizon + 1, states), number),
+        q=array((horizon, states, actions), number),
+        policy=array((horizon, states), np.int32),
+        error_bound=array((), number),
+        has_advantage=advantage,
+        advantage=array((horizon, states, actions) if advantage else (1,), number),
     )
-    bound = jnp.where(
-        jnp.isfinite(values).all(), 1.01 * jnp.maximum(errors.max(), start[1][2].max()), jnp.inf
+    followed = policy is not None, policy_of(np.zeros(1, np.int32) if policy is None else policy)
+    status, (values, q, greedy, bound, gaps) = run(
+        induct, table_of(mdp), goal, *followed, final, stages
     )
-    if weights is None:
-        rewards = jax.vmap(functools.partial(chosen, model.reward_size))(greedy)
-    else:
-        rewards, bound = (
-            weights * model.reward_size,
-            jnp.where(is_legal(mdp, policy), bound, jnp.inf),
-        )
-    return HorizonSolution(
-        values=jnp.concatenate([values, final[None]]),
-        q=jnp.where(mdp.available[None], q, -jnp.inf),
-        policy=greedy,
-        error_bound=lax.stop_gradient(bound),
-        converged=goal.accepts(bound, values, rewards),
+    converged = np.True_ & (status == 1)
+    require(goal, converged, bound)
+    if checks.is_traced(mdp, policy, final):
+        weights = None if policy is None else action_probabilities(policy, actions)
+        values, q = _differentiable(mdp.unnamed(), weights, final, values, q, greedy)
+    solution = HorizonSolution(
+        values=values, q=q, policy=greedy, error_bound=bound, converged=converged
     )
+    return on_device((solution, gaps))
+
+
+@jax.custom_jvp
+def _differentiable(
+    mdp: MDP, weights: Any, final: Array, values: Array, q: Array, greedy: Array
+) -> tuple[Array, Array]:
+    return values, q
+
+
+@_differentiable.defjvp
+def _differentiate(primals: Any, tangents: Any) -> Any:
+    def plainly(mdp: MDP, weights: Any, final: Array) -> tuple[Array, Array]:
+        backup = Backup.of(mdp)
+
+        def step_back(later: Array, actions: Array) -> tuple[Array, tuple[Array, Array]]:
+            q = backup.q(later)
+            taken = action_probabilities(actions, mdp.num_actions) if weights is None else weights
+            values = (taken * q).sum(axis=1)
+            return values, (values, q)
+
+        values, q = lax.scan(step_back, final, primals[5], reverse=True)[1]
+        return jnp.concatenate([values, final[None]]), q
+
+    return _differentiable(*primals), jax.jvp(plainly, primals[:3], tangents[:3])[1]

@@ -1,80 +1,93 @@
-"""Derivatives of a fixed point by the implicit function theorem."""
+"""Derivatives of a fixed point, by the implicit function theorem.
 
-from collections.abc import Callable
+What a change does to one backup of the known values is paid as a reward in the policy's chain.
+"""
+
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxrl_tabular.core.numerics import unit_roundoff
-from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.chains.equations import solution
+from jaxrl_tabular.core import checks
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.planning.bounds.certificate import soft_maximum
-from jaxrl_tabular.planning.estimate import MAX_ITERATIONS
-from jaxrl_tabular.planning.model import Model
-from jaxrl_tabular.planning.outcomes import Outcomes
-
-LinearMap = Callable[[Array], Array]
+from jaxrl_tabular.model.policies import action_probabilities
+from jaxrl_tabular.planning.estimate import Estimate
+from jaxrl_tabular.planning.operators import Backup
 
 
-class FixedPoint(Struct):
-    """An answer that was found without derivatives."""
+def of_policy(mdp: MDP, policy: Any, found: Estimate) -> Estimate:
+    """The values of a policy, which stays as it is unless it is differentiated itself."""
+    if not checks.is_traced(mdp, policy):
+        return found
+    values, q = _jitted_fixed(mdp.unnamed(), action_probabilities(policy, mdp.num_actions), found)
+    return found.replace(values=values, q=q)
 
-    values: Array  # [S]
-    q: Array  # [S, A]
-    policy: Array  # [S, A], which earns the values; unused with a temperature
-    constant: Array  # [S]: values that have no derivative, and are given 0
-    valid: Array  # If not, derivatives are NaN.
+
+def of_soft_policy(mdp: MDP, temperature: Any, found: Estimate) -> Estimate:
+    if not checks.is_traced(mdp, temperature):
+        return found
+    values, q, log_policy = _jitted_soft(mdp.unnamed(), temperature, found)
+    return found.replace(values=values, q=q, advantage=log_policy)
 
 
 @jax.custom_jvp
-def differentiable(mdp: MDP, temperature: Array | None, known: FixedPoint) -> tuple[Array, Array]:
-    """V and Q, with their derivatives with respect to the model and the temperature."""
-    return known.values, known.q
+def _fixed(mdp: MDP, weights: Array, found: Estimate) -> tuple[Array, Array]:
+    return found.values, found.q
 
 
-@differentiable.defjvp
-def _differentiate(primals: Any, tangents: Any) -> Any:
-    mdp, temperature, known = primals
-    values, q = differentiable(*primals)  # Through itself, so that second derivatives are right
-    finite = jnp.where(jnp.isfinite(values), values, 0)
-
-    def backup(mdp: MDP, temperature: Array | None, values: Array) -> tuple[Array, Array]:
-        model = Outcomes.of(mdp)
-        q = Model.action_values(model, values)
-        if temperature is None:
-            new = (known.policy.T * q).sum(axis=0)
-        else:
-            new = soft_maximum(q, model.legal, temperature)
-        return jnp.where(known.constant & known.valid, 0, new), q.T
-
-    direct, direct_q = jax.jvp(lambda m, t: backup(m, t, finite), primals[:2], tangents[:2])[1]
-    _, onward = jax.linearize(lambda values: backup(mdp, temperature, values), finite)
-    # On both sides, so that the series stops at once in forward and in reverse mode.
-    poison = jnp.where(known.valid, 1, jnp.nan)
-    change = poison * sum_of_powers(lambda change: onward(change)[0], poison * direct)
-    return (values, q), (change, jnp.where(q == -jnp.inf, 0, direct_q + onward(change)[1]))
+@_fixed.defjvp
+def _differentiate_fixed(primals: Any, tangents: Any) -> Any:
+    mdp, weights, found = primals
+    values, q = _fixed(*primals)  # Through itself, so that higher derivatives are right
+    bonus = (tangents[1] * _finite(q)).sum(axis=1)
+    change, change_of_q, _ = _propagated(mdp, tangents[0], weights, values, bonus, found, free=True)
+    return (values, q), (change, change_of_q)
 
 
-def sum_of_powers(operator: LinearMap, b: Array) -> Array:
-    """b + M b + M M b + ..., or NaN if that does not settle. Its derivatives store no iterate."""
+@jax.custom_jvp
+def _soft(mdp: MDP, temperature: Array, found: Estimate) -> tuple[Array, Array, Array]:
+    return found.values, found.q, found.advantage
 
-    def series(complement: LinearMap, b: Array) -> Array:
-        def matters(carry: Any) -> Array:
-            total, term, count = carry
-            # By now the terms shrink by a factor of e in well under `count` steps.
-            return jnp.abs(term).sum() * count > unit_roundoff(b) * jnp.abs(total).max()
 
-        def add(carry: Any) -> Any:
-            total, term, count = carry
-            return total + term, term - complement(term), count + 1
+@_soft.defjvp
+def _differentiate_soft(primals: Any, tangents: Any) -> Any:
+    mdp, temperature, found = primals
+    values, q, log_policy = _soft(*primals)
+    weights, logs = jnp.exp(log_policy), _finite(log_policy)
+    bonus = -tangents[1] * (weights * logs).sum(axis=1)
+    change, change_of_q, advantage = _propagated(
+        mdp, tangents[0], weights, values, bonus, found, free=False
+    )
+    change_of_logs = jnp.where(q == -jnp.inf, 0, advantage - tangents[1] * logs) / temperature
+    return (values, q, log_policy), (change, change_of_q, change_of_logs)
 
-        carry = lax.while_loop(
-            lambda carry: matters(carry) & (carry[2] < MAX_ITERATIONS),
-            add,
-            (0 * b, b, jnp.int32(1)),
-        )
-        return jnp.where(matters(carry), jnp.nan, carry[0])
 
-    return lax.custom_linear_solve(lambda x: x - operator(x), b, series, series)
+_jitted_fixed, _jitted_soft = jax.jit(_fixed), jax.jit(_soft)
+
+
+def _finite(array: Array) -> Array:
+    return jnp.where(jnp.isfinite(array), array, 0)
+
+
+def _propagated(
+    mdp: MDP,
+    moved: MDP,
+    weights: Array,
+    values: Array,
+    bonus: Array,
+    found: Estimate,
+    *,
+    free: bool,
+) -> tuple[Array, Array, Array]:
+    """The changes of V, Q and the advantages. They are NaN if the answer was not trusted."""
+    direct = jax.jvp(lambda mdp: Backup.of(mdp).q(_finite(values)), (mdp,), (moved,))[1]
+    backup, counts = Backup.of(mdp), ~found.endless
+    weights = jnp.where(counts[:, None] & backup.available, weights, 0)
+    # On both sides, so that it shows in forward and in reverse mode
+    poison = jnp.where(found.converged, 1, jnp.nan)
+    sides = poison * jnp.where(counts, bonus, 0), poison * direct
+    change, advantage = (poison * x for x in solution(mdp, weights, *sides, free=free))
+    change_of_q = direct + mdp.discount * backup.storage.ahead(change)
+    return change, jnp.where(found.q == -jnp.inf, 0, change_of_q), advantage

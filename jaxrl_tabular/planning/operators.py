@@ -1,5 +1,6 @@
 """The pieces beneath the solvers. All are jitted and differentiable."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,11 +10,38 @@ from jax import Array
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
-from jaxrl_tabular.model.policies import action_probabilities, checked_policy, is_legal
-from jaxrl_tabular.planning import graph
-from jaxrl_tabular.planning.mixing import following
-from jaxrl_tabular.planning.outcomes import Outcomes
+from jaxrl_tabular.model.policies import action_probabilities, checked_policy
+from jaxrl_tabular.model.storage import Storage
+
+_FEW_ACTIONS = 16
+
+
+class Backup(Struct):
+    """The Bellman backup as array code. Build it with `of`, under jit."""
+
+    storage: Storage  # Without the probabilities of unavailable actions, which may be anything
+    reward: Array  # [S, A] means
+    available: Array
+    discount: Array
+
+    @staticmethod
+    def of(mdp: MDP) -> "Backup":
+        storage, available = mdp.storage, mdp.available
+        storage = storage.only(available)
+        reward = storage.mean(storage.reward)
+        return Backup(storage=storage, reward=reward, available=available, discount=mdp.discount)
+
+    def q(self, values: Array) -> Array:
+        """From finite values. It is 0 where an action is not available."""
+        return self.reward + self.discount * self.storage.ahead(values)
+
+    def best(self, values: Array) -> Array:
+        q = jnp.where(self.available, self.q(values), -jnp.inf)
+        # XLA's reduction over a short axis is slow.
+        best = functools.reduce(jnp.maximum, q.T) if q.shape[1] <= _FEW_ACTIONS else q.max(axis=1)
+        return jnp.where(self.available.any(axis=1), best, 0)
 
 
 def action_values(mdp: MDP, values: Any) -> Array:
@@ -24,7 +52,9 @@ def action_values(mdp: MDP, values: Any) -> Array:
 
 @cached_jit
 def _action_values(mdp: MDP, values: Array) -> Array:
-    return jnp.where(mdp.available, Outcomes.of(mdp).action_values(values).T, -jnp.inf)
+    backup, lost = Backup.of(mdp), values == -jnp.inf
+    risky = (backup.storage.ahead(lost.astype(values.dtype)) > 0) & (mdp.discount > 0)
+    return jnp.where(backup.available & ~risky, backup.q(jnp.where(lost, 0, values)), -jnp.inf)
 
 
 def state_values(q: Any, policy: Any = None) -> Array:
@@ -57,20 +87,6 @@ def greedy_policy(q: Any, *, share_ties: bool = False) -> Array:
         return jnp.argmax(q, axis=1).astype(jnp.int32)
     best = ~(q < q.max(axis=1, keepdims=True))
     return best / best.sum(axis=1, keepdims=True, dtype=q.dtype)
-
-
-def is_proper(mdp: MDP, policy: Any) -> Array:
-    """Whether `policy` ends the episode with probability 1 from every state, with no time limit."""
-    require_one_mdp(mdp)
-    return _is_proper(mdp.unnamed(), checked_policy(policy, mdp))
-
-
-@cached_jit
-def _is_proper(mdp: MDP, policy: Array) -> Array:
-    chain = Outcomes.of(following(mdp, policy))
-    return graph.can_reach(chain, chain.legal, ~chain.legal[0], or_end=True).all() & is_legal(
-        mdp, policy
-    )
 
 
 def _table(q: Any) -> Array:

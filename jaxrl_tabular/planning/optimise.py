@@ -1,142 +1,127 @@
-"""Chooses between iteration and policy iteration, and makes the answer differentiable."""
+"""Picks the method, runs it, and makes the answer differentiable. Nothing here checks or raises."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.compiling import cached_jit
-from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.chains.policies import policy_of
+from jaxrl_tabular.chains.rows import table_of
+from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.planning.batching import any_in_batch
-from jaxrl_tabular.planning.estimate import Estimate, Goal
-from jaxrl_tabular.planning.gradients import FixedPoint, differentiable
-from jaxrl_tabular.planning.matrix import Matrix
-from jaxrl_tabular.planning.methods import gauss_seidel
-from jaxrl_tabular.planning.methods.backups import Evaluating, InPlace, Method, Synchronous
-from jaxrl_tabular.planning.methods.iteration import iterate
-from jaxrl_tabular.planning.methods.policy_iteration import improve_policies
-from jaxrl_tabular.planning.model import Model
-from jaxrl_tabular.planning.outcomes import Outcomes
-from jaxrl_tabular.planning.view import View
+from jaxrl_tabular.planning import gradients
+from jaxrl_tabular.planning.bounds.accuracy import Goal
+from jaxrl_tabular.planning.estimate import Estimate
+from jaxrl_tabular.planning.methods import total_reward
+from jaxrl_tabular.planning.methods.policy_iteration import ADAPTIVE, EXACT
+from jaxrl_tabular.planning.methods.total_reward import Answer, Start
+from jaxrl_tabular.planning.methods.value_iteration import back_up
 
-ADAPTIVE = Evaluating(backups=62, adaptive=True)
+Request = Literal["fastest", "backups", "exact"] | int  # A number is of sweeps after each pass.
+_MOST_BACKUPS, _MOST_UNASKED_BACKUPS = 100_000, 1000  # They crawl, so policy iteration takes over.
+_WORTH_AN_ACCELERATOR = 2**20  # Outcomes
 
 
-def quickest_to_compile(mdp: MDP) -> Method:
-    """What compiles soonest. Under a transformation, it makes no call into Python."""
-    return ADAPTIVE if not checks.is_transformed(mdp) and gauss_seidel.suits(mdp) else Synchronous()
+def _method(mdp: MDP, request: Request) -> tuple[int, int]:
+    """The most backups to make as array code, and the `sweeps` of the routine that goes on."""
+    if request == "backups":
+        return _MOST_BACKUPS, ADAPTIVE
+    if request == "fastest":
+        large = mdp.storage.probability.size >= _WORTH_AN_ACCELERATOR
+        return _MOST_UNASKED_BACKUPS * (large and machine.platform() != "cpu"), ADAPTIVE
+    return 0, EXACT if request == "exact" else request
 
 
 def optimise(
     mdp: MDP,
     goal: Goal,
-    method: Method | None = ADAPTIVE,
+    request: Request = "fastest",
     *,
-    initial: Array | None = None,
-    temperature: Array | None = None,
-    roundings: int = 1,
+    values: Any = None,
+    policy: Any = None,
+    order: Any = None,
+    advantage: bool = False,
 ) -> Estimate:
-    """The optimum, with no check of the input and no error.
+    """The optimum, from a guess of the `values` or of the `policy`. Passes go in `order`."""
+    (backups, sweeps), start = _method(mdp, request), _start(values)
+    if backups and not checks.is_known(mdp.discount, 1):
+        values = np.zeros(mdp.num_states, float_type()) if values is None else values
+        inputs = (
+            mdp.unnamed(),
+            values,
+            goal.tolerance,
+            goal.relative,
+            np.int32(min(backups, goal.limit)),
+        )
+        done = back_up(*(lax.stop_gradient(inputs) if checks.is_traced(inputs) else inputs))
+        start = dataclasses.replace(_start(done.values), backups=done.count, settled=done.settled)  # type: ignore[type-var]
+    if policy is not None or order is not None:
+        start.has_policy, start.has_order = policy is not None, order is not None
+        start.states = order if policy is None else policy
+    found = _estimate(total_reward.optimise, mdp, goal, sweeps, start, advantage=advantage)
+    return gradients.of_policy(mdp, found.policy, found)
 
-    `method` iterates from the values `initial`. Policy iteration takes over at discount 1, or if
-    only its tighter bound can meet the goal. Without a method it starts from the policy `initial`.
-    """
-    mdp = mdp.unnamed()
-    inputs = mdp, goal, method, initial, temperature
-    if traced := checks.is_traced(inputs):
-        inputs = jax.tree.map(lambda x: lax.stop_gradient(x) if checks.is_traced(x) else x, inputs)
-    estimate = (_by_best_method_traced if checks.is_traced(inputs) else _by_best_method)(
-        *inputs, roundings
+
+def evaluated(mdp: MDP, goal: Goal, policy: Any, values: Any = None) -> Estimate:
+    found = _estimate(total_reward.evaluate, mdp, goal, policy_of(policy), _start(values))
+    return gradients.of_policy(mdp, policy, found)
+
+
+def softened(mdp: MDP, goal: Goal, temperature: Any, values: Any = None) -> Estimate:
+    """Its `advantage` is the log of the policy."""
+    rule = _number(temperature), _number(0)
+    found = _estimate(total_reward.mix, mdp, goal, *rule, _start(values), advantage=True)
+    return gradients.of_soft_policy(mdp, rule[0], found)
+
+
+def exploring(mdp: MDP, goal: Goal, epsilon: Any) -> Estimate:
+    """The best policy that takes a uniformly random action with chance `epsilon`, above 0."""
+    found = _estimate(total_reward.mix, mdp, goal, _number(0), _number(epsilon), _start(None))
+    if not checks.is_traced(mdp, epsilon):
+        return found
+    uniform = mdp.available / jax.numpy.maximum(mdp.available.sum(axis=1, keepdims=True), 1)
+    greedy = jax.nn.one_hot(found.policy, mdp.num_actions)
+    return gradients.of_policy(mdp, epsilon * uniform + (1 - epsilon) * greedy, found)
+
+
+def _number(value: Any) -> Any:
+    return namespace(*[value] * checks.is_traced(value)).asarray(value, float_type())
+
+
+def _start(values: Any) -> Start:
+    return Start(
+        has_values=values is not None,
+        values=np.zeros(1, float_type()) if values is None else values,
+        has_policy=False,
+        has_order=False,
+        states=np.zeros(1, np.int32),
+        backups=np.int32(0),
+        settled=np.False_,
     )
-    return _with_derivatives(mdp, temperature, estimate) if traced else estimate
 
 
-def _by_best_method(
-    mdp: MDP, goal: Goal, method: Method | None, initial: Any, temperature: Any, roundings: int
+def _estimate(
+    routine: Callable[..., int], mdp: MDP, *arguments: Any, advantage: bool = False
 ) -> Estimate:
-    if method is None and initial is not None:
-        return _by_policy_iteration(mdp, goal, initial, roundings)
-    if method is None or (temperature is None and checks.is_known(mdp.discount, 1)):
-        return _by_policy_iteration(mdp, goal, np.full(mdp.num_states, -1, np.int32), roundings)
-    excess = mdp.matrix_excess if mdp.probability.dtype == float_type() else None
-    first = None
-    if isinstance(method, Evaluating) and method.adaptive and gauss_seidel.suits(mdp):
-        first = gauss_seidel.solve(mdp, goal, initial, roundings)
-    if first is None:
-        first = _by_iteration(mdp, goal, method, initial, temperature, excess, roundings)
-    if temperature is not None:
-        return first
-
-    def retry() -> Estimate:
-        return _better(first, _by_policy_iteration(mdp, goal, first.policy, roundings), needed)
-
-    traced = checks.is_traced(first)
-    converged, count = (x if traced else np.asarray(x) for x in (first.converged, first.iterations))
-    needed = ~converged & (count < goal.max_iterations)
-    if traced:
-        return lax.cond(any_in_batch(needed), retry, lambda: first)
-    return retry() if needed else first
-
-
-_by_best_method_traced = jax.jit(_by_best_method)
-
-
-@cached_jit
-def _better(first: Estimate, second: Estimate, needed: Array) -> Estimate:
-    kept = ~needed | (second.error_bound > first.error_bound)
-    return jax.tree.map(lambda a, b: jnp.where(kept, a, b), first, second)
-
-
-def _fixed(model: Any) -> Any:
-    """XLA regroups sums of constants, which would undo the compensated arithmetic."""
-    return lax.optimization_barrier(model)
-
-
-def _masked(available: Array, estimate: Estimate) -> Estimate:
-    return estimate.replace(q=jnp.where(available, estimate.q, -jnp.inf))
-
-
-@cached_jit
-def _by_iteration(
-    mdp: MDP,
-    goal: Goal,
-    method: Method,
-    initial: Any,
-    temperature: Any,
-    excess: Any,
-    roundings: int,
-) -> Estimate:
-    mdp = _fixed(mdp)
-    model: Model
-    if isinstance(method, InPlace):
-        model, available = Outcomes.of(mdp, roundings), mdp.available
-    elif excess is None:
-        available = (model := View.of(mdp, roundings)).available.T
-    else:
-        available = (model := Matrix.of(mdp, roundings, excess)).legal.T
-    initial = jnp.zeros(mdp.num_states, float_type()) if initial is None else initial
-    estimate = iterate(model, goal, method, initial, temperature)
-    return _masked(available, estimate)
-
-
-@cached_jit
-def _by_policy_iteration(mdp: MDP, goal: Goal, policy: Any, roundings: int) -> Estimate:
-    model = Outcomes.of(_fixed(mdp), roundings)
-    return _masked(mdp.available, improve_policies(model, goal, policy))
-
-
-@jax.jit
-def _with_derivatives(mdp: MDP, temperature: Any, estimate: Estimate) -> Estimate:
-    known = FixedPoint(
-        values=estimate.values,
-        q=estimate.q,
-        policy=jax.nn.one_hot(estimate.policy, mdp.num_actions, dtype=estimate.q.dtype),
-        constant=estimate.endless,
-        valid=estimate.converged,
+    pairs, number, array = mdp.legal.shape, float_type(), jax.ShapeDtypeStruct
+    answer = Answer(
+        values=array(pairs[:1], number),
+        q=array(pairs, number),
+        policy=array(pairs[:1], np.int32),
+        state_bounds=array(pairs[:1], number),
+        error_bound=array((), number),
+        iterations=array((), np.int32),
+        method=array((), np.int32),
+        culprit=array((), np.int32),
+        endless=array(pairs[:1], bool),
+        has_advantage=advantage,
+        advantage=array(pairs if advantage else (1,), number),
     )
-    values, q = differentiable(mdp, temperature, known)
-    return estimate.replace(values=values, q=q)
+    status, arrays = run(routine, table_of(mdp), *arguments, answer)
+    names = (name for name in vars(answer) if name != "has_advantage")
+    return Estimate(**dict(zip(names, arrays, strict=True)), converged=np.True_ & (status == 1))

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,22 +10,17 @@ from jax import Array, lax
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.machine import require_memory
-from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.model.policies import checked_policy, is_legal
-from jaxrl_tabular.planning.estimate import MAX_ITERATIONS, Estimate, Goal
-from jaxrl_tabular.planning.methods.backups import (
-    Evaluating,
-    InPlace,
-    Method,
-    Synchronous,
-    back_up_in_place,
-)
-from jaxrl_tabular.planning.mixing import following
+from jaxrl_tabular.model.policies import checked_policy
+from jaxrl_tabular.planning.bounds.accuracy import Goal
+from jaxrl_tabular.planning.estimate import Estimate, checked_goal, on_device
+from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS
+from jaxrl_tabular.planning.methods.total_reward import METHODS
+from jaxrl_tabular.planning.methods.value_iteration import back_up_in_place
 from jaxrl_tabular.planning.operators import action_values, bellman_backup
-from jaxrl_tabular.planning.optimise import ADAPTIVE, optimise, quickest_to_compile
-from jaxrl_tabular.planning.outcomes import Outcomes
+from jaxrl_tabular.planning.optimise import evaluated, optimise, softened
 
 
 class Evaluation(Struct):
@@ -34,16 +28,26 @@ class Evaluation(Struct):
 
     values: Array  # [S]
     q: Array  # [S, A], -inf for illegal actions
-    error_bound: Array  # No entry of `values` is further than this from the exact answer.
-    converged: Array  # Whether the bound meets the tolerance
+    state_bounds: Array  # [S]: no value is further than its own from the exact answer.
+    error_bound: Array  # The largest of them
+    converged: Array  # Whether the bounds meet the tolerance
     iterations: Array  # Greedy backups, or improvements of the policy
+    method_number: Array
     iterates: Array | None = None  # [n, S, A]: Q after each of the first n passes, on request
+
+    @property
+    def method(self) -> str:
+        """The name of the method that ran. For a batch, the names of all that did."""
+        if checks.is_traced(self.method_number):
+            return "not chosen until it runs"
+        return ", ".join(METHODS[number] for number in np.unique(self.method_number))
 
 
 class Solution(Evaluation):
     """The optimal values, and a policy for them."""
 
     policy: Array  # [S] int32; [S, A] probabilities from `soft_value_iteration`
+    log_policy: Array | None = None  # Their logs, which are finite for every legal action
 
 
 def solve(
@@ -57,8 +61,8 @@ def solve(
 
     Args:
         mdp: The model. Its time limit plays no part.
-        tolerance: The largest absolute error allowed in the values. Without one, the aim is
-            1e-5 of the largest value, and 1e-3 of it is accepted where rounding allows no better.
+        tolerance: The largest absolute error allowed in the values. Without one, each is right
+            to 1e-5 of its state's scale, or to 1e-3 where the inputs' rounding allows no better.
         initial_values: [S], a guess to start from.
         max_iterations: The most iterations to spend.
 
@@ -66,7 +70,8 @@ def solve(
         ConvergenceError: If the tolerance cannot be met, or a value is +inf or has no limit.
             Under `jit` or `vmap`, `converged` is false instead.
     """
-    return _solved(mdp, Goal.checked(mdp, tolerance, max_iterations), ADAPTIVE, initial_values)
+    goal = checked_goal(mdp, tolerance, max_iterations)
+    return _solution(mdp, goal, optimise(mdp, goal, values=_initial(mdp, initial_values)))
 
 
 def value_iteration(
@@ -86,11 +91,12 @@ def value_iteration(
         order: The states in the order of an in-place pass, which it implies. Others follow.
         iterates: For how many of the first passes to return Q, in `iterates`.
     """
-    goal = Goal.checked(mdp, tolerance, max_iterations)
+    goal = checked_goal(mdp, tolerance, max_iterations)
     order = _checked_order(order, mdp.num_states) if in_place or order is not None else None
     history = _iterates(mdp, initial_values, iterates, order=order)
-    method = Synchronous() if order is None else InPlace(order=order)
-    return _solved(mdp, goal, method, initial_values).replace(iterates=history)
+    values = _initial(mdp, initial_values)
+    found = optimise(mdp, goal, "backups" if order is None else 0, values=values, order=order)
+    return _solution(mdp, goal, found, iterates=history)
 
 
 def modified_policy_iteration(
@@ -101,10 +107,10 @@ def modified_policy_iteration(
     initial_values: Any = None,
     max_iterations: int = MAX_ITERATIONS,
 ) -> Solution:
-    """Like `solve`, with `sweeps` backups of the greedy policy after each greedy backup."""
+    """Like `solve`, with up to `sweeps` backups of the greedy policy after each greedy backup."""
     count = checks.whole_number("sweeps", sweeps, least=0, most=2**30)
-    method = Evaluating(backups=np.int32(count), adaptive=False)
-    return _solved(mdp, Goal.checked(mdp, tolerance, max_iterations), method, initial_values)
+    goal = checked_goal(mdp, tolerance, max_iterations)
+    return _solution(mdp, goal, optimise(mdp, goal, count, values=_initial(mdp, initial_values)))
 
 
 def policy_iteration(
@@ -115,13 +121,13 @@ def policy_iteration(
     max_iterations: int = MAX_ITERATIONS,
 ) -> Solution:
     """Like `solve`, by evaluating a policy exactly and improving it, from [S] `initial_policy`."""
-    goal = Goal.checked(mdp, tolerance, max_iterations)
+    goal = checked_goal(mdp, tolerance, max_iterations)
     if (
         initial_policy is not None
         and (initial_policy := checked_policy(initial_policy, mdp)).ndim != 1
     ):
         raise ValueError("initial_policy must be one action for each state")
-    return _solution(mdp, goal, optimise(mdp, goal, None, initial=initial_policy))
+    return _solution(mdp, goal, optimise(mdp, goal, "exact", policy=initial_policy))
 
 
 def soft_value_iteration(
@@ -136,17 +142,15 @@ def soft_value_iteration(
 
     V(s) = temperature * log sum_a exp(Q(s, a) / temperature), and the policy is their softmax.
     """
-    goal, temperature = (
-        Goal.checked(mdp, tolerance, max_iterations),
-        checks.positive("temperature", temperature),
-    )
+    goal = checked_goal(mdp, tolerance, max_iterations)
+    temperature = checks.positive("temperature", temperature)
     if checks.is_known(mdp.discount, 1):
         raise ValueError(
             "soft_value_iteration needs a discount below 1, or entropy may add up for ever"
         )
-    initial, temperature = _initial(mdp, initial_values), jnp.asarray(temperature, float_type())
-    estimate = optimise(mdp, goal, Synchronous(), initial=initial, temperature=temperature)
-    return _solution(mdp, goal, estimate).replace(policy=_softmax(estimate.q, temperature))
+    found = softened(mdp, goal, temperature, _initial(mdp, initial_values))
+    policy = namespace(found.advantage).exp(found.advantage)
+    return _solution(mdp, goal, found, policy=policy, log_policy=found.advantage)
 
 
 def evaluate(
@@ -162,62 +166,28 @@ def evaluate(
 
     The other arguments, and the errors, are those of `solve` and `value_iteration`.
     """
-    goal, policy = Goal.checked(mdp, tolerance, max_iterations), checked_policy(policy, mdp)
+    goal, policy = checked_goal(mdp, tolerance, max_iterations), checked_policy(policy, mdp)
     history = _iterates(mdp, initial_values, iterates, policy=policy)
-    estimate = evaluated(mdp, goal, policy, _initial(mdp, initial_values))
-    estimate.require(mdp, goal)
-    return Evaluation(
-        **_public(estimate) | {"q": action_values(mdp, estimate.values)}, iterates=history
-    )
+    found = evaluated(mdp, goal, policy, _initial(mdp, initial_values))
+    found.require(mdp, goal)
+    return on_device(Evaluation(**_public(found), iterates=history))
 
 
-def evaluated(mdp: MDP, goal: Goal, policy: Array, initial: Array | None = None) -> Estimate:
-    """`evaluate` with no check of the input, no error and no Q."""
-    chain, valid = _chain_of(mdp.unnamed(), policy)
-    estimate = optimise(
-        chain, goal, quickest_to_compile(chain), initial=initial, roundings=2 * policy.ndim - 1
-    )
-    return estimate.replace(
-        error_bound=jnp.where(valid, estimate.error_bound, jnp.inf),
-        converged=estimate.converged & valid,
-    )
+def _solution(mdp: MDP, goal: Goal, found: Estimate, **fields: Any) -> Solution:
+    found.require(mdp, goal)
+    return on_device(Solution(**_public(found) | {"policy": found.policy} | fields))
 
 
-@cached_jit
-def _chain_of(mdp: MDP, policy: Array) -> tuple[MDP, Array]:
-    return following(mdp, policy), is_legal(mdp, policy)
-
-
-def _solved(mdp: MDP, goal: Goal, method: Method, initial_values: Any) -> Solution:
-    return _solution(mdp, goal, optimise(mdp, goal, method, initial=_initial(mdp, initial_values)))
-
-
-def _solution(mdp: MDP, goal: Goal, estimate: Estimate) -> Solution:
-    estimate.require(mdp, goal)
-    return Solution(**_public(estimate), policy=estimate.policy)
-
-
-def _public(estimate: Estimate) -> dict[str, Any]:
-    return {
-        name: getattr(estimate, name)
-        for name in ("values", "q", "error_bound", "converged", "iterations")
-    }
+def _public(found: Estimate) -> dict[str, Any]:
+    names = "values", "q", "state_bounds", "error_bound", "converged", "iterations"
+    return {name: getattr(found, name) for name in names} | {"method_number": found.method}
 
 
 def _initial(mdp: MDP, values: Any) -> Array | None:
     if values is None:
         return None
-    return jnp.nan_to_num(
-        checks.vector("initial_values", values, mdp.num_states), neginf=0, posinf=0
-    )
-
-
-@cached_jit
-def _softmax(q: Array, temperature: Array) -> Array:
-    legal = jnp.isfinite(q) | ~jnp.isfinite(q).any(axis=1, keepdims=True)
-    q = jnp.where(jnp.isfinite(q), q, 0)
-    top = lax.stop_gradient(q.max(axis=1, keepdims=True, where=legal, initial=-jnp.inf))
-    return jax.nn.softmax(jnp.where(legal, q - top, 0) / temperature, where=legal)
+    values = checks.vector("initial_values", values, mdp.num_states)
+    return namespace(values).nan_to_num(values, neginf=0, posinf=0)
 
 
 def _checked_order(order: Any, count: int) -> Array:
@@ -244,12 +214,9 @@ def _iterates(
 
 @functools.partial(cached_jit, static=(2,))
 def _back_up_repeatedly(mdp: MDP, initial: Any, count: int, order: Any, policy: Any) -> Array:
-    model = Outcomes.of(mdp)
-
     def one_pass(values: Array, _: None) -> tuple[Array, Array]:
         if order is None:
             return bellman_backup(mdp, values, policy), action_values(mdp, values)
-        values, q = back_up_in_place(model, model.mean_reward, values, order)
-        return values, jnp.where(mdp.available, q, -jnp.inf)
+        return back_up_in_place(mdp, values, order)
 
     return lax.scan(one_pass, initial, length=count)[1]

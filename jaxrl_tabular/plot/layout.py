@@ -23,15 +23,14 @@ class Layout:
         if mdp.num_actions != 4:
             raise ValueError(f"a grid world has 4 actions, but this MDP has {mdp.num_actions}")
         states = np.arange(mdp.num_states)
-        target, ends, reward = map(np.asarray, (mdp.next_state, mdp.terminated, mdp.reward))
-        chance = np.asarray(mdp.probability) * np.asarray(mdp.available)[..., None]
-        entered = np.isin(states, target[(chance > 0) & ~ends]) | (np.asarray(mdp.start) > 0)
-        active = entered & ((chance > 0) & (~ends | (reward != 0))).any(axis=(1, 2))
-        shift = target - states[:, None, None]
-        chance = chance * (shift != 0) * active[:, None, None]
+        state, action, target, chance, reward, ends = mdp.storage.entries(mdp.available)
+        entered = np.isin(states, target[~ends]) | (np.asarray(mdp.start) > 0)
+        active = entered & np.isin(states, state[~ends | (reward != 0)])
+        shift = target - state
+        chance = chance * (shift != 0) * active[state]
 
         if shape is None:
-            jumps = np.bincount(np.abs(shift).ravel(), chance.ravel(), minlength=len(states) + 1)
+            jumps = np.bincount(np.abs(shift), chance, minlength=len(states) + 1)
             widths = [n for n in range(2, len(states)) if len(states) % n == 0 and jumps[n]]
             columns = max(widths, key=jumps.__getitem__, default=len(states))
             if jumps[1] + jumps[columns] < jumps.sum() / 3 or not jumps[1]:
@@ -42,7 +41,9 @@ class Layout:
 
         steps = np.array(list(_STEPS.values()))
         if actions is None:
-            along = [(chance * (shift == step)).sum(axis=(0, 2)) for step in steps @ (shape[1], 1)]
+            along = [
+                np.bincount(action, chance * (shift == step), 4) for step in steps @ (shape[1], 1)
+            ]
             net = np.array(along) - np.roll(along, 2, axis=0)
             return cls(shape, steps[linear_sum_assignment(net.T, maximize=True)[1]], active)
         if sorted(actions.upper()) != sorted(_STEPS):

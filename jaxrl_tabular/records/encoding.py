@@ -1,6 +1,5 @@
 """Models and learners as JSON and plain arrays. Reading them back imports no foreign code."""
 
-import dataclasses
 import json
 import sys
 from collections.abc import Iterator, Mapping
@@ -29,11 +28,8 @@ def encoded(value: Any, arrays: Arrays) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Struct):
-        fields = (field.name for field in dataclasses.fields(value))  # type: ignore[arg-type]
-        return {
-            "class": _name(value),
-            "fields": {x: encoded(getattr(value, x), arrays) for x in fields},
-        }
+        fields = {name: encoded(x, arrays) for name, x in value._arguments().items()}
+        return {"class": _name(value), "fields": fields}
     if is_key(value):
         return {
             "key": encoded(jax.random.key_data(value), arrays),

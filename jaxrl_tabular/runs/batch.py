@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -82,15 +82,12 @@ class Batch:
             self.logged = len(log_steps) - 1
         record_bytes = placement.capacity * sum(output.bytes for output in outputs) + 1
         rows = min(max(_MOST_RECORD_BYTES // record_bytes, 1), _MOST_STRETCHES)
-        # Devices that gave up scoring at different log points would be out of step.
-        rows = rows if len(placement.devices) == 1 else 1
         runs_on_a_device = -(-len(self._positions) // len(placement.devices))
         procedure = Procedure(
             engine=plan.engine,
             share=plan.engine.share_for(runs_on_a_device),
             own_metrics=plan.own_metrics,
             table_name=plan.table.name if tables else None,
-            by_reachable_states=plan.by_reachable_states,
         )
         # Learning and scoring each take their own time, so a slice is limited in both.
         steps, points = Slices(_FIRST_STEPS), Slices(1)
@@ -100,11 +97,6 @@ class Batch:
             ends = [end for end in ahead if end <= self.steps + steps.size]
             started, first_step, first_point = time.perf_counter(), self.steps, self.logged
             records = self._take(procedure, rows, ends or [self.steps + steps.size], len(ends))
-            if self.logged - first_point < len(ends):
-                again = self._take(
-                    replace(procedure, by_reachable_states=False), rows, [self.steps], 1
-                )
-                records = {k: np.concatenate([x, again[k]], axis=1) for k, x in records.items()}
             seconds = time.perf_counter() - started
             steps.adapt(self.steps - first_step, seconds)
             points.adapt(self.logged - first_point, seconds)
@@ -113,18 +105,17 @@ class Batch:
     def _take(
         self, procedure: Procedure, rows: int, ends: list[int], scored: int
     ) -> dict[str, Any]:
-        """Go to each of `ends`, and score at the first `scored`. It stops if scoring gives up."""
+        """Go to each of `ends`, and score at the first `scored`."""
         stretches = np.zeros(rows, np.int32)
         stretches[: len(ends)] = np.diff(ends, prepend=self.steps)
         counts = np.int32(len(ends)), np.int32(scored)
         guess = self._guess if "policy_value" in self._plan.metrics else None
-        self._run, guess, records, filled = batch_programs.advanced(
+        self._run, guess, records = batch_programs.advanced(
             self._inputs, self._run, guess, procedure, stretches, *counts
         )
         self._guess = self._guess if guess is None else guess
-        count = int(np.asarray(filled).min())
-        self.steps, self.logged = ends[min(count, len(ends) - 1)], self.logged + count
-        return {name: self._own_rows(x)[:, :count] for name, x in records.items()}
+        self.steps, self.logged = ends[-1], self.logged + scored
+        return {name: self._own_rows(x)[:, :scored] for name, x in records.items()}
 
     def _own_rows(self, array: Any) -> np.ndarray:
         rows = array.to_numpy() if isinstance(array, Counter) else np.asarray(as_numbers(array))

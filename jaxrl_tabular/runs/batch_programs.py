@@ -15,7 +15,6 @@ from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.slicing import LARGEST_SLICE
 from jaxrl_tabular.core.structs import Struct, static
-from jaxrl_tabular.metrics.reachable import Tables, new_workspace, reachable_scores
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.interaction import Agent, RunState
@@ -23,7 +22,7 @@ from jaxrl_tabular.runs.log_points import over_log_points
 from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
 from jaxrl_tabular.runs.problem import Problem, begin
-from jaxrl_tabular.runs.scoring import built_in_scores, own_table, table_of, totals
+from jaxrl_tabular.runs.scoring import built_in_scores, table_of
 
 
 class Inputs(Struct):
@@ -81,7 +80,6 @@ class Procedure:
     share: CpuShare
     own_metrics: Program | None
     table_name: str | None  # If the tables are recorded too
-    by_reachable_states: bool
 
 
 @cached_jit
@@ -94,7 +92,7 @@ def first_state(inputs: Inputs) -> RunState:
 
 @functools.partial(cached_jit, static=(3,), donated=(1, 2))
 def advanced(inputs: Inputs, run: RunState, guess: Any, procedure: Procedure, *slice: Any) -> Any:
-    """The runs, their guesses, their records, and for each how many rows of those are filled.
+    """The runs, their guesses and their records.
 
     `slice` is the last three arguments of `over_log_points`.
     """
@@ -121,55 +119,27 @@ def _advanced_on_device(
 
         return inputs.for_each_run(one, run)
 
-    def score(run: RunState, scorer: Any) -> Any:
-        scores, scorer, succeeded = (_by_reachable_states if space else _by_all_states)(
-            inputs, run, *scorer
-        )
+    def score(run: RunState, guess: Array) -> Any:
         chunk = inputs.placement.scored_together
+        scores, guess = inputs.for_each_run(_built_in, run, guess, chunk=chunk)
         if procedure.own_metrics:
             scores |= inputs.for_each_run(
                 functools.partial(_own, procedure.own_metrics), run, chunk=chunk
             )
         if procedure.table_name:
             scores[procedure.table_name] = inputs.for_each_run(_table, run)[0]
-        return scores, scorer, succeeded
+        return scores, guess
 
-    space = new_workspace(inputs.problem.mdp) if procedure.by_reachable_states else None
-    end = over_log_points(learn, score, run, (guess, space), *slice)
-    records = jax.tree.map(lambda rows: rows.swapaxes(0, 1), end.records)
-    return end.run, end.scorer[0], records, jnp.broadcast_to(end.count, inputs.active.shape)
+    end = over_log_points(learn, score, run, guess, *slice)
+    return end.run, end.guess, jax.tree.map(lambda rows: rows.swapaxes(0, 1), end.records)
 
 
-def _by_all_states(inputs: Inputs, run: RunState, guess: Array, _: None) -> Any:
-    def one(inputs: Inputs, run: RunState, guess: Array) -> Any:
-        mdp, learner = inputs.problem.mdp, inputs.agent.learner
-        return built_in_scores(inputs.metrics, mdp, inputs.references, learner, run, guess)
-
-    scores, guess = inputs.for_each_run(one, run, guess, chunk=inputs.placement.scored_together)
-    return scores, (guess, None), True
-
-
-def _by_reachable_states(inputs: Inputs, run: RunState, guess: Array, space: Any) -> Any:
-    model, learner = (inputs.problem.mdp, inputs.problem.available), inputs.agent.learner
-    mdp, available = jax.tree.map(lambda x: x[None], model) if inputs.shared[0] else model
-    targets = []
-
-    def table(learner: Any, memory: Any) -> Array:
-        targets.append(jax.tree.map(lambda _: None, learner.target()))
-        return own_table(learner, memory)
-
-    own = jax.vmap(table)(learner, run.memory)
-    tables = Tables(
-        mdp=mdp,
-        available=available,
-        reference=inputs.references,  # type: ignore[arg-type]
-        target=targets[0],
-        table=own,
-        strayed=run.strayed,
-    )
-    scores, guess, space, succeeded = reachable_scores(tables, inputs.active.sum(), guess, space)
-    scores |= totals(run)
-    return {name: scores[name] for name in inputs.metrics}, (guess, space), succeeded
+def _built_in(inputs: Inputs, run: RunState, guess: Array) -> Any:
+    """A run that is only padding counts as having strayed, so that its policy is not solved."""
+    run, learner = run.replace(strayed=run.strayed | ~inputs.active), inputs.agent.learner
+    model = inputs.problem.mdp, inputs.problem.available
+    scores, guess = built_in_scores(inputs.metrics, *model, inputs.references, learner, run, guess)
+    return jax.tree.map(lambda score: jnp.where(inputs.active, score, 0), scores), guess
 
 
 def _own(metrics: Program, inputs: Inputs, run: RunState) -> dict[str, Array]:

@@ -19,12 +19,10 @@ from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Optimum, Reference, optimum, reference
-from jaxrl_tabular.metrics.regret import regret_table
-from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.sampler import Sampler
 from jaxrl_tabular.model.targets import Criterion, Target
 from jaxrl_tabular.model.task import Task
-from jaxrl_tabular.model.validation import available_actions
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.interaction import Agent, RunState, World
 from jaxrl_tabular.runs.selection import Selection
@@ -48,21 +46,15 @@ class Problem(Struct):
     @classmethod
     @without_debugging()
     def of(cls, mdp: MDP, task: Task, metrics: Selection, criterion: Criterion) -> Self:
-        def solved() -> tuple[Optimum | None, Array | None]:
-            if not metrics.needs_planning:
-                return None, None
-            optimal = optimum(mdp, criterion)
-            regrets = "regret" in metrics.built_in
-            return optimal, regret_table(mdp, optimal, criterion) if regrets else None
+        def solved() -> Optimum | None:
+            return optimum(mdp, criterion) if metrics.needs_planning else None
 
         # Threads overlap a large model's compiling, and are outside the caller's trace.
         parts: Any = solved, lambda: Sampler.of(mdp.unnamed())
-        traced = checks.is_traced(mdp)
-        in_turn = traced or (is_small(mdp) and outside_any_trace())
-        (optimal, gap), sampler = [f() for f in parts] if in_turn else machine.concurrently(*parts)
-        world = World(sampler=sampler, gap=gap)
-        lists = mdp.legal, mdp.probability, mdp.reward
-        available = available_actions(*(lists if traced else map(np.asarray, lists)))
+        in_turn = checks.is_traced(mdp) or (is_small(mdp) and outside_any_trace())
+        optimal, sampler = [f() for f in parts] if in_turn else machine.concurrently(*parts)
+        world = World(sampler=sampler, gap=optimal.gaps if "regret" in metrics.built_in else None)
+        available = concrete_if_known(mdp).available
         return cls(mdp=mdp.unnamed(), available=available, task=task, world=world, optimal=optimal)
 
     def optimal_value(self) -> float:
@@ -129,7 +121,6 @@ class Plan:
     table: Output
     bytes_per_run: int
     scoring_bytes: int  # For each run, while it is scored
-    by_reachable_states: bool  # Whether `metrics.reachable` can find the policy's value
     may_stall: bool  # As in `Task`
 
     @classmethod
@@ -148,18 +139,8 @@ class Plan:
             for key, x in (own.result if own else {}).items()
         )
         engine = engines.choose(settings.engine, obstacle, name)
-        by_reachable_states = (
-            "policy_value" in metrics
-            and engine.name == "fused"
-            and machine.platform() == "cpu"
-            and len(table.axes) == 2
-            and table.dtype == float_type()
-            and point.target.criterion == Criterion()
-        )
-        scoring = 4 * machine.size_in_bytes(problem.mdp.probability)
-        return cls(
-            engine, metrics, own, outputs, table, size, scoring, by_reachable_states, may_stall
-        )
+        scoring = 4 * machine.size_in_bytes(problem.mdp.storage.probability)
+        return cls(engine, metrics, own, outputs, table, size, scoring, may_stall)
 
 
 @functools.partial(cached_by_shapes, static=(3, 4))

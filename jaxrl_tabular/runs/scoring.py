@@ -30,6 +30,7 @@ def totals(run: RunState) -> dict[str, Any]:
 def built_in_scores(
     metrics: tuple[str, ...],
     mdp: MDP,
+    available: Array,
     reference: Reference | None,
     learner: Learner,
     run: RunState,
@@ -38,9 +39,15 @@ def built_in_scores(
     """The metrics, and the greedy policy's values, which are the next log point's `guess`."""
     scores = totals(run)
     if reference is not None:
-        table, diverged = table_of(mdp.available, learner, run)
+        table, diverged = table_of(available, learner, run)
         found, guess = table_scores(
-            table, diverged, mdp, reference, learner.target(), guess, "policy_value" in metrics
+            table,
+            diverged,
+            mdp,
+            reference,
+            learner.target(),
+            guess,
+            "policy_value" in metrics,
         )
         scores |= found
     return {name: scores[name] for name in metrics}, guess

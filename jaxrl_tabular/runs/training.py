@@ -114,13 +114,13 @@ def _in_one_computation(
         fixed, step = (problem.world, agent), interaction.step
         return engines.repeat(plan.engine, step, longest, CpuShare(), fixed, run, count, np.True_)
 
-    def score(run: RunState, guess: Array) -> tuple[dict[str, Any], Array, bool]:
-        judged = problem.mdp, reference, agent.learner, run
+    def score(run: RunState, guess: Array) -> tuple[dict[str, Any], Array]:
+        judged = problem.mdp, problem.available, reference, agent.learner, run
         with without_debugging():
             scores, guess = built_in_scores(plan.metrics, *judged, guess)
         if plan.own_metrics:
             scores |= own_scores(plan.own_metrics, problem.mdp, agent.learner, run)
-        return scores, guess, True
+        return scores, guess
 
     task = problem.task.replace(may_stall=plan.may_stall)
     first, guess = (

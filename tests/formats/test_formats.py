@@ -66,7 +66,7 @@ def test_rewards_by_transition_and_terminal_states(layout):
 
 
 @pytest.mark.parametrize("discount", [0.5, 0.999])
-def test_a_dense_model_is_solved_by_matrix_products_within_the_bound(discount, precision):
+def test_a_dense_model_is_solved_within_the_bound(discount, precision):
     rng = np.random.default_rng(0)
     P, R = rng.dirichlet(np.full(150, 0.3), (150, 3)), rng.normal(size=(150, 3))
     P[::2, 1], R[::2, 1] = 0, -np.inf
@@ -75,7 +75,6 @@ def test_a_dense_model_is_solved_by_matrix_products_within_the_bound(discount, p
     best = np.arange(150), np.array(solution.policy)
     exact = np.linalg.solve(np.eye(150) - discount * P[best], R[best])
     np.testing.assert_allclose((R + discount * P @ exact).max(1), exact, rtol=1e-10)
-    assert mdp.matrix_excess is not None and jax.tree.map(abs, mdp).matrix_excess is None
     assert np.abs(solution.values - exact).max() <= solution.error_bound
     np.testing.assert_allclose(solution.q, R + discount * P @ exact, atol=2 * solution.error_bound)
 
@@ -92,14 +91,6 @@ def test_a_large_sparse_model_is_never_made_dense():
     tracemalloc.stop()
     assert peak < 200e6
     assert np.abs(solution.values - 10).max() <= solution.error_bound
-
-
-def test_one_long_row_is_refused_by_name():
-    P = sparse.vstack(
-        [np.full((1, 10**6), 1e-6), sparse.eye_array(10**6, format="csr")[1:]], format="csr"
-    )
-    with pytest.raises(MemoryError, match="1,000,000 outcomes of state 0, action 0"):
-        jt.from_sparse(P, np.zeros(10**6), layout="SAS", discount=0.9)
 
 
 @pytest.mark.parametrize(
@@ -248,6 +239,6 @@ def test_bad_files_are_named_and_a_failed_save_loses_nothing(tmp_path):
     np.savez(path, jaxrl_tabular_mdp_format=1, reward=np.array([object()]))
     with pytest.raises(ValueError, match="allow_pickle"):
         jt.load_mdp(path)
-    np.savez(path, jaxrl_tabular_mdp_format=2)
-    with pytest.raises(ValueError, match="format 2; upgrade"):
+    np.savez(path, jaxrl_tabular_mdp_format=3)
+    with pytest.raises(ValueError, match="format 3; upgrade"):
         jt.load_mdp(path)

@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +6,7 @@ from oracles import Model, control, loop
 from recording import record
 
 import jaxrl_tabular as jt
-from jaxrl_tabular.metrics.greedy_value import greedy_values
-from jaxrl_tabular.runs import batch_programs
+from jaxrl_tabular.metrics.greedy_value import greedy_value
 
 
 def assert_errors(at, table, target, counted, atol=1e-4):
@@ -72,26 +69,17 @@ def test_half_learned_policies_are_scored_exactly(name, states, discount):
         assert abs(at["policy_value"] - expected) <= 1e-4 * optimal.max() + rounding_of_discount
 
 
-def assert_greedy_values(model, tables, expected, *, by_reachable_states=True):
+def assert_greedy_values(model, tables, expected):
     """Scores given tables, as those with which runs begin."""
 
     def setup(table):
         return mdp, jt.QLearning(initial=np.where(model.legal, tables[table], -np.inf))
 
-    mdp, grid, solved = model.mdp(), {"table": list(range(len(tables)))}, []
-    with pytest.MonkeyPatch.context() as patch:
-        advanced = batch_programs.advanced
-
-        def watched(*arguments):
-            solved.extend([1] * (not arguments[3].by_reachable_states))
-            return advanced(*arguments)
-
-        patch.setattr(batch_programs, "advanced", watched)
-        results = jt.sweep(setup, grid, seeds=1, steps=1, log_points=[0], metrics="policy_value")
+    mdp, grid = model.mdp(), {"table": list(range(len(tables)))}
+    results = jt.sweep(setup, grid, seeds=1, steps=1, log_points=[0], metrics="policy_value")
     tolerance = 1e-4 * np.abs(jt.solve(mdp).values).max()
     found = results["policy_value"].sel(seed=0, step=0)
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=tolerance)
-    assert jax.default_backend() != "cpu" or bool(solved) != by_reachable_states
 
 
 @pytest.mark.thorough
@@ -108,15 +96,15 @@ def test_components_of_every_size_are_solved(outcomes, ending, discount):
 
 
 @pytest.mark.thorough
-def test_a_chain_too_hard_to_walk_is_solved_for_all_states():
-    """Two well-mixed halves, between which moves are rare, defeat both sweeps and elimination."""
+def test_a_chain_with_a_bottleneck_is_scored_exactly():
+    """Two well-mixed halves, between which moves are rare, defeat plain sweeps."""
     model = Model.random(1, 1 - 2**-10, (600, 2, 5), 0, None)
     half = np.arange(600)[:, None, None] // 300
     crosses = np.random.default_rng(0).random((600, 2, 5)) < 0.003
     model.next_state = model.next_state % 300 + 300 * (half ^ crosses)
     model.reward += half
     expected = model.start @ model.values_of(model.uniform_policy())
-    assert_greedy_values(model, np.zeros((1, 600, 2)), [expected], by_reachable_states=False)
+    assert_greedy_values(model, np.zeros((1, 600, 2)), [expected])
 
 
 @pytest.mark.thorough
@@ -145,23 +133,19 @@ def test_at_discount_1_a_policy_may_idle_lose_for_ever_or_end():
     assert_greedy_values(model, np.eye(4)[np.array([*policies])], [*policies.values()])
 
 
-def test_a_long_cycle_that_defeats_the_fast_method_is_still_scored_exactly():
+def test_a_long_cycle_is_scored_exactly():
     states, discount = 1500, 0.999
     ring = [[[(1, (s + 1) % states, float(s == 0), False)]] for s in range(states)]
     mdp = jt.from_outcomes(ring, discount=discount)
-    values = jax.jit(partial(greedy_values, discounted=True))(
-        mdp, jnp.zeros((states, 1)), jnp.zeros(states), 1e-4
-    )
+    values = greedy_value(False, mdp, jnp.zeros((states, 1)), jnp.zeros(states), 1e-4)[1]
     expected = discount ** (-np.arange(states) % states) / (1 - discount**states)
     np.testing.assert_allclose(values, expected, atol=1e-4)
 
 
 def test_a_far_worse_earlier_policy_costs_no_accuracy():
     bandit = jt.from_outcomes([[[(1, 0, 0.3, True)], [(1, 0, -1e6, True)]]], discount=0)
-    evaluate = jax.jit(partial(greedy_values, discounted=True))
-    np.testing.assert_allclose(
-        evaluate(bandit, jnp.array([[1.0, 0]]), jnp.array([-1e6]), 3e-5), 0.3, atol=3e-5
-    )
+    value = greedy_value(False, bandit, jnp.array([[1.0, 0]]), jnp.array([-1e6]), 3e-5)[0]
+    np.testing.assert_allclose(value, 0.3, atol=3e-5)
 
 
 def test_running_totals_are_the_sums_over_the_transitions(engine):

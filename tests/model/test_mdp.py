@@ -84,7 +84,7 @@ def test_a_model_does_not_change_with_the_arrays_it_was_built_from():
     ("change", "message"),
     [
         ({"next_state": np.zeros((7, 3), int)}, "next_state must have shape"),
-        ({"reward": np.zeros((7, 3))}, r"reward must have shape \(7, 3, 3\)"),
+        ({"reward": np.zeros((7, 2))}, r"reward must have shape \(7, 3, 3\)"),
         ({"reward": np.full((7, 3, 3), np.nan)}, "has reward nan"),
         ({"reward": np.full((7, 3, 3), 1e39)}, "not a finite float32"),
         ({"reward": [[1], [1, 2]]}, "reward must be a rectangular"),

@@ -136,10 +136,10 @@ def test_every_matrix_product_asks_for_the_highest_precision():
 
     def everything(policy):
         return (
-            jt.solve(dense),
+            jt.value_iteration(dense),
+            jt.action_values(dense, np.zeros(3)),
+            jax.grad(lambda x: jt.solve(dense.replace(discount=x)).values[0])(0.9),
             jt.evaluate(dense, policy),
-            jt.average_reward(dense),
-            jt.finite_horizon(dense, 3),
             jt.occupancy(dense, policy),
             jt.stationary_distribution(dense, policy),
         )

@@ -1,4 +1,5 @@
 from fractions import Fraction
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -7,15 +8,12 @@ import pytest
 from oracles import Model, loop
 
 import jaxrl_tabular as jt
-from jaxrl_tabular.planning.estimate import Goal
-from jaxrl_tabular.planning.methods import gauss_seidel
-from jaxrl_tabular.planning.methods.backups import Synchronous
-from jaxrl_tabular.planning.optimise import ADAPTIVE, optimise
 
 
 def assert_within_bound(result, expected):
     assert result.converged
     assert np.abs(np.float64(result.values) - expected).max() <= result.error_bound
+    assert (np.abs(np.float64(result.values) - expected) <= result.state_bounds).all()
 
 
 def swap(discount):
@@ -46,34 +44,24 @@ def test_the_bound_holds_on_random_models(shape, discount):
         assert loose.error_bound <= 0.05 * scale
 
 
-@pytest.mark.parametrize("discount", [0.3, 0.9, 0.999])
-@pytest.mark.parametrize("method", [ADAPTIVE, None])
-def test_the_bound_holds_at_the_rounding_floor(method, discount, precision):
-    for seed in range(20):
-        model = Model.random(seed, discount, ending=0.1 * (seed % 2))
-        solution = optimise(model.mdp(), Goal.checked(model.mdp(), 1e-300), method)
-        exact = model.exact_values_of(model.q_of(model.optimal_values()).argmax(1))
-
-        errors = [abs(Fraction(float(v)) - e) for v, e in zip(solution.values, exact, strict=True)]
-        assert not solution.converged
-        assert max(errors) <= Fraction(float(solution.error_bound))
-        assert solution.error_bound <= 10 * np.finfo(precision).eps * max(2, *map(abs, exact)) / (
-            1 - discount
-        )
-
-
-@pytest.mark.parametrize("discount", [0.0, 0.9, 0.999])
-def test_the_gauss_seidel_bound_holds_at_the_floor_and_when_stopped_early(discount, precision):
+@pytest.mark.parametrize("discount", [0.0, 0.3, 0.9, 0.999])
+@pytest.mark.parametrize("solver", [jt.solve, jt.policy_iteration])
+def test_the_bound_holds_at_the_floor_and_when_stopped_early(solver, discount, precision):
+    solvers = {
+        n: jax.jit(partial(solver, tolerance=1e-300, max_iterations=n)) for n in (1, 2, 1000)
+    }
     for seed in range(24):
         model = Model.random(seed, discount, ending=0.1 * (seed % 2))
         limit = [1, 2, 1000][seed % 3]
-        found = gauss_seidel.solve(model.mdp(), Goal.checked(model.mdp(), 1e-300, limit), None, 1)
+        found = solvers[limit](model.mdp())
         best = model.exact_values_of(model.q_of(model.optimal_values()).argmax(1))
-        earned, bound = model.exact_values_of(found.policy), Fraction(float(found.error_bound))
-        for value, most, least in zip(found.values, best, earned, strict=True):
-            assert most - bound <= Fraction(float(value)) <= least + bound
+        columns = found.values, found.state_bounds, best, model.exact_values_of(found.policy)
+        for value, bound, most, least in zip(*columns, strict=True):
+            value, bound = Fraction(float(value)), Fraction(float(bound))
+            assert most - bound <= value <= least + bound
         floor = 40 * np.finfo(precision).eps * max(2, *map(abs, best)) / (1 - discount)
-        assert found.iterations <= limit and (limit < 1000 or bound <= floor)
+        assert not found.converged and found.iterations <= limit
+        assert limit < 1000 or found.error_bound <= floor
 
 
 def test_classes_with_different_gains_are_solved_at_a_discount_near_1(x64):
@@ -94,7 +82,7 @@ def test_passes_in_place_cross_a_long_corridor_at_once():
     assert solution.iterations < 10 or jax.default_backend() != "cpu"
 
 
-@pytest.mark.parametrize("outcomes", [40, 400])  # Natively, and by XLA
+@pytest.mark.parametrize("outcomes", [40, 400])
 def test_long_lists_of_outcomes_are_solved(outcomes):
     model = Model.random(0, 0.99, (100, 3, outcomes), ending=0.001)
     assert_within_bound(jt.solve(model.mdp()), model.optimal_values())
@@ -103,8 +91,7 @@ def test_long_lists_of_outcomes_are_solved(outcomes):
 def test_the_bound_holds_when_stopped_early():
     model = Model.random(1, 0.99, ending=0.02)
     for limit in 1, 2, 5, 10:
-        goal = Goal.checked(model.mdp(), None, limit)
-        solution = optimise(model.mdp(), goal, Synchronous())
+        solution = jax.jit(partial(jt.value_iteration, max_iterations=limit))(model.mdp())
         assert not solution.converged and solution.iterations == limit
         assert (
             np.abs(solution.values - model.optimal_values()).max() <= solution.error_bound < np.inf
@@ -167,7 +154,7 @@ def test_values_of_zero_converge(outcomes):
         (lambda: jt.solve(loop(0.999), tolerance=0.01), "jax_enable_x64"),
         (lambda: jt.solve(loop(1 - 1e-8)), "jax_enable_x64"),
         (lambda: jt.solve(loop(0.99, reward=1e38)), "scale the rewards"),
-        (lambda: jt.evaluate(swap(0.99), [0, 0], max_iterations=1), "raise max_iterations"),
+        (lambda: jt.value_iteration(swap(0.99), max_iterations=1), "raise max_iterations"),
     ],
 )
 def test_a_tolerance_out_of_reach_raises_with_a_remedy(call, remedy):

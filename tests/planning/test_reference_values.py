@@ -46,7 +46,7 @@ def padded(planner, mdp, shapes, **options):
             array,
             [(0, large - small) for large, small in zip(fitting[0], array.shape, strict=False)],
         )
-        for name, array in vars(mdp).items()
+        for name, array in mdp._arguments().items()
         if getattr(array, "ndim", 0)
     }
     lists["legal"][own[0] :, 0] = lists["probability"][own[0] :, 0, 0] = 1  # These go to state 0.
@@ -89,10 +89,6 @@ def uniform(mdp):
 def test_optimal_values_are_within_the_bound(name, precision):
     """Taxi and the cliff fail if termination or the start is ignored, the lakes if a next state
     that is listed twice counts once."""
-    if (name, precision) == ("haddad_monmege", "float32"):
-        with pytest.raises(jt.ConvergenceError, match="float32 allows no better"):
-            solve(make(name))
-        return
     for match in filter(None, map(TOTALS.fullmatch, VALUES[name])):
         mdp = make(name, **({"discount": float(match[2])} if match[2] else {}))
         solution = solve(mdp, tolerance=1e-8 if precision == "float64" else None)

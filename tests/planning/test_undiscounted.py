@@ -8,8 +8,6 @@ from scipy.optimize import linprog
 
 import jaxrl_tabular as jt
 from jaxrl_tabular import envs
-from jaxrl_tabular.planning.methods.linear import Chains
-from jaxrl_tabular.planning.outcomes import Outcomes
 
 
 def undiscounted(*states, **options):
@@ -151,11 +149,10 @@ def test_loops_that_pay_nothing_or_lose(states, expected):
 
 
 @pytest.mark.thorough
-def test_a_loop_that_loses_less_than_float32_can_see_asks_for_float64():
+def test_a_loop_that_loses_less_than_float32_can_see_is_still_left():
     leave = [(0.01, 1, 0, False), (0.99, 0, -99, True)]
     states = [[(1, 1, 0, False)], leave], [[(0.01, 1, -1e-6, False), (0.99, 0, 0, False)], []]
-    with pytest.raises(jt.ConvergenceError, match="jax_enable_x64"):
-        jt.solve(undiscounted(*states))
+    assert_within(jt.solve(undiscounted(*states)), -99 - np.array([1e-8, 1e-6]) / 0.99)
 
 
 @pytest.mark.thorough
@@ -180,15 +177,6 @@ def test_a_large_model_with_long_episodes():
 def test_episodes_too_long_for_iteration_are_solved_by_elimination(x64):
     solution = jt.solve(envs.haddad_monmege(32))
     assert abs(solution.values[32] - 0.7) <= solution.error_bound
-
-
-def test_elimination_stays_behind_the_test_of_whether_it_is_needed():
-    def solve(mdp, policies, b):
-        return Chains.of(Outcomes.of(mdp), policies).solve(b, 0 * b, 0.0, 1e-6)
-
-    arguments = envs.garnet(0, 40, 1, 3, discount=0.9), np.ones((1, 40, 1)), np.ones((40, 1))
-    guarded, entry = jax.jit(solve).lower(*arguments).compile().as_text().split("\nENTRY")
-    assert "f32[40,42]" in guarded and "f32[40,42]" not in entry  # The table that it works on
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from jaxrl_tabular.core import disk_cache
 from jaxrl_tabular.core.hashing import digest
 
 _VARIABLE = "JAXRL_TABULAR_CPU"
+_ATTRIBUTES = 'nounwind "denormal-fp-math"="preserve-sign" "min-legal-vector-width"="512"'
 
 # XLA flushes denormals to zero, so the kernel does too, and then restores the thread's mode.
 _ENTRY_POINTS = {
@@ -87,8 +88,7 @@ def optimised_module(loop: str, processor: Processor) -> tuple[llvm.ModuleRef, l
     text = (
         f"{loop}\ndefine void @kernel({PARAMETERS}) "
         f"{{{_ENTRY_POINTS[processor.architecture]}ret void\n}}\n"
-        'attributes #0 = { noinline nounwind "denormal-fp-math"="preserve-sign" '
-        '"min-legal-vector-width"="512" }'
+        f"attributes #0 = {{ noinline {_ATTRIBUTES} }}\nattributes #1 = {{ {_ATTRIBUTES} }}"
     )
     return optimiser.optimised(text, processor.triple, processor.cpu, processor.features, jit=True)
 

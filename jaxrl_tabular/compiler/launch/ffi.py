@@ -85,6 +85,11 @@ def _attribute(loop: Loop, setting: str) -> str:
     return f"{digest([setting, loop.text])} {setting} {packed}"
 
 
+def address_of(loop: Loop, setting: str) -> int:
+    """That of `@kernel`, for a call that XLA has no part in."""
+    return ctypes.c_int64.from_address(_loaded(_attribute(loop, setting)) + 8).value
+
+
 def call(
     loop: Loop,
     processor: cpu.Processor,

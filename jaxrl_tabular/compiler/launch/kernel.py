@@ -128,7 +128,7 @@ def _flat_step(step: Any, structure: Any, types: tuple[Any, ...], *raw: Array) -
     return [as_numbers(leaf) for leaf in jax.tree.leaves(state)]
 
 
-def _strides(batch: Sequence[int], size: int) -> tuple[int, ...]:
+def strides_of(batch: Sequence[int], size: int) -> tuple[int, ...]:
     """The elements from run to run along each batch axis, which is 0 where they share the array."""
     return tuple(math.prod(batch[i + 1 :]) * size * (length > 1) for i, length in enumerate(batch))
 
@@ -149,7 +149,7 @@ def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> 
     results += [jax.ShapeDtypeStruct((*batch, n, x.itemsize), np.uint8) for x, n in loop.scratch]
     sizes = *kernel.sizes, *(size for _, size in loop.scratch)
     arrays: Any = zip((*operands[2 : 2 + fixed], *results), sizes, strict=True)
-    strides = [_strides(array.shape[: len(batch)], size) for array, size in arrays]
+    strides = [strides_of(array.shape[: len(batch)], size) for array, size in arrays]
     aliases = {2 + fixed + i: i for i in range(len(state))}
     if isinstance(backend, cpu.Processor):
         return ffi.call(loop, backend, threads, strides, results, aliases, operands)[: len(state)]

@@ -1,1 +1,1 @@
-"""The ways to find an optimum."""
+"""Ways to find values. All but `value_iteration` are routines; see `compiler.routines`."""

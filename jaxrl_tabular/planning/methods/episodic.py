@@ -1,75 +1,171 @@
 """Turns an undiscounted problem into one in which every policy worth following ends.
 
 Two things stand in the way. Where a policy can idle for ever at no cost, the Bellman equation has
-many solutions; so each such set of states becomes a tree of free choices among the ways out of it,
-one of which is to stop for nothing. And where no policy can surely end or idle, the value is -inf,
-provided that every loop there loses. Those states get a free stop too, and are solved apart, which
-proves that or finds a loop that does not.
+many solutions; so each such set of states is merged into one, which may also stop for nothing. And
+where no policy can surely end or idle, the value is -inf, provided that every loop there loses.
+Those states get a free stop too, and are solved apart, which proves that or finds a loop that gains.
 """
 
-from typing import Any, Self
+import math
+from dataclasses import replace
 
-import jax.numpy as jnp
-from jax import Array
+from jaxrl_tabular.chains.graph import Graph
+from jaxrl_tabular.chains.rows import Rows
+from jaxrl_tabular.compiler.routines import (
+    Flags,
+    Ints,
+    Record,
+    copied,
+    filled,
+    flags,
+    floats,
+    ints,
+    scratch,
+)
+from jaxrl_tabular.planning.methods.nodes import (
+    STOP,
+    Nodes,
+    available,
+    components_under,
+    incoming,
+    prune,
+    separate,
+    steer,
+)
 
-from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.planning import graph
-from jaxrl_tabular.planning.outcomes import Outcomes
+
+class Reduction(Record):
+    rows: Rows
+    nodes: Nodes
+    changed: bool
+    idle: Flags  # The pairs that stay in their set and pay nothing
+    doomed: Flags  # [S + 1]
 
 
-class Reduction(Struct):
-    original: Outcomes
-    model: Outcomes  # With two more actions, which lead down the trees or stop
-    idle: Array  # [A, S]: the actions that stay in their set and pay nothing
-    root: Array  # [S]: the state of `model` that has this state's value
-    doomed: Array  # [S]
+def unreduced(rows: Rows) -> Reduction:
+    doomed = filled(flags(rows.states + 1), rows.states + 1, False)
+    return Reduction(
+        rows=rows, nodes=separate(rows.states), changed=False, idle=flags(0), doomed=doomed
+    )
 
-    @classmethod
-    def of(cls, model: Outcomes, reward_error: Any) -> Self:
-        """Below discount 1 nothing idles or is doomed. An uncertain reward does not count as 0."""
-        count, undiscounted = model.legal.shape[1], model.discount == 1
-        free = model.legal & model.pays_nothing & (reward_error == 0) & undiscounted
-        idle, label = graph.end_components(model, free)
-        idles = idle.any(axis=0)
-        doomed = ~graph.can_surely_reach(model, idles | ~undiscounted)
 
-        # Each set is a binary heap, laid over its members in order.
-        members = jnp.argsort(label, stable=True).astype(jnp.int32)
-        first, end = (jnp.searchsorted(label[members], label, side) for side in ("left", "right"))
-        place = jnp.empty_like(members).at[members].set(jnp.arange(count, dtype=jnp.int32))
-        below = (2 * place - first)[None] + jnp.array([[1], [2]], jnp.int32)
-        children = jnp.where(below < end[None], members[jnp.minimum(below, count - 1)], count)
-        root = members[first]
+def reduce(rows: Rows, reduction: Reduction, policy: Ints, given: bool) -> None:
+    """Leaves a `policy` that surely ends. If one is `given`, it is kept where it does."""
+    states, allowed = rows.states, available(rows)
+    into, safe = incoming(rows, allowed), flags(states + 1)
+    reduction.idle = _idle_pairs(rows, into, reduction.nodes)
+    for state in range(states):
+        idles = False
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            idles = idles or reduction.idle[pair]
+        safe[state] = idles or rows.stop[state] == 0
+        reduction.changed = reduction.changed or idles
+    safe[states] = True
+    first = filled(ints(states), states, STOP)
+    _find_doomed(rows, into, allowed, safe, reduction, first)
+    if reduction.changed:
+        reduction.rows = _merged(rows, reduction, allowed, safe)
+    if given:
+        _keep_what_ends(rows, into, policy, allowed, safe, first)
+    for state in range(states):
+        policy[state] = STOP if reduction.rows.stop[state] == 0 else first[state]
 
-        escapes = doomed[None, None] & ~model.successors(doomed, False)
-        next_state = jnp.where(escapes, count, model.successors(root, count))
-        added = len(next_state), 2, count
-        certain = jnp.zeros(added, model.reward.dtype).at[0].set(1)
-        legal = model.legal & ~idle & (doomed[None] | ~model.risks(doomed))
-        reduced = Outcomes.from_lists(
-            count,
-            next_state=jnp.concatenate([next_state, jnp.broadcast_to(children, added)], axis=1),
-            probability=jnp.concatenate([model.probability, certain], axis=1),
-            reward=jnp.concatenate([model.reward, 0 * certain], axis=1),
-            legal=jnp.concatenate([legal, jnp.broadcast_to(idles | doomed, (2, count))]),
-            discount=model.discount,
-            roundoff=model.roundoff,
-            roundings=model.roundings,
-        )
-        return cls(original=model, model=reduced, idle=idle, root=root, doomed=doomed)
 
-    def values(self, reduced: Array) -> Array:
-        return jnp.where(self.doomed, -jnp.inf, reduced[self.root])
+def _idle_pairs(rows: Rows, into: Graph, nodes: Nodes) -> Flags:
+    """The end components of the pairs that pay nothing. `nodes` comes to merge each."""
+    states, pairs = rows.states, rows.states * rows.actions
+    idle, nowhere, count = flags(pairs), filled(flags(states), states, False), 0
+    for pair in range(pairs):
+        idle[pair] = rows.reward[pair] == 0
+    for edge in range(into.begin[states], into.end[states]):
+        idle[into.target[edge]] = False
+    label, unsettled = ints(states), True
+    while unsettled:
+        prune(rows, into, idle, nowhere)
+        with scratch():
+            copied(label, states, components_under(rows, nodes, idle).label)
+        unsettled, count = False, 0
+        for pair in range(pairs):
+            count += idle[pair]
+        for state in range(states if count > 0 else 0):
+            for edge in range(into.begin[state], into.end[state]):
+                pair = into.target[edge]
+                if idle[pair] and label[pair // rows.actions] != label[state]:
+                    idle[pair], unsettled = False, True
+    last = filled(ints(states), states, -1)
+    for state in range(states):
+        before, last[label[state]] = last[label[state]], state
+        if before >= 0:
+            nodes.root[state], nodes.partner[before] = nodes.root[before], state
+    return idle
 
-    def policy(self, reduced: Array) -> tuple[Array, Array]:
-        """A policy of the original problem that earns as much, and where it never ends."""
-        original, states = self.original, jnp.arange(len(reduced), dtype=jnp.int32)
-        descends = reduced >= len(self.idle)
-        child = jnp.where(descends, self.model.under(reduced).next_state[0, 0], states)
-        way_out = graph.until_stable(
-            lambda at: jnp.where(at < len(states), child[at], at), self.root
-        )
-        leaves, stays = way_out == states, way_out == len(states)
-        anything = original.greedy(self.idle.astype(original.reward.dtype))
-        policy = graph.steer(original, self.idle, leaves, jnp.where(leaves, reduced, anything))
-        return policy, stays | self.doomed
+
+def _find_doomed(
+    rows: Rows, into: Graph, allowed: Flags, safe: Flags, reduction: Reduction, policy: Ints
+) -> None:
+    """The pairs that risk them are no longer `allowed`. `policy` surely reaches the `safe` states."""
+    near, alone, unsettled = flags(into.size), separate(rows.states), True
+    while unsettled:
+        steer(rows, alone, into, allowed, copied(near, into.size, safe), policy)
+        unsettled = False
+        for state in range(rows.states):
+            if not (near[state] or reduction.doomed[state]):
+                reduction.doomed[state] = reduction.changed = unsettled = True
+                filled(allowed[state * rows.actions :], rows.actions, False)
+        if unsettled:
+            prune(rows, into, allowed, safe)
+
+
+def _keep_what_ends(
+    rows: Rows, into: Graph, given: Ints, allowed: Flags, safe: Flags, policy: Ints
+) -> None:
+    """Every state then still has some chance of getting nearer to an end, so it surely does."""
+    taken = filled(flags(rows.states * rows.actions), rows.states * rows.actions, False)
+    for state in range(rows.states):
+        if given[state] != STOP:
+            taken[given[state]] = allowed[given[state]]
+    steer(
+        rows, separate(rows.states), into, taken, copied(flags(into.size), into.size, safe), policy
+    )
+
+
+def _merged(rows: Rows, reduction: Reduction, allowed: Flags, safe: Flags) -> Rows:
+    states, pairs, root = rows.states, rows.states * rows.actions, reduction.nodes.root
+    reward, stop = floats(pairs), floats(states)
+    for state in range(states):
+        doomed = reduction.doomed[state]
+        stop[state] = 0.0 if safe[state] or doomed else -math.inf
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            kept = doomed or (allowed[pair] and not reduction.idle[pair])
+            reward[pair] = rows.reward[pair] if kept else -math.inf
+    return replace(redirected(rows, root), reward=reward, stop=stop)
+
+
+def redirected(rows: Rows, destination: Ints) -> Rows:
+    """A move into a state leads to its `destination` instead."""
+    count = rows.states if rows.shared else rows.end[rows.states * rows.actions - 1]
+    successor = ints(count)
+    for k in range(count):
+        old = rows.successor[k]
+        successor[k] = destination[old] if old < rows.states else old
+    return replace(rows, successor=successor, contiguous=False)
+
+
+def lifted(rows: Rows, reduction: Reduction, reduced: Ints, endless: Flags) -> Ints:
+    """A policy of the original problem that earns as much. `endless` gets where it never ends."""
+    states = rows.states
+    for state in range(states):
+        endless[state] = reduction.doomed[state] or reduced[reduction.nodes.root[state]] == STOP
+    if not reduction.changed:
+        return reduced
+    policy, near = filled(ints(states), states, STOP), filled(flags(states + 1), states + 1, False)
+    for state in range(states):
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            if reduction.idle[pair] or (reduction.doomed[state] and rows.reward[pair] > -math.inf):
+                policy[state] = pair
+    for state in range(states):
+        if reduced[state] != STOP:
+            owner = reduced[state] // rows.actions
+            policy[owner], near[owner] = reduced[state], True
+    steer(rows, separate(states), incoming(rows, reduction.idle), reduction.idle, near, policy)
+    return policy

@@ -1,0 +1,188 @@
+"""The direct method: one state after another is removed, and its moves are passed on.
+
+Each pivot is a sum of positive terms (Grassmann, Taksar and Heyman, 1985). So every state's answer
+is accurate, however long episodes last and however rare a route is.
+"""
+
+from jaxrl_tabular.chains.chain import Chain
+from jaxrl_tabular.chains.graph import accumulate
+from jaxrl_tabular.chains.ordering import Ordering
+from jaxrl_tabular.compiler.routines import (
+    Floats,
+    Ints,
+    Record,
+    filled,
+    floats,
+    ints,
+    scratch,
+    spend,
+    unordered,
+)
+
+
+class Triangle(Record):
+    """Row i has `value[first[i]:first[i + 1]]` in the like range of `column`."""
+
+    first: Ints
+    column: Ints
+    value: Floats
+
+
+class Factors(Record):
+    """(I - lower) (pivots - upper), numbered by `order`. The last states are a dense `block`."""
+
+    size: int
+    sparse: int
+    order: Ints
+    inverse: Floats  # Of each pivot
+    lower: Triangle
+    upper: Triangle
+    block: Floats
+
+
+def no_factors() -> Factors:
+    nothing = Triangle(first=ints(0), column=ints(0), value=floats(0))
+    return Factors(
+        size=0,
+        sparse=0,
+        order=nothing.first,
+        inverse=nothing.value,
+        lower=nothing,
+        upper=nothing,
+        block=nothing.value,
+    )
+
+
+def _patterns(ordering: Ordering, size: int, place: Ints) -> tuple[Triangle, Triangle]:
+    first, column, fill = ordering.first, ordering.neighbour, ordering.first[ordering.sparse]
+    lower = Triangle(first=filled(ints(size + 1), size, 0), column=ints(fill), value=floats(fill))
+    for slot in range(fill):
+        column[slot] = place[column[slot]]
+        lower.first[column[slot]] += 1
+    accumulate(lower.first, size)
+    for k in range(ordering.sparse - 1, -1, -1):
+        for slot in range(first[k], first[k + 1]):
+            lower.first[column[slot]] -= 1
+            lower.column[lower.first[column[slot]]] = k
+    return lower, Triangle(first=first, column=column, value=floats(fill))
+
+
+def eliminated(chain: Chain, ordering: Ordering) -> Factors:
+    size, sparse, dense = chain.size, ordering.sparse, chain.size - ordering.sparse
+    place, leak, row = ints(size), floats(size), filled(floats(size), size, 0.0)
+    for i in range(size):
+        place[ordering.order[i]] = i
+    lower, upper = _patterns(ordering, size, place)
+    inverse, block = floats(size), floats(dense * dense)
+
+    for i in range(size):
+        state, work = ordering.order[i], 8
+        for edge in range(chain.begin[state], chain.end[state]):
+            row[place[chain.target[edge]]] += chain.weight[edge]
+        lost = chain.leak[state]
+        for slot in range(lower.first[i], lower.first[i + 1]):
+            k = lower.column[slot]
+            share = row[k] * inverse[k]
+            lower.value[slot], row[k] = share, 0.0
+            if share > 0:
+                lost += share * leak[k]
+                work += upper.first[k + 1] - upper.first[k]
+                for entry in range(upper.first[k], upper.first[k + 1]):
+                    row[upper.column[entry]] += share * upper.value[entry]
+        leak[i], row[i] = lost, 0.0
+        if i < sparse:
+            for entry in range(upper.first[i], upper.first[i + 1]):
+                lost += row[upper.column[entry]]
+                upper.value[entry], row[upper.column[entry]] = row[upper.column[entry]], 0.0
+            inverse[i] = 1 / lost
+        else:
+            for j in range(dense):
+                block[(i - sparse) * dense + j], row[sparse + j] = row[sparse + j], 0.0
+        spend(work)
+
+    _eliminate_block(block, dense, leak[sparse:], inverse[sparse:])
+    return Factors(
+        size=size,
+        sparse=sparse,
+        order=ordering.order,
+        inverse=inverse,
+        lower=lower,
+        upper=upper,
+        block=block,
+    )
+
+
+def _eliminate_block(block: Floats, size: int, leak: Floats, inverse: Floats) -> None:
+    """The diagonal gathers what returns to a state, and is never read."""
+    for k in range(size):
+        pivot_row, pivot = block[k * size :], leak[k]
+        for j in range(k + 1, size):
+            pivot += pivot_row[j]
+        inverse[k] = 1 / pivot
+        for i in range(k + 1, size):
+            row = block[i * size :]
+            row[k] = share = row[k] * inverse[k]
+            if share > 0:
+                leak[i] += share * leak[k]
+                for j in unordered(k + 1, size):
+                    row[j] += share * pivot_row[j]
+        spend((size - k) * (size - k) // 6)
+
+
+def substitute(factors: Factors, b: Floats, x: Floats, transpose: bool) -> None:
+    with scratch():
+        y = floats(factors.size)
+        for i in range(factors.size):
+            y[i] = b[factors.order[i]]
+        if transpose:
+            _substitute_transposed(factors, y)
+        else:
+            _substitute(factors, y)
+        for i in range(factors.size):
+            x[factors.order[i]] = y[i]
+    spend(2 * factors.lower.first[factors.size] + 8 * factors.size)
+
+
+def _gathered(triangle: Triangle, i: int, y: Floats) -> float:
+    total = y[i]
+    for slot in range(triangle.first[i], triangle.first[i + 1]):
+        total += triangle.value[slot] * y[triangle.column[slot]]
+    return total
+
+
+def _scatter(triangle: Triangle, i: int, y: Floats) -> None:
+    for slot in range(triangle.first[i], triangle.first[i + 1]):
+        y[triangle.column[slot]] += triangle.value[slot] * y[i]
+
+
+def _substitute(factors: Factors, y: Floats) -> None:
+    sparse, dense = factors.sparse, factors.size - factors.sparse
+    last, block = y[sparse:], factors.block
+    for i in range(factors.size):
+        y[i] = _gathered(factors.lower, i, y)
+    for j in range(dense):
+        for i in range(j + 1, dense):
+            last[i] += block[i * dense + j] * last[j]
+    for j in range(dense - 1, -1, -1):
+        last[j] *= factors.inverse[sparse + j]
+        for i in range(j):
+            last[i] += block[i * dense + j] * last[j]
+    for i in range(sparse - 1, -1, -1):
+        y[i] = _gathered(factors.upper, i, y) * factors.inverse[i]
+
+
+def _substitute_transposed(factors: Factors, y: Floats) -> None:
+    sparse, dense = factors.sparse, factors.size - factors.sparse
+    last, block = y[sparse:], factors.block
+    for i in range(sparse):
+        y[i] *= factors.inverse[i]
+        _scatter(factors.upper, i, y)
+    for i in range(dense):
+        last[i] *= factors.inverse[sparse + i]
+        for j in range(i + 1, dense):
+            last[j] += block[i * dense + j] * last[i]
+    for i in range(dense - 1, -1, -1):
+        for j in range(i):
+            last[j] += block[i * dense + j] * last[i]
+    for i in range(factors.size - 1, -1, -1):
+        _scatter(factors.lower, i, y)

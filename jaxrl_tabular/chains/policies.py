@@ -1,0 +1,150 @@
+"""The chain that a policy makes of a model. A policy is a weight for each pair."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxrl_tabular.chains.chain import Chain, empty_chain, is_closed
+from jaxrl_tabular.chains.graph import Components
+from jaxrl_tabular.chains.rows import Rows
+from jaxrl_tabular.compiler.routines import (
+    Flags,
+    Floats,
+    Ints,
+    Record,
+    filled,
+    flags,
+    floats,
+    ints,
+    spend,
+)
+from jaxrl_tabular.core.numerics import float_type
+
+_SUM_TOLERANCE = 1e-3
+
+
+class Policy(Record):
+    """As `run` takes it: [S] actions, or else [S, A] probabilities. The other array is not read."""
+
+    is_mixed: bool
+    actions: Ints
+    probabilities: Any
+
+
+def policy_of(policy: Any) -> Policy:
+    """From a checked policy."""
+    if policy.ndim == 1:
+        return Policy(is_mixed=False, actions=policy, probabilities=np.zeros(1, float_type()))
+    return Policy(is_mixed=True, actions=np.zeros(1, np.int32), probabilities=policy)
+
+
+class Followed(Record):
+    """The chain, and what a step from each state pays."""
+
+    chain: Chain
+    reward: Floats
+    ending: Floats  # The chance that it ends the episode
+
+
+def read_policy(rows: Rows, policy: Policy) -> Floats:
+    """Weights that sum to 1, or to 0 in a state with no action. A traced one may be invalid."""
+    weights = floats(rows.states * rows.actions)
+    for state in range(rows.states):
+        first, total = state * rows.actions, 0.0
+        for pair in range(first, first + rows.actions):
+            if policy.is_mixed:
+                weights[pair] = policy.probabilities[pair]
+            else:
+                weights[pair] = policy.actions[state] == pair - first
+            total += weights[pair]
+        rows.valid = rows.valid and abs(total - 1) < _SUM_TOLERANCE
+        for pair in range(first, first + rows.actions):
+            if rows.reward[pair] == -math.inf:
+                rows.valid = rows.valid and (weights[pair] == 0 or rows.stop[state] == 0)
+                weights[pair] = 0.0
+            rows.valid = rows.valid and weights[pair] >= 0
+            weights[pair] /= total
+    return weights
+
+
+def mean_under(rows: Rows, weights: Floats, state: int, per_pair: Floats) -> float:
+    mean = 0.0
+    for pair in range(state * rows.actions, (state + 1) * rows.actions):
+        if weights[pair] > 0:
+            mean += weights[pair] * per_pair[pair]
+    return mean
+
+
+def all_states(count: int) -> Ints:
+    states = ints(count)
+    for state in range(count):
+        states[state] = state
+    return states
+
+
+def follow(rows: Rows, weights: Floats) -> Followed:
+    states = all_states(rows.states)
+    return follow_within(rows, weights, states, rows.states, states)
+
+
+def follow_within(rows: Rows, weights: Floats, members: Ints, size: int, place: Ints) -> Followed:
+    """For a set of states that the policy never leaves, which `place` numbers.
+
+    A state whose weights are all 0 ends the episode.
+    """
+    edges = 0
+    for i in range(size):
+        length = 0
+        for pair in range(members[i] * rows.actions, (members[i] + 1) * rows.actions):
+            length += (rows.end[pair] - rows.begin[pair]) * (weights[pair] > 0)
+        edges += min(length, size)
+        spend(3 * length + 8)
+    chain, slot = empty_chain(size, edges), filled(ints(size), size, -1)
+    followed, end = Followed(chain=chain, reward=floats(size), ending=floats(size)), 0
+    for i in range(size):
+        state, begin, ending, moving, acts = members[i], end, 0.0, 0.0, False
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            if weights[pair] > 0:
+                successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+                share, acts = weights[pair] / rows.total(pair), True
+                for k in range(rows.end[pair] - rows.begin[pair]):
+                    weight = rows.discount * share * probability[k]
+                    if successor[k] == rows.states:
+                        ending += share * probability[k]
+                    elif weight > 0 and successor[k] != state:
+                        target, moving = place[successor[k]], moving + weight
+                        if slot[target] < begin:
+                            slot[target], chain.target[end], chain.weight[end] = end, target, 0.0
+                            end += 1
+                        chain.weight[slot[target]] += weight
+        followed.ending[i] = ending if acts else 1.0
+        followed.reward[i] = mean_under(rows, weights, state, rows.reward)
+        chain.begin[i], chain.end[i] = begin, end
+        chain.leak[i] = 1 - rows.discount + rows.discount * followed.ending[i]
+        chain.diagonal[i] = chain.leak[i] + moving
+    return followed
+
+
+def closed_states(chain: Chain, parts: Components) -> Flags:
+    closed = flags(chain.size)
+    for part in range(parts.count):
+        stays = is_closed(chain, parts, part)
+        for i in range(parts.first[part], parts.first[part + 1]):
+            closed[parts.members[i]] = stays
+    return closed
+
+
+def doomed_states(followed: Followed, parts: Components, closed: Flags) -> Flags:
+    """Those from which the chain can enter a closed class that pays anything."""
+    chain, doomed = followed.chain, filled(flags(followed.chain.size), followed.chain.size, False)
+    for part in range(parts.count):
+        found = False
+        for i in range(parts.first[part], parts.first[part + 1]):
+            state = parts.members[i]
+            found = found or (closed[state] and followed.reward[state] != 0)
+            for edge in range(chain.begin[state], chain.end[state]):
+                found = found or doomed[chain.target[edge]]
+        for i in range(parts.first[part], parts.first[part + 1]):
+            doomed[parts.members[i]] = found
+    return doomed

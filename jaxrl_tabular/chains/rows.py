@@ -1,0 +1,299 @@
+"""A model as routines read it, whatever its storage: a row of outcomes for each pair.
+
+Pair `state * actions + action` has its probabilities where the model keeps them. They are divided by
+their sum wherever they are used, so a row that rounding keeps from 1 is still a distribution. An
+ending leads to state `states`, one past the last, whose value is 0.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxrl_tabular.chains.chain import LONG_ROW
+from jaxrl_tabular.compiler.routines import (
+    Flags,
+    Floats,
+    Ints,
+    Record,
+    floats,
+    in_parallel,
+    ints,
+    unordered,
+)
+from jaxrl_tabular.model.mdp import MDP
+
+ROUNDOFF = 2.0**-53  # Of the arithmetic
+_TINY = 1e-150  # In float64 the errors need room below them too.
+_SUM_TOLERANCE = 1e-5  # Times the root of a row's length. Validation is stricter.
+_CANCELLED = 2.0**-30  # A mean below this share of its terms is summed again, with more care.
+
+
+class Table(Record):
+    """The arrays of an MDP, as `run` takes them. The first fields are its storage's `Strides`."""
+
+    width: int
+    offsets: Ints
+    shares_successors: bool
+    one_reward: bool
+    states: int
+    actions: int
+    longest: int
+    next_state: Ints
+    probability: Floats
+    reward: Floats
+    terminated: Flags
+    legal: Flags
+    discount: Any
+    rounded: Flags
+    roundoff: Any  # Of the floats that it is stored in
+    tiny: Any  # Their smallest above 0
+    largest: Any
+
+
+def table_of(mdp: MDP) -> Table:
+    storage, info = mdp.storage, np.finfo(mdp.storage.probability.dtype)
+    states, actions, longest = storage.shape
+    return Table(
+        **storage.strides._asdict(),
+        states=states,
+        actions=actions,
+        longest=longest,
+        next_state=storage.next_state,
+        probability=storage.probability,
+        reward=storage.reward,
+        terminated=storage.terminated,
+        legal=mdp.legal,
+        discount=mdp.discount,
+        rounded=mdp.rounded,
+        roundoff=info.epsneg,
+        tiny=info.tiny,
+        largest=info.max,
+    )
+
+
+class Rounding(Record):
+    """How far the numbers of `Rows` can be from those of the model that was meant."""
+
+    stored: float  # One rounding to the model's floats, as a share
+    probability: float  # As a share of each
+    reward: float  # Of a mean, as a share of `size`
+    discount: float
+    absolute: float  # Of a mean reward besides
+
+
+class Rows(Record):
+    states: int
+    actions: int
+    begin: Ints
+    end: Ints
+    probability: Floats
+    successor: Ints  # Like `probability`, or one row that all pairs share
+    shared: bool
+    contiguous: bool  # Whether outcome k leads to state k
+    reward: Floats  # The mean; -inf if the action is not available
+    size: Floats  # The mean magnitude of the reward
+    stop: Floats  # What a state is paid for stopping, or -inf if it cannot
+    discount: float
+    rounding: Rounding
+    tiny: float  # What underflow can do to a number
+    largest: float  # Of the model's floats
+    least: float  # The smallest magnitude above 0 of any reward, or of any `size`
+    work: int  # Of a pass over all pairs
+    valid: bool  # A traced model has not been checked.
+
+    def successors(self, pair: int) -> Ints:
+        return self.successor[0 if self.shared else self.begin[pair] :]
+
+    def change(self, pair: int, values: Floats, own: float) -> tuple[float, float]:
+        """The means of V(next) - `own` and of its magnitude. In differences, nothing large cancels."""
+        count, probability = self.end[pair] - self.begin[pair], self.probability[self.begin[pair] :]
+        successor = self.successors(pair)
+        if count >= LONG_ROW:
+            return _long_change(self.contiguous, count, probability, successor, values, own)
+        total = change = spread = 0.0
+        for k in range(count):
+            term = probability[k] * (values[successor[k]] - own)
+            total += probability[k]
+            change += term
+            spread += abs(term)
+        return change / total, spread / total
+
+    def advantage(self, pair: int, values: Floats, own: float) -> float:
+        """Q - V, where V is `own`."""
+        change = self.change(pair, values, own)[0]
+        return self.reward[pair] + self.discount * change - (1 - self.discount) * own
+
+    def total(self, pair: int) -> float:
+        total = 0.0
+        for k in range(self.begin[pair], self.end[pair]):
+            total += self.probability[k]
+        return total
+
+    def chance(self, pair: int, marked: Flags) -> float:
+        """That of the next state being marked, but for the division by the total."""
+        successor, probability, chance = (
+            self.successors(pair),
+            self.probability[self.begin[pair] :],
+            0.0,
+        )
+        for k in range(self.end[pair] - self.begin[pair]):
+            chance += probability[k] * marked[successor[k]]
+        return chance
+
+
+def _long_change(
+    contiguous: bool, count: int, probability: Floats, successor: Ints, values: Floats, own: float
+) -> tuple[float, float]:
+    total = change = spread = 0.0
+    if contiguous:
+        for k in unordered(0, count):
+            term = probability[k] * (values[k] - own)
+            total += probability[k]
+            change += term
+            spread += abs(term)
+    else:
+        for k in unordered(0, count):
+            term = probability[k] * (values[successor[k]] - own)
+            total += probability[k]
+            change += term
+            spread += abs(term)
+    return change / total, spread / total
+
+
+def _rounding(table: Table) -> Rounding:
+    """With p(1 + d) for each p, where |d| <= u, a mean moves by under 2u / (1 - u) of `size`."""
+    stored = table.roundoff
+    probability = 1.001 * stored * table.rounded[0]
+    # The products and the sum of a mean, the sum of the probabilities, and the division
+    arithmetic = (2 * table.longest + 2) * ROUNDOFF
+    # Floats below 1 are at most `stored` apart. All that is nearer to 1 than the last lands on it.
+    discount = stored * (1.0 if table.discount >= 1 - stored else min(table.discount, 0.5))
+    return Rounding(
+        stored=stored,
+        probability=probability,
+        reward=1.001 * stored * table.rounded[1] + 2 * probability + arithmetic,
+        discount=discount * (table.rounded[2] and table.discount != 1),
+        absolute=max(table.tiny, _TINY),
+    )
+
+
+def _offset(table: Table, pair: int) -> int:
+    return pair * table.width if table.width > 0 else table.offsets[pair]
+
+
+def unread(table: Table) -> Rows:
+    """No state can be used before `read_states` has read it."""
+    states, pairs, shared = table.states, table.states * table.actions, table.shares_successors
+    outcomes = _offset(table, pairs)
+    rows = Rows(
+        states=states,
+        actions=table.actions,
+        begin=ints(pairs),
+        end=ints(pairs),
+        probability=table.probability,
+        successor=ints(states if shared else outcomes),
+        shared=shared,
+        contiguous=shared,
+        reward=floats(pairs),
+        size=floats(pairs),
+        stop=floats(states),
+        discount=table.discount,
+        rounding=_rounding(table),
+        tiny=max(table.tiny, _TINY),
+        largest=table.largest,
+        least=0.0,
+        work=(outcomes // 4 if shared else outcomes) + 4 * pairs,
+        valid=0 <= table.discount <= 1,
+    )
+    for state in range(states if shared else 0):
+        rows.successor[state] = states if table.terminated[state] else state
+        rows.contiguous = rows.contiguous and not table.terminated[state]
+    return rows
+
+
+def read(table: Table) -> Rows:
+    rows = unread(table)
+    rows.least = 1 / in_parallel(read_states, rows.states, 2 * rows.work, table, rows)
+    rows.least = rows.least if rows.least < math.inf else 0.0
+    return rows
+
+
+def read_states(table: Table, rows: Rows, start: int, end: int) -> float:
+    """Gives one over their `least`."""
+    strays, least, states = 0, math.inf, table.states
+    if not rows.shared:
+        for k in unordered(
+            _offset(table, start * table.actions), _offset(table, end * table.actions)
+        ):
+            given = table.next_state[k]
+            inside = min(max(given, 0), states - 1)
+            strays += inside != given
+            rows.successor[k] = states if table.terminated[k] else inside
+    for state in range(start, end):
+        stop = 0.0
+        for pair in range(state * table.actions, (state + 1) * table.actions):
+            rows.begin[pair] = rows.end[pair] = _offset(table, pair)
+            rows.reward[pair], rows.size[pair] = -math.inf, 0.0
+            if table.legal[pair]:
+                smallest = _read_pair(table, rows, pair)
+                least = smallest if smallest < least else least
+            if rows.reward[pair] > -math.inf:
+                stop = -math.inf
+                for k in range(rows.begin[pair], rows.end[pair] if strays > 0 else 0):
+                    if table.probability[k] > 0 and not 0 <= table.next_state[k] < states:
+                        rows.valid = False
+        rows.stop[state] = stop
+    return 1 / least
+
+
+def _read_pair(table: Table, rows: Rows, pair: int) -> float:
+    begin, end = rows.begin[pair], _offset(table, pair + 1)
+    while end > begin + 1 and table.probability[end - 1] == 0:
+        end -= 1
+    if table.one_reward:
+        total = magnitude = 0.0
+        for k in unordered(begin, end):
+            total += table.probability[k]
+            magnitude += abs(table.probability[k])
+        mean, size = total * table.reward[pair], total * abs(table.reward[pair])
+        worst, least = table.reward[pair], math.inf
+    else:
+        total, magnitude, mean, size, worst, least = _sums(table, begin, end)
+    if worst == -math.inf:
+        return math.inf
+    excess = abs(total - 1) + (magnitude - total)
+    if not (excess * excess <= _SUM_TOLERANCE * _SUM_TOLERANCE * table.longest and size < math.inf):
+        rows.valid = False
+        return math.inf
+    if abs(mean) < _CANCELLED * size:
+        mean = _careful_mean(table, begin, end)
+    rows.end[pair], rows.reward[pair], rows.size[pair] = end, mean / total, size / total
+    return size if 0 < size < least else least
+
+
+def _sums(table: Table, begin: int, end: int) -> tuple[float, float, float, float, float, float]:
+    total = magnitude = mean = size = worst = 0.0
+    least = math.inf
+    for k in range(begin, end):
+        probability = table.probability[k]
+        reward = table.reward[k] if probability > 0 else 0.0
+        total += probability
+        magnitude += abs(probability)
+        mean += probability * reward
+        size += probability * abs(reward)
+        worst = reward if reward < worst else worst
+        least = abs(reward) if 0 < abs(reward) < least else least
+    return total, magnitude, mean, size, worst, least
+
+
+def _careful_mean(table: Table, begin: int, end: int) -> float:
+    """A loop is free only if its mean reward is 0, and not merely lost in a sum (Knuth)."""
+    total = lost = 0.0
+    for k in range(begin, end):
+        if table.probability[k] > 0:
+            term = table.probability[k] * table.reward[k]
+            rounded = total + term
+            lost += (total - (rounded - (rounded - total))) + (term - (rounded - total))
+            total = rounded
+    return total + lost

@@ -1,0 +1,256 @@
+"""Solves a chain's equations, or their transpose, by the method that is predicted to cost least.
+
+Sweeps come first, since they need no preparation. If their progress shows that they would cost
+more, the chain is split into its strongly connected components. Each is eliminated if its ordering
+predicts that the budget allows it, and is otherwise iterated with acceleration. Whoever needs more
+comes back with a larger budget, so the total is a small multiple of the best method's.
+"""
+
+import math
+from typing import Any
+
+from jaxrl_tabular.chains.chain import Chain, geometry, is_closed, transposed, within
+from jaxrl_tabular.chains.elimination import Factors, eliminated, no_factors, substitute
+from jaxrl_tabular.chains.graph import Components, components, grouped
+from jaxrl_tabular.chains.iteration import ROUNDING_FLOOR, Target, accelerate, relax
+from jaxrl_tabular.chains.ordering import ALWAYS_DENSE, dense_work, ordered
+from jaxrl_tabular.compiler.routines import (
+    Floats,
+    Ints,
+    Record,
+    copied,
+    filled,
+    floats,
+    ints,
+    records,
+    scratch,
+    spend,
+    spent,
+)
+
+_ANALYSIS_SWEEPS = 32  # What finding the components and an order costs
+_FIRST_SWEEPS, _GROWTH, _ROUNDS = 96, 4, 8  # The budgets reach two million sweeps.
+_SELDOM_SPARSE = 256  # From this size on, a random graph fills in badly.
+_TRUSTED = 1e-6  # The largest relative error that rounding may leave in an iterative solution
+NEGLIGIBLE = 1e-200  # Above 0, and far from underflow
+
+
+class Experience(Record):
+    """What the chains of earlier policies have shown."""
+
+    is_cheap: bool  # Whether elimination cost little more than the analysis
+    iterated: bool  # Whether the last one was solved only by iteration
+    refused: float  # A budget that was too small for elimination
+
+
+class _Block(Record):
+    chain: Chain
+    factors: Factors  # Of size 0 if there are none
+
+
+class Solver(Record):
+    """What it prepares is kept for later calls, so no `scratch` may end between them."""
+
+    chain: Chain
+    experience: Experience
+    sweep_work: int
+    analysed: bool
+    parts: Components
+    blocks: Any
+    place: Ints
+    exact: bool  # Whether the last solution took no iteration
+
+
+def no_experience() -> Experience:
+    return Experience(is_cheap=False, iterated=False, refused=0.0)
+
+
+def solver_of(chain: Chain, experience: Experience) -> Solver:
+    nothing = ints(0)
+    return Solver(
+        chain=chain,
+        experience=experience,
+        sweep_work=chain.sweep_work(),
+        analysed=False,
+        parts=Components(count=0, first=nothing, members=nothing, label=nothing),
+        blocks=records(0, _Block(chain=chain, factors=no_factors())),
+        place=nothing,
+        exact=False,
+    )
+
+
+def least_leak(chain: Chain) -> float:
+    least = 1.0
+    for state in range(chain.size):
+        least = chain.leak[state] if chain.leak[state] < least else least
+    return least
+
+
+def analyse(solver: Solver) -> Components:
+    """Needed before solving a chain that may have closed classes. Those then get 0."""
+    if solver.analysed:
+        return solver.parts
+    chain, size = solver.chain, solver.chain.size
+    if size <= ALWAYS_DENSE and least_leak(chain) > 0:
+        parts = grouped(filled(ints(size), size, 0), size, 1)
+    else:
+        parts = components(chain)
+        spend(2 * solver.sweep_work)
+    whole = _Block(chain=chain, factors=no_factors())
+    solver.parts, solver.blocks, solver.place = parts, records(parts.count, whole), ints(size)
+    for part in range(parts.count):
+        solver.blocks[part] = whole
+        if parts.count > 1 and parts.first[part + 1] - parts.first[part] > 1:
+            own = within(chain, parts, part, solver.place)
+            solver.blocks[part] = _Block(chain=own, factors=whole.factors)
+    solver.analysed = True
+    return parts
+
+
+def approach(
+    solver: Solver, b: Floats, x: Floats, target: Target, transpose: bool, budget: float
+) -> bool:
+    """Improve the guess `x` for about this much work. Gives whether it meets the target."""
+    chain, started = solver.chain, spent()
+    analysis = min(dense_work(chain.size), _ANALYSIS_SWEEPS * solver.sweep_work)
+    solver.exact = False
+    if not (solver.analysed or solver.experience.is_cheap or chain.size <= ALWAYS_DENSE):
+        with scratch():
+            system = transposed(chain) if transpose else chain
+            rival = analysis if budget > analysis else math.inf
+            met = relax(system, b, x, target, transpose, budget, rival)
+        if met or budget <= analysis:
+            return met
+        started = spent()
+    met = _by_components(solver, b, x, target, transpose, budget)
+    solver.experience.is_cheap = solver.exact and spent() - started <= max(2 * analysis, budget / 2)
+    return met
+
+
+def _by_components(
+    solver: Solver, b: Floats, x: Floats, target: Target, transpose: bool, budget: float
+) -> bool:
+    chain, parts, met = solver.chain, analyse(solver), True
+    given, own_b, own_x = (
+        copied(floats(chain.size), chain.size, b),
+        floats(chain.size),
+        floats(chain.size),
+    )
+    own = Target(absolute=floats(chain.size), relative=target.relative, slack=target.slack)
+    solver.exact = True
+    for turn in range(parts.count):
+        part = parts.count - 1 - turn if transpose else turn
+        members, size = (
+            parts.members[parts.first[part] :],
+            parts.first[part + 1] - parts.first[part],
+        )
+        idle = True
+        for i in range(size):
+            state = members[i]
+            total = given[state]
+            if not transpose and parts.count > 1:
+                for edge in range(chain.begin[state], chain.end[state]):
+                    if parts.label[chain.target[edge]] != part:
+                        total += chain.weight[edge] * x[chain.target[edge]]
+            own_b[i], own_x[i], own.absolute[i] = total, x[state], target.absolute[state]
+            idle = idle and total == 0
+        if idle or is_closed(chain, parts, part):
+            filled(own_x, size, 0.0)
+        elif size == 1:
+            own_x[0] = own_b[0] / chain.diagonal[members[0]]
+        else:
+            met = (
+                _solve_block(solver, solver.blocks[part], own_b, own_x, own, transpose, budget)
+                and met
+            )
+        for i in range(size):
+            state = members[i]
+            x[state] = own_x[i]
+            if transpose:
+                for edge in range(chain.begin[state], chain.end[state]):
+                    given[chain.target[edge]] += chain.weight[edge] * own_x[i]
+    spend(2 * solver.sweep_work)
+    return met
+
+
+def _solve_block(
+    solver: Solver,
+    block: _Block,
+    b: Floats,
+    x: Floats,
+    target: Target,
+    transpose: bool,
+    budget: float,
+) -> bool:
+    chain, experience = block.chain, solver.experience
+    large = chain.size >= _SELDOM_SPARSE
+    if block.factors.size == 0 and (budget >= _GROWTH * experience.refused or not large):
+        if (
+            large
+            and experience.refused == 0
+            and chain.edges() > 2 * chain.size
+            and geometry(chain)[0]
+        ):
+            experience.refused = budget
+        else:
+            ordering = ordered(chain, budget)
+            if ordering.sparse >= 0:
+                block.factors = eliminated(chain, ordering)
+            else:
+                experience.refused = budget
+    if block.factors.size > 0:
+        substitute(block.factors, b, x, transpose)
+        return True
+    solver.exact = False
+    with scratch():
+        met = accelerate(transposed(chain) if transpose else chain, b, x, target, budget)
+    return met
+
+
+def reach(solver: Solver, b: Floats, x: Floats, target: Target, transpose: bool) -> bool:
+    """`approach` with ever larger budgets."""
+    budget = float(_FIRST_SWEEPS * solver.sweep_work)
+    for _ in range(_ROUNDS):
+        if approach(solver, b, x, target, transpose, budget):
+            return True
+        budget *= _GROWTH
+    return False
+
+
+def horizon(solver: Solver) -> float:
+    """No state's expected number of steps that count is above this."""
+    size = solver.chain.size
+    steps = filled(floats(size), size, 0.0)
+    target = Target(absolute=filled(floats(size), size, 0.25), relative=0.0, slack=1.0)
+    if not reach(solver, filled(floats(size), size, 1.0), steps, target, False):
+        return math.inf
+    longest = 0.0
+    for state in range(size):
+        longest = max(longest, steps[state])
+    return 2 * longest
+
+
+def solve(solver: Solver, b: Floats, x: Floats, transpose: bool, accuracy: float) -> bool:
+    """Each state's answer to this share of what |b| would give it. Gives whether that was found.
+
+    A residual counts once for every step to come. Where that would turn mere rounding into an
+    error, as across a bottleneck, only elimination is trusted.
+    """
+    size, leak = solver.chain.size, least_leak(solver.chain)
+    if leak < ROUNDING_FLOOR / _TRUSTED:
+        analyse(solver)
+    absolute = filled(floats(size), size, NEGLIGIBLE)
+    target = Target(absolute=absolute, relative=accuracy * leak, slack=1.0)
+    met = reach(solver, b, filled(x, size, 0.0), target, transpose)
+    if solver.exact or (met and leak >= ROUNDING_FLOOR / _TRUSTED):
+        return True
+    if met and horizon(solver) * ROUNDING_FLOOR <= _TRUSTED:
+        return True
+    for part in range(analyse(solver).count):
+        block = solver.blocks[part]
+        if solver.parts.first[part + 1] - solver.parts.first[part] > 1 and block.factors.size == 0:
+            ordering = ordered(block.chain, math.inf)
+            if ordering.sparse < 0:
+                return False
+            block.factors = eliminated(block.chain, ordering)
+    return _by_components(solver, b, x, target, transpose, 0.0)

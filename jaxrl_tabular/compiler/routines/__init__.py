@@ -1,0 +1,95 @@
+"""Routines: loops over arrays of any length, in a small part of Python that compiles as it stands.
+
+A jaxpr fixes every shape. A routine fixes only types, so one compilation serves all models, and it
+can allocate what its data turn out to need. It may use:
+
+- `int`, `float` and `bool`, which are 64 bits wide. A variable keeps the type that it first had.
+  `//` and `%` are for numbers that are not negative.
+- Flat arrays, which do not know their length. `array[start:]` is a view. No index is checked.
+- `Record`s and their methods, tuples, constants of the module, and other such functions.
+- `if`, `while`, `for` over `range` or `unordered`, `min`, `max`, `abs`, `math.exp`, `math.log`,
+  `math.sqrt`, and the functions below. `min` and `max` pass a NaN on.
+
+It is still Python: on NumPy's arrays it runs uncompiled, with its indices checked.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, dataclass_transform
+
+import numpy as np
+
+Floats = Ints = Flags = Any
+
+
+@dataclass_transform(kw_only_default=True)
+class Record:
+    """Named fields, passed by reference."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(kw_only=True, eq=False)(cls)
+
+
+def floats(count: int) -> Floats:
+    """Room for float64s, which hold anything at first."""
+    return np.full(count, np.nan)
+
+
+def ints(count: int) -> Ints:
+    """Likewise for int32s."""
+    return np.full(count, -(2**31), np.int64)
+
+
+def flags(count: int) -> Flags:
+    return np.ones(count, bool)
+
+
+def records(count: int, example: Any) -> Any:
+    """Likewise for records with the types of `example`."""
+    return [None] * count
+
+
+def filled(array: Any, count: int, value: Any) -> Any:
+    for i in range(count):
+        array[i] = value
+    return array
+
+
+def copied(array: Any, count: int, source: Any) -> Any:
+    for i in range(count):
+        array[i] = source[i]
+    return array
+
+
+def scratch() -> contextlib.AbstractContextManager[None]:
+    """What is allocated inside is freed on leaving. All else is freed when the routine ends."""
+    return contextlib.nullcontext()
+
+
+def unordered(start: int, end: int) -> range:
+    """A range for a loop in vectors, whose `+=` may add its terms in any order."""
+    return range(start, end)
+
+
+def in_parallel(function: Callable[..., float], count: int, work: int, *arguments: Any) -> float:
+    """The largest `function(*arguments, start, end)` over ranges that cover 0 to `count`.
+
+    Threads share the ranges if the `work` is worth it. The function gives no number below 0, and
+    neither allocates nor calls `spend`.
+    """
+    spend(work)
+    return function(*arguments, 0, count)
+
+
+_work = [0]
+
+
+def spend(work: int) -> None:
+    """Count operations of about a nanosecond. Every so many, Ctrl-C can stop the routine."""
+    _work[0] += work
+
+
+def spent() -> int:
+    """A clock that counts what `spend` was told, and so is the same on every machine."""
+    return _work[0]

@@ -1,0 +1,77 @@
+"""Model files: NumPy's .npz, with a format version and no pickle."""
+
+import ast
+import os
+from typing import Any
+
+import numpy as np
+
+from jaxrl_tabular.core.files import checked_npz, replacing
+from jaxrl_tabular.core.forks import require_own_jax
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.validation import ROUNDED
+
+FORMAT_VERSION = 2
+_VERSION = "jaxrl_tabular_mdp_format"
+_NAMES = "state_names", "action_names"
+
+
+def save_mdp(mdp: MDP, path: str | os.PathLike[str]) -> None:
+    """Write the whole model to `path`. A file already there is replaced only on success."""
+    require_one_mdp(mdp)
+    arrays: dict[str, Any] = {
+        name: _encoded(value) if name in _NAMES else np.asarray(value)
+        for name, value in (mdp._arguments() | {"rounded": mdp.rounded}).items()
+        if value is not None
+    }
+    with replacing(path) as file:
+        np.savez_compressed(file, allow_pickle=False, **arrays, **{_VERSION: FORMAT_VERSION})
+
+
+def load_mdp(path: str | os.PathLike[str]) -> MDP:
+    """Read a model that `save_mdp` wrote. It is validated, and takes JAX's present precision."""
+    require_own_jax()
+    try:
+        with checked_npz(path, copies=4) as archive:
+            version = int(archive[_VERSION])
+            if version in (1, FORMAT_VERSION):
+                fields = {
+                    field: _decoded(archive[field]) if field in _NAMES else archive[field]
+                    for field in set(archive.files) - {_VERSION}
+                }
+                # Format 1 does not say which numbers are exact, so that is judged as for new ones.
+                flags = fields.pop("rounded") if version > 1 else ()
+                return MDP(**fields, rounded=dict(zip(ROUNDED, flags, strict=False)))
+    except (KeyError, TypeError, SyntaxError, ValueError) as error:
+        raise ValueError(
+            f"{path} is not a model file from save_mdp, or is damaged: {error}"
+        ) from None
+    raise ValueError(
+        f"{path} has format {version}; upgrade jaxrl_tabular, which reads up to {FORMAT_VERSION}"
+    )
+
+
+def _encoded(names: tuple[Any, ...]) -> np.ndarray:
+    """Python literals, one to a line, in UTF-8."""
+    lines = [repr(_plain(name)) for name in names]
+    return np.frombuffer("\n".join(lines).encode(), np.uint8)
+
+
+def _plain(name: Any) -> Any:
+    if isinstance(name, tuple):
+        return tuple(map(_plain, name))
+    name = name.item() if isinstance(name, np.generic) else name
+    if (
+        name is None
+        or type(name) in (str, int, bool)
+        or (type(name) is float and np.isfinite(name))
+    ):
+        return name
+    raise TypeError(
+        f"the name {name!r} cannot be saved: names must be text, numbers or tuples of them; "
+        "change them with mdp.replace"
+    )
+
+
+def _decoded(array: np.ndarray) -> tuple[Any, ...]:
+    return tuple(map(ast.literal_eval, array.tobytes().decode().split("\n")))

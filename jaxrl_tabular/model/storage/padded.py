@@ -1,0 +1,60 @@
+"""Lists of one length: each column is [S, A, K]."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular.core.numerics import lookup, namespace, pairwise_sum
+from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.model.alias import Categorical, alias_columns
+from jaxrl_tabular.model.storage.protocol import Storage, Strides
+
+_SHORT = 8  # XLA sums so few terms in one loop, with nothing stored in between.
+
+
+class AliasDraws(Struct):
+    choice: Categorical  # [S, A], over the K outcomes
+    rows: Array
+
+    def draw(self, key: Array, state: Array, action: Array) -> Array:
+        return lookup(self.rows, state, action, self.choice.sample(key, state, action))
+
+
+class Padded(Storage):
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.probability.shape[-3:]
+
+    @property
+    def is_first(self) -> Array:
+        return namespace(self).arange(self.shape[2])[None, None] == 0
+
+    @property
+    def strides(self) -> Strides:
+        return Strides(width=self.shape[2])
+
+    def total(self, per_outcome: Any, dtype: Any = None) -> Any:
+        if per_outcome.dtype == bool:
+            return per_outcome.any(axis=-1)
+        if isinstance(per_outcome, np.ndarray) or self.shape[2] > _SHORT:
+            return per_outcome.sum(axis=-1, dtype=dtype)
+        return pairwise_sum([per_outcome[..., k] for k in range(self.shape[2])])
+
+    def spread(self, per_pair: Any) -> Any:
+        return per_pair[..., None]
+
+    def pairs_of(self, *index: Any) -> tuple[Any, Any]:
+        return index[0], index[1]
+
+    def padded(self, column: str) -> Array:
+        array, shape = getattr(self, column), self.probability.shape
+        return array if array.shape == shape else namespace(array).broadcast_to(array, shape)
+
+    def with_reward(self, reward: Any) -> Self:
+        xp = jnp if isinstance(reward, Array) else np
+        return self.replace(reward=xp.broadcast_to(reward.reshape(*self.shape[:2], -1), self.shape))
+
+    def draws(self, rows: Array) -> AliasDraws:
+        return AliasDraws(choice=Categorical(columns=alias_columns(self.probability)), rows=rows)

@@ -1,0 +1,95 @@
+"""Improves a plan until every state is as accurate as the goal asks, or as rounding allows."""
+
+import math
+from typing import Any
+
+from jaxrl_tabular.chains.rows import ROUNDOFF, Rows
+from jaxrl_tabular.chains.solver import NEGLIGIBLE
+from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats
+from jaxrl_tabular.planning.bounds.errors import Bounds, bound_errors
+from jaxrl_tabular.planning.bounds.residuals import Residuals, measure
+from jaxrl_tabular.planning.methods.plan import Plan
+
+# As shares of a state's scale. The policy may lose twice the bound, so that gets half the aim.
+AIM, ACCEPTED = 0.5e-5, 1e-3
+_UNDISCOUNTED_LEAK = 1e-4  # A first guess, at one over the length of an episode
+_STRICTER, _ATTEMPTS = 2.0**-10, 3  # The last attempt goes as far as the arithmetic can.
+_SMALLEST_SCALE = 2.0**40  # In the smallest floats. Even with no reward, underflow keeps a bound.
+
+
+class Goal(Record):
+    """As `run` takes it. Without a tolerance, iteration stops at `relative` of each state's scale."""
+
+    tolerance: Any  # Or 0
+    relative: Any
+    limit: int
+
+
+class Proof(Record):
+    errors: Floats
+    residuals: Residuals
+    converged: bool
+
+
+def least_scale(rows: Rows) -> float:
+    return max(rows.least, _SMALLEST_SCALE * rows.tiny)
+
+
+def _allow(rows: Rows, plan: Plan, goal: Goal, strictness: float) -> None:
+    """A residual counts once for each step to come."""
+    share = strictness * (1 - rows.discount if rows.discount < 1 else _UNDISCOUNTED_LEAK)
+    absolute = goal.tolerance / 2 if goal.tolerance > 0 else goal.relative * least_scale(rows)
+    plan.progress.relative = max(share * goal.relative * (goal.tolerance == 0), ROUNDOFF)
+    filled(plan.progress.allowed, rows.states, share * absolute + NEGLIGIBLE)
+
+
+def _is_sharp(rows: Rows, goal: Goal, residuals: Residuals) -> bool:
+    """Whether the residuals are small beside the noise, so that iteration has nothing to add."""
+    for state in range(rows.states):
+        left = abs(residuals.held[state]) + residuals.highest[state] - residuals.held[state]
+        if not left <= 1.5 * residuals.noise[state] + rows.tiny:
+            return False
+    return goal.tolerance == 0
+
+
+def refine(rows: Rows, plan: Plan, goal: Goal) -> Proof:
+    states, progress = rows.states, plan.progress
+    bounds, strictness = Bounds(errors=floats(states), wanted=floats(states)), 1.0
+    for attempt in range(_ATTEMPTS):
+        _allow(rows, plan, goal, strictness if attempt < _ATTEMPTS - 1 else 0.0)
+        plan.converge(rows)
+        residuals = measure(rows, plan)
+        for state in range(states):
+            scale = max(abs(progress.values[state]), plan.paid(rows, state), least_scale(rows))
+            bounds.wanted[state] = goal.tolerance if goal.tolerance > 0 else AIM * scale
+        met = not progress.stuck and bound_errors(rows, plan, residuals, bounds)
+        exhausted = progress.iterations >= progress.limit
+        if met or progress.stuck or exhausted or _is_sharp(rows, goal, residuals):
+            break
+        strictness *= _STRICTER
+    if progress.stuck:
+        filled(bounds.errors, states, math.inf)
+    elif goal.tolerance == 0 and not met:
+        share = AIM if exhausted and not _is_sharp(rows, goal, residuals) else ACCEPTED
+        met = _is_within(rows, bounds, filled(floats(states), states, 0.0), share) or _is_within(
+            rows, bounds, _scales(rows, plan), share
+        )
+    return Proof(errors=bounds.errors, residuals=residuals, converged=met)
+
+
+def _is_within(rows: Rows, bounds: Bounds, scale: Floats, share: float) -> bool:
+    for state in range(rows.states):
+        error = bounds.errors[state]
+        if not (
+            error <= share * max(bounds.wanted[state] / AIM, scale[state]) and error < math.inf
+        ):
+            return False
+    return True
+
+
+def _scales(rows: Rows, plan: Plan) -> Floats:
+    """Where rewards cancel, a state's scale is far above its value."""
+    sized, evaluation = plan.magnitudes(rows)
+    _allow(rows, evaluation, Goal(tolerance=0.0, relative=ACCEPTED, limit=0), 1.0)
+    evaluation.converge(sized)
+    return evaluation.progress.values

@@ -1,0 +1,210 @@
+"""The routines behind the planners of total reward: from a model's arrays to a proved answer."""
+
+import math
+
+from jaxrl_tabular.chains.policies import Policy, read_policy
+from jaxrl_tabular.chains.rows import Rows, Table, read
+from jaxrl_tabular.compiler.routines import (
+    Flags,
+    Floats,
+    Ints,
+    Record,
+    filled,
+    flags,
+    in_parallel,
+    ints,
+)
+from jaxrl_tabular.planning.bounds.accuracy import Goal, Proof, refine
+from jaxrl_tabular.planning.bounds.residuals import measure
+from jaxrl_tabular.planning.methods.episodic import lifted, reduce, unreduced
+from jaxrl_tabular.planning.methods.evaluation import fixed_plan, stop_loops
+from jaxrl_tabular.planning.methods.newton import mixing_plan
+from jaxrl_tabular.planning.methods.nodes import STOP, separate
+from jaxrl_tabular.planning.methods.plan import Plan, Progress, no_progress
+from jaxrl_tabular.planning.methods.policy_iteration import greedy_plan
+
+METHODS = (
+    "value iteration",
+    "modified policy iteration",
+    "policy iteration",
+    "Newton's method",
+    "elimination",
+    "iteration",
+)
+VALUE_ITERATION, MODIFIED, POLICY_ITERATION, NEWTON, ELIMINATION, ITERATION = range(len(METHODS))
+_LOWEST_LOG = -1e38
+
+
+class Start(Record):
+    """An array that is not given is not read."""
+
+    has_values: bool
+    values: Floats
+    has_policy: bool
+    has_order: bool
+    states: Ints  # The action of each, or their order
+    backups: int  # How many have made the values
+    settled: bool  # Whether they left only the last digits
+
+
+class Answer(Record):
+    values: Floats
+    q: Floats
+    policy: Ints
+    state_bounds: Floats
+    error_bound: Floats
+    iterations: Ints
+    method: Ints
+    culprit: Ints  # A state whose value is +inf or has no limit, or else -1
+    endless: Flags  # The policy idles for ever or stops, or the value is -inf.
+    has_advantage: bool
+    advantage: Floats  # Q - V, from unrounded values. With a temperature, the log of the policy.
+
+
+def optimise(table: Table, goal: Goal, sweeps: int, start: Start, answer: Answer) -> int:
+    rows, states = read(table), table.states
+    if not rows.valid:
+        return _refuse(rows, answer)
+    policy, reduction = filled(ints(states), states, STOP), unreduced(rows)
+    for state in range(states if start.has_policy else 0):
+        pair = state * rows.actions + start.states[state]
+        if 0 <= start.states[state] < rows.actions and rows.reward[pair] > -math.inf:
+            policy[state] = pair
+    if rows.discount == 1:
+        reduce(rows, reduction, policy, start.has_policy)
+    plan = greedy_plan(reduction.rows, reduction.nodes, policy, sweeps, goal.limit)
+    progress, plan.guessed = plan.progress, start.has_values
+    _begin(rows, start, progress)
+    for i in range(states if start.has_order else 0):
+        plan.order[i] = min(max(start.states[i], 0), states - 1)
+    proof = refine(reduction.rows, plan, goal)
+
+    policy = lifted(rows, reduction, plan.policy, answer.endless)
+    for state in range(states):
+        root = reduction.nodes.root[state]
+        progress.values[state], proof.errors[state] = progress.values[root], proof.errors[root]
+        answer.policy[state] = 0 if policy[state] == STOP else policy[state] - state * rows.actions
+    if reduction.changed:
+        plan = greedy_plan(rows, separate(states), policy, sweeps, goal.limit)
+        plan.progress = progress
+        proof.residuals = measure(rows, plan)
+    method = MODIFIED if progress.iterated else POLICY_ITERATION
+    if start.settled or (sweeps == 0 and plan.sweeps == 0 and rows.discount < 1):
+        method = VALUE_ITERATION
+    return _report(rows, plan, proof, reduction.doomed, method, answer)
+
+
+def evaluate(table: Table, goal: Goal, policy: Policy, start: Start, answer: Answer) -> int:
+    rows = read(table)
+    weights, progress = read_policy(rows, policy), no_progress(rows.states, goal.limit)
+    if not rows.valid:
+        return _refuse(rows, answer)
+    doomed = _stop_loops(rows, weights, progress, answer)
+    _begin(rows, start, progress)
+    plan = fixed_plan(rows, weights, progress, 2 * rows.rounding.stored * policy.is_mixed)
+    proof = refine(rows, plan, goal)
+    return _report(
+        rows, plan, proof, doomed, ITERATION if progress.iterated else ELIMINATION, answer
+    )
+
+
+def mix(
+    table: Table, goal: Goal, temperature: float, epsilon: float, start: Start, answer: Answer
+) -> int:
+    """One of `temperature` and `epsilon` is above 0, so every action has some chance."""
+    rows = read(table)
+    plan = mixing_plan(rows, temperature, epsilon, no_progress(rows.states, goal.limit))
+    soft = 0 < temperature < math.inf and rows.discount < 1
+    if not (rows.valid and (soft or (temperature == 0 and 0 < epsilon <= 1))):
+        return _refuse(rows, answer)
+    for state in range(rows.states):
+        first, count = state * rows.actions, 0
+        for pair in range(first, first + rows.actions):
+            count += rows.reward[pair] > -math.inf
+        for pair in range(first, first + rows.actions):
+            plan.weights[pair] = (rows.reward[pair] > -math.inf) / max(count, 1)
+    doomed = _stop_loops(rows, plan.weights, plan.progress, answer)
+    _begin(rows, start, plan.progress)
+    converged = _report(rows, plan, refine(rows, plan, goal), doomed, NEWTON, answer)
+    for state in range(rows.states):
+        first, choice = state * rows.actions, 0
+        for action in range(rows.actions):
+            choice = (
+                action if plan.weights[first + action] > plan.weights[first + choice] else choice
+            )
+            if soft and rows.stop[state] == 0:
+                answer.advantage[first + action] = -math.log(rows.actions)
+            elif soft and rows.reward[first + action] > -math.inf:
+                scaled = answer.advantage[first + action] / temperature
+                answer.advantage[first + action] = max(scaled, _LOWEST_LOG)
+        answer.policy[state] = choice
+    return converged
+
+
+def _stop_loops(rows: Rows, weights: Floats, progress: Progress, answer: Answer) -> Flags:
+    doomed = filled(flags(rows.states + 1), rows.states + 1, False)
+    if rows.discount == 1:
+        stop_loops(rows, weights, progress, doomed)
+    for state in range(rows.states):
+        answer.endless[state], answer.policy[state] = rows.stop[state] == 0, 0
+    return doomed
+
+
+def _begin(rows: Rows, start: Start, progress: Progress) -> None:
+    progress.iterations = start.backups
+    for state in range(rows.states if start.has_values else 0):
+        if abs(start.values[state]) < math.inf:
+            progress.values[state] = start.values[state]
+
+
+def _refuse(rows: Rows, answer: Answer) -> int:
+    states, pairs = rows.states, rows.states * rows.actions
+    filled(answer.values, states, math.nan)
+    filled(answer.q, pairs, math.nan)
+    filled(answer.advantage, pairs if answer.has_advantage else 0, math.nan)
+    filled(answer.policy, states, 0)
+    filled(answer.state_bounds, states, math.inf)
+    filled(answer.endless, states, False)
+    answer.error_bound[0], answer.iterations[0], answer.method[0], answer.culprit[0] = (
+        math.inf,
+        0,
+        0,
+        -1,
+    )
+    return 0
+
+
+def _report(
+    rows: Rows, plan: Plan, proof: Proof, doomed: Flags, method: int, answer: Answer
+) -> int:
+    progress = plan.progress
+    if progress.culprit >= 0:
+        _refuse(rows, answer)
+    else:
+        work = 3 * rows.states * rows.actions
+        answer.error_bound[0] = in_parallel(
+            _write, rows.states, work, rows, plan, proof, doomed, answer
+        )
+    answer.iterations[0], answer.method[0] = progress.iterations, method
+    answer.culprit[0] = progress.culprit
+    return 0 + proof.converged
+
+
+def _write(
+    rows: Rows, plan: Plan, proof: Proof, doomed: Flags, answer: Answer, start: int, end: int
+) -> float:
+    largest, advantage = 0.0, proof.residuals.advantage
+    for state in range(start, end):
+        own, first = plan.progress.values[state], state * rows.actions
+        answer.values[state] = -math.inf if doomed[state] else own
+        error = 0.0 if doomed[state] and proof.converged else proof.errors[state]
+        answer.state_bounds[state], largest = error, max(largest, error)
+        for pair in range(first, first + rows.actions):
+            if rows.discount == 1 and rows.chance(pair, doomed) > 0:
+                advantage[pair] = -math.inf
+            answer.q[pair] = own + advantage[pair]
+        if answer.has_advantage:
+            best = plan.best(rows, state, advantage, -math.inf)
+            for pair in range(first, first + rows.actions):
+                answer.advantage[pair] = advantage[pair] - best if best > -math.inf else best
+    return largest
