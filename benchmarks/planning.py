@@ -6,6 +6,7 @@ python benchmarks/planning.py [--repeats N] [--scale X] [--only MODEL ...]
 import argparse
 import statistics
 import sys
+import time
 
 import jax
 import numpy as np
@@ -49,9 +50,12 @@ def finest(mdp):
 
 def attempt(solver, settings, exact, allowed):
     """The seconds, and the largest error as a share of what is allowed."""
-    solver.prepare()
+    time.sleep(0.15)  # The threads of BLAS and OpenMP spin for a while after their work.
     values = []
-    took = seconds(lambda: values.append(solver.run(**settings)))
+    for _ in range(2):  # The first call of a quick one only warms the caches, or compiles.
+        solver.prepare()
+        if (took := seconds(lambda: values.append(solver.run(**settings)))) > 2:
+            break
     return took, (np.abs(values[0] - exact) / allowed).max()
 
 
@@ -62,8 +66,6 @@ def best_settings(solver, *truth):
         method = {name: value for name, value in settings.items() if name not in LOOSENESS}
         if method not in given_up:
             took, error = attempt(solver, settings, *truth)
-            if took < 0.5:  # The first call may have compiled.
-                took, error = attempt(solver, settings, *truth)
             if error <= 1:
                 times[number] = took
             if not error <= 1 or took > 3 * min(times.values()):

@@ -11,8 +11,8 @@ from dataclasses import replace
 from jaxrl_tabular.chains.graph import Components, Graph, accumulate
 from jaxrl_tabular.compiler.routines import Floats, Ints, filled, floats, ints, spend, unordered
 
-LONG_ROW = 16  # From this length on, a loop in vectors pays for its set-up.
-_SAMPLED_STATES, _NEAR = 128, 16
+_SAMPLED_STATES, _SAMPLED_EDGES = 64, 8
+_NEAR = 16  # A move across less than one in so many of the states
 
 
 class Chain(Graph):
@@ -22,11 +22,8 @@ class Chain(Graph):
 
     def ahead(self, state: int, x: Floats) -> tuple[float, float]:
         """The weighted sums of x and of |x|."""
-        begin, end = self.begin[state], self.end[state]
-        if end - begin >= LONG_ROW:
-            return _long_sums(self, begin, end, x)
         total = size = 0.0
-        for edge in range(begin, end):
+        for edge in range(self.begin[state], self.end[state]):
             term = self.weight[edge] * x[self.target[edge]]
             total += term
             size += abs(term)
@@ -42,15 +39,6 @@ class Chain(Graph):
         return self.edges() + 3 * self.size
 
 
-def _long_sums(chain: Chain, begin: int, end: int, x: Floats) -> tuple[float, float]:
-    total = size = 0.0
-    for edge in unordered(begin, end):
-        term = chain.weight[edge] * x[chain.target[edge]]
-        total += term
-        size += abs(term)
-    return total, size
-
-
 def empty_chain(size: int, edges: int) -> Chain:
     return Chain(
         size=size,
@@ -64,17 +52,25 @@ def empty_chain(size: int, edges: int) -> Chain:
 
 
 def geometry(chain: Chain) -> tuple[bool, float]:
-    """From a sample of states: whether most moves go far in the numbering, and the share upward."""
-    far = upward = total = 0.0
-    stride = chain.size // _SAMPLED_STATES + 1
+    """From a sample: whether most moves go anywhere in the numbering, and how many others go up.
+
+    A move to where the last far one went, such as a reset, does not count as far.
+    """
+    far = near = upward = total = 0.0
+    stride, last = chain.size // _SAMPLED_STATES + 1, -1
     for number in range((chain.size - 1) // stride + 1):
         state = number * stride
-        for edge in range(chain.begin[state], chain.end[state]):
-            weight, target = chain.weight[edge], chain.target[edge]
+        count = chain.end[state] - chain.begin[state]
+        step = count // _SAMPLED_EDGES + 1
+        for turn in range((count + step - 1) // step):
+            edge = chain.begin[state] + turn * step
+            weight, target = step * chain.weight[edge], chain.target[edge]
             total += weight
-            far += weight * (_NEAR * max(target - state, state - target) > chain.size)
-            upward += weight * (target > state)
-    return 2 * far > total, upward / total if total > 0 else 0.0
+            if _NEAR * max(target - state, state - target) <= chain.size:
+                near, upward = near + weight, upward + weight * (target > state)
+            else:
+                far, last = far + weight * (target != last), target
+    return 2 * far > total, upward / near if near > total / 16 else 0.5
 
 
 def transposed(chain: Chain) -> Chain:

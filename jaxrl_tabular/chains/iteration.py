@@ -18,6 +18,8 @@ from jaxrl_tabular.compiler.routines import (
 
 ROUNDING_FLOOR = 2.0**-49  # Of a residual, as a share of the terms that cancel in it
 _SWEEPS_BETWEEN_CHECKS = 4
+_FAST_MIXING = 1.25  # A backup of all states at once must shrink the residual so many times.
+_STRETCHES, _LONG_CHAIN = 2, 4096
 _KRYLOV_STEPS, _SWEEPS_AFTER_BREAKDOWN = 256, 32
 
 
@@ -35,7 +37,6 @@ class _System(Record):
     target: Target
     work: int  # Of a sweep
     residual: Floats
-    allowed: Floats
 
 
 def _system(chain: Chain, b: Floats, target: Target) -> _System:
@@ -45,7 +46,6 @@ def _system(chain: Chain, b: Floats, target: Target) -> _System:
         target=target,
         work=chain.sweep_work(),
         residual=floats(chain.size),
-        allowed=floats(chain.size),
     )
 
 
@@ -57,9 +57,8 @@ def _check_states(system: _System, x: Floats, start: int, end: int) -> float:
         own, b = chain.diagonal[state] * x[state], system.b[state]
         residual = b + ahead - own
         allowed = target.slack * target.absolute[state] + share * (abs(b) + size + abs(own))
-        system.residual[state], system.allowed[state] = residual, allowed
-        if not abs(residual) <= worst * allowed:
-            worst = max(worst, abs(residual) / allowed)
+        system.residual[state] = residual
+        worst = max(worst, abs(residual) / allowed)
     return worst
 
 
@@ -71,10 +70,15 @@ def _misfit(system: _System, x: Floats) -> float:
 def _sweep(system: _System, b: Floats, x: Floats, downward: bool) -> None:
     """Gauss-Seidel. It carries values furthest if it meets a state after its successors."""
     chain = system.chain
-    state, step = chain.size - 1 if downward else 0, -1 if downward else 1
-    for _ in range(chain.size):
-        x[state] = (b[state] + chain.ahead(state, x)[0]) * (1 / chain.diagonal[state])
-        state += step
+    # A state waits for the one before it, so a long chain is swept in stretches that take turns.
+    stretches = _STRETCHES if chain.size >= _LONG_CHAIN else 1
+    length = (chain.size + stretches - 1) // stretches
+    for turn in range(length):
+        place = turn
+        while place < chain.size:
+            state = chain.size - 1 - place if downward else place
+            x[state] = (b[state] + chain.ahead(state, x)[0]) * (1 / chain.diagonal[state])
+            place += length
     spend(system.work)
 
 
@@ -114,24 +118,25 @@ def relax(
     system, deadline = _system(chain, b, target), spent() + budget
     scattered, upward = geometry(chain)
     leak = _common_leak(chain) if scattered else 0.0
-    earlier, before, rounds = math.inf, math.inf, 0
+    before, rounds = math.inf, 0
     while True:
-        started = spent()
-        for sweep in range(0 if leak > 0 else _SWEEPS_BETWEEN_CHECKS):
-            if sweep > 0 and spent() >= deadline:
-                break
-            mixed = 0.2 < upward < 0.8
-            _sweep(system, b, x, sweep % 2 == 0 if mixed else upward > 0.5)
+        started, rounds = spent(), rounds + 1
+        for sweep in range(0 if leak > 0 else min(rounds, _SWEEPS_BETWEEN_CHECKS)):
+            if sweep == 0 or spent() < deadline:
+                alternates = 0.2 < upward < 0.8 and not scattered
+                _sweep(system, b, x, (rounds + sweep) % 2 == 0 if alternates else upward > 0.5)
         misfit = _misfit(system, x)
         if leak > 0:
             _step_and_level(system, x, leak, transpose)
         if not misfit > 1:
             return True
-        rounds += 1
-        rate, work = math.log(earlier / misfit) / 2, spent() - started
-        if spent() + work > deadline or (rounds > 3 and math.log(misfit) * work > rate * rival):
+        work = spent() - started
+        crawls = rounds > 2 and math.log(misfit) * work > math.log(before / misfit) * rival
+        if leak > 0 and rounds > 3 and before < _FAST_MIXING * misfit:
+            leak, rounds = 0.0, 0
+        elif spent() + work > deadline or (crawls and leak == 0):
             return False
-        earlier, before = before, misfit
+        before = misfit
 
 
 def accelerate(chain: Chain, b: Floats, x: Floats, target: Target, budget: float) -> bool:
@@ -209,7 +214,7 @@ def _bicgstab(system: _System, x: Floats, downward: bool, deadline: float) -> No
         unmet = 0
         for i in unordered(0, size):
             left = 2 * unit * abs(residual[i]) - (share + ROUNDING_FLOOR) * abs(x[i])
-            unmet += left * chain.diagonal[i] > system.allowed[i]
+            unmet += left * chain.diagonal[i] > system.target.slack * system.target.absolute[i]
         spend(4 * size)
         if unmet == 0 or omega == 0 or spent() > deadline:
             return

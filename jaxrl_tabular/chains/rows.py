@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.chains.chain import LONG_ROW
 from jaxrl_tabular.compiler.routines import (
     Flags,
     Floats,
@@ -93,6 +92,7 @@ class Rows(Record):
     contiguous: bool  # Whether outcome k leads to state k
     reward: Floats  # The mean; -inf if the action is not available
     size: Floats  # The mean magnitude of the reward
+    ending: Floats  # The chance that the episode ends
     stop: Floats  # What a state is paid for stopping, or -inf if it cannot
     discount: float
     rounding: Rounding
@@ -100,6 +100,7 @@ class Rows(Record):
     largest: float  # Of the model's floats
     least: float  # The smallest magnitude above 0 of any reward, or of any `size`
     work: int  # Of a pass over all pairs
+    can_end: bool
     valid: bool  # A traced model has not been checked.
 
     def successors(self, pair: int) -> Ints:
@@ -109,8 +110,10 @@ class Rows(Record):
         """The means of V(next) - `own` and of its magnitude. In differences, nothing large cancels."""
         count, probability = self.end[pair] - self.begin[pair], self.probability[self.begin[pair] :]
         successor = self.successors(pair)
-        if count >= LONG_ROW:
-            return _long_change(self.contiguous, count, probability, successor, values, own)
+        if count == 1:
+            return values[successor[0]] - own, abs(values[successor[0]] - own)
+        if self.contiguous:
+            return _contiguous_change(count, probability, values, own)
         total = change = spread = 0.0
         for k in range(count):
             term = probability[k] * (values[successor[k]] - own)
@@ -142,22 +145,15 @@ class Rows(Record):
         return chance
 
 
-def _long_change(
-    contiguous: bool, count: int, probability: Floats, successor: Ints, values: Floats, own: float
+def _contiguous_change(
+    count: int, probability: Floats, values: Floats, own: float
 ) -> tuple[float, float]:
     total = change = spread = 0.0
-    if contiguous:
-        for k in unordered(0, count):
-            term = probability[k] * (values[k] - own)
-            total += probability[k]
-            change += term
-            spread += abs(term)
-    else:
-        for k in unordered(0, count):
-            term = probability[k] * (values[successor[k]] - own)
-            total += probability[k]
-            change += term
-            spread += abs(term)
+    for k in unordered(0, count):
+        term = probability[k] * (values[k] - own)
+        total += probability[k]
+        change += term
+        spread += abs(term)
     return change / total, spread / total
 
 
@@ -165,8 +161,9 @@ def _rounding(table: Table) -> Rounding:
     """With p(1 + d) for each p, where |d| <= u, a mean moves by under 2u / (1 - u) of `size`."""
     stored = table.roundoff
     probability = 1.001 * stored * table.rounded[0]
-    # The products and the sum of a mean, the sum of the probabilities, and the division
-    arithmetic = (2 * table.longest + 2) * ROUNDOFF
+    # The products and the sum of a mean, the sum of the probabilities, the division, and the two
+    # sums that make an advantage of it
+    arithmetic = (2 * table.longest + 4) * ROUNDOFF
     # Floats below 1 are at most `stored` apart. All that is nearer to 1 than the last lands on it.
     discount = stored * (1.0 if table.discount >= 1 - stored else min(table.discount, 0.5))
     return Rounding(
@@ -197,6 +194,7 @@ def unread(table: Table) -> Rows:
         contiguous=shared,
         reward=floats(pairs),
         size=floats(pairs),
+        ending=floats(pairs),
         stop=floats(states),
         discount=table.discount,
         rounding=_rounding(table),
@@ -204,11 +202,13 @@ def unread(table: Table) -> Rows:
         largest=table.largest,
         least=0.0,
         work=(outcomes // 4 if shared else outcomes) + 4 * pairs,
+        can_end=False,
         valid=0 <= table.discount <= 1,
     )
     for state in range(states if shared else 0):
         rows.successor[state] = states if table.terminated[state] else state
-        rows.contiguous = rows.contiguous and not table.terminated[state]
+        rows.can_end = rows.can_end or table.terminated[state]
+    rows.contiguous = shared and not rows.can_end
     return rows
 
 
@@ -221,7 +221,7 @@ def read(table: Table) -> Rows:
 
 def read_states(table: Table, rows: Rows, start: int, end: int) -> float:
     """Gives one over their `least`."""
-    strays, least, states = 0, math.inf, table.states
+    strays, endings, least, states = 0, 0 + rows.can_end * rows.shared, math.inf, table.states
     if not rows.shared:
         for k in unordered(
             _offset(table, start * table.actions), _offset(table, end * table.actions)
@@ -229,22 +229,36 @@ def read_states(table: Table, rows: Rows, start: int, end: int) -> float:
             given = table.next_state[k]
             inside = min(max(given, 0), states - 1)
             strays += inside != given
+            endings += table.terminated[k]
             rows.successor[k] = states if table.terminated[k] else inside
     for state in range(start, end):
         stop = 0.0
         for pair in range(state * table.actions, (state + 1) * table.actions):
             rows.begin[pair] = rows.end[pair] = _offset(table, pair)
-            rows.reward[pair], rows.size[pair] = -math.inf, 0.0
+            rows.reward[pair], rows.size[pair], rows.ending[pair] = -math.inf, 0.0, 0.0
             if table.legal[pair]:
                 smallest = _read_pair(table, rows, pair)
                 least = smallest if smallest < least else least
             if rows.reward[pair] > -math.inf:
                 stop = -math.inf
+                if endings > 0:
+                    _read_ending(rows, pair)
                 for k in range(rows.begin[pair], rows.end[pair] if strays > 0 else 0):
                     if table.probability[k] > 0 and not 0 <= table.next_state[k] < states:
                         rows.valid = False
         rows.stop[state] = stop
     return 1 / least
+
+
+def _read_ending(rows: Rows, pair: int) -> None:
+    successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+    total = ending = 0.0
+    for k in range(rows.end[pair] - rows.begin[pair]):
+        total += probability[k]
+        ending += probability[k] if successor[k] == rows.states else 0.0
+    rows.ending[pair] = ending / total
+    if ending > 0 and not rows.can_end:
+        rows.can_end = True
 
 
 def _read_pair(table: Table, rows: Rows, pair: int) -> float:

@@ -9,7 +9,7 @@ comes back with a larger budget, so the total is a small multiple of the best me
 import math
 from typing import Any
 
-from jaxrl_tabular.chains.chain import Chain, geometry, is_closed, transposed, within
+from jaxrl_tabular.chains.chain import Chain, is_closed, transposed, within
 from jaxrl_tabular.chains.elimination import Factors, eliminated, no_factors, substitute
 from jaxrl_tabular.chains.graph import Components, components, grouped
 from jaxrl_tabular.chains.iteration import ROUNDING_FLOOR, Target, accelerate, relax
@@ -29,8 +29,9 @@ from jaxrl_tabular.compiler.routines import (
 )
 
 _ANALYSIS_SWEEPS = 32  # What finding the components and an order costs
+_KRYLOV_SWEEPS = 12  # Acceleration pays only where more than so many are left.
 _FIRST_SWEEPS, _GROWTH, _ROUNDS = 96, 4, 8  # The budgets reach two million sweeps.
-_SELDOM_SPARSE = 256  # From this size on, a random graph fills in badly.
+_SELDOM_SPARSE, _THIN = 256, 2.2  # With more states, and more edges for each, iteration goes first.
 _TRUSTED = 1e-6  # The largest relative error that rounding may leave in an iterative solution
 NEGLIGIBLE = 1e-200  # Above 0, and far from underflow
 
@@ -39,7 +40,7 @@ class Experience(Record):
     """What the chains of earlier policies have shown."""
 
     is_cheap: bool  # Whether elimination cost little more than the analysis
-    iterated: bool  # Whether the last one was solved only by iteration
+    is_tangled: bool  # Whether one component, too costly to eliminate, had most of the states
     refused: float  # A budget that was too small for elimination
 
 
@@ -62,7 +63,7 @@ class Solver(Record):
 
 
 def no_experience() -> Experience:
-    return Experience(is_cheap=False, iterated=False, refused=0.0)
+    return Experience(is_cheap=False, is_tangled=False, refused=0.0)
 
 
 def solver_of(chain: Chain, experience: Experience) -> Solver:
@@ -111,20 +112,39 @@ def approach(
     solver: Solver, b: Floats, x: Floats, target: Target, transpose: bool, budget: float
 ) -> bool:
     """Improve the guess `x` for about this much work. Gives whether it meets the target."""
-    chain, started = solver.chain, spent()
+    chain, experience = solver.chain, solver.experience
     analysis = min(dense_work(chain.size), _ANALYSIS_SWEEPS * solver.sweep_work)
     solver.exact = False
-    if not (solver.analysed or solver.experience.is_cheap or chain.size <= ALWAYS_DENSE):
+    if not (solver.analysed or experience.is_cheap or chain.size <= ALWAYS_DENSE):
+        last_resort = experience.is_tangled or budget < analysis
         with scratch():
-            system = transposed(chain) if transpose else chain
-            rival = analysis if budget > analysis else math.inf
-            met = relax(system, b, x, target, transpose, budget, rival)
-        if met or budget <= analysis:
+            met = _iterate_whole(solver, b, x, target, transpose, budget, last_resort)
+        if met or last_resort:
+            if not met and budget >= _GROWTH * experience.refused:
+                experience.is_tangled = False
             return met
-        started = spent()
+    started = spent()
     met = _by_components(solver, b, x, target, transpose, budget)
-    solver.experience.is_cheap = solver.exact and spent() - started <= max(2 * analysis, budget / 2)
+    experience.is_cheap = solver.exact and spent() - started <= max(2 * analysis, budget / 2)
     return met
+
+
+def _iterate_whole(
+    solver: Solver,
+    b: Floats,
+    x: Floats,
+    target: Target,
+    transpose: bool,
+    budget: float,
+    accelerates: bool,
+) -> bool:
+    chain, deadline = transposed(solver.chain) if transpose else solver.chain, spent() + budget
+    if not solver.experience.is_tangled:
+        rival = min(dense_work(chain.size), _KRYLOV_SWEEPS * solver.sweep_work)
+        met = relax(chain, b, x, target, transpose, budget, rival)
+        if met or not accelerates or deadline - spent() < _KRYLOV_SWEEPS * solver.sweep_work / 2:
+            return met
+    return accelerate(chain, b, x, target, deadline - spent())
 
 
 def _by_components(
@@ -183,16 +203,11 @@ def _solve_block(
     budget: float,
 ) -> bool:
     chain, experience = block.chain, solver.experience
-    large = chain.size >= _SELDOM_SPARSE
-    if block.factors.size == 0 and (budget >= _GROWTH * experience.refused or not large):
-        if (
-            large
-            and experience.refused == 0
-            and chain.edges() > 2 * chain.size
-            and geometry(chain)[0]
-        ):
+    large = chain.size >= _SELDOM_SPARSE and chain.edges() > _THIN * chain.size
+    if block.factors.size == 0:
+        if large and experience.refused == 0:
             experience.refused = budget
-        else:
+        elif budget >= _GROWTH * experience.refused or not large:
             ordering = ordered(chain, budget)
             if ordering.sparse >= 0:
                 block.factors = eliminated(chain, ordering)
@@ -201,7 +216,7 @@ def _solve_block(
     if block.factors.size > 0:
         substitute(block.factors, b, x, transpose)
         return True
-    solver.exact = False
+    solver.exact, experience.is_tangled = False, 2 * chain.size > solver.chain.size
     with scratch():
         met = accelerate(transposed(chain) if transpose else chain, b, x, target, budget)
     return met

@@ -11,7 +11,7 @@ from jaxrl_tabular.chains.long_run import gains, long_run
 from jaxrl_tabular.chains.rows import Rows, Table, read, table_of
 from jaxrl_tabular.chains.solver import no_experience
 from jaxrl_tabular.compiler.launch.routine import run
-from jaxrl_tabular.compiler.routines import Floats, Ints, Record, filled, flags, floats, ints
+from jaxrl_tabular.compiler.routines import Floats, Ints, Record, filled, floats, ints
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
@@ -169,10 +169,8 @@ def _solve(table: Table, goal: Goal, answer: _Answer) -> int:
 
 
 def _state_that_ends(rows: Rows) -> int:
-    end = filled(flags(rows.states + 1), rows.states, False)
-    end[rows.states] = True
     for pair in range(rows.states * rows.actions):
-        if rows.stop[pair // rows.actions] == 0 or rows.chance(pair, end) > 0:
+        if rows.stop[pair // rows.actions] == 0 or rows.ending[pair] > 0:
             return pair // rows.actions
     return -1
 

@@ -20,6 +20,7 @@ from jax import Array
 from jaxrl_tabular.compiler.backends import cpu, optimiser
 from jaxrl_tabular.compiler.launch import handler
 from jaxrl_tabular.compiler.loop import Loop
+from jaxrl_tabular.compiler.routines import runtime
 from jaxrl_tabular.core import compiling, machine
 from jaxrl_tabular.core.hashing import digest
 
@@ -63,6 +64,7 @@ def _loaded(text: str) -> int:
     name, setting, packed = text.split(" ")
     with _loading:
         if name not in _kernels:
+            runtime.arena()
             code = cpu.kernel_code(
                 name, lambda: zlib.decompress(base64.b64decode(packed)).decode(), setting
             )

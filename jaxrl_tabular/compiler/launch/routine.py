@@ -28,6 +28,7 @@ from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import cached_on_disk
 
 OUT_OF_MEMORY = -1
+_WORTH_ALIGNING = 2**15  # Bytes
 _Function = ctypes.PYFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32
 )
@@ -119,8 +120,8 @@ def _machine_code(loop: Loop, processor: str) -> Any:
 def _on_host(loop: Loop, types: Any, batch: tuple[int, ...], *operands: Any) -> list[np.ndarray]:
     """Each operand has the axes of `batch` in front, with length 1 where its members share it."""
     function = _machine_code(loop, cpu.host_processor().name)
-    arrays = [np.require(x, requirements="C") for x in operands]
-    results = [np.empty(batch + x.shape, x.dtype) for x in types]
+    arrays = [np.asarray(x, order="C") for x in operands]
+    results = [_aligned(batch + x.shape, x.dtype) for x in types]
     for member in np.ndindex(batch):
         rows = (
             x[(*map(np.mod, member, x.shape), ...)] if batch else x for x in (*arrays, *results)
@@ -128,6 +129,14 @@ def _on_host(loop: Loop, types: Any, batch: tuple[int, ...], *operands: Any) -> 
         pointers = [row.ctypes.data for row in rows]
         function((ctypes.c_void_p * len(pointers))(*pointers), None, machine.thread_count(), 0)
     return results
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """JAX takes a large array that begins on a cache line without copying it."""
+    if (size := math.prod(shape) * dtype.itemsize) < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    room = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % 64)
 
 
 def _on_cpu(*operands: Array, loop: Loop, types: Any, batch: tuple[int, ...]) -> Sequence[Array]:

@@ -18,7 +18,13 @@ _FIELD = "field"
 
 # A store into an array changes no record, and no array of another type.
 _TAGS = {name: number for number, name in enumerate([*_ELEMENTS.values(), _FIELD], 10)}
-METADATA = '!0 = !{!"memory"}\n!1 = !{!"llvm.loop.vectorize.enable", i1 true}\n' + "".join(
+ONCE, IN_VECTORS = "!1", "!1, !2, !3"  # Hints for loops. Unrolling would only slow the compiler.
+METADATA = """
+!0 = !{!"memory"}
+!1 = !{!"llvm.loop.unroll.disable"}
+!2 = !{!"llvm.loop.vectorize.enable", i1 true}
+!3 = !{!"llvm.loop.interleave.count", i32 2}
+""" + "".join(
     f'!{n + 10} = !{{!"{name}", !0, i64 0}}\n!{n} = !{{!{n + 10}, !{n + 10}, i64 0}}\n'
     for name, n in _TAGS.items()
 )

@@ -1,12 +1,19 @@
 """What every compiled routine needs, as LLVM IR: memory, threads, and a way to be interrupted."""
 
+import functools
 import os
 
+import llvmlite.binding as llvm
+import numpy as np
+
 STACK_BYTES = 2**16  # A small model needs no other memory.
+# Fresh pages can cost more than the work on them, so the process keeps some for one call at a time.
+ARENA, ARENA_BYTES = "jaxrl_tabular_arena", 2**26
 _WORK_BETWEEN_SIGNALS = 2**25
 _WORK_FOR_A_THREAD = 2**17  # Starting one takes some tens of microseconds.
 _RANGES_FOR_A_THREAD = 8  # So that one that starts late holds nobody up
-FREE, LIMIT, BLOCKS, THREADS, WORK, NEXT_SIGNALS, PYTHON, FAILED = range(8)
+FREE, LIMIT, BLOCKS, THREADS, WORK, NEXT_SIGNALS, PYTHON, FAILED, HOLDS, USED = range(10)
+MARKS = (FREE, "ptr"), (BLOCKS, "ptr"), (USED, "i64")  # What `@release` goes back to
 
 
 def field(number: int) -> str:
@@ -14,10 +21,11 @@ def field(number: int) -> str:
     return f"getelementptr i64, ptr %context, i64 {number}"
 
 
-# Each block from `malloc` begins with the address of the one before it.
+# The arena begins with its lock, and each block from `malloc` with the address of the one before.
 _MEMORY = f"""
 declare noalias ptr @malloc(i64)
 declare void @free(ptr)
+@{ARENA} = external global i64
 
 define internal noalias ptr @allocate(ptr %context, i64 %bytes) noinline {{
 %padded = add i64 %bytes, 63
@@ -27,10 +35,31 @@ define internal noalias ptr @allocate(ptr %context, i64 %bytes) noinline {{
 %limit.at = {field(LIMIT)}
 %limit = load ptr, ptr %limit.at
 %fits = icmp ule ptr %end, %limit
-br i1 %fits, label %stack, label %heap
+br i1 %fits, label %stack, label %spill
 stack:
 store ptr %end, ptr %context
 ret ptr %free
+spill:
+%holds.at = {field(HOLDS)}
+%holds = load i64, ptr %holds.at
+%locked = icmp ne i64 %holds, 0
+br i1 %locked, label %measure, label %lock
+lock:
+%taken = atomicrmw xchg ptr @{ARENA}, i64 1 seq_cst
+%won = icmp eq i64 %taken, 0
+br i1 %won, label %measure, label %heap
+measure:
+store i64 1, ptr %holds.at
+%used.at = {field(USED)}
+%used = load i64, ptr %used.at
+%start = add i64 %used, 64
+%more = add i64 %start, %size
+%has.room = icmp ule i64 %more, {ARENA_BYTES}
+br i1 %has.room, label %arena, label %heap
+arena:
+store i64 %more, ptr %used.at
+%kept = getelementptr i8, ptr @{ARENA}, i64 %start
+ret ptr %kept
 heap:
 %whole = add i64 %size, 16
 %block = call ptr @malloc(i64 %whole)
@@ -49,8 +78,10 @@ store i64 1, ptr %failed.at
 ret ptr null
 }}
 
-define internal void @release(ptr %context, ptr %free, ptr %kept) noinline {{
+define internal void @release(ptr %context, ptr %free, ptr %kept, i64 %used) noinline {{
 store ptr %free, ptr %context
+%used.at = {field(USED)}
+store i64 %used, ptr %used.at
 %last.at = {field(BLOCKS)}
 br label %test
 test:
@@ -198,13 +229,21 @@ define internal double @share(ptr %context, ptr %function, ptr %arguments, i64 %
 MODULE = _MEMORY + _SIGNALS + (_THREADS if os.name == "posix" else _ONE_THREAD)
 
 
+@functools.cache
+def arena() -> np.ndarray:
+    """Call it before a routine is loaded. Pages that are never used take no memory."""
+    memory = np.zeros(ARENA_BYTES + 64, np.uint8)
+    llvm.add_symbol(ARENA, memory.ctypes.data + -memory.ctypes.data % 64)
+    return memory
+
+
 def entry(parameters: str) -> str:
     """`@loop`, which calls `@main`. `%count` is the most threads, and Python gives 0 `%lanes`."""
     return f"""
 define internal void @loop({parameters}) #0 {{
 %stack = alloca i8, i64 {STACK_BYTES}, align 64
-%context = alloca [8 x i64]
-store [8 x i64] zeroinitializer, ptr %context
+%context = alloca [{USED + 1} x i64]
+store [{USED + 1} x i64] zeroinitializer, ptr %context
 store ptr %stack, ptr %context
 %limit = getelementptr i8, ptr %stack, i64 {STACK_BYTES}
 %limit.at = {field(LIMIT)}
@@ -224,7 +263,15 @@ br label %run
 run:
 %thread = phi ptr [null, %0], [%python, %unlock]
 call void @main(ptr %context, ptr %pointers)
-call void @release(ptr %context, ptr null, ptr null)
+call void @release(ptr %context, ptr null, ptr null, i64 0)
+%holds.at = {field(HOLDS)}
+%holds = load i64, ptr %holds.at
+%locked = icmp ne i64 %holds, 0
+br i1 %locked, label %give.back, label %leave
+give.back:
+store atomic i64 0, ptr @{ARENA} release, align 8
+br label %leave
+leave:
 br i1 %called, label %lock, label %end
 lock:
 call void @PyEval_RestoreThread(ptr %thread)

@@ -17,7 +17,9 @@ from jaxrl_tabular.compiler.routines import runtime
 from jaxrl_tabular.compiler.routines.emitter import (
     BOOL,
     FLOAT,
+    IN_VECTORS,
     INT,
+    ONCE,
     ArrayType,
     Emitter,
     Place,
@@ -207,8 +209,9 @@ class _Function:
         self._block(node.orelse)
         self._code.jump(end, then=end)
 
-    def _loop(self, goes_on: Any, body: Sequence[ast.stmt], advance: Any, hint: str = "") -> None:
-        code = self._code
+    def _loop(self, goes_on: Any, body: Sequence[ast.stmt], advance: Any, hint: str) -> None:
+        code, number = self._code, next(self._module.numbers)
+        self._module.definitions.append(f"!{number} = distinct !{{!{number}, {hint}}}")
         top, bottom, end = code.label(), code.label(), code.label()
         code.jump(top, then=top)
         code.branch(goes_on(), end)
@@ -217,10 +220,10 @@ class _Function:
         self._loops.pop()
         code.jump(bottom, then=bottom)
         advance()
-        code.jump(top, then=end, hint=hint)
+        code.jump(top, then=end, hint=f", !llvm.loop !{number}")
 
     def _While(self, node: ast.While) -> None:
-        self._loop(lambda: self._of(node.test), node.body, lambda: None)
+        self._loop(lambda: self._of(node.test), node.body, lambda: None, ONCE)
 
     def _For(self, node: Any) -> None:
         """The step of a range is a constant."""
@@ -236,13 +239,8 @@ class _Function:
         def advance() -> None:
             code.store(counter, self._arithmetic(ast.Add(), code.load(counter), constant(step)))
 
-        hint = ""
         self._any_order = {range: False, routines.unordered: True}[self._of(node.iter.func)]
-        if self._any_order:
-            number = next(self._module.numbers)
-            self._module.definitions.append(f"!{number} = distinct !{{!{number}, !1}}")
-            hint = f", !llvm.loop !{number}"
-        self._loop(goes_on, node.body, advance, hint)
+        self._loop(goes_on, node.body, advance, IN_VECTORS if self._any_order else ONCE)
         self._any_order = False
 
     def _Continue(self, _: ast.Continue) -> None:
@@ -255,9 +253,9 @@ class _Function:
         """What a jump out of it leaves is freed by the next `scratch` around it."""
         if self._of(node.items[0].context_expr.func) is not routines.scratch:
             raise TypeError("the only context is scratch()")
-        free, blocks = (self._code.context(i, "ptr") for i in (runtime.FREE, runtime.BLOCKS))
+        marks = ", ".join(str(self._code.context(*mark)) for mark in runtime.MARKS)
         self._block(node.body)
-        self._code.lines.append(f"call void @release(ptr %context, {free}, {blocks})")
+        self._code.lines.append(f"call void @release(ptr %context, {marks})")
 
     def _Return(self, node: ast.Return) -> None:
         code, value = self._code, node.value and self._of(node.value)
@@ -351,7 +349,10 @@ class _Function:
         if function in _INTRINSICS:
             name, (x, *others) = self._alike(_INTRINSICS[function], *arguments)
             for other in [f", {y}" for y in others] or [""]:
-                x = code.emit(x.type, f"call {x.type} @llvm.{name}({x}{other})")
+                # Telling the signs of zeros apart would take longer than the rest of a maximum.
+                x = code.emit(
+                    x.type, f"call{' nsz' * (x.type == FLOAT)} {x.type} @llvm.{name}({x}{other})"
+                )
             return x
         if function in _ARRAYS:
             element, size = _ARRAYS[function]

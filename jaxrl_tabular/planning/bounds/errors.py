@@ -12,6 +12,7 @@ rewards. The last follow the true length of episodes, and keep each state's erro
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from jaxrl_tabular.chains.iteration import ROUNDING_FLOOR
 from jaxrl_tabular.chains.rows import ROUNDOFF, Rows
@@ -23,6 +24,10 @@ from jaxrl_tabular.planning.methods.plan import Plan
 _SLACK = 1.001  # For the few roundings in putting a bound together
 _MARGIN = 1 / 8  # Of a state's own error: the room in which the errors may be solved inexactly
 _MOST_SOLVES = 5
+_ROOM = 7 / 8
+_REWARD_ROUNDINGS = (
+    _MOST_SOLVES + 4
+)  # Sums: the noise, the shortfall, each margin, and two in a backup
 
 
 class Bounds(Record):
@@ -34,20 +39,33 @@ def shortfall(residuals: Residuals, state: int) -> float:
     return -2 * residuals.held[state] if residuals.held[state] < 0 else 0.0
 
 
-def error_rows(rows: Rows, plan: Plan, residuals: Residuals, raised: Floats) -> Rows:
-    """The model of the errors, with each state's rewards `raised` besides."""
-    states, pairs = rows.states, rows.states * rows.actions
-    reward, size, stop = floats(pairs), floats(pairs), floats(states)
-    for state in range(states):
-        added = shortfall(residuals, state) + raised[state]
-        stop[state] = rows.stop[state] - plan.progress.values[state] + added
-        added = shortfall(residuals, plan.owner(state)) + raised[plan.owner(state)]
+def error_rows(rows: Rows, plan: Plan, residuals: Residuals) -> Rows:
+    """The model of the errors. Its rewards take the place of `residuals.upper`."""
+    stop, added = floats(rows.states), floats(rows.states)
+    for state in range(rows.states):
+        stop[state], added[state] = (
+            rows.stop[state] - plan.progress.values[state],
+            shortfall(residuals, state),
+        )
+    rounding = replace(rows.rounding, reward=0.0, absolute=0.0)
+    errors = replace(rows, reward=residuals.upper, stop=stop, rounding=rounding)
+    _raise_rewards(errors, plan, added)
+    return errors
+
+
+def error_plan(rows: Rows, plan: Plan) -> Any:
+    """A reward of the errors is its advantage, give or take terms whose rounding is counted."""
+    errors = plan.fresh(rows)
+    errors.share += _REWARD_ROUNDINGS * ROUNDOFF
+    return errors
+
+
+def _raise_rewards(rows: Rows, plan: Plan, added: Floats) -> None:
+    for state in range(rows.states):
+        rows.stop[state] += added[state]
+        amount = added[plan.owner(state)]
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
-            reward[pair] = residuals.upper[pair] + added
-            size[pair] = abs(reward[pair])
-    # A reward is the advantage plus the noise plus what is added, so it has two roundings.
-    rounding = replace(rows.rounding, reward=2 * ROUNDOFF, absolute=0.0)
-    return replace(rows, reward=reward, size=size, stop=stop, rounding=rounding)
+            rows.reward[pair] += amount
 
 
 def _tighten(rows: Rows, values: Floats, candidate: Floats, rise: Floats, bounds: Bounds) -> bool:
@@ -75,35 +93,38 @@ def bound_errors(rows: Rows, plan: Plan, residuals: Residuals, bounds: Bounds) -
     if _tighten(rows, values, zeros, margin, bounds):
         return True
 
-    exact, errors = error_rows(rows, plan, residuals, zeros), plan.fresh(rows)
+    model, errors = error_rows(rows, plan, residuals), error_plan(rows, plan)
     candidate = errors.progress.values
     if _guess_from_values(rows, plan, margin, bounds, candidate):
         with scratch():
-            met = _tighten(rows, values, candidate, measure(exact, errors).highest, bounds)
+            met = _tighten(rows, values, candidate, measure(model, errors).highest, bounds)
         if met:
             return True
-        filled(candidate, states, 0.0)
+    filled(candidate, states, 0.0)
 
+    added = floats(states)
     for state in range(states):
-        own = (
-            residuals.noise[state] + abs(residuals.held[state]) + ROUNDOFF * abs(values[state]) / 16
-        )
-        margin[state] = _MARGIN * own + 8 * plan.noise + rows.tiny
+        own = residuals.noise[state] + abs(residuals.held[state])
+        margin[state], added[state] = 0.0, _MARGIN * own + 8 * plan.noise + rows.tiny
+        added[state] += ROUNDOFF * abs(values[state]) / 128
     for _ in range(_MOST_SOLVES):
+        _raise_rewards(model, plan, added)
         for state in range(states):
+            margin[state] += added[state]
             errors.progress.allowed[state] = margin[state] / 4 + NEGLIGIBLE
-        errors.converge(error_rows(rows, plan, residuals, margin))
+        errors.converge(model)
         if errors.progress.stuck:
             plan.progress.stuck, plan.progress.culprit = True, errors.progress.culprit
             return False
-        rise, proved = measure(exact, errors).highest, True
-        if _tighten(rows, values, candidate, rise, bounds):
-            return True
+        rise, proved = measure(model, errors).highest, True
         for state in range(states):
-            proved = proved and not rise[state] >= 0
+            rise[state] -= margin[state]
+            proved, added[state] = proved and not rise[state] >= 0, 0.0
             if rise[state] > -margin[state] / 4:
                 unseen = ROUNDING_FLOOR * abs(candidate[state])
-                margin[state] = 4 * (margin[state] + max(rise[state], 0.0) + unseen)
+                added[state] = 4 * (margin[state] + max(rise[state], 0.0) + unseen)
+        if _tighten(rows, values, candidate, rise, bounds):
+            return True
         if proved:
             break
     return False
@@ -112,14 +133,18 @@ def bound_errors(rows: Rows, plan: Plan, residuals: Residuals, bounds: Bounds) -
 def _guess_from_values(
     rows: Rows, plan: Plan, rise: Floats, bounds: Bounds, candidate: Floats
 ) -> bool:
-    """Where the rewards have one sign, a backup lowers |V| by the magnitude of the next one."""
-    share, values = 0.0, plan.progress.values
+    """Where the rewards have one sign, a backup lowers |V| by the magnitude of the next one.
+
+    Gives whether the guess may serve, since what it leaves of each `rise` is small enough.
+    """
+    needed, possible, tightest, left, values = 0.0, math.inf, math.inf, 0.0, plan.progress.values
     for state in range(rows.states):
         if rise[state] > 2 * rows.tiny:
-            share = max(share, 1.25 * rise[state] / plan.paid(rows, state))
-    for state in range(rows.states):
-        if not share * abs(values[state]) < bounds.wanted[state]:
-            return False
+            needed = max(needed, rise[state] / plan.paid(rows, state))
+        possible = min(possible, bounds.wanted[state] / abs(values[state]))
+        tightest = min(tightest, bounds.wanted[state])
+    share = min(needed / _ROOM, _ROOM * possible)
     for state in range(rows.states):
         candidate[state] = share * abs(values[state]) + 4 * rows.tiny
-    return True
+        left = max(left, rise[state] - share * plan.paid(rows, state) - 2 * rows.tiny)
+    return left <= (1 - _ROOM) * tightest * (1 - rows.discount)

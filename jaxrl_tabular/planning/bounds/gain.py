@@ -13,7 +13,13 @@ from jaxrl_tabular.chains.long_run import pins
 from jaxrl_tabular.chains.policies import all_states
 from jaxrl_tabular.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.compiler.routines import Floats, filled, floats
-from jaxrl_tabular.planning.bounds.errors import Bounds, bound_errors, error_rows, shortfall
+from jaxrl_tabular.planning.bounds.errors import (
+    Bounds,
+    bound_errors,
+    error_plan,
+    error_rows,
+    shortfall,
+)
 from jaxrl_tabular.planning.bounds.residuals import measure
 from jaxrl_tabular.planning.methods.episodic import redirected
 from jaxrl_tabular.planning.methods.gain import followed_by, improve_gain
@@ -38,8 +44,7 @@ def bound_gain(rows: Rows, plan: Greedy, gain: float, wanted: float) -> float:
     for state in range(states):
         bound = max(bound, residuals.highest[state] + shortfall(residuals, state))
     if wanted < bound < math.inf:
-        exact = error_rows(relative, plan, residuals, filled(floats(states), states, 0.0))
-        errors, evened = plan.fresh(rows), 0.0
+        exact, errors, evened = error_rows(relative, plan, residuals), error_plan(rows, plan), 0.0
         improve_gain(exact, errors, max(wanted / 4, bound / 1024), 0.0)
         highest = measure(exact, errors).highest
         for state in range(states):

@@ -26,7 +26,7 @@ def backup_error(rows: Rows, pair: int, own: float, change: float, spread: float
     for a certain one. The discount multiplies the mean of V(next), which is `own + change`.
     """
     count, rounding = rows.end[pair] - rows.begin[pair], rows.rounding
-    terms = rows.size[pair] + spread + (1 - rows.discount) * abs(own)
+    terms = spread + (1 - rows.discount) * abs(own)
     return (
         rounding.reward * rows.size[pair]
         + rounding.probability * (spread + abs(change)) * (count > 1)

@@ -51,9 +51,8 @@ def unreduced(rows: Rows) -> Reduction:
 
 def reduce(rows: Rows, reduction: Reduction, policy: Ints, given: bool) -> None:
     """Leaves a `policy` that surely ends. If one is `given`, it is kept where it does."""
-    states, allowed = rows.states, available(rows)
-    into, safe = incoming(rows, allowed), flags(states + 1)
-    reduction.idle = _idle_pairs(rows, into, reduction.nodes)
+    states, allowed, safe = rows.states, available(rows), flags(rows.states + 1)
+    reduction.idle = _idle_pairs(rows, reduction.nodes)
     for state in range(states):
         idles = False
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
@@ -62,32 +61,50 @@ def reduce(rows: Rows, reduction: Reduction, policy: Ints, given: bool) -> None:
         reduction.changed = reduction.changed or idles
     safe[states] = True
     first = filled(ints(states), states, STOP)
-    _find_doomed(rows, into, allowed, safe, reduction, first)
+    if not _can_all_end(rows, allowed, safe, first):
+        _find_doomed(rows, incoming(rows, allowed), allowed, safe, reduction, first)
     if reduction.changed:
         reduction.rows = _merged(rows, reduction, allowed, safe)
     if given:
-        _keep_what_ends(rows, into, policy, allowed, safe, first)
+        _keep_what_ends(rows, policy, allowed, safe, first)
     for state in range(states):
         policy[state] = STOP if reduction.rows.stop[state] == 0 else first[state]
 
 
-def _idle_pairs(rows: Rows, into: Graph, nodes: Nodes) -> Flags:
+def _can_all_end(rows: Rows, allowed: Flags, safe: Flags, policy: Ints) -> bool:
+    """The usual case, for which only the pairs of states that cannot end at once are indexed."""
+    states, pairs = rows.states, rows.states * rows.actions
+    near, further = copied(flags(states + 1), states + 1, safe), flags(pairs)
+    for state in range(states):
+        most = 0.0
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            if allowed[pair] and rows.ending[pair] > most:
+                policy[state], most, near[state] = pair, rows.ending[pair], True
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            further[pair] = allowed[pair] and not near[state]
+    steer(rows, separate(states), incoming(rows, further), further, near, policy)
+    reached = 0
+    for state in range(states):
+        reached += near[state]
+    return reached == states
+
+
+def _idle_pairs(rows: Rows, nodes: Nodes) -> Flags:
     """The end components of the pairs that pay nothing. `nodes` comes to merge each."""
     states, pairs = rows.states, rows.states * rows.actions
     idle, nowhere, count = flags(pairs), filled(flags(states), states, False), 0
     for pair in range(pairs):
-        idle[pair] = rows.reward[pair] == 0
-    for edge in range(into.begin[states], into.end[states]):
-        idle[into.target[edge]] = False
-    label, unsettled = ints(states), True
+        idle[pair] = rows.reward[pair] == 0 and rows.ending[pair] == 0
+        count += idle[pair]
+    if count == 0:
+        return idle
+    into, label, unsettled = incoming(rows, idle), ints(states), True
     while unsettled:
         prune(rows, into, idle, nowhere)
         with scratch():
             copied(label, states, components_under(rows, nodes, idle).label)
-        unsettled, count = False, 0
-        for pair in range(pairs):
-            count += idle[pair]
-        for state in range(states if count > 0 else 0):
+        unsettled = False
+        for state in range(states):
             for edge in range(into.begin[state], into.end[state]):
                 pair = into.target[edge]
                 if idle[pair] and label[pair // rows.actions] != label[state]:
@@ -116,17 +133,14 @@ def _find_doomed(
             prune(rows, into, allowed, safe)
 
 
-def _keep_what_ends(
-    rows: Rows, into: Graph, given: Ints, allowed: Flags, safe: Flags, policy: Ints
-) -> None:
+def _keep_what_ends(rows: Rows, given: Ints, allowed: Flags, safe: Flags, policy: Ints) -> None:
     """Every state then still has some chance of getting nearer to an end, so it surely does."""
     taken = filled(flags(rows.states * rows.actions), rows.states * rows.actions, False)
     for state in range(rows.states):
         if given[state] != STOP:
             taken[given[state]] = allowed[given[state]]
-    steer(
-        rows, separate(rows.states), into, taken, copied(flags(into.size), into.size, safe), policy
-    )
+    near = copied(flags(rows.states + 1), rows.states + 1, safe)
+    steer(rows, separate(rows.states), incoming(rows, taken), taken, near, policy)
 
 
 def _merged(rows: Rows, reduction: Reduction, allowed: Flags, safe: Flags) -> Rows:
@@ -148,7 +162,7 @@ def redirected(rows: Rows, destination: Ints) -> Rows:
     for k in range(count):
         old = rows.successor[k]
         successor[k] = destination[old] if old < rows.states else old
-    return replace(rows, successor=successor, contiguous=False)
+    return replace(rows, successor=successor, contiguous=False, can_end=True)
 
 
 def lifted(rows: Rows, reduction: Reduction, reduced: Ints, endless: Flags) -> Ints:

@@ -22,7 +22,8 @@ from jaxrl_tabular.compiler.routines import (
     spend,
     unordered,
 )
-from jaxrl_tabular.planning.methods.policy_iteration import Greedy, rounding_of
+from jaxrl_tabular.planning.methods.passes import rounding_of
+from jaxrl_tabular.planning.methods.policy_iteration import Greedy
 
 _FEW_STATES = 64  # Elimination then costs no more than a few sweeps.
 _MOST_SWEEPS, _FIRST_SWEEPS = 256, 6

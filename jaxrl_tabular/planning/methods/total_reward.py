@@ -193,14 +193,16 @@ def _report(
 def _write(
     rows: Rows, plan: Plan, proof: Proof, doomed: Flags, answer: Answer, start: int, end: int
 ) -> float:
-    largest, advantage = 0.0, proof.residuals.advantage
+    largest, advantage, some_doomed = 0.0, proof.residuals.advantage, False
+    for state in range(rows.states if rows.discount == 1 else 0):
+        some_doomed = some_doomed or doomed[state]
     for state in range(start, end):
         own, first = plan.progress.values[state], state * rows.actions
         answer.values[state] = -math.inf if doomed[state] else own
         error = 0.0 if doomed[state] and proof.converged else proof.errors[state]
         answer.state_bounds[state], largest = error, max(largest, error)
         for pair in range(first, first + rows.actions):
-            if rows.discount == 1 and rows.chance(pair, doomed) > 0:
+            if some_doomed and rows.chance(pair, doomed) > 0:
                 advantage[pair] = -math.inf
             answer.q[pair] = own + advantage[pair]
         if answer.has_advantage:
