@@ -24,8 +24,7 @@ class PolicyIteration:
             rows = problem.P[:: problem.R.shape[1]].tocoo()
             far = np.abs(rows.row - rows.col) > 1000
             self.settings += [{"solver": "sparse"}] * (
-                np.mean(far) < 0.6
-                and len(rows.data) < 4.5 * len(problem.R)
+                (np.mean(far) < 0.6 and len(rows.data) < 4.5 * len(problem.R))
                 or len(problem.R) <= SMALL
             )
             if problem.discount:
@@ -78,7 +77,7 @@ class QuantEcon:
 
         self.settings = []
         if problem.discount not in (1, None):
-            legal = np.flatnonzero(problem.R > -np.inf)
+            legal = np.flatnonzero(-np.inf < problem.R)
             pairs = np.divmod(legal, problem.R.shape[1])
             self.model = DiscreteDP(
                 problem.R.ravel()[legal], problem.P[legal], problem.discount, *pairs

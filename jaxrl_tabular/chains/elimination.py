@@ -6,7 +6,7 @@ is accurate, however long episodes last and however rare a route is.
 
 from jaxrl_tabular.chains.chain import Chain
 from jaxrl_tabular.chains.graph import accumulate
-from jaxrl_tabular.chains.ordering import Ordering
+from jaxrl_tabular.chains.ordering import ALWAYS_DENSE, Ordering
 from jaxrl_tabular.compiler.routines import (
     Floats,
     Ints,
@@ -122,7 +122,7 @@ def _eliminate_block(block: Floats, size: int, leak: Floats, inverse: Floats) ->
         for i in range(k + 1, size):
             row = block[i * size :]
             row[k] = share = row[k] * inverse[k]
-            if share > 0:
+            if size <= ALWAYS_DENSE or share > 0:  # A guess that goes wrong costs a short row.
                 leak[i] += share * leak[k]
                 for j in unordered(k + 1, size):
                     row[j] += share * pivot_row[j]

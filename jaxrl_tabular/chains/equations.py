@@ -35,7 +35,7 @@ def solution(mdp: MDP, weights: Array, bonus: Array, reward: Array, *, free: boo
     If the weights are not `free`, a derivative takes it as known that their sums stay at 1.
     """
     available, total = mdp.available, weights.sum(axis=1)
-    storage = mdp.storage.only(available)
+    storage = mdp.storage.onward(available)
     missing = (total == 0) + free * (lax.stop_gradient(total) - total)
 
     # The two parts are one vector, since JAX can transpose a solve only with respect to all of it.

@@ -120,7 +120,7 @@ def _take_least_degrees(graph: Graph, budget: float, found: Ordering, step: Ints
     hub, candidates = flags(size), 0
     for state in range(size - 1, -1, -1):
         degree = graph.end[state] - graph.begin[state]
-        hub[state] = degree > 10 * math.sqrt(size)
+        hub[state] = degree > min(10 * math.sqrt(size), size / 2)
         if not hub[state]:
             buckets.add(state, degree)
             candidates += 1

@@ -44,7 +44,6 @@ class Followed(Record):
 
     chain: Chain
     reward: Floats
-    ending: Floats  # The chance that it ends the episode
 
 
 def read_policy(rows: Rows, policy: Policy) -> Floats:
@@ -84,14 +83,14 @@ def all_states(count: int) -> Ints:
 
 
 def follow(rows: Rows, weights: Floats) -> Followed:
-    states = all_states(rows.states)
+    states = all_states(rows.states + 1)
     return follow_within(rows, weights, states, rows.states, states)
 
 
 def follow_within(rows: Rows, weights: Floats, members: Ints, size: int, place: Ints) -> Followed:
     """For a set of states that the policy never leaves, which `place` numbers.
 
-    A state whose weights are all 0 ends the episode.
+    The end and all other states have place `size`. A state whose weights are all 0 ends the episode.
     """
     edges = 0
     for i in range(size):
@@ -100,28 +99,28 @@ def follow_within(rows: Rows, weights: Floats, members: Ints, size: int, place: 
             length += (rows.end[pair] - rows.begin[pair]) * (weights[pair] > 0)
         edges += min(length, size)
         spend(3 * length + 8)
-    chain, slot = empty_chain(size, edges), filled(ints(size), size, -1)
-    followed, end = Followed(chain=chain, reward=floats(size), ending=floats(size)), 0
+    chain, end = empty_chain(size, edges + 1), 0
+    followed = Followed(chain=chain, reward=floats(size))
+    # A sum that is not 0 marks its state as listed. Those of the end and of staying always are.
+    sums = filled(floats(size + 1), size + 1, 0.0)
     for i in range(size):
-        state, begin, ending, moving, acts = members[i], end, 0.0, 0.0, False
+        state, begin, acts, moving = members[i], end, False, 0.0
+        sums[i] = sums[size] = 1.0
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
             if weights[pair] > 0:
                 successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
-                share, acts = weights[pair] / rows.total(pair), True
+                share, acts = rows.discount * weights[pair] / rows.total(pair), True
                 for k in range(rows.end[pair] - rows.begin[pair]):
-                    weight = rows.discount * share * probability[k]
-                    if successor[k] == rows.states:
-                        ending += share * probability[k]
-                    elif weight > 0 and successor[k] != state:
-                        target, moving = place[successor[k]], moving + weight
-                        if slot[target] < begin:
-                            slot[target], chain.target[end], chain.weight[end] = end, target, 0.0
-                            end += 1
-                        chain.weight[slot[target]] += weight
-        followed.ending[i] = ending if acts else 1.0
-        followed.reward[i] = mean_under(rows, weights, state, rows.reward)
+                    weight, target = share * probability[k], place[successor[k]]
+                    chain.target[end], end = target, end + (sums[target] == 0) * (weight > 0)
+                    sums[target] += weight
+        for edge in range(begin, end):
+            chain.weight[edge], sums[chain.target[edge]] = sums[chain.target[edge]], 0.0
+            moving += chain.weight[edge]
+        ending = mean_under(rows, weights, state, rows.ending) if acts else 1.0
+        followed.reward[i], sums[i] = mean_under(rows, weights, state, rows.reward), 0.0
         chain.begin[i], chain.end[i] = begin, end
-        chain.leak[i] = 1 - rows.discount + rows.discount * followed.ending[i]
+        chain.leak[i] = 1 - rows.discount + rows.discount * ending
         chain.diagonal[i] = chain.leak[i] + moving
     return followed
 

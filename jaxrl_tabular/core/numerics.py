@@ -1,5 +1,6 @@
-"""Arithmetic whose rounding is known: exact sums and products, and totals that never stall."""
+"""Arithmetic whose rounding is known: exact sums, and totals that never stall."""
 
+import functools
 from typing import Any, Self
 
 import jax
@@ -9,6 +10,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxrl_tabular.core.structs import Struct
+
+_SHORT_ROW, _MANY_TERMS = 16, 2**12
 
 
 def float_type() -> np.dtype:
@@ -37,10 +40,6 @@ def strongly_typed(tree: Any) -> Any:
     return jax.tree.map(strong, tree)
 
 
-def midrange(values: Array) -> Array:
-    return values.min() / 2 + values.max() / 2
-
-
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """The rounded sum and, exactly, what the rounding lost (Knuth)."""
     total = a + b
@@ -48,29 +47,8 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, (a - (total - from_b)) + (b - from_b)
 
 
-def split_product(a: Array, b: Array) -> tuple[Array, Array]:
-    """An exact head of a * b, and the rounded rest, which is under 2^-10 of the product."""
-    head_a, head_b = _leading_half(a), _leading_half(b)
-    return head_a * head_b, head_a * (b - head_b) + (a - head_a) * b
-
-
-def two_product(a: Array, b: Array) -> tuple[Array, Array]:
-    """A product in two floats, whose sum is right to twice the precision (after Dekker)."""
-    head_a, head_b = _leading_half(a), _leading_half(b)
-    tail_a, tail_b = a - head_a, b - head_b
-    total, first = two_sum(head_a * head_b, head_a * tail_b)
-    total, second = two_sum(total, tail_a * head_b)
-    return total, (first + second) + tail_a * tail_b
-
-
-def _leading_half(x: Array) -> Array:
-    info = jnp.finfo(x.dtype)
-    dropped = (info.nmant + 2) // 2
-    return (x.view(f"uint{info.bits}") >> dropped << dropped).view(x.dtype)
-
-
 def pairwise_sum(terms: Any) -> Array:
-    """Sum over the first axis or a list, rounding no term over `pairwise_depth` times.
+    """Sum over the first axis or a list, rounding no term over log2(count) times.
 
     On a CPU it is also many times faster than XLA's own reduction over a short leading axis.
     """
@@ -88,8 +66,15 @@ def pairwise_sum(terms: Any) -> Array:
     return pairwise_sum(terms[:half] + rest)
 
 
-def pairwise_depth(count: int) -> int:
-    return (count - 1).bit_length()
+def along_last(combine: Any, terms: Array) -> Array:
+    """`jnp.add` or `jnp.maximum` over the last axis.
+
+    On a CPU, XLA's reduction of many short rows takes several times as long as that of their
+    slices, though it compiles sooner.
+    """
+    if terms.shape[-1] > _SHORT_ROW or terms.size < _MANY_TERMS:
+        return combine.reduce(terms, axis=-1)
+    return functools.reduce(combine, [terms[..., k] for k in range(terms.shape[-1])])
 
 
 def bitcast_to_float(number: Array, like: Array) -> Array:

@@ -130,10 +130,12 @@ def _reached(
                 for k in range(rows.end[pair] - rows.begin[pair]):
                     if place[successor[k]] < 0 and probability[k] > 0:
                         place[successor[k]], members[found], found = 0, successor[k], found + 1
-    size = 0
-    for state in range(states):
+    size, place[states] = 0, -1
+    for state in range(states + 1):
         if place[state] >= 0:
-            place[state], members[size], size = size, state, size + 1
+            members[size], place[state], size = state, size, size + 1
+        else:
+            place[state] = found
     return size
 
 

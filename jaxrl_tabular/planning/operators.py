@@ -1,6 +1,5 @@
 """The pieces beneath the solvers. All are jitted and differentiable."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,33 +14,24 @@ from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.model.storage import Storage
 
-_FEW_ACTIONS = 16
-
 
 class Backup(Struct):
     """The Bellman backup as array code. Build it with `of`, under jit."""
 
-    storage: Storage  # Without the probabilities of unavailable actions, which may be anything
+    storage: Storage  # Of the outcomes that go on
     reward: Array  # [S, A] means
     available: Array
     discount: Array
 
     @staticmethod
     def of(mdp: MDP) -> "Backup":
-        storage, available = mdp.storage, mdp.available
-        storage = storage.only(available)
-        reward = storage.mean(storage.reward)
+        available = mdp.available
+        storage, reward = mdp.storage.onward(available), mdp.storage.mean_reward(available)
         return Backup(storage=storage, reward=reward, available=available, discount=mdp.discount)
 
     def q(self, values: Array) -> Array:
         """From finite values. It is 0 where an action is not available."""
         return self.reward + self.discount * self.storage.ahead(values)
-
-    def best(self, values: Array) -> Array:
-        q = jnp.where(self.available, self.q(values), -jnp.inf)
-        # XLA's reduction over a short axis is slow.
-        best = functools.reduce(jnp.maximum, q.T) if q.shape[1] <= _FEW_ACTIONS else q.max(axis=1)
-        return jnp.where(self.available.any(axis=1), best, 0)
 
 
 def action_values(mdp: MDP, values: Any) -> Array:

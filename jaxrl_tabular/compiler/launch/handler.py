@@ -12,6 +12,7 @@ finishes the last one completes the call's future. So no thread ever waits for a
 """
 
 _SLOTS = 4096  # Of the table of kernels. Two that share one only take turns to ask `@loader`.
+_MOST_CLAIMED = 16  # Blocks at a time. Threads that write to neighbouring ones slow each other.
 
 
 def _field(name: str, type: str, record: str, base: str, *path: int) -> str:
@@ -173,6 +174,11 @@ ret void
 }}
 """
 
+_RUN_CLAIMED = """
+%block = add i64 %first, %turn
+call void @run_block(ptr %job, i64 %block)
+"""
+
 _WORK = f"""
 define internal void @work(ptr %job) {{
 {_field("api", "ptr", "Job", "job", 3)}
@@ -180,15 +186,20 @@ define internal void @work(ptr %job) {{
 {_field("blocks", "i64", "Job", "job", 7)}
 %unfinished = getelementptr %Job, ptr %job, i32 0, i32 1
 %holders = getelementptr %Job, ptr %job, i32 0, i32 2
+%sixty.fourth = udiv i64 %blocks, 64
+%share = add i64 %sixty.fourth, 1
+%most = call i64 @llvm.smin.i64(i64 %share, i64 {_MOST_CLAIMED})
 br label %claim
 claim:
-%block = atomicrmw add ptr %job, i64 1 seq_cst
-%exists = icmp slt i64 %block, %blocks
+%first = atomicrmw add ptr %job, i64 %most seq_cst
+%exists = icmp slt i64 %first, %blocks
 br i1 %exists, label %run, label %leave
 run:
-call void @run_block(ptr %job, i64 %block)
-%before = atomicrmw sub ptr %unfinished, i64 1 seq_cst
-%was.last = icmp eq i64 %before, 1
+%left = sub i64 %blocks, %first
+%claimed = call i64 @llvm.smin.i64(i64 %left, i64 %most)
+{_loop("turn", "%claimed", _RUN_CLAIMED)}
+%before = atomicrmw sub ptr %unfinished, i64 %claimed seq_cst
+%was.last = icmp eq i64 %before, %claimed
 %awaited = icmp ne ptr %future, null
 %completes = and i1 %was.last, %awaited
 br i1 %completes, label %complete, label %claim

@@ -72,37 +72,20 @@ def repeat(
     backend: Backend,
     active: Any = np.True_,
     share: CpuShare = CpuShare(),
-    *,
-    wide: Any = None,
 ) -> Any:
-    """`state = step(fixed, state)`, `count` times, for pytrees.
-
-    With `wide`, the step is traced with 64-bit numbers at hand, and that is the types of its state.
-    The state itself then comes from `wide_zeros`.
-    """
-    kernel = kernel_of(step, fixed, state if wide is None else wide, backend, wide is not None)
+    """`state = step(fixed, state)`, `count` times, for pytrees."""
+    kernel = kernel_of(step, fixed, state, backend)
     leaves, structure = jax.tree.flatten(state)
     constants, first = ([*map(as_numbers, part)] for part in (jax.tree.leaves(fixed), leaves))
     last = kernel(constants, first, count, active, share)
     return jax.tree.unflatten(structure, map(like, last, leaves))
 
 
-def wide_zeros(types: Any, xp: Any = jnp) -> Any:
-    """A number that JAX has no type for at present is two words, which only a kernel can read."""
-
-    def zeros(type: Any) -> Array:
-        if jax.dtypes.canonicalize_dtype(type.dtype) == type.dtype:
-            return xp.zeros(type.shape, type.dtype)
-        return xp.zeros((*type.shape, 2), jnp.uint32)
-
-    return jax.tree.map(zeros, types)
-
-
-def kernel_of(step: Any, fixed: Any, state: Any, backend: Backend, wide: bool = False) -> Kernel:
+def kernel_of(step: Any, fixed: Any, state: Any, backend: Backend) -> Kernel:
     """Lower the step, or raise `Unsupported`. Its arguments need only shapes and types."""
     leaves, structure = jax.tree.flatten((fixed, state))
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
-    with jax.enable_x64(wide or jax.enable_x64.value), jax.disable_jit(False):
+    with jax.disable_jit(False):
         raw = (_raw_type.eval_shape(x) if is_key(x) else x for x in types)
         found = _kernel(_flat_step.trace(step, structure, types, *raw).jaxpr, backend)
     if isinstance(found, Unsupported):

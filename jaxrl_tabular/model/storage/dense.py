@@ -21,5 +21,4 @@ class Dense(Padded):
         return self.replace(reward=reward.reshape(*self.shape[:2], -1))
 
     def ahead(self, values: Array) -> Array:
-        reached = jnp.where(self.terminated[0, 0], 0, values)
-        return jnp.dot(self.probability, reached, precision=lax.Precision.HIGHEST)
+        return jnp.dot(self.probability, values, precision=lax.Precision.HIGHEST)

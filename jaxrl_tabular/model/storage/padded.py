@@ -6,12 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular.core.numerics import lookup, namespace, pairwise_sum
+from jaxrl_tabular.core.numerics import along_last, lookup, namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical, alias_columns
 from jaxrl_tabular.model.storage.protocol import Storage, Strides
-
-_SHORT = 8  # XLA sums so few terms in one loop, with nothing stored in between.
 
 
 class AliasDraws(Struct):
@@ -38,9 +36,9 @@ class Padded(Storage):
     def total(self, per_outcome: Any, dtype: Any = None) -> Any:
         if per_outcome.dtype == bool:
             return per_outcome.any(axis=-1)
-        if isinstance(per_outcome, np.ndarray) or self.shape[2] > _SHORT:
+        if isinstance(per_outcome, np.ndarray):
             return per_outcome.sum(axis=-1, dtype=dtype)
-        return pairwise_sum([per_outcome[..., k] for k in range(self.shape[2])])
+        return along_last(jnp.add, per_outcome)
 
     def spread(self, per_pair: Any) -> Any:
         return per_pair[..., None]

@@ -88,19 +88,21 @@ class Storage(Struct, ABC):
         """The keywords with which `MDP` makes it again."""
         return {column: self.padded(column) for column in COLUMNS}
 
-    def only(self, used: Array) -> Self:
-        """With probability 0 outside the [S, A] pairs that are `used`."""
-        return self.replace(probability=jnp.where(self.spread(used), self.probability, 0))
+    def onward(self, used: Array) -> Self:
+        """With probability 0 for endings, and outside the [S, A] pairs that are `used`."""
+        goes_on = self.spread(used) & ~self.terminated
+        return self.replace(probability=jnp.where(goes_on, self.probability, 0))
 
-    def mean(self, per_outcome: Any) -> Array:
-        """[S, A], in which padding does not count, whatever it holds."""
-        counts = (self.probability > 0) | jnp.isfinite(per_outcome)
-        return self.total(self.probability * jnp.where(counts, per_outcome, 0))
+    def mean_reward(self, used: Array) -> Array:
+        """[S, A], and 0 outside the pairs that are `used`. Padding may hold anything."""
+        probability = jnp.where(self.spread(used), self.probability, 0)
+        counts = (probability > 0) | jnp.isfinite(self.reward)
+        return self.total(probability * jnp.where(counts, self.reward, 0))
 
     def ahead(self, values: Array) -> Array:
-        """[S, A]: the mean of finite [S] values in the next state, counting 0 for an ending."""
+        """[S, A]: the sum of probability times the next state's value, which is finite."""
         reached = values.at[self.next_state].get(mode="clip", wrap_negative_indices=False)
-        return self.total(self.probability * jnp.where(self.terminated, 0, reached))
+        return self.total(self.probability * reached)
 
     def entries(self, used: Any) -> Entries:
         """The possible outcomes of the [S, A] pairs that are `used`."""
