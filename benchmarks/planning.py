@@ -117,7 +117,7 @@ def batch(repeats):
 
 
 def memory(name, scale):
-    """The megabytes by which building and solving raise the peak, once all is imported and loaded."""
+    """The megabytes by which building and solving raise the peak, once all is loaded."""
     Ours(MODELS[name](0.01)).run()
     before = peak_megabytes()
     Ours(MODELS[name](scale)).run()

@@ -83,7 +83,7 @@ def renewal(scale=1):
 
 
 def clinical(scale=1):
-    """Rows of one to a few hundred outcomes. The last two states are survival, which pays, and death."""
+    """Rows of up to 300 outcomes. The last two states are survival, which pays, and death."""
     rng, states = np.random.default_rng(SEED), round(716 * scale)
     lengths = np.minimum(rng.lognormal(3, 1.2, (states - 2) * 25).astype(int) + 1, 300)
     rows = np.repeat(np.arange(len(lengths)), lengths)

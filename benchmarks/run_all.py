@@ -14,6 +14,7 @@ NAMES = (
     "start_up",
     "launch",
     "planning",
+    "traced_planning",
     "learners",
     "long_sweeps",
 )

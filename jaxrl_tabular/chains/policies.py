@@ -90,7 +90,7 @@ def follow(rows: Rows, weights: Floats) -> Followed:
 def follow_within(rows: Rows, weights: Floats, members: Ints, size: int, place: Ints) -> Followed:
     """For a set of states that the policy never leaves, which `place` numbers.
 
-    The end and all other states have place `size`. A state whose weights are all 0 ends the episode.
+    The end and all other states have place `size`. A state with no weight ends the episode.
     """
     edges = 0
     for i in range(size):

@@ -1,7 +1,7 @@
 """A model as routines read it, whatever its storage: a row of outcomes for each pair.
 
-Pair `state * actions + action` has its probabilities where the model keeps them. They are divided by
-their sum wherever they are used, so a row that rounding keeps from 1 is still a distribution. An
+Pair `state * actions + action` has its probabilities where the model keeps them. They are divided
+by their sum wherever they are used, so a row that rounding keeps from 1 is still a distribution. An
 ending leads to state `states`, one past the last, whose value is 0.
 """
 
@@ -44,7 +44,7 @@ class Table(Record):
     terminated: Flags
     legal: Flags
     discount: Any
-    rounded: Flags
+    rounded: Floats
     roundoff: Any  # Of the floats that it is stored in
     tiny: Any  # Their smallest above 0
     largest: Any
@@ -107,7 +107,7 @@ class Rows(Record):
         return self.successor[0 if self.shared else self.begin[pair] :]
 
     def change(self, pair: int, values: Floats, own: float) -> tuple[float, float]:
-        """The means of V(next) - `own` and of its magnitude. In differences, nothing large cancels."""
+        """The means of V(next) - `own` and of its magnitude. Nothing large cancels in these."""
         count, probability = self.end[pair] - self.begin[pair], self.probability[self.begin[pair] :]
         successor = self.successors(pair)
         if count == 1:
@@ -164,13 +164,11 @@ def _rounding(table: Table) -> Rounding:
     # The products and the sum of a mean, the sum of the probabilities, the division, and the two
     # sums that make an advantage of it
     arithmetic = (2 * table.longest + 4) * ROUNDOFF
-    # Floats below 1 are at most `stored` apart. All that is nearer to 1 than the last lands on it.
-    discount = stored * (1.0 if table.discount >= 1 - stored else min(table.discount, 0.5))
     return Rounding(
         stored=stored,
         probability=probability,
         reward=1.001 * stored * table.rounded[1] + 2 * probability + arithmetic,
-        discount=discount * (table.rounded[2] and table.discount != 1),
+        discount=table.rounded[2] * (table.discount != 1),
         absolute=max(table.tiny, _TINY),
     )
 
@@ -206,9 +204,7 @@ def unread(table: Table) -> Rows:
         valid=0 <= table.discount <= 1,
     )
     for state in range(states if shared else 0):
-        rows.successor[state] = states if table.terminated[state] else state
-        rows.can_end = rows.can_end or table.terminated[state]
-    rows.contiguous = shared and not rows.can_end
+        rows.successor[state] = state
     return rows
 
 
@@ -221,7 +217,7 @@ def read(table: Table) -> Rows:
 
 def read_states(table: Table, rows: Rows, start: int, end: int) -> float:
     """Gives one over their `least`."""
-    strays, endings, least, states = 0, 0 + rows.can_end * rows.shared, math.inf, table.states
+    strays, endings, least, states = 0, 0, math.inf, table.states
     if not rows.shared:
         for k in unordered(
             _offset(table, start * table.actions), _offset(table, end * table.actions)

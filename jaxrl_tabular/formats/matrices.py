@@ -9,7 +9,7 @@ from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.formats.transitions import from_transitions
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
-from jaxrl_tabular.model.storage import from_matrix
+from jaxrl_tabular.model.storage import from_matrix, pads_cheaply
 
 
 def from_dense(
@@ -47,20 +47,34 @@ def from_dense(
     ends = _terminal_mask(terminal, states)
     if R.shape != P.shape:  # QuantEcon's mark, under which the row of P may be all zero
         legal = _legal(legal, (states, actions)) & (reward[..., 0] != -np.inf)
-    if ends.any():
-        own, xp = ends[:, None, None], namespace(P, R)
-        by_state = namespace(P).where(own, np.eye(states, dtype=bool)[:, None], by_state)
-        reward = xp.where(own, 0, reward)
     fields |= {"legal": legal, "discount": discount}
-    if checks.is_traced(P) or 2 * (lengths := np.count_nonzero(by_state, axis=2)).max() >= states:
-        return MDP(storage=from_matrix(by_state, reward, ends), **fields)
-    *_, next_state = entries = np.nonzero(by_state)
+    lengths = np.full((1, 1), states) if checks.is_traced(P) else np.count_nonzero(by_state, axis=2)
+    width = max(lengths.max(), 1)
+    if 2 * width >= states and not ends.any():
+        return MDP(storage=from_matrix(by_state, reward), **fields)
+    if 2 * width < states and not pads_cheaply(lengths):
+        entries = np.nonzero(by_state)
+        reward = reward[entries if R.shape == P.shape else (*entries[:2], 0)]
+        return _from_listed(
+            (states, actions), [*entries[:2], by_state[entries], entries[2], reward], ends, fields
+        )
+
+    xp = namespace(P, R)
+    next_state = np.broadcast_to(np.arange(states, dtype=np.int32), by_state.shape)
+    probability, reward = by_state, xp.broadcast_to(reward, by_state.shape)
+    if 2 * width < states:
+        next_state = np.argsort(by_state == 0, axis=2, kind="stable")[..., :width]
+        probability = np.take_along_axis(by_state, next_state, 2)
+        reward = xp.take_along_axis(reward, next_state, 2)
+    if ends.any():
+        own, first = ends[:, None, None], np.arange(next_state.shape[2])[None, None] == 0
+        probability, reward = namespace(P).where(own, first, probability), xp.where(own, 0, reward)
+        next_state = np.where(own, np.arange(states)[:, None, None], next_state)
     return MDP(
         next_state=next_state,
-        probability=by_state[entries],
-        reward=reward[entries] if R.shape == P.shape else reward[..., 0],
+        probability=probability,
+        reward=reward,
         terminated=ends[next_state],
-        lengths=lengths,
         **fields,
     )
 
@@ -104,28 +118,24 @@ def from_sparse(
         reward, legal = by_pair[state, action], legal & (by_pair != -np.inf)
     del row
 
-    ends = _terminal_mask(terminal, states)
     columns = [state, action, matrix.data, matrix.indices, reward]
+    fields |= {"legal": legal, "discount": discount}
+    return _from_listed(shape, columns, _terminal_mask(terminal, states), fields)
+
+
+def _from_listed(shape: tuple[int, int], columns: list[Any], ends: np.ndarray, fields: Any) -> MDP:
+    """From each entry's state, action, probability, next state and reward."""
     if ends.any():
-        kept, (own, own_action) = ~ends[state], np.nonzero(np.broadcast_to(ends[:, None], shape))
+        kept, (own, own_action) = (
+            ~ends[columns[0]],
+            np.nonzero(np.broadcast_to(ends[:, None], shape)),
+        )
         added = own, own_action, np.ones(len(own)), own, np.zeros(len(own))
         columns = [
             namespace(old).concatenate([old[kept], new])
             for old, new in zip(columns, added, strict=True)
         ]
-    state, action, probability, next_state, reward = columns
-    return from_transitions(
-        shape,
-        state,
-        action,
-        probability,
-        next_state,
-        reward,
-        ends[next_state],
-        legal=legal,
-        discount=discount,
-        **fields,
-    )
+    return from_transitions(shape, *[*columns, ends[columns[3]]], **fields)
 
 
 def to_dense(mdp: MDP, *, layout: str) -> tuple[np.ndarray, np.ndarray]:

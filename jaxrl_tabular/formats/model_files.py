@@ -51,7 +51,7 @@ def load_mdp(path: str | os.PathLike[str]) -> MDP:
     )
 
 
-def _encoded(names: tuple[Any, ...]) -> np.ndarray:
+def _encoded(names: Any) -> np.ndarray:
     """Python literals, one to a line, in UTF-8."""
     lines = [repr(_plain(name)) for name in names]
     return np.frombuffer("\n".join(lines).encode(), np.uint8)

@@ -39,7 +39,7 @@ class MDP(Struct):
     start: Array
     discount: Array
     time_limit: Array | None
-    rounded: Array  # [3]: whether storing changed a probability, a reward, and the discount
+    rounded: Array  # [3]: whether storing changed probabilities and rewards; how far, the discount
     state_names: tuple[Any, ...] | None = static()
     action_names: tuple[Any, ...] | None = static()
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.storage import COLUMNS, Storage, from_entries, from_lists
 
 ROUNDED = "probability", "reward", "discount"
@@ -36,7 +36,7 @@ def checked_fields(
 ) -> dict[str, Any]:
     """Every field of an MDP in JAX's arrays, or an error that names the first bad entry.
 
-    `rounded` says of the fields that come from another MDP whether storing has changed them.
+    `rounded` has the entries of `MDP.rounded` for the fields that come from another MDP.
     """
     given = storage = _storage(**outcomes)
     shape = storage.shape
@@ -79,21 +79,26 @@ def checked_fields(
 
 
 def checked_numbers(rounded: Mapping[str, Any], discount: Any, time_limit: Any) -> dict[str, Any]:
-    given, known = checks.numeric_array("discount", discount), rounded.get("discount")
-    discount = checks.fraction("discount", discount)
-    if checks.is_traced(discount):
-        changed = discount != 1 if known is None else known
-    else:
+    given, error = checks.numeric_array("discount", discount), rounded.get("discount")
+    discount, spacing = checks.fraction("discount", discount), float(np.finfo(float_type()).epsneg)
+    if not checks.is_traced(discount):
         # A discount just below 1 must not round to the undiscounted problem.
-        discount = 1.0 if discount == 1 else min(discount, 1 - float(np.finfo(float_type()).epsneg))
-        changed = _is_rounded(given, np.array(discount), known)
-    flags = [rounded["probability"], rounded["reward"], changed]
+        discount = float_type().type(1 if discount == 1 else min(discount, 1 - spacing))
+    if error is None and (checks.is_traced(discount) or given.dtype.itemsize <= discount.itemsize):
+        # Floats below 1 are at most `spacing` apart. All that is nearer to 1 lands on the last.
+        xp = namespace(discount)
+        error = spacing * xp.where(discount >= 1 - spacing, discount < 1, xp.minimum(discount, 0.5))
+        error *= _is_rounded(given, np.asarray(discount) if xp is np else discount, None)
+    elif not checks.is_traced(discount):
+        lost = abs(float(given) - float(discount))
+        error = (0 if error is None else error) + (lost + np.finfo(float).epsneg) * (lost > 0)
+    flags = [rounded["probability"], rounded["reward"], error]
     if time_limit is not None and not checks.is_traced(time_limit):
         time_limit = checks.whole_number("time_limit", time_limit, least=1, most=2**31 - 1)
     fields = {
         "discount": _converted(discount, float_type()),
         "time_limit": None if time_limit is None else _converted(time_limit, np.int32),
-        "rounded": _converted(flags, bool),
+        "rounded": _converted(flags, float_type()),
     }
     return _on_device(fields)
 
@@ -174,7 +179,7 @@ def _is_rounded(given: Any, stored: Any, known: Any) -> Any:
 
     with np.errstate(all="ignore"):  # Most models show it in their first few numbers.
         changed = differ(given.flat[:64], stored.flat[:64]) or differ(given, stored)
-    return changed if known is None else known | changed
+    return changed if known is None else namespace(known).maximum(known, changed)
 
 
 def _converted(array: Any, dtype: Any) -> Any:

@@ -12,18 +12,20 @@ from jaxrl_tabular.chains.equations import visits
 from jaxrl_tabular.chains.graph import components
 from jaxrl_tabular.chains.long_run import inflow, is_trusted, long_run
 from jaxrl_tabular.chains.policies import Policy, closed_states, follow, policy_of, read_policy
-from jaxrl_tabular.chains.rows import Table, read, table_of
-from jaxrl_tabular.chains.solver import no_experience, solve
+from jaxrl_tabular.chains.rows import Rows, Table, read, table_of
+from jaxrl_tabular.chains.solver import no_experience, solve, solver_of
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.compiler.routines import Flags, Floats, Ints, copied, floats
-from jaxrl_tabular.core import checks
+from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
+from jaxrl_tabular.planning.bounds.accuracy import ACCEPTED
 from jaxrl_tabular.planning.estimate import ConvergenceError, on_device
 from jaxrl_tabular.planning.operators import Backup
 
 _ACCURACY = 1e-12
+_DISCOUNT_TOO_COARSE = 2
 
 
 def occupancy(mdp: MDP, policy: Any) -> Array:
@@ -83,6 +85,11 @@ def _loops(mdp: MDP, policy: Any, discount: Any) -> tuple[Any, Any, Any]:
     table, marks = table_of(mdp), jax.ShapeDtypeStruct((mdp.num_states,), bool)
     table.discount = discount
     status, (closed, entered) = run(_mark_loops, table, policy_of(policy), mdp.start, marks, marks)
+    if not checks.is_traced(status) and status == _DISCOUNT_TOO_COARSE:
+        raise ConvergenceError(
+            f"in {discount.dtype}, the rounding of the discount could change the occupancy by over "
+            f"{ACCEPTED:g} of itself; lower the discount, or {wording.options.float64}"
+        )
     return np.True_ & (status == 1), closed, entered
 
 
@@ -104,7 +111,20 @@ def _mark_loops(table: Table, policy: Policy, start: Floats, closed: Flags, ente
                 entered[state] = True
                 for edge in range(chain.begin[state], chain.end[state]):
                     entered[chain.target[edge]] = True
+    if rows.valid and rows.rounding.discount > ACCEPTED * (1 - rows.discount):
+        return 1 if _outlasts_rounding(rows, weights, start) else _DISCOUNT_TOO_COARSE
     return 0 + rows.valid
+
+
+def _outlasts_rounding(rows: Rows, weights: Floats, start: Floats) -> bool:
+    """The discount's rounding changes a visit by so much for each step before it."""
+    states, solver = rows.states, solver_of(follow(rows, weights).chain, no_experience())
+    counts, timed = floats(states), floats(states)
+    within = solve(solver, copied(floats(states), states, start), counts, True, ACCEPTED)
+    within = within and solve(solver, counts, timed, True, ACCEPTED)
+    for state in range(states):
+        within = within and rows.rounding.discount * timed[state] <= ACCEPTED * counts[state]
+    return within
 
 
 def _stationary(table: Table, policy: Policy, start: Floats, shares: Floats, pin: Ints) -> int:

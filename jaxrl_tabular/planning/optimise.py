@@ -51,7 +51,7 @@ def optimise(
     (backups, sweeps), start = _method(mdp, request), _start(values)
     if backups and not checks.is_known(mdp.discount, 1):
         values = np.zeros(mdp.num_states, float_type()) if values is None else values
-        inputs = (
+        inputs: Any = (
             mdp.unnamed(),
             values,
             goal.tolerance,
@@ -59,7 +59,7 @@ def optimise(
             np.int32(min(backups, goal.limit)),
         )
         done = back_up(*(lax.stop_gradient(inputs) if checks.is_traced(inputs) else inputs))
-        start = dataclasses.replace(_start(done.values), backups=done.count, settled=done.settled)  # type: ignore[type-var]
+        start = dataclasses.replace(_start(done.values), backups=done.count, settled=done.settled)
     if policy is not None or order is not None:
         start.has_policy, start.has_order = policy is not None, order is not None
         start.states = order if policy is None else policy

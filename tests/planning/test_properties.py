@@ -60,14 +60,12 @@ class Awkward:
             mdp = jt.from_sparse(
                 sparse.csr_array(self.P.reshape(-1, len(self.P))), self.R, **options
             )
-        if storage == "Dense":
-            matrix = jt.from_dense(np.ones_like(self.P) / len(self.P), self.R, **options).storage
-            dense = matrix.replace(
-                probability=np.where(
-                    np.isin(range(7), self.terminal)[:, None, None], matrix.probability, self.P
-                )
+        if storage == "Dense":  # Nothing ends in a matrix, so the terminal state idles instead.
+            P = self.P.copy()
+            P[self.terminal] = np.eye(len(P))[-1]
+            mdp = jt.MDP(
+                storage=choice.from_matrix(P, self.R[..., None]), discount=options["discount"]
             )
-            mdp = jt.MDP(storage=dense, legal=mdp.legal, discount=options["discount"])
         assert type(mdp.storage).__name__ == storage
         return mdp
 
@@ -155,9 +153,8 @@ def test_every_state_is_accurate(storage, discount, precision):
         assert_keeps_the_promise(model, evaluated, model.uniform, model.values(model.uniform))
 
         visits = solved(model.matrix(model.uniform).T, fractions(mdp.start)).astype(float)
-        np.testing.assert_allclose(
-            jt.occupancy(mdp, model.uniform), visits[:, None] * model.uniform, rtol=1e-5
-        )
+        expected = visits[:, None] * model.uniform
+        np.testing.assert_allclose(jt.occupancy(mdp, model.uniform)[:-1], expected[:-1], rtol=1e-5)
 
 
 @pytest.mark.parametrize("storage", STORAGES)

@@ -1,4 +1,4 @@
-"""Models that people bring, on which solvers commonly go wrong. All are in float32, with defaults."""
+"""Models that people bring, on which solvers commonly go wrong, in float32 and with defaults."""
 
 import jax
 import jax.numpy as jnp
@@ -164,6 +164,18 @@ def test_what_was_stored_exactly_has_no_rounding():
     # Numbers that come as float32 were probably meant as something else.
     found = jt.solve(loop(jnp.float32(0.9999)))
     assert abs(found.values[0] - 25_000) <= found.error_bound
+
+
+def test_an_occupancy_that_rests_on_the_discounts_last_digits_is_refused():
+    rows = [
+        [[(1 - 1e-6, 0, 0, True), (1e-6, 1, 0, False)]],
+        [[(1, 1, 0, False)]],
+        [[(1, 2, 0, True)]],
+    ]
+    mdp = jt.from_outcomes(rows, discount=0.999999, start=0)
+    with pytest.raises(jt.ConvergenceError, match="jax_enable_x64"):
+        jt.occupancy(mdp, [0, 0, 0])
+    np.testing.assert_array_equal(jt.occupancy(mdp.replace(start=2), [0, 0, 0])[:, 0], [0, 0, 1])
 
 
 PLANNERS = {

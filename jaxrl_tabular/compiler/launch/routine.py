@@ -37,9 +37,9 @@ _Function = ctypes.PYFUNCTYPE(
 def run(function: Callable[..., int], *arguments: Any) -> tuple[Any, list[Any]]:
     """The whole number that the routine returns, and the arrays that it has filled.
 
-    An argument is a Python integer or boolean, an array, a `Record` of these, or a `ShapeDtypeStruct` for an
-    array to fill. The routine sees arrays flat, and a given one with no axes as a number. A plain
-    call gives NumPy's arrays. No derivative passes through.
+    An argument is an `int`, a `bool`, an array, a `ShapeDtypeStruct` for an array to fill, or a
+    `Record` of these. The routine sees arrays flat, and a given one with no axes as a number. A
+    plain call gives NumPy's arrays. No derivative passes through.
 
     Raises:
         MemoryError: If memory runs out. Under a transformation the number is `OUT_OF_MEMORY`.
@@ -142,7 +142,7 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def _on_cpu(*operands: Array, loop: Loop, types: Any, batch: tuple[int, ...]) -> Sequence[Array]:
     results = [jax.ShapeDtypeStruct(batch + x.shape, x.dtype) for x in types]
     axes, threads = len(batch), machine.thread_count()
-    shapes = (x.shape for x in (*operands, *results))
+    shapes = [x.shape for x in operands] + [x.shape for x in results]
     strides = [strides_of(shape[:axes], math.prod(shape[axes:])) for shape in shapes]
     each = jnp.int32(max(threads // max(math.prod(batch), 1), 1))
     operands = each, jnp.ones(batch, bool), *operands

@@ -16,11 +16,13 @@ It is still Python: on NumPy's arrays it runs uncompiled, with its indices check
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any, dataclass_transform
+from typing import Any, TypeAlias, dataclass_transform
 
 import numpy as np
 
-Floats = Ints = Flags = Any
+Floats: TypeAlias = Any
+Ints: TypeAlias = Any
+Flags: TypeAlias = Any
 
 
 @dataclass_transform(kw_only_default=True)

@@ -345,7 +345,7 @@ class _Function:
         code, function, arguments = self._code, self._of(node.func), [*map(self._of, node.args)]
         named = {str(keyword.arg): self._of(keyword.value) for keyword in node.keywords}
         if isinstance(function, functools.partial):
-            function, arguments = function.func, [*function.args, *arguments]
+            arguments, function = [*function.args, *arguments], function.func
         if function in _INTRINSICS:
             name, (x, *others) = self._alike(_INTRINSICS[function], *arguments)
             for other in [f", {y}" for y in others] or [""]:
@@ -356,8 +356,8 @@ class _Function:
             return x
         if function in _ARRAYS:
             element, size = _ARRAYS[function]
-            size = code.emit(INT, f"mul {code.converted(arguments[0], INT)}, {size}")
-            return code.allocated(ArrayType(element or arguments[1].type), size)
+            room = code.emit(INT, f"mul {code.converted(arguments[0], INT)}, {size}")
+            return code.allocated(ArrayType(element or arguments[1].type), room)
         if function is float:
             return code.converted(arguments[0], FLOAT)
         if function is routines.spend:

@@ -1,6 +1,15 @@
 """The ways to store outcomes, behind one protocol. Nothing outside asks which one it has."""
 
-from jaxrl_tabular.model.storage.choice import from_entries, from_lists, from_matrix
+from jaxrl_tabular.model.storage.choice import from_entries, from_lists, from_matrix, pads_cheaply
 from jaxrl_tabular.model.storage.protocol import COLUMNS, Draws, Entries, Storage
 
-__all__ = ["COLUMNS", "Draws", "Entries", "Storage", "from_entries", "from_lists", "from_matrix"]
+__all__ = [
+    "COLUMNS",
+    "Draws",
+    "Entries",
+    "Storage",
+    "from_entries",
+    "from_lists",
+    "from_matrix",
+    "pads_cheaply",
+]

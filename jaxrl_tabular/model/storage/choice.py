@@ -24,28 +24,29 @@ def from_lists(**columns: Any) -> Storage:
         and next_state.size > _FEW_OUTCOMES
         and not checks.is_traced(columns)
         and (next_state == np.arange(states)).all()
-        and (terminated == terminated[0, 0]).all()
+        and not terminated.any()
     ):
         reward = reward[..., :1] if (reward == reward[..., :1]).all() else reward
-        return from_matrix(columns["probability"], reward, terminated[0, 0])
+        return from_matrix(columns["probability"], reward)
     return Padded(**columns)
 
 
-def from_matrix(probability: Any, reward: Any, terminal: np.ndarray) -> Storage:
-    """From [S, A, S] probabilities, rewards like them or [S, A, 1], and an [S] mask."""
-    return Dense(
-        next_state=np.arange(len(terminal), dtype=np.int32)[None, None],
-        probability=probability,
-        reward=reward,
-        terminated=terminal[None, None],
-    )
+def from_matrix(probability: Any, reward: Any) -> Storage:
+    """From [S, A, S] probabilities, and rewards like them or [S, A, 1]."""
+    states = np.arange(len(probability), dtype=np.int32)[None, None]
+    return Dense(next_state=states, probability=probability, reward=reward, terminated=states < 0)
+
+
+def pads_cheaply(lengths: np.ndarray) -> bool:
+    padded = lengths.size * max(int(lengths.max()), 1)
+    return padded <= max(_FEW_OUTCOMES, _MOST_PADDING * np.maximum(lengths, 1).sum())
 
 
 def from_entries(lengths: np.ndarray, **columns: Any) -> Storage:
     """From flat columns in the order of their pairs, and the [S, A] lengths of the lists."""
     flat, longest = lengths.reshape(-1), max(int(lengths.max()), 1)
     kept = np.maximum(flat, 1)
-    if pads := flat.size * longest <= max(_FEW_OUTCOMES, _MOST_PADDING * kept.sum()):
+    if pads := pads_cheaply(lengths):
         filled = np.arange(longest)[None] < flat[:, None]
         filled = filled.reshape(*lengths.shape, longest)
     else:

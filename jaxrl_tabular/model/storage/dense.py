@@ -10,7 +10,7 @@ from jaxrl_tabular.model.storage.protocol import Strides
 
 
 class Dense(Padded):
-    """`next_state` and `terminated` are [1, 1, S], and `reward` may be [S, A, 1]."""
+    """Nothing ends. `next_state` and `terminated` are [1, 1, S], and `reward` may be [S, A, 1]."""
 
     @property
     def strides(self) -> Strides:

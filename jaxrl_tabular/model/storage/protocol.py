@@ -29,7 +29,7 @@ class Strides(NamedTuple):
 
     width: int  # Pair i has those from i * width on; or if this is 0, from `offsets[i]` on.
     offsets: Any = np.zeros(1, np.int32)
-    shares_successors: bool = False  # All pairs have one row of `next_state` and `terminated`.
+    shares_successors: bool = False  # Outcome k of every pair leads to state k, and none ends.
     one_reward: bool = False  # `reward` has an entry for each pair, and not for each outcome.
 
 

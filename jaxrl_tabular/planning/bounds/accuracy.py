@@ -18,7 +18,7 @@ _SMALLEST_SCALE = 2.0**40  # In the smallest floats. Even with no reward, underf
 
 
 class Goal(Record):
-    """As `run` takes it. Without a tolerance, iteration stops at `relative` of each state's scale."""
+    """As `run` takes it. Without a tolerance, iteration aims at `relative` of each scale."""
 
     tolerance: Any  # Or 0
     relative: Any

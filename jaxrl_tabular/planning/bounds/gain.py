@@ -25,6 +25,7 @@ from jaxrl_tabular.planning.methods.episodic import redirected
 from jaxrl_tabular.planning.methods.gain import followed_by, improve_gain
 from jaxrl_tabular.planning.methods.policy_iteration import Greedy
 
+_MOST_LEVELS = 4
 _SLACK = 1.001  # For the few roundings in putting a bound together
 
 
@@ -39,17 +40,19 @@ def less_gain(rows: Rows, gain: float, error: float) -> Rows:
 
 
 def bound_gain(rows: Rows, plan: Greedy, gain: float, wanted: float) -> float:
-    states, relative, bound = rows.states, less_gain(rows, gain, 0.0), 0.0
-    residuals = measure(relative, plan)
-    for state in range(states):
-        bound = max(bound, residuals.highest[state] + shortfall(residuals, state))
-    if wanted < bound < math.inf:
-        exact, errors, evened = error_rows(relative, plan, residuals), error_plan(rows, plan), 0.0
-        improve_gain(exact, errors, max(wanted / 4, bound / 1024), 0.0)
-        highest = measure(exact, errors).highest
-        for state in range(states):
-            evened = max(evened, highest[state])
-        bound = evened if evened < bound else bound
+    """The errors' gain is known only to within errors of its own, which are bounded in turn."""
+    model, level, earlier, bound = rows, gain, 0.0, math.inf
+    for _ in range(_MOST_LEVELS):
+        model = less_gain(model, level, 0.0)
+        residuals, top = measure(model, plan), 0.0
+        for state in range(rows.states):
+            top = max(top, residuals.highest[state] + shortfall(residuals, state))
+        bound = earlier + top if earlier + top < bound else bound
+        if bound <= wanted or not earlier / 4 < top < math.inf:
+            break
+        model, plan = error_rows(model, plan, residuals), error_plan(rows, plan)
+        level = improve_gain(model, plan, max(wanted / 4, top / 1024), 0.0).most
+        earlier += level
     return _SLACK * (bound + rows.rounding.stored * abs(gain)) if bound < math.inf else math.inf
 
 

@@ -3,7 +3,7 @@
 Two things stand in the way. Where a policy can idle for ever at no cost, the Bellman equation has
 many solutions; so each such set of states is merged into one, which may also stop for nothing. And
 where no policy can surely end or idle, the value is -inf, provided that every loop there loses.
-Those states get a free stop too, and are solved apart, which proves that or finds a loop that gains.
+Those states get a free stop too, and are solved apart, which proves that or finds one that gains.
 """
 
 import math
@@ -120,7 +120,7 @@ def _idle_pairs(rows: Rows, nodes: Nodes) -> Flags:
 def _find_doomed(
     rows: Rows, into: Graph, allowed: Flags, safe: Flags, reduction: Reduction, policy: Ints
 ) -> None:
-    """The pairs that risk them are no longer `allowed`. `policy` surely reaches the `safe` states."""
+    """The pairs that risk them are no longer `allowed`. `policy` surely gets somewhere `safe`."""
     near, alone, unsettled = flags(into.size), separate(rows.states), True
     while unsettled:
         steer(rows, alone, into, allowed, copied(near, into.size, safe), policy)

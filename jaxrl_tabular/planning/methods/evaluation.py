@@ -45,7 +45,7 @@ class Fixed(Plan):
 
 
 def mixing_error(rows: Rows) -> float:
-    """A mean over actions rounds each term in the sum of the weights, a division, a product and a sum."""
+    """Of a mean over actions: the sum of the weights, a division, a product and the sum."""
     return (2 * rows.actions + 2) * ROUNDOFF
 
 

@@ -1,6 +1,7 @@
 """The routines behind the planners of total reward: from a model's arrays to a proved answer."""
 
 import math
+from typing import Any
 
 from jaxrl_tabular.chains.policies import Policy, read_policy
 from jaxrl_tabular.chains.rows import Rows, Table, read
@@ -32,7 +33,7 @@ METHODS = (
     "iteration",
 )
 VALUE_ITERATION, MODIFIED, POLICY_ITERATION, NEWTON, ELIMINATION, ITERATION = range(len(METHODS))
-_LOWEST_LOG = -1e38
+_LOWEST_LOG, _LEAST_ENTROPY = -1e38, 2.0**-30
 
 
 class Start(Record):
@@ -43,8 +44,8 @@ class Start(Record):
     has_policy: bool
     has_order: bool
     states: Ints  # The action of each, or their order
-    backups: int  # How many have made the values
-    settled: bool  # Whether they left only the last digits
+    backups: Any  # How many have made the values
+    settled: Any  # Whether they left only the last digits
 
 
 class Answer(Record):
@@ -123,6 +124,8 @@ def mix(
             count += rows.reward[pair] > -math.inf
         for pair in range(first, first + rows.actions):
             plan.weights[pair] = (rows.reward[pair] > -math.inf) / max(count, 1)
+    if soft:  # Entropy is a reward too, and its rounding is on the scale of the temperature.
+        rows.least = max(rows.least, _LEAST_ENTROPY * temperature / (1 - rows.discount))
     doomed = _stop_loops(rows, plan.weights, plan.progress, answer)
     _begin(rows, start, plan.progress)
     converged = _report(rows, plan, refine(rows, plan, goal), doomed, NEWTON, answer)

@@ -1,5 +1,7 @@
 """Bellman backups of all states at once, as array code for any device."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -30,7 +32,7 @@ class _Check(Struct):
 
 @cached_jit
 def back_up(mdp: MDP, values: Array, tolerance: Array, relative: Array, most: Array) -> Backups:
-    """Until the range of the changes is small (MacQueen, 1966), or rounding keeps it from shrinking.
+    """Until the range of the changes is small (MacQueen, 1966), or rounding stops it shrinking.
 
     At discount 1 there are none.
     """
@@ -81,7 +83,7 @@ def back_up_in_place(mdp: MDP, values: Array, order: Array) -> tuple[Array, Arra
     onward = backup.storage.padded("probability")
     rows = [array[order] for array in (mdp.next_state, onward, backup.reward, backup.available)]
 
-    def visit(carry: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array]:
+    def visit(carry: Any, row: Any) -> Any:
         # The last state's write comes first, since XLA copies an array that is read, then written.
         values, pending, value = carry
         state, next_state, probability, reward, available = row
