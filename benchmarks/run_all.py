@@ -10,6 +10,7 @@ NAMES = (
     "limits",
     "learning",
     "scoring",
+    "sweeps",
     "scaling",
     "start_up",
     "launch",

@@ -1,7 +1,8 @@
 """The direct method: one state after another is removed, and its moves are passed on.
 
 Each pivot is a sum of positive terms (Grassmann, Taksar and Heyman, 1985). So every state's answer
-is accurate, however long episodes last and however rare a route is.
+is accurate, however long episodes last and however rare a route is. With lanes for its numbers,
+it solves several chains that have the same edges.
 """
 
 from jaxrl_tabular.chains.chain import Chain
@@ -14,6 +15,7 @@ from jaxrl_tabular.compiler.routines import (
     filled,
     floats,
     ints,
+    like,
     scratch,
     spend,
     unordered,
@@ -34,6 +36,7 @@ class Factors(Record):
     size: int
     sparse: int
     order: Ints
+    place: Ints  # Of each state in the order
     inverse: Floats  # Of each pivot
     lower: Triangle
     upper: Triangle
@@ -41,42 +44,65 @@ class Factors(Record):
 
 
 def no_factors() -> Factors:
-    nothing = Triangle(first=ints(0), column=ints(0), value=floats(0))
+    none, nothing = ints(0), floats(0)
+    empty = Triangle(first=none, column=none, value=nothing)
     return Factors(
         size=0,
         sparse=0,
-        order=nothing.first,
-        inverse=nothing.value,
-        lower=nothing,
-        upper=nothing,
-        block=nothing.value,
+        order=none,
+        place=none,
+        inverse=nothing,
+        lower=empty,
+        upper=empty,
+        block=nothing,
     )
 
 
-def _patterns(ordering: Ordering, size: int, place: Ints) -> tuple[Triangle, Triangle]:
-    first, column, fill = ordering.first, ordering.neighbour, ordering.first[ordering.sparse]
-    lower = Triangle(first=filled(ints(size + 1), size, 0), column=ints(fill), value=floats(fill))
+def room_for_factors(chain: Chain, ordering: Ordering) -> Factors:
+    """It serves every chain with these edges. The ordering is used up."""
+    size, sparse, number = chain.size, ordering.sparse, chain.leak[0]
+    first, column, fill, place = (
+        ordering.first,
+        ordering.neighbour,
+        ordering.first[sparse],
+        ints(size),
+    )
+    for i in range(size):
+        place[ordering.order[i]] = i
+    lower = Triangle(
+        first=filled(ints(size + 1), size, 0), column=ints(fill), value=like(number, fill)
+    )
     for slot in range(fill):
         column[slot] = place[column[slot]]
         lower.first[column[slot]] += 1
     accumulate(lower.first, size)
-    for k in range(ordering.sparse - 1, -1, -1):
+    for k in range(sparse - 1, -1, -1):
         for slot in range(first[k], first[k + 1]):
             lower.first[column[slot]] -= 1
             lower.column[lower.first[column[slot]]] = k
-    return lower, Triangle(first=first, column=column, value=floats(fill))
+    return Factors(
+        size=size,
+        sparse=sparse,
+        order=ordering.order,
+        place=place,
+        inverse=like(number, size),
+        lower=lower,
+        upper=Triangle(first=first, column=column, value=like(number, fill)),
+        block=like(number, (size - sparse) * (size - sparse)),
+    )
 
 
-def eliminated(chain: Chain, ordering: Ordering) -> Factors:
-    size, sparse, dense = chain.size, ordering.sparse, chain.size - ordering.sparse
-    place, leak, row = ints(size), floats(size), filled(floats(size), size, 0.0)
+def eliminate(chain: Chain, factors: Factors) -> Factors:
+    size, sparse, dense, place = (
+        chain.size,
+        factors.sparse,
+        chain.size - factors.sparse,
+        factors.place,
+    )
+    lower, upper, inverse, block = factors.lower, factors.upper, factors.inverse, factors.block
+    leak, row = like(chain.leak[0], size), filled(like(chain.leak[0], size), size, 0.0)
     for i in range(size):
-        place[ordering.order[i]] = i
-    lower, upper = _patterns(ordering, size, place)
-    inverse, block = floats(size), floats(dense * dense)
-
-    for i in range(size):
-        state, work = ordering.order[i], 8
+        state, work = factors.order[i], 8
         for edge in range(chain.begin[state], chain.end[state]):
             row[place[chain.target[edge]]] += chain.weight[edge]
         lost = chain.leak[state]
@@ -101,15 +127,7 @@ def eliminated(chain: Chain, ordering: Ordering) -> Factors:
         spend(work)
 
     _eliminate_block(block, dense, leak[sparse:], inverse[sparse:])
-    return Factors(
-        size=size,
-        sparse=sparse,
-        order=ordering.order,
-        inverse=inverse,
-        lower=lower,
-        upper=upper,
-        block=block,
-    )
+    return factors
 
 
 def _eliminate_block(block: Floats, size: int, leak: Floats, inverse: Floats) -> None:
@@ -131,7 +149,7 @@ def _eliminate_block(block: Floats, size: int, leak: Floats, inverse: Floats) ->
 
 def substitute(factors: Factors, b: Floats, x: Floats, transpose: bool) -> None:
     with scratch():
-        y = floats(factors.size)
+        y = like(b[0], factors.size)
         for i in range(factors.size):
             y[i] = b[factors.order[i]]
         if transpose:

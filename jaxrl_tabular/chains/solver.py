@@ -10,7 +10,13 @@ import math
 from typing import Any
 
 from jaxrl_tabular.chains.chain import Chain, is_closed, transposed, within
-from jaxrl_tabular.chains.elimination import Factors, eliminated, no_factors, substitute
+from jaxrl_tabular.chains.elimination import (
+    Factors,
+    eliminate,
+    no_factors,
+    room_for_factors,
+    substitute,
+)
 from jaxrl_tabular.chains.graph import Components, components, grouped
 from jaxrl_tabular.chains.iteration import ROUNDING_FLOOR, Target, accelerate, relax
 from jaxrl_tabular.chains.ordering import ALWAYS_DENSE, dense_work, ordered
@@ -22,7 +28,7 @@ from jaxrl_tabular.compiler.routines import (
     filled,
     floats,
     ints,
-    records,
+    like,
     scratch,
     spend,
     spent,
@@ -74,7 +80,7 @@ def solver_of(chain: Chain, experience: Experience) -> Solver:
         sweep_work=chain.sweep_work(),
         analysed=False,
         parts=Components(count=0, first=nothing, members=nothing, label=nothing),
-        blocks=records(0, _Block(chain=chain, factors=no_factors())),
+        blocks=like(_Block(chain=chain, factors=no_factors()), 0),
         place=nothing,
         exact=False,
     )
@@ -98,7 +104,7 @@ def analyse(solver: Solver) -> Components:
         parts = components(chain)
         spend(2 * solver.sweep_work)
     whole = _Block(chain=chain, factors=no_factors())
-    solver.parts, solver.blocks, solver.place = parts, records(parts.count, whole), ints(size)
+    solver.parts, solver.blocks, solver.place = parts, like(whole, parts.count), ints(size)
     for part in range(parts.count):
         solver.blocks[part] = whole
         if parts.count > 1 and parts.first[part + 1] - parts.first[part] > 1:
@@ -210,7 +216,7 @@ def _solve_block(
         elif budget >= _GROWTH * experience.refused or not large:
             ordering = ordered(chain, budget)
             if ordering.sparse >= 0:
-                block.factors = eliminated(chain, ordering)
+                block.factors = eliminate(chain, room_for_factors(chain, ordering))
             else:
                 experience.refused = budget
     if block.factors.size > 0:
@@ -267,5 +273,5 @@ def solve(solver: Solver, b: Floats, x: Floats, transpose: bool, accuracy: float
             ordering = ordered(block.chain, math.inf)
             if ordering.sparse < 0:
                 return False
-            block.factors = eliminated(block.chain, ordering)
+            block.factors = eliminate(block.chain, room_for_factors(block.chain, ordering))
     return _by_components(solver, b, x, target, transpose, 0.0)

@@ -13,6 +13,7 @@ from jaxrl_tabular.compiler.routines import Flags, Floats, ints
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.metrics.greedy_value import suits_sharing
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.model.targets import Criterion, EpsilonGreedyQ, PolicyValues, Target
@@ -40,6 +41,7 @@ class Reference(Struct):
     table: Array  # Like the learner's
     counted: Array  # [S, A] or [S]: the entries that a run can update
     tolerance: Array  # Of a policy's value
+    shares: Array  # Whether policies are valued by one elimination
 
 
 def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
@@ -95,6 +97,7 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
         table=xp.where(converged, table, np.nan),
         counted=counted if table.ndim == 1 else counted[:, None] & taken,
         tolerance=xp.where(optimal.converged, 1e-4 * largest, np.nan),
+        shares=suits_sharing(mdp),
     )
 
 

@@ -39,7 +39,9 @@ def table_scores(
     elif with_policy_value:
         tolerance = jnp.where(diverged, jnp.nan, reference.tolerance)
         average = target.criterion.average
-        scores["policy_value"], guess = greedy_value(average, mdp, table, guess, tolerance)
+        scores["policy_value"], guess = greedy_value(
+            average, mdp, reference.shares, table, guess, tolerance
+        )
     return scores, guess
 
 

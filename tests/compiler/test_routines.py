@@ -21,7 +21,7 @@ from jaxrl_tabular.compiler.routines import (
     floats,
     in_parallel,
     ints,
-    records,
+    like,
     scratch,
     spend,
     spent,
@@ -47,7 +47,7 @@ def halves(x):
 
 
 def control(size, x, scale, out):
-    tallies, found = records(2, Tally(count=0, total=0.0)), 0
+    tallies, found = like(Tally(count=0, total=0.0), 2), 0
     tallies[0] = Tally(count=0, total=0.0)
     tallies[1] = replace(tallies[0], total=scale)
     for i in range(size - 1, -1, -1):

@@ -10,7 +10,7 @@ can allocate what its data turn out to need. It may use:
 - `if`, `while`, `for` over `range` or `unordered`, `min`, `max`, `abs`, `math.exp`, `math.log`,
   `math.sqrt`, and the functions below. `min` and `max` pass a NaN on.
 
-It is still Python: on NumPy's arrays it runs uncompiled, with its indices checked.
+It is still Python: unless it has lanes it runs uncompiled on NumPy's arrays, which check indices.
 """
 
 import contextlib
@@ -23,6 +23,8 @@ import numpy as np
 Floats: TypeAlias = Any
 Ints: TypeAlias = Any
 Flags: TypeAlias = Any
+Lanes: TypeAlias = Any
+LANES = 8
 
 
 @dataclass_transform(kw_only_default=True)
@@ -47,9 +49,23 @@ def flags(count: int) -> Flags:
     return np.ones(count, bool)
 
 
-def records(count: int, example: Any) -> Any:
-    """Likewise for records with the types of `example`."""
-    return [None] * count
+def like(example: Any, count: int) -> Any:
+    """Likewise for floats, lanes or records with the types of `example`."""
+    return floats(count) if isinstance(example, float) else [None] * count
+
+
+def lanes(count: int) -> Lanes:
+    """Room for vectors of `LANES` floats, which only compiled code has.
+
+    Arithmetic works on each lane, and a comparison gives 0 or 1 in each. As a condition, that holds
+    if any lane has 1.
+    """
+    raise NotImplementedError("a routine that uses lanes must be compiled")
+
+
+def flat(array: Lanes) -> Floats:
+    """The same memory, in which lane j of vector i is number `i * LANES + j`."""
+    return array
 
 
 def filled(array: Any, count: int, value: Any) -> Any:

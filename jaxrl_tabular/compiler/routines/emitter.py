@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.compiler.routines import runtime
+from jaxrl_tabular.compiler.routines import LANES, runtime
 
 INT, FLOAT, BOOL = "i64", "double", "i1"
+VECTOR = f"<{LANES} x double>"
 _ELEMENTS = {"float64": "double", "float32": "float", "int32": "i32", "bool": "i8"}
 _WIDENED = {"float": ("fpext", FLOAT), "i32": ("sext", INT), "i8": ("trunc", BOOL)}
 _NARROWED = {"float": "fptrunc", "i32": "trunc", "i8": "zext"}
@@ -18,6 +19,7 @@ _FIELD = "field"
 
 # A store into an array changes no record, and no array of another type.
 _TAGS = {name: number for number, name in enumerate([*_ELEMENTS.values(), _FIELD], 10)}
+_TAGS_OF = _TAGS | {VECTOR: _TAGS[FLOAT]}
 ONCE, IN_VECTORS = "!1", "!1, !2, !3"  # Hints for loops. Unrolling would only slow the compiler.
 METADATA = """
 !0 = !{!"memory"}
@@ -85,6 +87,7 @@ class Emitter:
     def __init__(self) -> None:
         self._numbers, self._slots, self.lines = itertools.count(), list[str](), list[str]()
         self.may_fail = False
+        self.vectors = 0  # How many instructions have given one
 
     def label(self) -> str:
         return f"b{next(self._numbers)}"
@@ -92,6 +95,7 @@ class Emitter:
     def emit(self, type: Any, instruction: str) -> Value:
         value = Value(type, f"%v{next(self._numbers)}")
         self.lines.append(f"{value.name} = {instruction}")
+        self.vectors += type == VECTOR
         return value
 
     def jump(self, label: str, *, then: str | None = None, hint: str = "") -> None:
@@ -119,6 +123,16 @@ class Emitter:
     def converted(self, value: Value, type: Any) -> Value:
         if value.type == type:
             return value
+        if type == VECTOR:
+            first = self.emit(
+                type, f"insertelement {type} poison, {self.converted(value, FLOAT)}, i32 0"
+            )
+            return self.emit(
+                type, f"shufflevector {first}, {first}, <{LANES} x i32> zeroinitializer"
+            )
+        if (value.type, type) == (VECTOR, BOOL):
+            marks = self.emit(f"<{LANES} x i1>", f"fcmp une {value}, zeroinitializer")
+            return self.emit(BOOL, f"call i1 @llvm.vector.reduce.or({marks})")
         if cast := {(INT, FLOAT): "sitofp", (BOOL, FLOAT): "uitofp", (BOOL, INT): "zext"}.get(
             (value.type, type)
         ):
@@ -141,7 +155,7 @@ class Emitter:
     def element(self, array: Value, index: Value) -> Place:
         type, index = array.type.element, self.converted(index, INT)
         address = self.emit("ptr", f"getelementptr inbounds {type}, {array}, {index}")
-        return Place(address.name, type, f", !tbaa !{_TAGS.get(type, _TAGS[_FIELD])}")
+        return Place(address.name, type, f", !tbaa !{_TAGS_OF.get(type, _TAGS[_FIELD])}")
 
     def word(self, address: str, number: int, type: Any) -> Place:
         address = self.emit("ptr", f"getelementptr inbounds i64, ptr {address}, i64 {number}").name

@@ -61,7 +61,7 @@ store i64 %more, ptr %used.at
 %kept = getelementptr i8, ptr @{ARENA}, i64 %start
 ret ptr %kept
 heap:
-%whole = add i64 %size, 16
+%whole = add i64 %size, 128
 %block = call ptr @malloc(i64 %whole)
 %refused = icmp eq ptr %block, null
 br i1 %refused, label %fail, label %link
@@ -70,7 +70,8 @@ link:
 %last = load ptr, ptr %last.at
 store ptr %last, ptr %block
 store ptr %block, ptr %last.at
-%room = getelementptr i8, ptr %block, i64 16
+%beyond = getelementptr i8, ptr %block, i64 64
+%room = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
 ret ptr %room
 fail:
 %failed.at = {field(FAILED)}

@@ -20,6 +20,7 @@ from jaxrl_tabular.compiler.routines.emitter import (
     IN_VECTORS,
     INT,
     ONCE,
+    VECTOR,
     ArrayType,
     Emitter,
     Place,
@@ -51,11 +52,11 @@ _INTRINSICS: dict[Any, tuple[str | None, str]] = {
     math.log: (None, "log"),
     math.sqrt: (None, "sqrt"),
 }
-_ARRAYS: dict[Any, tuple[str | None, int]] = {  # The type of an element, and its bytes
+_ARRAYS: dict[Any, tuple[str, int]] = {  # The type of an element, and its bytes
     routines.floats: ("double", 8),
     routines.ints: ("i32", 4),
     routines.flags: ("i8", 1),
-    routines.records: (None, 8),
+    routines.lanes: (VECTOR, 8 * routines.LANES),
 }
 _MOST_INLINED_LINES = 150  # Of IR. A longer function gains nothing, and compiles once.
 
@@ -211,7 +212,7 @@ class _Function:
 
     def _loop(self, goes_on: Any, body: Sequence[ast.stmt], advance: Any, hint: str) -> None:
         code, number = self._code, next(self._module.numbers)
-        self._module.definitions.append(f"!{number} = distinct !{{!{number}, {hint}}}")
+        vectors = code.vectors
         top, bottom, end = code.label(), code.label(), code.label()
         code.jump(top, then=top)
         code.branch(goes_on(), end)
@@ -221,6 +222,8 @@ class _Function:
         code.jump(bottom, then=bottom)
         advance()
         code.jump(top, then=end, hint=f", !llvm.loop !{number}")
+        hint = hint if code.vectors == vectors else ONCE  # One on lanes is in vectors already.
+        self._module.definitions.append(f"!{number} = distinct !{{!{number}, {hint}}}")
 
     def _While(self, node: ast.While) -> None:
         self._loop(lambda: self._of(node.test), node.body, lambda: None, ONCE)
@@ -298,8 +301,9 @@ class _Function:
 
     def _alike(self, names: tuple[Any, Any], *values: Value) -> tuple[str, list[Value]]:
         """The name for integers if it serves, or else that for floats; and operands to match."""
-        floating = names[0] is None or any(value.type == FLOAT for value in values)
-        return names[floating], [self._code.converted(x, (INT, FLOAT)[floating]) for x in values]
+        types = {value.type for value in values} | {INT if names[0] else FLOAT}
+        type = next(type for type in (VECTOR, FLOAT, INT) if type in types)
+        return names[type != INT], [self._code.converted(x, type) for x in values]
 
     def _arithmetic(self, operator: ast.operator, x: Value, y: Value, flags: str = "") -> Value:
         name, (x, y) = self._alike(_ARITHMETIC[type(operator)], x, y)
@@ -316,7 +320,10 @@ class _Function:
 
     def _compared(self, relation: ast.cmpop, x: Value, y: Value) -> Value:
         name, (x, y) = self._alike(_COMPARISONS[type(relation)], x, y)
-        return self._code.emit(BOOL, f"{'if'[x.type == FLOAT]}cmp {name} {x}, {y.name}")
+        holds = self._code.emit(BOOL, f"{'if'[x.type != INT]}cmp {name} {x}, {y.name}")
+        if x.type != VECTOR:
+            return holds
+        return self._code.emit(VECTOR, f"uitofp <{routines.LANES} x i1> {holds.name} to {VECTOR}")
 
     def _Compare(self, node: ast.Compare) -> Value:
         neighbours = itertools.pairwise(map(self._of, [node.left, *node.comparators]))
@@ -341,6 +348,10 @@ class _Function:
         code.jump(end, then=end)
         return code.load(result)
 
+    def _array(self, element: Any, size: int, count: Value) -> Value:
+        room = self._code.emit(INT, f"mul {self._code.converted(count, INT)}, {size}")
+        return self._code.allocated(ArrayType(element), room)
+
     def _Call(self, node: ast.Call) -> Any:
         code, function, arguments = self._code, self._of(node.func), [*map(self._of, node.args)]
         named = {str(keyword.arg): self._of(keyword.value) for keyword in node.keywords}
@@ -354,10 +365,15 @@ class _Function:
                     x.type, f"call{' nsz' * (x.type == FLOAT)} {x.type} @llvm.{name}({x}{other})"
                 )
             return x
+        if function is routines.like:
+            element = arguments[0].type
+            return self._array(
+                element, 8 * routines.LANES if element == VECTOR else 8, arguments[1]
+            )
         if function in _ARRAYS:
-            element, size = _ARRAYS[function]
-            room = code.emit(INT, f"mul {code.converted(arguments[0], INT)}, {size}")
-            return code.allocated(ArrayType(element or arguments[1].type), room)
+            return self._array(*_ARRAYS[function], *arguments)
+        if function is routines.flat:
+            return Value(ArrayType(FLOAT), arguments[0].name)
         if function is float:
             return code.converted(arguments[0], FLOAT)
         if function is routines.spend:

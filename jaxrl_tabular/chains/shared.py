@@ -1,0 +1,100 @@
+"""The chains of several policies of one model, with a policy in each lane.
+
+All have their moves among those of the policy that takes every action, so one ordering serves.
+"""
+
+import math
+
+from jaxrl_tabular.chains.chain import Chain, geometry
+from jaxrl_tabular.chains.elimination import Factors, eliminate, room_for_factors, substitute
+from jaxrl_tabular.chains.ordering import ordered
+from jaxrl_tabular.chains.rows import Rows
+from jaxrl_tabular.chains.solver import NEGLIGIBLE
+from jaxrl_tabular.compiler.routines import Floats, Ints, Lanes, Record, filled, floats, ints, lanes
+
+# In sweeps of all moves. One policy's chain is soon solved alone if it mixes fast or is certain.
+_SWEEPS_IF_EASY, _SWEEPS = 16, 128
+
+
+class Shared(Record):
+    """Pair `i * actions + action` is that of `members[i]`. Its moves add `chance` to an `edge`."""
+
+    members: Ints
+    chain: Chain
+    edges: int
+    factors: Factors
+    first: Ints  # Of each pair's moves
+    edge: Ints
+    chance: Floats
+
+
+def sharing_budget(union: Chain, deterministic: bool) -> float:
+    return (
+        float(_SWEEPS_IF_EASY if deterministic or geometry(union)[0] else _SWEEPS)
+        * union.sweep_work()
+    )
+
+
+def shared_by(rows: Rows, union: Chain, members: Ints, place: Ints) -> Shared:
+    """`union` is the chain of all actions, on states that `place` numbers."""
+    size, edges, moves = union.size, union.end[union.size - 1], 0
+    for i in range(size):
+        for pair in range(members[i] * rows.actions, (members[i] + 1) * rows.actions):
+            moves += rows.end[pair] - rows.begin[pair]
+    first, edge, chance = ints(size * rows.actions + 1), ints(moves), floats(moves)
+    edge_to, moves = ints(size), 0
+    for i in range(size):
+        for own in range(union.begin[i], union.end[i]):
+            edge_to[union.target[own]] = own
+        for action in range(rows.actions):
+            pair, first[i * rows.actions + action] = members[i] * rows.actions + action, moves
+            successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+            share = rows.discount / rows.total(pair)
+            for k in range(rows.end[pair] - rows.begin[pair]):
+                target = place[successor[k]]
+                if share * probability[k] > NEGLIGIBLE and target != i and target < size:
+                    edge[moves], chance[moves], moves = (
+                        edge_to[target],
+                        share * probability[k],
+                        moves + 1,
+                    )
+    first[size * rows.actions] = moves
+    leak = filled(lanes(size), 1, 0.0)
+    chain = Chain(
+        size=size,
+        begin=union.begin,
+        end=union.end,
+        target=union.target,
+        weight=lanes(edges),
+        leak=leak,
+        diagonal=leak,
+    )
+    factors = room_for_factors(chain, ordered(union, math.inf))
+    return Shared(
+        members=members,
+        chain=chain,
+        edges=edges,
+        factors=factors,
+        first=first,
+        edge=edge,
+        chance=chance,
+    )
+
+
+def values_under(rows: Rows, shared: Shared, weights: Lanes, values: Lanes) -> None:
+    """At discount 1 each step has a `NEGLIGIBLE` chance of being the last.
+
+    So a loop that pays nothing is worth 0, and any other its gain over that chance.
+    """
+    chain = shared.chain
+    filled(chain.weight, shared.edges, 0.0)
+    for i in range(chain.size):
+        values[i], chain.leak[i] = 0.0, max(1 - rows.discount, NEGLIGIBLE)
+        for action in range(rows.actions):
+            own, pair = i * rows.actions + action, shared.members[i] * rows.actions + action
+            if rows.reward[pair] > -math.inf:
+                values[i] += weights[own] * rows.reward[pair]
+                chain.leak[i] += weights[own] * (rows.discount * rows.ending[pair])
+                for move in range(shared.first[own], shared.first[own + 1]):
+                    chain.weight[shared.edge[move]] += weights[own] * shared.chance[move]
+    substitute(eliminate(chain, shared.factors), values, values, False)

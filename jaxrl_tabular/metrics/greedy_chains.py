@@ -1,0 +1,203 @@
+"""The routines of `greedy_value`."""
+
+import math
+
+from jaxrl_tabular.chains.iteration import ROUNDING_FLOOR, Target
+from jaxrl_tabular.chains.long_run import gains, inflow, is_trusted, long_run
+from jaxrl_tabular.chains.ordering import ordered
+from jaxrl_tabular.chains.policies import Followed, closed_states, doomed_states, follow_within
+from jaxrl_tabular.chains.rows import Rows, Table, read_states, unread
+from jaxrl_tabular.chains.shared import shared_by, sharing_budget, values_under
+from jaxrl_tabular.chains.solver import NEGLIGIBLE, analyse, no_experience, reach, solve, solver_of
+from jaxrl_tabular.compiler.routines import (
+    LANES,
+    Floats,
+    Ints,
+    Record,
+    copied,
+    filled,
+    flat,
+    floats,
+    ints,
+    lanes,
+    scratch,
+)
+
+_ACCURACY = 1e-6  # At discount 1, as a share of a state's scale
+_FAR_OFF = 1e6  # In tolerances. The rounding of such a guess would count.
+_ENDLESS = 1e100  # Only a loop that pays for ever gets so far before the faint leak ends it.
+
+
+class Runs(Record):
+    """Each array has a row for each run. The last two are the results."""
+
+    count: int
+    shares: Floats
+    q: Floats
+    guess: Floats
+    tolerance: Floats
+    value: Floats
+    values: Floats
+
+
+class _Reached(Record):
+    """The states that a policy reaches, in order."""
+
+    size: int
+    members: Ints
+    place: Ints
+    weights: Floats
+
+
+def is_cheap_to_share(table: Table, start: Floats) -> int:
+    rows, pairs = unread(table), table.states * table.actions
+    reached = _reached(table, rows, start, filled(floats(pairs), pairs, 0.0))
+    if not rows.valid:
+        return 0
+    chain = _followed(rows, reached).chain
+    return 0 + (ordered(chain, sharing_budget(chain, table.longest == 1)).sparse >= 0)
+
+
+def score(table: Table, average: bool, start: Floats, runs: Runs) -> int:
+    states, pairs, wanted, count = table.states, table.states * table.actions, ints(runs.count), 0
+    table.discount = 1.0 if average else table.discount
+    for run in range(runs.count):
+        runs.value[run], wanted[count] = math.nan, run
+        count += runs.tolerance[run] >= 0
+    copied(runs.values, runs.count * states, runs.guess)
+    if count > 0 and runs.shares[wanted[0]] > 0:
+        _score_together(table, average, start, runs, wanted, count)
+        return 1
+    for number in range(count):
+        run = wanted[number]
+        with scratch():
+            q, values = (
+                copied(floats(pairs), pairs, runs.q[run * pairs :]),
+                runs.values[run * states :],
+            )
+            runs.value[run] = _score_one(table, average, start, q, values, runs.tolerance[run])
+    return 1
+
+
+def _score_together(
+    table: Table, average: bool, start: Floats, runs: Runs, wanted: Ints, count: int
+) -> None:
+    rows, actions, pairs = unread(table), table.actions, table.states * table.actions
+    reached = _reached(table, rows, start, filled(floats(pairs), pairs, 0.0))
+    size, members = reached.size, reached.members
+    shared = shared_by(rows, _followed(rows, reached).chain, members, reached.place)
+    weights, x, total = lanes(size * actions), lanes(size), lanes(1)
+    for group in range((count + LANES - 1) // LANES):
+        for lane in range(LANES):
+            q = runs.q[wanted[min(group * LANES + lane, count - 1)] * pairs :]
+            for i in range(size):
+                for action in range(actions):
+                    flat(weights)[(i * actions + action) * LANES + lane] = q[
+                        members[i] * actions + action
+                    ]
+        for i in range(size):
+            _share_ties(rows, members[i] * actions, weights[i * actions :])
+        with scratch():
+            values_under(rows, shared, weights, x)
+        total[0] = 0.0
+        for i in range(size):
+            total[0] += start[members[i]] * x[i]
+        for lane in range(min(LANES, count - group * LANES)):
+            value = flat(total)[lane] * (NEGLIGIBLE if average else 1.0)
+            endless = rows.discount == 1 and not average and abs(value) > _ENDLESS
+            runs.value[wanted[group * LANES + lane]] = value * math.inf if endless else value
+
+
+def _share_ties(rows: Rows, first: int, q: Floats) -> None:
+    """One state's Q in each lane becomes its greedy policy."""
+    ties = 0.0 * (q[0] > 0)
+    best = ties - math.inf
+    for action in range(rows.actions):
+        if rows.reward[first + action] > -math.inf:
+            best = max(best, q[action])
+    for action in range(rows.actions):
+        q[action] = (q[action] == best) * (rows.reward[first + action] > -math.inf)
+        ties += q[action]
+    share = 1 / max(ties, 1.0)
+    for action in range(rows.actions):
+        q[action] *= share
+
+
+def _score_one(
+    table: Table, average: bool, start: Floats, q: Floats, values: Floats, tolerance: float
+) -> float:
+    """`values` are a guess, and are updated."""
+    rows = unread(table)
+    reached = _reached(table, rows, start, q)
+    if not rows.valid:
+        return math.nan
+    size, members = reached.size, reached.members
+    followed, x = _followed(rows, reached), floats(size)
+    if average:
+        found = long_run(followed.chain, inflow(followed.chain), no_experience())
+        x = gains(found, followed.reward)
+        solved = is_trusted(found)
+    elif rows.discount == 1:
+        solved = _total(followed, x)
+    else:
+        for i in range(size):
+            x[i] = values[members[i]] if abs(values[members[i]]) < _FAR_OFF * tolerance else 0.0
+        allowed = filled(floats(size), size, (1 - rows.discount) * tolerance / 2 + NEGLIGIBLE)
+        target = Target(absolute=allowed, relative=ROUNDING_FLOOR, slack=1.0)
+        solved = reach(
+            solver_of(followed.chain, no_experience()), followed.reward, x, target, False
+        )
+    total = 0.0
+    for i in range(size):
+        values[members[i]] = x[i]
+        total += start[members[i]] * x[i] if start[members[i]] > 0 else 0.0
+    return total if solved else math.nan
+
+
+def _followed(rows: Rows, reached: _Reached) -> Followed:
+    return follow_within(rows, reached.weights, reached.members, reached.size, reached.place)
+
+
+def _reached(table: Table, rows: Rows, start: Floats, q: Floats) -> _Reached:
+    """Only these states of `rows` are read."""
+    states, found, done = rows.states, 0, 0
+    members, place, weights = ints(states + 1), ints(states + 1), floats(states * rows.actions)
+    for state in range(states):
+        place[state], members[found] = (start[state] > 0) - 1, state
+        found += start[state] > 0
+    place[states] = 0
+    while done < found:
+        state, done = members[done], done + 1
+        read_states(table, rows, state, state + 1)
+        first, best, ties = state * rows.actions, -math.inf, 0
+        for pair in range(first, first + rows.actions):
+            if rows.reward[pair] > -math.inf and q[pair] >= best:
+                best, ties = q[pair], 1 + ties * (q[pair] == best)
+        for pair in range(first, first + rows.actions):
+            weights[pair] = 0.0
+            if rows.reward[pair] > -math.inf and q[pair] == best:
+                weights[pair] = 1 / ties
+                successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+                for k in range(rows.end[pair] - rows.begin[pair]):
+                    if place[successor[k]] < 0 and probability[k] > 0:
+                        place[successor[k]], members[found], found = 0, successor[k], found + 1
+    size, place[states] = 0, -1
+    for state in range(states + 1):
+        if place[state] >= 0:
+            members[size], place[state], size = state, size, size + 1
+        else:
+            place[state] = found
+    return _Reached(size=size, members=members, place=place, weights=weights)
+
+
+def _total(followed: Followed, x: Floats) -> bool:
+    chain, solver = followed.chain, solver_of(followed.chain, no_experience())
+    parts = analyse(solver)
+    closed = closed_states(chain, parts)
+    doomed = doomed_states(followed, parts, closed)
+    for i in range(chain.size):
+        followed.reward[i] = 0.0 if doomed[i] else followed.reward[i]
+    solved = solve(solver, followed.reward, x, False, _ACCURACY)
+    for i in range(chain.size):
+        x[i] = -math.inf if doomed[i] else x[i]
+    return solved
