@@ -9,6 +9,7 @@ float64, so a derivative that depends on them alone keeps its digits in float32.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,13 +21,14 @@ from jaxrl_tabular.chains.policies import follow, mean_under
 from jaxrl_tabular.chains.rows import Rows, Table, read, table_of
 from jaxrl_tabular.chains.solver import no_experience, solve, solver_of
 from jaxrl_tabular.compiler.launch.routine import run
-from jaxrl_tabular.compiler.routines import Floats, copied, filled, floats, in_parallel
+from jaxrl_tabular.compiler.routines import Floats, copied, filled, floats, in_parallel, spend
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.model.mdp import MDP
 
 Sides = tuple[Array, Array]  # [S] and [S, A]
-_ACCURACY = 16  # In roundings of the model's floats
+_OUTCOMES_AT_ONCE = 2**22
+_ROUNDINGS = 16  # Of the model's floats: the error that iteration may leave
 
 
 def solution(mdp: MDP, weights: Array, bonus: Array, reward: Array, *, free: bool) -> Sides:
@@ -52,6 +54,31 @@ def solution(mdp: MDP, weights: Array, bonus: Array, reward: Array, *, free: boo
         lambda _, given: _solved(mdp, weights, given, transpose=True),
     )
     return _parts(unknown, weights)
+
+
+def for_each_step(mdp: MDP, backup: Any, values: Array) -> Array:
+    """Many steps go at once. In reverse mode, adding their shares in turn would lose digits."""
+    return lax.map(
+        backup, values, batch_size=max(_OUTCOMES_AT_ONCE // mdp.storage.probability.size, 1)
+    )
+
+
+def stage_solution(mdp: MDP, weights: Array, bonus: Array) -> Array:
+    """[H + 1, S]: each step's bonus, plus the discounted next values under its `weights`."""
+    storage = mdp.storage.onward(mdp.available)
+
+    def sides(values: Array) -> Array:
+        onward = (weights * for_each_step(mdp, storage.ahead, values[1:])).sum(axis=2)
+        return values - mdp.discount * jnp.pad(onward, ((0, 1), (0, 0)))
+
+    def solved(transpose: bool, _: Any, given: Array) -> Array:
+        like = jax.ShapeDtypeStruct(given.shape, given.dtype)
+        status, (answer,) = run(
+            _add_up, table_of(mdp), len(weights), weights, transpose, given, like
+        )
+        return jnp.where(status == 1, answer, math.nan)
+
+    return lax.custom_linear_solve(sides, bonus, partial(solved, False), partial(solved, True))
 
 
 def visits(mdp: MDP, weights: Any, source: Any) -> Sides:
@@ -97,12 +124,13 @@ def _solve(table: Table, given: Floats, transpose: bool, by_state: Floats, answe
             weights[pair] = weights[pair] / total if total > 0 else 0.0
             if transpose and reward[pair] != 0 and rows.reward[pair] > -math.inf:
                 _push(rows, pair, reward[pair], b)
+                b[state] -= reward[pair]
         if not transpose:
             b[state] += mean_under(rows, weights, state, reward)
     if not rows.valid:
         return 0
     solver = solver_of(follow(rows, weights).chain, no_experience())
-    if not solve(solver, b, x, transpose, _ACCURACY * table.roundoff):
+    if not solve(solver, b, x, transpose, _ROUNDINGS * table.roundoff):
         return 0
     for state in range(states):
         answer[state] = x[state]
@@ -113,10 +141,36 @@ def _solve(table: Table, given: Floats, transpose: bool, by_state: Floats, answe
     return 1
 
 
+def _add_up(
+    table: Table, horizon: int, weights: Floats, transpose: bool, given: Floats, answer: Floats
+) -> int:
+    """Values from the last step back, or visits from the first on."""
+    rows, states = read(table), table.states
+    last, sums = (
+        filled(floats(states + 1), states + 1, 0.0),
+        filled(floats(states + 1), states + 1, 0.0),
+    )
+    for turn in range(horizon + 1):
+        step = turn if transpose else horizon - turn
+        copied(sums, states, given[step * states :])
+        taken = weights[max(step - transpose, 0) * states * rows.actions :]
+        for pair in range(states * rows.actions if turn > 0 else 0):
+            if taken[pair] > 0 and rows.reward[pair] > -math.inf:
+                if transpose:
+                    _push(rows, pair, taken[pair] * last[pair // rows.actions], sums)
+                else:
+                    sums[pair // rows.actions] += (
+                        taken[pair] * rows.discount * rows.change(pair, last, 0.0)[0]
+                    )
+        copied(answer[step * states :], states, sums)
+        last, sums = sums, last
+        spend(rows.work)
+    return 0 + rows.valid
+
+
 def _push(rows: Rows, pair: int, amount: float, b: Floats) -> None:
     successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
     share = amount * rows.discount / rows.total(pair)
-    b[pair // rows.actions] -= amount
     for k in range(rows.end[pair] - rows.begin[pair]):
         b[successor[k]] += share * probability[k]
 

@@ -20,9 +20,11 @@ from jaxrl_tabular.compiler.routines import (
     ints,
     unordered,
 )
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP
 
 ROUNDOFF = 2.0**-53  # Of the arithmetic
+SLACK = 1.001  # For products of roundings, and for the few in putting a bound together
 _TINY = 1e-150  # In float64 the errors need room below them too.
 _SUM_TOLERANCE = 1e-5  # Times the root of a row's length. Validation is stricter.
 _CANCELLED = 2.0**-30  # A mean below this share of its terms is summed again, with more care.
@@ -51,7 +53,9 @@ class Table(Record):
 
 
 def table_of(mdp: MDP) -> Table:
-    storage, info = mdp.storage, np.finfo(mdp.storage.probability.dtype)
+    """A model made in float64 gives results in float32 if JAX's x64 mode has ended since."""
+    storage = mdp.storage
+    info = np.finfo(min(storage.probability.dtype, float_type()))
     states, actions, longest = storage.shape
     return Table(
         **storage.strides._asdict(),
@@ -160,14 +164,14 @@ def _contiguous_change(
 def _rounding(table: Table) -> Rounding:
     """With p(1 + d) for each p, where |d| <= u, a mean moves by under 2u / (1 - u) of `size`."""
     stored = table.roundoff
-    probability = 1.001 * stored * table.rounded[0]
+    probability = SLACK * stored * table.rounded[0]
     # The products and the sum of a mean, the sum of the probabilities, the division, and the two
     # sums that make an advantage of it
     arithmetic = (2 * table.longest + 4) * ROUNDOFF
     return Rounding(
         stored=stored,
         probability=probability,
-        reward=1.001 * stored * table.rounded[1] + 2 * probability + arithmetic,
+        reward=SLACK * stored * table.rounded[1] + 2 * probability + arithmetic,
         discount=table.rounded[2] * (table.discount != 1),
         absolute=max(table.tiny, _TINY),
     )
@@ -262,17 +266,17 @@ def _read_pair(table: Table, rows: Rows, pair: int) -> float:
     while end > begin + 1 and table.probability[end - 1] == 0:
         end -= 1
     if table.one_reward:
-        total = magnitude = 0.0
+        total, negatives = 0.0, 0
         for k in unordered(begin, end):
             total += table.probability[k]
-            magnitude += abs(table.probability[k])
+            negatives += table.probability[k] < 0
         mean, size = total * table.reward[pair], total * abs(table.reward[pair])
         worst, least = table.reward[pair], math.inf
     else:
-        total, magnitude, mean, size, worst, least = _sums(table, begin, end)
+        total, negatives, mean, size, worst, least = _sums(table, begin, end)
     if worst == -math.inf:
         return math.inf
-    excess = abs(total - 1) + (magnitude - total)
+    excess = abs(total - 1) + negatives
     if not (excess * excess <= _SUM_TOLERANCE * _SUM_TOLERANCE * table.longest and size < math.inf):
         rows.valid = False
         return math.inf
@@ -282,19 +286,19 @@ def _read_pair(table: Table, rows: Rows, pair: int) -> float:
     return size if 0 < size < least else least
 
 
-def _sums(table: Table, begin: int, end: int) -> tuple[float, float, float, float, float, float]:
-    total = magnitude = mean = size = worst = 0.0
-    least = math.inf
+def _sums(table: Table, begin: int, end: int) -> tuple[float, int, float, float, float, float]:
+    total = mean = size = worst = 0.0
+    least, negatives = math.inf, 0
     for k in range(begin, end):
         probability = table.probability[k]
         reward = table.reward[k] if probability > 0 else 0.0
         total += probability
-        magnitude += abs(probability)
+        negatives += probability < 0
         mean += probability * reward
         size += probability * abs(reward)
         worst = reward if reward < worst else worst
         least = abs(reward) if 0 < abs(reward) < least else least
-    return total, magnitude, mean, size, worst, least
+    return total, negatives, mean, size, worst, least
 
 
 def _careful_mean(table: Table, begin: int, end: int) -> float:

@@ -56,7 +56,7 @@ def greedy_value(
 
 @functools.cache
 def _of_runs(average: bool) -> Any:
-    """A function of arrays with an axis of runs in front. Under `vmap`, one model's runs join it."""
+    """It takes arrays with an axis of runs in front. Under `vmap`, one model's runs join it."""
 
     def together(mdp: MDP, *runs: Array) -> tuple[Array, Array]:
         if (count := len(runs[0])) > _MOST_TOGETHER:  # In parts, which threads can share

@@ -63,6 +63,8 @@ def checked_fields(
         if not checks.is_traced(storage.next_state, storage.terminated, start):
             start = _start_with_actions(start, used, storage, states)
 
+    if checks.is_traced(storage.probability):
+        storage = storage.replace(probability=_not_barely_negative(storage.probability))
     known = dict(rounded or {})
     for name in "probability", "reward":
         known[name] = _is_rounded(getattr(given, name), getattr(storage, name), known.get(name))
@@ -180,6 +182,13 @@ def _is_rounded(given: Any, stored: Any, known: Any) -> Any:
     with np.errstate(all="ignore"):  # Most models show it in their first few numbers.
         changed = differ(given.flat[:64], stored.flat[:64]) or differ(given, stored)
     return changed if known is None else namespace(known).maximum(known, changed)
+
+
+def _not_barely_negative(probability: Any) -> Any:
+    """In float32, 1 - 0.6 - 0.4 is below 0. The derivative stays as it is."""
+    rounding = 8 * jnp.finfo(float_type()).eps
+    below = jnp.where((probability < 0) & (probability > -rounding), probability, 0)
+    return probability - jax.lax.stop_gradient(below)
 
 
 def _converted(array: Any, dtype: Any) -> Any:

@@ -98,7 +98,9 @@ def best_gain(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array]:
                 f"the MDP is multichain: state {poor!r} cannot earn as much per step as state "
                 f"{rich!r}; solve its parts separately, or use a discount"
             )
-        require(goal, solution.converged, solution.error_bound, solution.iterations)
+        remedy = "give a larger tolerance, or use a discount if some states are very hard to leave"
+        remedy = remedy if solution.iterations < goal.limit else ""
+        require(goal, solution.converged, solution.error_bound, solution.iterations, remedy)
     return on_device((solution, advantage))
 
 

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl_tabular.chains.chain import Chain
 from jaxrl_tabular.chains.equations import visits
-from jaxrl_tabular.chains.graph import components
+from jaxrl_tabular.chains.graph import Components, components
 from jaxrl_tabular.chains.long_run import inflow, is_trusted, long_run
 from jaxrl_tabular.chains.policies import Policy, closed_states, follow, policy_of, read_policy
 from jaxrl_tabular.chains.rows import Rows, Table, read, table_of
-from jaxrl_tabular.chains.solver import no_experience, solve, solver_of
+from jaxrl_tabular.chains.solver import NEGLIGIBLE, no_experience, solve, solver_of
 from jaxrl_tabular.compiler.launch.routine import run
-from jaxrl_tabular.compiler.routines import Flags, Floats, Ints, copied, floats
+from jaxrl_tabular.compiler.routines import Flags, Floats, Ints, copied, flags, floats
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
@@ -41,7 +42,7 @@ def occupancy(mdp: MDP, policy: Any) -> Array:
     counts = visits(mdp, weights * ~closed[:, None], mdp.start)[1]
     xp = namespace(counts, closed)
     counts = xp.where((closed & entered)[:, None] & (weights > 0), np.inf, counts)
-    return _trusted("the occupancy", xp.where(valid, counts, np.nan))
+    return _trusted("the occupancy", counts * _unless(valid, counts))
 
 
 def stationary_distribution(mdp: MDP, policy: Any) -> Array:
@@ -57,10 +58,7 @@ def stationary_distribution(mdp: MDP, policy: Any) -> Array:
     if checks.is_traced(mdp, policy):
         weights = action_probabilities(policy, mdp.num_actions)
         shares = _differentiable(mdp.unnamed().replace(discount=1), weights, shares, pin)
-    return _trusted(
-        "the distribution",
-        shares * namespace(shares).where(status == 1, 1, np.nan).astype(shares.dtype),
-    )
+    return _trusted("the distribution", shares * _unless(status == 1, shares))
 
 
 def is_proper(mdp: MDP, policy: Any) -> Array:
@@ -68,6 +66,11 @@ def is_proper(mdp: MDP, policy: Any) -> Array:
     require_one_mdp(mdp)
     valid, closed, _ = _loops(mdp, checked_policy(policy, mdp), float_type().type(1))
     return on_device(valid & ~closed.any())
+
+
+def _unless(valid: Any, result: Any) -> Any:
+    """1 or NaN. As a factor, it reaches the derivative too."""
+    return namespace(result).where(valid, 1, np.nan).astype(result.dtype)
 
 
 def _trusted(subject: str, result: Any) -> Array:
@@ -102,18 +105,23 @@ def _mark_loops(table: Table, policy: Policy, start: Floats, closed: Flags, ente
         chain = follow(rows, weights).chain
         parts = components(chain)
         copied(closed, rows.states, closed_states(chain, parts))
-        for part in range(parts.count - 1, -1, -1):
-            reached = False
-            for i in range(parts.first[part], parts.first[part + 1]):
-                reached = reached or entered[parts.members[i]]
-            for i in range(parts.first[part], parts.first[part + 1] if reached else 0):
-                state = parts.members[i]
-                entered[state] = True
-                for edge in range(chain.begin[state], chain.end[state]):
-                    entered[chain.target[edge]] = True
+        _enter(chain, parts, entered)
     if rows.valid and rows.rounding.discount > ACCEPTED * (1 - rows.discount):
         return 1 if _outlasts_rounding(rows, weights, start) else _DISCOUNT_TOO_COARSE
     return 0 + rows.valid
+
+
+def _enter(chain: Chain, parts: Components, entered: Flags) -> None:
+    """Spread the marks to all states that the chain can come to."""
+    for part in range(parts.count - 1, -1, -1):
+        reached = False
+        for i in range(parts.first[part], parts.first[part + 1]):
+            reached = reached or entered[parts.members[i]]
+        for i in range(parts.first[part], parts.first[part + 1] if reached else 0):
+            state = parts.members[i]
+            entered[state] = True
+            for edge in range(chain.begin[state], chain.end[state]):
+                entered[chain.target[edge]] = True
 
 
 def _outlasts_rounding(rows: Rows, weights: Floats, start: Floats) -> bool:
@@ -137,17 +145,21 @@ def _stationary(table: Table, policy: Policy, start: Floats, shares: Floats, pin
     chain = follow(rows, weights).chain
     found, counts = long_run(chain, inflow(chain), no_experience()), floats(states)
     solved = solve(found.solver, copied(floats(states), states, start), counts, True, _ACCURACY)
-    total = absorbed = 0.0
+    entered, total, absorbed, classes = flags(states), 0.0, 0.0, 0
     for state in range(states):
-        pin[state] = found.pin[found.parts.label[state]]
+        entered[state] = start[state] > 0
+    _enter(chain, found.parts, entered)
+    for state in range(states):
+        pin[state] = found.pin[found.parts.label[state]] if entered[state] else -1
         total, absorbed = total + counts[state], absorbed + counts[state] * (pin[state] == state)
+        classes += pin[state] == state
     for state in range(states):
-        if absorbed == 0:
-            shares[state] = counts[state] / total
-        else:
-            chance = counts[pin[state]] / absorbed if pin[state] >= 0 else 0.0
+        shares[state] = counts[state] / total if classes == 0 else 0.0
+        if pin[state] >= 0:
+            chance = counts[pin[state]] / absorbed if classes > 1 else 1.0
             shares[state] = chance * found.shares[state]
-    return 0 + (solved and total < math.inf and is_trusted(found))
+    decided = total < math.inf and (classes < 2 or absorbed > NEGLIGIBLE)
+    return 0 + (solved and decided and is_trusted(found))
 
 
 @jax.custom_jvp
@@ -165,8 +177,8 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
         counts = visits(mdp, weights * ~pinned[:, None], mdp.start)[0]
         cycles = visits(mdp, weights * ~pinned[:, None], *ahead(pinned[:, None] * weights))[0]
         lengths = jnp.where(recurrent, jax.ops.segment_sum(cycles, pin, len(pin))[pin], 1)
-        absorbed = (counts * pinned).any()
-        shares = jnp.where(absorbed, recurrent * counts[pin] * cycles / lengths, counts)
+        chances = jnp.where(pinned.sum() > 1, counts[pin], 1)
+        shares = jnp.where(pinned.any(), recurrent * chances * cycles / lengths, counts)
         return shares / shares.sum()
 
     return _differentiable(*primals), jax.jvp(plainly, primals[:2], tangents[:2])[1]

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxrl_tabular.chains.policies import policy_of
 from jaxrl_tabular.chains.rows import table_of
@@ -18,8 +18,8 @@ from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.planning.bounds.accuracy import Goal
 from jaxrl_tabular.planning.estimate import checked_goal, on_device, require
+from jaxrl_tabular.planning.gradients import of_stages
 from jaxrl_tabular.planning.methods.induction import Stages, induct
-from jaxrl_tabular.planning.operators import Backup
 
 
 class HorizonSolution(Struct):
@@ -91,33 +91,10 @@ def inducted(
     converged = np.True_ & (status == 1)
     require(goal, converged, bound)
     if checks.is_traced(mdp, policy, final):
-        weights = None if policy is None else action_probabilities(policy, actions)
-        values, q = _differentiable(mdp.unnamed(), weights, final, values, q, greedy)
+        weights = action_probabilities(greedy.reshape(-1) if policy is None else policy, actions)
+        weights = weights.reshape(q.shape) if policy is None else jnp.broadcast_to(weights, q.shape)
+        values, q = of_stages(mdp.unnamed(), weights, final, values, q, converged)
     solution = HorizonSolution(
         values=values, q=q, policy=greedy, error_bound=bound, converged=converged
     )
     return on_device((solution, gaps))
-
-
-@jax.custom_jvp
-def _differentiable(
-    mdp: MDP, weights: Any, final: Array, values: Array, q: Array, greedy: Array
-) -> tuple[Array, Array]:
-    return values, q
-
-
-@_differentiable.defjvp
-def _differentiate(primals: Any, tangents: Any) -> Any:
-    def plainly(mdp: MDP, weights: Any, final: Array) -> tuple[Array, Array]:
-        backup = Backup.of(mdp)
-
-        def step_back(later: Array, actions: Array) -> tuple[Array, tuple[Array, Array]]:
-            q = backup.q(later)
-            taken = action_probabilities(actions, mdp.num_actions) if weights is None else weights
-            values = (taken * q).sum(axis=1)
-            return values, (values, q)
-
-        values, q = lax.scan(step_back, final, primals[5], reverse=True)[1]
-        return jnp.concatenate([values, final[None]]), q
-
-    return _differentiable(*primals), jax.jvp(plainly, primals[:3], tangents[:3])[1]

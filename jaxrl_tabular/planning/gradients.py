@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular.chains.equations import solution
+from jaxrl_tabular.chains.equations import for_each_step, solution, stage_solution
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import action_probabilities
@@ -62,6 +62,29 @@ def _differentiate_soft(primals: Any, tangents: Any) -> Any:
     )
     change_of_logs = jnp.where(q == -jnp.inf, 0, advantage - tangents[1] * logs) / temperature
     return (values, q, log_policy), (change, change_of_q, change_of_logs)
+
+
+@jax.custom_jvp
+def of_stages(
+    mdp: MDP, weights: Array, final: Array, values: Array, q: Array, converged: Array
+) -> tuple[Array, Array]:
+    """[H + 1, S] values and [H, S, A] Q of a policy for each step."""
+    return values, q
+
+
+@of_stages.defjvp
+def _differentiate_stages(primals: Any, tangents: Any) -> Any:
+    mdp, weights, *_, converged = primals
+    values, q = of_stages(*primals)
+
+    def backed_up(mdp: MDP) -> Array:
+        return for_each_step(mdp, Backup.of(mdp).q, values[1:])
+
+    direct, poison = jax.jvp(backed_up, (mdp,), tangents[:1])[1], jnp.where(converged, 1, jnp.nan)
+    bonus = (weights * direct + tangents[1] * _finite(q)).sum(axis=2)
+    change = poison * stage_solution(mdp, weights, poison * jnp.vstack([bonus, tangents[2]]))
+    onward = mdp.discount * for_each_step(mdp, Backup.of(mdp).storage.ahead, change[1:])
+    return (values, q), (change, jnp.where(q == -jnp.inf, 0, direct + onward))
 
 
 _jitted_fixed, _jitted_soft = jax.jit(_fixed), jax.jit(_soft)

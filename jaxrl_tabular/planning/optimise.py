@@ -60,9 +60,10 @@ def optimise(
         )
         done = back_up(*(lax.stop_gradient(inputs) if checks.is_traced(inputs) else inputs))
         start = dataclasses.replace(_start(done.values), backups=done.count, settled=done.settled)
-    if policy is not None or order is not None:
-        start.has_policy, start.has_order = policy is not None, order is not None
-        start.states = order if policy is None else policy
+    if policy is not None:
+        start.has_policy, start.policy = True, policy
+    if order is not None:
+        start.has_order, start.order = True, order
     found = _estimate(total_reward.optimise, mdp, goal, sweeps, start, advantage=advantage)
     return gradients.of_policy(mdp, found.policy, found)
 
@@ -98,8 +99,9 @@ def _start(values: Any) -> Start:
         has_values=values is not None,
         values=np.zeros(1, float_type()) if values is None else values,
         has_policy=False,
+        policy=np.zeros(1, np.int32),
         has_order=False,
-        states=np.zeros(1, np.int32),
+        order=np.zeros(1, np.int32),
         backups=np.int32(0),
         settled=np.False_,
     )

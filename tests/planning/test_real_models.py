@@ -175,6 +175,9 @@ def test_an_occupancy_that_rests_on_the_discounts_last_digits_is_refused():
     mdp = jt.from_outcomes(rows, discount=0.999999, start=0)
     with pytest.raises(jt.ConvergenceError, match="jax_enable_x64"):
         jt.occupancy(mdp, [0, 0, 0])
+    assert np.isnan(
+        jax.jit(jax.grad(lambda x: jt.occupancy(mdp.replace(discount=x), [0] * 3)[1, 0]))(0.999999)
+    )
     np.testing.assert_array_equal(jt.occupancy(mdp.replace(start=2), [0, 0, 0])[:, 0], [0, 0, 1])
 
 
@@ -204,6 +207,57 @@ def test_traced_numbers_that_make_no_model_do_not_converge(name):
 
     batch = {x: np.array([(valid | fault)[x] for fault in [{}, *faults]]) for x in valid}
     assert jax.jit(jax.vmap(converged))(batch).tolist() == [True] + [False] * len(faults)
+
+
+def test_a_traced_probability_that_rounding_makes_negative_counts_as_0():
+    def answers(p):
+        P = jnp.array([[0.6, p, 1 - jnp.float32(0.6) - p], [0.5, 0, 0.5], [1, 0, 0]])
+        mdp = jt.from_dense(P[:, None], np.ones(3), layout="SAS", discount=0.9, start=0)
+        return P[0, 2], jt.stationary_distribution(mdp, [0, 0, 0])
+
+    last, shares = jax.jit(answers)(np.float32(0.4))
+    assert last < 0
+    np.testing.assert_allclose(shares, np.array([5, 2, 1]) / 8, rtol=1e-6)
+
+
+def test_a_long_horizon_has_an_accurate_derivative_and_a_failure_has_none():
+    def total(reward, discount, horizon):
+        mdp = jt.from_dense(
+            np.array([[[0.7, 0.3]], [[0.7, 0.3]]]),
+            jnp.stack([0, reward]),
+            layout="SAS",
+            discount=discount,
+        )
+        return jt.finite_horizon(mdp, horizon).values[0, 0]
+
+    for derivative in jax.grad, jax.jacfwd:
+        np.testing.assert_allclose(derivative(total)(0.1, 1.0, 100_001), 30_000, rtol=1e-6)
+    assert np.isnan(jax.jit(jax.grad(total), static_argnums=2)(0.1, 1.5, 3))
+
+
+def test_a_class_that_is_all_but_never_entered_still_has_all_the_mass():
+    rows = [[[(0.1, s + 1, 0, False), (0.9, s, 0, True)]] for s in range(399)]
+    mdp = jt.from_outcomes([*rows, [[(1, 399, 0, False)]]], discount=1, start=0)
+    np.testing.assert_array_equal(jt.stationary_distribution(mdp, [0] * 400), np.arange(400) == 399)
+
+
+@pytest.mark.parametrize("outcomes", [[(0.9, 1), (0.1, -9)], [(0.6, -2), (0.4, 3.0000001)]])
+def test_a_loop_whose_sign_rounding_hides_is_not_said_to_lose(outcomes):
+    mdp = jt.from_outcomes([[[(p, 0, r, False) for p, r in outcomes]]], discount=1)
+    with pytest.raises(jt.ConvergenceError, match="no finite value"):
+        jt.evaluate(mdp, [0])
+
+
+def test_a_model_made_in_float64_has_the_bound_of_its_results():
+    with jax.enable_x64(True):
+        mdp = jt.from_outcomes([[[(1, 0, 0.1, False)]]], discount=0.5)
+    found = jt.solve(mdp)
+    assert 0 < abs(float(found.values[0]) - 0.2) <= found.error_bound
+
+
+def test_at_discount_0_no_state_depends_on_another():
+    rows = [[[(0.3, 0, 1, False), (0.7, 1, 1, False)]], [[(1, 1, -1e9, False)]]]
+    assert jt.solve(jt.from_outcomes(rows, discount=0)).state_bounds[0] < 1e-6
 
 
 def renewal(states):
@@ -265,3 +319,27 @@ def test_the_method_is_named_and_is_the_same_when_traced():
         assert plain.method == traced.method == method
         np.testing.assert_allclose(plain.values, traced.values, rtol=1e-6)
     assert "while" in str(jax.make_jaxpr(jt.value_iteration)(garnet))
+
+
+@pytest.mark.parametrize(("side", "holes"), [(8, 0), (30, 0.02), (60, 0.02)])
+def test_the_chance_of_reaching_a_goal_is_found_where_a_policy_could_dawdle(side, holes):
+    count = side * side
+    row, column = np.divmod(np.arange(count), side)
+    steps = [(-1, 0), (0, 1), (1, 0), (0, -1)]
+    near = [
+        np.clip(row + a, 0, side - 1) * side + np.clip(column + b, 0, side - 1) for a, b in steps
+    ]
+    moves = np.stack(near, 1)[:, None].repeat(4, 1)
+    chance = np.broadcast_to(0.9 * np.eye(4) + 0.025, moves.shape)
+    goal = moves == count - 1
+    ends = goal | (np.random.default_rng(0).random(count) < holes)[moves]
+    found = jt.solve(
+        jt.MDP(next_state=moves, probability=chance, reward=goal, terminated=ends, discount=1)
+    )
+
+    below = np.zeros(count)  # Backups from 0 rise to the optimum.
+    for _ in range(1500):
+        below = (chance * np.where(ends, goal, below[moves])).sum(2).max(1)
+    assert found.error_bound < 1e-5
+    assert (below <= found.values + found.state_bounds).all()
+    np.testing.assert_allclose(found.values, below, atol=1e-4)

@@ -13,7 +13,7 @@ from jaxrl_tabular.planning.methods.plan import Plan
 # As shares of a state's scale. The policy may lose twice the bound, so that gets half the aim.
 AIM, ACCEPTED = 0.5e-5, 1e-3
 _UNDISCOUNTED_LEAK = 1e-4  # A first guess, at one over the length of an episode
-_STRICTER, _ATTEMPTS = 2.0**-10, 3  # The last attempt goes as far as the arithmetic can.
+_STRICTER, ALL_ATTEMPTS = 2.0**-10, 3  # The last attempt goes as far as the arithmetic can.
 _SMALLEST_SCALE = 2.0**40  # In the smallest floats. Even with no reward, underflow keeps a bound.
 
 
@@ -52,37 +52,52 @@ def _is_sharp(rows: Rows, goal: Goal, residuals: Residuals) -> bool:
     return goal.tolerance == 0
 
 
-def refine(rows: Rows, plan: Plan, goal: Goal) -> Proof:
-    states, progress = rows.states, plan.progress
-    bounds, strictness = Bounds(errors=floats(states), wanted=floats(states)), 1.0
-    for attempt in range(_ATTEMPTS):
-        _allow(rows, plan, goal, strictness if attempt < _ATTEMPTS - 1 else 0.0)
+def wanted_bounds(rows: Rows, plan: Plan, goal: Goal) -> Bounds:
+    wanted, largest = floats(rows.states), 0.0
+    for state in range(rows.states):
+        scale = max(abs(plan.progress.values[state]), plan.paid(rows, state), least_scale(rows))
+        wanted[state], largest = (
+            goal.tolerance if goal.tolerance > 0 else AIM * scale,
+            max(largest, scale),
+        )
+    useless = max(largest, goal.tolerance) if rows.discount == 1 else math.inf
+    return Bounds(
+        errors=filled(floats(rows.states), rows.states, math.inf),
+        wanted=wanted,
+        useless=useless,
+    )
+
+
+def refine(rows: Rows, plan: Plan, goal: Goal, attempts: int) -> Proof:
+    """Until the plan has had so many `attempts` in all, each stricter than the last."""
+    progress = plan.progress
+    while True:
+        progress.attempts += 1
+        last = progress.attempts >= ALL_ATTEMPTS
+        _allow(rows, plan, goal, 1.0 if progress.attempts == 1 else 0.0 if last else _STRICTER)
         plan.converge(rows)
-        residuals = measure(rows, plan)
-        for state in range(states):
-            scale = max(abs(progress.values[state]), plan.paid(rows, state), least_scale(rows))
-            bounds.wanted[state] = goal.tolerance if goal.tolerance > 0 else AIM * scale
+        residuals, bounds = measure(rows, plan), wanted_bounds(rows, plan, goal)
         met = not progress.stuck and bound_errors(rows, plan, residuals, bounds)
         exhausted = progress.iterations >= progress.limit
-        if met or progress.stuck or exhausted or _is_sharp(rows, goal, residuals):
+        at_floor = _is_sharp(rows, goal, residuals) or (last and not exhausted)
+        if met or progress.stuck or exhausted or at_floor or progress.attempts >= attempts:
             break
-        strictness *= _STRICTER
     if progress.stuck:
-        filled(bounds.errors, states, math.inf)
+        filled(bounds.errors, rows.states, math.inf)
     elif goal.tolerance == 0 and not met:
-        share = AIM if exhausted and not _is_sharp(rows, goal, residuals) else ACCEPTED
-        met = _is_within(rows, bounds, filled(floats(states), states, 0.0), share) or _is_within(
-            rows, bounds, _scales(rows, plan), share
-        )
+        factor = ACCEPTED / AIM if at_floor else 1.0
+        met = is_within(rows, bounds, factor)
+        if not met and bounds.errors[0] < math.inf:
+            scales = _scales(rows, plan)
+            for state in range(rows.states):
+                bounds.wanted[state] = max(bounds.wanted[state], AIM * scales[state])
+            met = is_within(rows, bounds, factor)
     return Proof(errors=bounds.errors, residuals=residuals, converged=met)
 
 
-def _is_within(rows: Rows, bounds: Bounds, scale: Floats, share: float) -> bool:
+def is_within(rows: Rows, bounds: Bounds, factor: float) -> bool:
     for state in range(rows.states):
-        error = bounds.errors[state]
-        if not (
-            error <= share * max(bounds.wanted[state] / AIM, scale[state]) and error < math.inf
-        ):
+        if not bounds.errors[state] <= factor * bounds.wanted[state] < math.inf:
             return False
     return True
 

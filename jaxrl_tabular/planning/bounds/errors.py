@@ -15,13 +15,12 @@ from dataclasses import replace
 from typing import Any
 
 from jaxrl_tabular.chains.iteration import ROUNDING_FLOOR
-from jaxrl_tabular.chains.rows import ROUNDOFF, Rows
+from jaxrl_tabular.chains.rows import ROUNDOFF, SLACK, Rows
 from jaxrl_tabular.chains.solver import NEGLIGIBLE
 from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats, scratch
 from jaxrl_tabular.planning.bounds.residuals import Residuals, measure
 from jaxrl_tabular.planning.methods.plan import Plan
 
-_SLACK = 1.001  # For the few roundings in putting a bound together
 _MARGIN = 1 / 8  # Of a state's own error: the room in which the errors may be solved inexactly
 _MOST_SOLVES = 5
 _ROOM = 7 / 8
@@ -33,6 +32,7 @@ _REWARD_ROUNDINGS = (
 class Bounds(Record):
     errors: Floats  # They include the rounding of V to the model's floats.
     wanted: Floats
+    useless: float  # No state could accept such an error.
 
 
 def shortfall(residuals: Residuals, state: int) -> float:
@@ -70,13 +70,11 @@ def _raise_rewards(rows: Rows, plan: Plan, added: Floats) -> None:
 
 def _tighten(rows: Rows, values: Floats, candidate: Floats, rise: Floats, bounds: Bounds) -> bool:
     """Gives whether the bounds are now as wanted. A backup adds at most `rise` to `candidate`."""
-    top, leak, met = -math.inf, 1 - rows.discount - rows.rounding.discount, True
-    for state in range(rows.states):
-        top = max(top, rise[state])
+    top, leak, met = _largest(rise, rows.states), 1 - rows.discount - rows.rounding.discount, True
     common = 0.0 if top < 0 else top / leak if leak > 0 else math.inf
     for state in range(rows.states):
         size = abs(values[state])
-        error = _SLACK * (abs(candidate[state]) + common + rows.rounding.stored * size) + rows.tiny
+        error = SLACK * (abs(candidate[state]) + common + rows.rounding.stored * size) + rows.tiny
         if error < bounds.errors[state] and size <= rows.largest:
             bounds.errors[state] = error
         met = met and bounds.errors[state] <= bounds.wanted[state]
@@ -103,8 +101,10 @@ def bound_errors(rows: Rows, plan: Plan, residuals: Residuals, bounds: Bounds) -
     filled(candidate, states, 0.0)
 
     added = floats(states)
+    errors.progress.ceiling = bounds.useless
     for state in range(states):
-        own = residuals.noise[state] + abs(residuals.held[state])
+        # Undiscounted, the noise of a way out must not be charged to the loops beside it.
+        own = abs(residuals.held[state]) + (residuals.noise[state] if rows.discount < 1 else 0.0)
         margin[state], added[state] = 0.0, _MARGIN * own + 8 * plan.noise + rows.tiny
         added[state] += ROUNDOFF * abs(values[state]) / 128
     for _ in range(_MOST_SOLVES):
@@ -125,9 +125,16 @@ def bound_errors(rows: Rows, plan: Plan, residuals: Residuals, bounds: Bounds) -
                 added[state] = 4 * (margin[state] + max(rise[state], 0.0) + unseen)
         if _tighten(rows, values, candidate, rise, bounds):
             return True
-        if proved:
+        if proved or _largest(candidate, states) > bounds.useless:
             break
     return False
+
+
+def _largest(numbers: Floats, count: int) -> float:
+    largest = -math.inf
+    for i in range(count):
+        largest = max(largest, numbers[i])
+    return largest
 
 
 def _guess_from_values(

@@ -11,7 +11,7 @@ from dataclasses import replace
 from jaxrl_tabular.chains.graph import components
 from jaxrl_tabular.chains.long_run import pins
 from jaxrl_tabular.chains.policies import all_states
-from jaxrl_tabular.chains.rows import ROUNDOFF, Rows
+from jaxrl_tabular.chains.rows import ROUNDOFF, SLACK, Rows
 from jaxrl_tabular.compiler.routines import Floats, filled, floats
 from jaxrl_tabular.planning.bounds.errors import (
     Bounds,
@@ -26,7 +26,6 @@ from jaxrl_tabular.planning.methods.gain import followed_by, improve_gain
 from jaxrl_tabular.planning.methods.policy_iteration import Greedy
 
 _MOST_LEVELS = 4
-_SLACK = 1.001  # For the few roundings in putting a bound together
 
 
 def less_gain(rows: Rows, gain: float, error: float) -> Rows:
@@ -53,7 +52,7 @@ def bound_gain(rows: Rows, plan: Greedy, gain: float, wanted: float) -> float:
         model, plan = error_rows(model, plan, residuals), error_plan(rows, plan)
         level = improve_gain(model, plan, max(wanted / 4, top / 1024), 0.0).most
         earlier += level
-    return _SLACK * (bound + rows.rounding.stored * abs(gain)) if bound < math.inf else math.inf
+    return SLACK * (bound + rows.rounding.stored * abs(gain)) if bound < math.inf else math.inf
 
 
 def bound_bias(rows: Rows, plan: Greedy, busy: Floats, gain: float, error: float) -> float:
@@ -79,8 +78,11 @@ def bound_bias(rows: Rows, plan: Greedy, busy: Floats, gain: float, error: float
     for state in range(states):
         values[state] = plan.progress.values[state] - plan.progress.values[home]
         largest = max(largest, abs(values[state]))
-    bounds, worst = Bounds(errors=floats(states), wanted=filled(floats(states), states, 0.0)), 0.0
+    bounds, worst = (
+        Bounds(errors=floats(states), wanted=filled(floats(states), states, 0.0), useless=math.inf),
+        0.0,
+    )
     bound_errors(ending, homeward, measure(ending, homeward), bounds)
     for state in range(states):
         worst = max(worst, bounds.errors[state])
-    return _SLACK * (worst + bounds.errors[0] + 2 * rows.rounding.stored * largest)
+    return SLACK * (worst + bounds.errors[0] + 2 * rows.rounding.stored * largest)

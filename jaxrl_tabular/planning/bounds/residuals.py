@@ -2,7 +2,7 @@
 
 import math
 
-from jaxrl_tabular.chains.rows import ROUNDOFF, Rows
+from jaxrl_tabular.chains.rows import ROUNDOFF, SLACK, Rows
 from jaxrl_tabular.compiler.routines import Floats, Record, floats, in_parallel
 from jaxrl_tabular.planning.methods.plan import Plan
 
@@ -26,11 +26,12 @@ def backup_error(rows: Rows, pair: int, own: float, change: float, spread: float
     for a certain one. The discount multiplies the mean of V(next), which is `own + change`.
     """
     count, rounding = rows.end[pair] - rows.begin[pair], rows.rounding
-    terms = spread + (1 - rows.discount) * abs(own)
+    onward = rows.discount + rounding.discount
+    terms = onward * spread + (1 - rows.discount) * abs(own)
     return (
         rounding.reward * rows.size[pair]
-        + rounding.probability * (spread + abs(change)) * (count > 1)
-        + 1.001 * rounding.discount * (abs(own + change) + ROUNDOFF * count * spread)
+        + rounding.probability * onward * (spread + abs(change)) * (count > 1)
+        + SLACK * rounding.discount * (abs(own + change) + ROUNDOFF * count * spread)
         + (2 * count + _OTHER_ROUNDINGS) * ROUNDOFF * terms
         + rounding.absolute
     )

@@ -28,6 +28,7 @@ from jaxrl_tabular.planning.methods.nodes import (
     available,
     components_under,
     incoming,
+    merged_by,
     prune,
     separate,
     steer,
@@ -52,7 +53,7 @@ def unreduced(rows: Rows) -> Reduction:
 def reduce(rows: Rows, reduction: Reduction, policy: Ints, given: bool) -> None:
     """Leaves a `policy` that surely ends. If one is `given`, it is kept where it does."""
     states, allowed, safe = rows.states, available(rows), flags(rows.states + 1)
-    reduction.idle = _idle_pairs(rows, reduction.nodes)
+    reduction.idle = _idle_pairs(rows, reduction)
     for state in range(states):
         idles = False
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
@@ -89,8 +90,8 @@ def _can_all_end(rows: Rows, allowed: Flags, safe: Flags, policy: Ints) -> bool:
     return reached == states
 
 
-def _idle_pairs(rows: Rows, nodes: Nodes) -> Flags:
-    """The end components of the pairs that pay nothing. `nodes` comes to merge each."""
+def _idle_pairs(rows: Rows, reduction: Reduction) -> Flags:
+    """The end components of the pairs that pay nothing. The reduction's nodes merge each."""
     states, pairs = rows.states, rows.states * rows.actions
     idle, nowhere, count = flags(pairs), filled(flags(states), states, False), 0
     for pair in range(pairs):
@@ -102,18 +103,14 @@ def _idle_pairs(rows: Rows, nodes: Nodes) -> Flags:
     while unsettled:
         prune(rows, into, idle, nowhere)
         with scratch():
-            copied(label, states, components_under(rows, nodes, idle).label)
+            copied(label, states, components_under(rows, reduction.nodes, idle).label)
         unsettled = False
         for state in range(states):
             for edge in range(into.begin[state], into.end[state]):
                 pair = into.target[edge]
                 if idle[pair] and label[pair // rows.actions] != label[state]:
                     idle[pair], unsettled = False, True
-    last = filled(ints(states), states, -1)
-    for state in range(states):
-        before, last[label[state]] = last[label[state]], state
-        if before >= 0:
-            nodes.root[state], nodes.partner[before] = nodes.root[before], state
+    reduction.nodes = merged_by(label, states)
     return idle
 
 

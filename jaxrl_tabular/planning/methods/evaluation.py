@@ -9,7 +9,7 @@ from jaxrl_tabular.chains.long_run import gains, inflow, long_run
 from jaxrl_tabular.chains.policies import Followed, closed_states, doomed_states, follow, mean_under
 from jaxrl_tabular.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.chains.solver import Solver, analyse, no_experience, reach, solver_of
-from jaxrl_tabular.compiler.routines import Flags, Floats, filled, floats
+from jaxrl_tabular.compiler.routines import Flags, Floats, filled, flags, floats
 from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS, Plan, Progress, no_progress
 
 _GAIN_ACCURACY = 1e-9
@@ -70,14 +70,24 @@ def stop_loops(rows: Rows, weights: Floats, progress: Progress, doomed: Flags) -
     closed = closed_states(followed.chain, parts)
     found, may_gain = doomed_states(followed, parts, closed), False
     for state in range(rows.states):
-        may_gain = may_gain or (closed[state] and followed.reward[state] > 0)
+        may_gain = may_gain or (closed[state] and found[state] and _may_gain(rows, weights, state))
     if may_gain:
-        _find_culprit(rows, weights, followed, closed, progress)
+        looping = flags(rows.states)
+        for state in range(rows.states):
+            looping[state] = closed[state] and found[state]
+        _find_culprit(rows, weights, followed, looping, progress)
     for state in range(rows.states):
         doomed[state] = found[state]
         if closed[state] or doomed[state]:
             rows.stop[state] = 0.0
             filled(weights[state * rows.actions :], rows.actions, 0.0)
+
+
+def _may_gain(rows: Rows, weights: Floats, state: int) -> bool:
+    rounding = (rows.rounding.reward + 2 * rows.rounding.stored) * mean_under(
+        rows, weights, state, rows.size
+    )
+    return mean_under(rows, weights, state, rows.reward) + rounding > 0
 
 
 def _find_culprit(
@@ -95,5 +105,9 @@ def _find_culprit(
         raised[state] = followed.reward[state] + share * mean_under(rows, weights, state, rows.size)
     gain = gains(run, raised)
     for state in range(rows.states - 1, -1, -1):
-        if closed[state] and followed.reward[state] > 0 and not (gain[state] < 0 and run.solved):
+        if (
+            closed[state]
+            and _may_gain(rows, weights, state)
+            and not (gain[state] < 0 and run.solved)
+        ):
             progress.stuck, progress.culprit = True, state

@@ -3,13 +3,11 @@
 import math
 
 from jaxrl_tabular.chains.policies import Policy, mean_under, read_policy
-from jaxrl_tabular.chains.rows import ROUNDOFF, Rows, Table, read
+from jaxrl_tabular.chains.rows import ROUNDOFF, SLACK, Rows, Table, read
 from jaxrl_tabular.compiler.routines import Floats, Ints, Record, filled, floats, in_parallel
 from jaxrl_tabular.planning.bounds.accuracy import ACCEPTED, Goal, least_scale
 from jaxrl_tabular.planning.bounds.residuals import backup_error
 from jaxrl_tabular.planning.methods.evaluation import mixing_error
-
-_SLACK = 1.001  # For the rounding of the errors themselves
 
 
 class Stages(Record):
@@ -126,7 +124,7 @@ def _step_back(rows: Rows, work: _Induction, stages: Stages, start: int, end: in
                 error = max(error, q[pair] - value + _error(rows, later, pair, q[pair]))
         now.values[state], now.errors[state], now.scales[state] = value, error, scale
 
-        error = _SLACK * (error + rows.rounding.stored * abs(value))
+        error = SLACK * (error + rows.rounding.stored * abs(value))
         wanted = work.tolerance if work.tolerance > 0 else ACCEPTED * max(scale, least_scale(rows))
         if not (error <= wanted and abs(value) <= rows.largest):
             work.converged = False

@@ -27,7 +27,7 @@ from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS, Plan, Progress, 
 from jaxrl_tabular.planning.methods.policy_iteration import FORCING
 
 _HIGHEST_FLOOR, _SPARE_STEPS = 2.0**-40, 100
-_LOG_POLICY_ACCURACY = 16  # In roundings of the model's floats
+_LOG_POLICY_ROUNDINGS = 16  # In roundings of the model's floats
 
 
 class Mixing(Plan):
@@ -44,7 +44,7 @@ class Mixing(Plan):
             floor=ROUNDING_FLOOR,
         )
         # The policy depends on differences of values, on the scale of the temperature.
-        fine = _LOG_POLICY_ACCURACY * rows.rounding.stored * self.temperature * (1 - rows.discount)
+        fine = _LOG_POLICY_ROUNDINGS * rows.rounding.stored * self.temperature * (1 - rows.discount)
         target = Target(absolute=progress.allowed, relative=progress.relative, slack=1.0)
         if fine > 0:
             target.relative = ROUNDOFF

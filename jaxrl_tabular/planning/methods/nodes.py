@@ -33,6 +33,16 @@ def separate(states: int) -> Nodes:
     return Nodes(root=all_states(states), partner=filled(ints(states), states, -1))
 
 
+def merged_by(label: Ints, states: int) -> Nodes:
+    """The states of one label are a group, whose root is the first."""
+    nodes, last = separate(states), filled(ints(states), states, -1)
+    for state in range(states):
+        before, last[label[state]] = last[label[state]], state
+        if before >= 0:
+            nodes.root[state], nodes.partner[before] = nodes.root[before], state
+    return nodes
+
+
 def available(rows: Rows) -> Flags:
     allowed = flags(rows.states * rows.actions)
     for pair in range(rows.states * rows.actions):
@@ -117,10 +127,10 @@ def _likeliest(rows: Rows, nodes: Nodes, allowed: Flags, near: Flags, state: int
     return choice
 
 
-def moves(rows: Rows, pair: int) -> bool:
+def moves(rows: Rows, pair: int, state: int) -> bool:
     successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
     for k in range(rows.end[pair] - rows.begin[pair]):
-        if probability[k] > 0 and successor[k] != pair // rows.actions:
+        if probability[k] > 0 and successor[k] != state:
             return True
     return False
 
@@ -131,7 +141,7 @@ def prune(rows: Rows, into: Graph, allowed: Flags, safe: Flags) -> None:
         count, queue, length = filled(ints(rows.states), rows.states, 0), ints(rows.states), 0
         for state in range(rows.states):
             for pair in range(state * rows.actions, (state + 1) * rows.actions):
-                count[state] += allowed[pair] and moves(rows, pair)
+                count[state] += allowed[pair] and moves(rows, pair, state)
             if count[state] == 0 and not safe[state]:
                 queue[length], length = state, length + 1
         while length > 0:

@@ -52,6 +52,7 @@ class Part(Record):
     downward: bool
     myopic: bool  # Whether the values are all alike, so that a pass need read no outcome
     seen: Floats  # The values at the start of the last pass
+    highest: float  # Of these states' values
     top: float  # No value is above it.
     rise: float  # The sum of each pass's largest change of a value
     rival: Floats  # The best Q of the other actions when they were last tried, less `rise` by then
@@ -82,6 +83,7 @@ def part_of(rows: Rows, plan: Choices, members: Ints, size: int, place: Ints) ->
         downward=False,
         myopic=False,
         seen=filled(floats(size), size, 0.0),
+        highest=0.0,
         top=math.inf,
         rise=0.0,
         rival=filled(floats(size), size, math.inf),
@@ -123,7 +125,7 @@ def note_rise(rows: Rows, plan: Choices, part: Part) -> None:
         value = plan.progress.values[part.members[i]]
         most = value - part.seen[i] if value - part.seen[i] > most else most
         top, part.seen[i] = value if value > top else top, value
-    part.rise += rows.discount * most
+    part.rise, part.highest = part.rise + rows.discount * most, top
     part.top = top if part.size == rows.states and part.slack < math.inf else math.inf
     spend(part.size)
 

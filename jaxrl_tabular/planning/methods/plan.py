@@ -1,5 +1,6 @@
 """What every method keeps, and what the proof of its answer asks of it."""
 
+import math
 from abc import abstractmethod
 from typing import Any
 
@@ -15,6 +16,8 @@ class Progress(Record):
     relative: float
     iterations: int
     limit: int
+    ceiling: float  # A value above it would be of no use, so the method may give up.
+    attempts: int  # To reach the goal
     iterated: bool  # Whether a policy was evaluated by sweeps
     stuck: bool  # At discount 1, whether an improvement led into a loop
     culprit: int  # A state of that loop that can gain reward, or -1
@@ -27,6 +30,8 @@ def no_progress(states: int, limit: int) -> Progress:
         relative=ROUNDOFF,
         iterations=0,
         limit=limit,
+        ceiling=math.inf,
+        attempts=0,
         iterated=False,
         stuck=False,
         culprit=-1,

@@ -23,6 +23,7 @@ from jaxrl_tabular.chains.solver import (
     solver_of,
 )
 from jaxrl_tabular.compiler.routines import (
+    Floats,
     Ints,
     copied,
     filled,
@@ -66,7 +67,7 @@ class Greedy(Choices):
     def converge(self, rows: Rows) -> None:
         """If passes over the whole model do not soon finish, its components are solved in order."""
         progress, place = self.progress, filled(ints(rows.states + 1), rows.states + 1, -1)
-        if rows.discount == 1 and self.sweeps != EXACT:
+        if self.sweeps != EXACT and (rows.discount == 1 or progress.attempts > 1):
             self.sweeps, self.order = ADAPTIVE, all_states(rows.states)
         if rows.discount < 1 or rows.work > _WELL_CONNECTED * rows.states:
             most = _PASSES_BEFORE_COMPONENTS if self.sweeps == ADAPTIVE else _PASSES_BEFORE_ADAPTING
@@ -91,7 +92,7 @@ class Greedy(Choices):
                 if loop != STOP:
                     progress.stuck = True
                     _note_loop(self, loop)
-            if progress.stuck:
+            if progress.stuck or progress.values[members[0]] > progress.ceiling:
                 break
         progress.iterations += passes
 
@@ -106,13 +107,17 @@ class Greedy(Choices):
         )
 
     def magnitudes(self, rows: Rows) -> tuple[Rows, Any]:
+        return self.only(rows, rows.size), self.fresh(rows)
+
+    def only(self, rows: Rows, paid: Floats) -> Rows:
+        """The model with no choice but this policy's, whose pairs are `paid` so."""
         pairs = rows.states * rows.actions
         reward, stop = filled(floats(pairs), pairs, -math.inf), floats(rows.states)
         for state in range(rows.states):
             stop[state] = 0.0 if self.policy[state] == STOP else -math.inf
             if self.policy[state] != STOP:
-                reward[self.policy[state]] = rows.size[self.policy[state]]
-        return replace(rows, reward=reward, stop=stop), self.fresh(rows)
+                reward[self.policy[state]] = paid[self.policy[state]]
+        return replace(rows, reward=reward, stop=stop)
 
 
 def greedy_plan(rows: Rows, nodes: Nodes, policy: Ints, sweeps: int, limit: int) -> Greedy:
@@ -190,7 +195,8 @@ def _settle(rows: Rows, plan: Greedy, members: Ints, size: int, place: Ints, mos
 
         worst = _pass(rows, plan, part)
         done = not 1 < worst < math.inf or (tight and not part.switched)
-        if (done and not part.myopic) or passes >= most or tight_passes > size + _SPARE_PASSES:
+        futile = tight_passes > size + _SPARE_PASSES or part.highest > progress.ceiling
+        if (done and not part.myopic) or passes >= most or futile:
             # A last switch has not been checked for loops, and gains no more than is allowed.
             for i in range(size if rows.discount == 1 else 0):
                 plan.policy[members[i]] = earlier[i]
@@ -240,5 +246,6 @@ def _evaluate(
 
 
 def _note_loop(plan: Greedy, pair: int) -> None:
-    if plan.original.reward[pair] + plan.original.size[pair] > 0:
-        plan.progress.culprit = pair // plan.original.actions
+    rows = plan.original
+    if rows.reward[pair] + rows.rounding.reward * rows.size[pair] > 0:
+        plan.progress.culprit = pair // rows.actions

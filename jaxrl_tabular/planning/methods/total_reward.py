@@ -15,14 +15,15 @@ from jaxrl_tabular.compiler.routines import (
     in_parallel,
     ints,
 )
-from jaxrl_tabular.planning.bounds.accuracy import Goal, Proof, refine
+from jaxrl_tabular.planning.bounds.accuracy import ALL_ATTEMPTS, Goal, Proof, refine
+from jaxrl_tabular.planning.bounds.plateaus import bound_across_plateaus
 from jaxrl_tabular.planning.bounds.residuals import measure
 from jaxrl_tabular.planning.methods.episodic import lifted, reduce, unreduced
 from jaxrl_tabular.planning.methods.evaluation import fixed_plan, stop_loops
 from jaxrl_tabular.planning.methods.newton import mixing_plan
 from jaxrl_tabular.planning.methods.nodes import STOP, separate
 from jaxrl_tabular.planning.methods.plan import Plan, Progress, no_progress
-from jaxrl_tabular.planning.methods.policy_iteration import greedy_plan
+from jaxrl_tabular.planning.methods.policy_iteration import Greedy, greedy_plan
 
 METHODS = (
     "value iteration",
@@ -42,8 +43,9 @@ class Start(Record):
     has_values: bool
     values: Floats
     has_policy: bool
+    policy: Ints
     has_order: bool
-    states: Ints  # The action of each, or their order
+    order: Ints
     backups: Any  # How many have made the values
     settled: Any  # Whether they left only the last digits
 
@@ -68,8 +70,8 @@ def optimise(table: Table, goal: Goal, sweeps: int, start: Start, answer: Answer
         return _refuse(rows, answer)
     policy, reduction = filled(ints(states), states, STOP), unreduced(rows)
     for state in range(states if start.has_policy else 0):
-        pair = state * rows.actions + start.states[state]
-        if 0 <= start.states[state] < rows.actions and rows.reward[pair] > -math.inf:
+        pair = state * rows.actions + start.policy[state]
+        if 0 <= start.policy[state] < rows.actions and rows.reward[pair] > -math.inf:
             policy[state] = pair
     if rows.discount == 1:
         reduce(rows, reduction, policy, start.has_policy)
@@ -77,8 +79,8 @@ def optimise(table: Table, goal: Goal, sweeps: int, start: Start, answer: Answer
     progress, plan.guessed = plan.progress, start.has_values
     _begin(rows, start, progress)
     for i in range(states if start.has_order else 0):
-        plan.order[i] = min(max(start.states[i], 0), states - 1)
-    proof = refine(reduction.rows, plan, goal)
+        plan.order[i] = min(max(start.order[i], 0), states - 1)
+    proof = _prove(reduction.rows, plan, goal)
 
     policy = lifted(rows, reduction, plan.policy, answer.endless)
     for state in range(states):
@@ -90,9 +92,20 @@ def optimise(table: Table, goal: Goal, sweeps: int, start: Start, answer: Answer
         plan.progress = progress
         proof.residuals = measure(rows, plan)
     method = MODIFIED if progress.iterated else POLICY_ITERATION
-    if start.settled or (sweeps == 0 and plan.sweeps == 0 and rows.discount < 1):
+    if start.settled or (sweeps == 0 and plan.parts.count == 0 and rows.discount < 1):
         method = VALUE_ITERATION
     return _report(rows, plan, proof, reduction.doomed, method, answer)
+
+
+def _prove(rows: Rows, plan: Greedy, goal: Goal) -> Proof:
+    """At discount 1, more digits would only lead the policy to dawdle on a plateau."""
+    progress = plan.progress
+    proof = refine(rows, plan, goal, 1 if rows.discount == 1 else ALL_ATTEMPTS)
+    if proof.converged or rows.discount < 1 or progress.culprit >= 0:
+        return proof
+    proof = bound_across_plateaus(rows, plan, goal)
+    progress.stuck = False
+    return proof if proof.converged else refine(rows, plan, goal, ALL_ATTEMPTS)
 
 
 def evaluate(table: Table, goal: Goal, policy: Policy, start: Start, answer: Answer) -> int:
@@ -103,7 +116,7 @@ def evaluate(table: Table, goal: Goal, policy: Policy, start: Start, answer: Ans
     doomed = _stop_loops(rows, weights, progress, answer)
     _begin(rows, start, progress)
     plan = fixed_plan(rows, weights, progress, 2 * rows.rounding.stored * policy.is_mixed)
-    proof = refine(rows, plan, goal)
+    proof = refine(rows, plan, goal, ALL_ATTEMPTS)
     return _report(
         rows, plan, proof, doomed, ITERATION if progress.iterated else ELIMINATION, answer
     )
@@ -128,13 +141,11 @@ def mix(
         rows.least = max(rows.least, _LEAST_ENTROPY * temperature / (1 - rows.discount))
     doomed = _stop_loops(rows, plan.weights, plan.progress, answer)
     _begin(rows, start, plan.progress)
-    converged = _report(rows, plan, refine(rows, plan, goal), doomed, NEWTON, answer)
+    converged = _report(rows, plan, refine(rows, plan, goal, ALL_ATTEMPTS), doomed, NEWTON, answer)
     for state in range(rows.states):
         first, choice = state * rows.actions, 0
         for action in range(rows.actions):
-            choice = (
-                action if plan.weights[first + action] > plan.weights[first + choice] else choice
-            )
+            choice = action if answer.q[first + action] > answer.q[first + choice] else choice
             if soft and rows.stop[state] == 0:
                 answer.advantage[first + action] = -math.log(rows.actions)
             elif soft and rows.reward[first + action] > -math.inf:
