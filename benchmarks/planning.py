@@ -102,15 +102,14 @@ def batch(repeats):
     own = [1e3 * seconds(lambda: jax.block_until_ready(solve(mdps))) for _ in range(repeats + 1)][
         1:
     ]
-    totals = dict.fromkeys(PEERS, 0.0)
+    totals, settings = dict.fromkeys(PEERS, 0.0), {}
     for problem in map(from_mdp, sample):
         truth = exact_and_allowed(problem)
         for peer in PEERS:
             solver = peer(problem, truth[1])
-            settings = best_settings(solver, *truth)
-            totals[peer] += (
-                1e6 / len(sample) * min(attempt(solver, settings, *truth)[0] for _ in range(3))
-            )
+            if peer not in settings:
+                settings[peer] = best_settings(solver, *truth)
+            totals[peer] += 1e6 / len(sample) * attempt(solver, settings[peer], *truth)[0]
     best = min(totals, key=totals.get)
     cells = [f"{total:.3g}" for total in totals.values()]
     return ["batch", spread(own), *cells, best.name, f"{totals[best] / statistics.median(own):.1f}"]
