@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.core.compiling import is_small
 from jaxrl_tabular.runs.problem import Plan
 
 _CPU_BATCH = 64, 2**26  # The most runs, and the most bytes
@@ -52,11 +51,8 @@ class Placement:
         return device * self.width + slot
 
     def put(self, tree: Any, spec: PartitionSpec) -> Any:
-        if len(self.devices) > 1:
-            return jax.device_put(tree, NamedSharding(self._mesh, spec))
-        # A compiled call takes a small array of NumPy's in a fraction of the time of this.
-        on_cpu = self.devices[0].platform == "cpu"
-        return tree if on_cpu and is_small(tree) else jax.device_put(tree, self.devices[0])
+        alone = len(self.devices) == 1
+        return jax.device_put(tree, self.devices[0] if alone else NamedSharding(self._mesh, spec))
 
     def on_each_device(self, function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
         if len(self.devices) == 1:
