@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -34,14 +34,6 @@ class Advance:
     records: dict[str, np.ndarray]  # [runs, those log points, ...]
 
 
-@dataclass(frozen=True)
-class SliceSizes:
-    """Learning and scoring each take their own time, so a slice is limited in both."""
-
-    steps: Slices = field(default_factory=lambda: Slices(_FIRST_STEPS))
-    points: Slices = field(default_factory=lambda: Slices(1))
-
-
 class Batch:
     """Up to `placement.capacity` runs. Every array that it returns has one row for each."""
 
@@ -61,18 +53,16 @@ class Batch:
         problems, learners, references = (
             [getattr(points[i], name) for i in used] for name in ("problem", "learner", "reference")
         )
-        ones = (all(x is each[0] for x in each) for each in (problems, references))
-        one_problem, same_reference = ones
-        problems = [x.replace(optimal=None) for x in problems[: 1 if one_problem else None]]
+        one_problem = all(problem is problems[0] for problem in problems)
         # Whether targets differ must not change the program, unless copies would cost much.
-        one_reference = placement.width > _MOST_COPIES and same_reference
+        one_reference = placement.width > _MOST_COPIES and all(
+            reference is references[0] for reference in references
+        )
         problem = problems[0] if one_problem else _stack(problems, which)
         inputs = Inputs(
             problem=problem.replace(task=problem.task.replace(may_stall=plan.may_stall)),
             agent=Agent(learner=_stack(learners, which), seed=seeds[self._rows]),
-            references=references[0]
-            if one_reference
-            else _stack(references[: 1 if same_reference else None], which * (not same_reference)),
+            references=references[0] if one_reference else _stack(references, which),
             active=np.isin(np.arange(placement.capacity), self._positions),  # type: ignore[arg-type]
             shared=(one_problem, one_reference),
             metrics=plan.metrics,
@@ -84,13 +74,8 @@ class Batch:
         self._plan = plan
         self.steps = self.logged = 0
 
-    def advance(
-        self, log_steps: Sequence[int], sizes: SliceSizes, *, tables: bool = False
-    ) -> Iterator[Advance]:
-        """Run to the last log point, and pause after each slice. `tables` records those too.
-
-        Batches of one plan can share their `sizes`, so that only the first must find them.
-        """
+    def advance(self, log_steps: Sequence[int], *, tables: bool = False) -> Iterator[Advance]:
+        """Run to the last log point, and pause after each slice. `tables` records those too."""
         plan, placement = self._plan, self._inputs.placement
         outputs = (*plan.own_outputs, *[plan.table] * tables)
         if not (plan.metrics or outputs):
@@ -104,7 +89,8 @@ class Batch:
             own_metrics=plan.own_metrics,
             table_name=plan.table.name if tables else None,
         )
-        steps, points = sizes.steps, sizes.points
+        # Learning and scoring each take their own time, so a slice is limited in both.
+        steps, points = Slices(_FIRST_STEPS), Slices(1)
         while self.logged < len(log_steps):
             machine.require_not_cancelled()
             ahead = log_steps[self.logged : self.logged + min(points.size, rows)]

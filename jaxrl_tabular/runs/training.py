@@ -20,7 +20,7 @@ from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import interaction
-from jaxrl_tabular.runs.batch import Batch, SliceSizes
+from jaxrl_tabular.runs.batch import Batch
 from jaxrl_tabular.runs.interaction import Agent, RunState
 from jaxrl_tabular.runs.log_points import over_log_points
 from jaxrl_tabular.runs.own_metrics import own_scores
@@ -91,7 +91,7 @@ def _in_slices(plan: Plan, log_steps: tuple[int, ...], point: Point, seed: Any) 
     def work() -> _Outcome:
         placement = Placement.of(plan, machine.local_devices()[:1], 1)
         batch = Batch(plan, placement, [point], np.zeros(1, int), np.asarray(seed)[None])
-        records = [advance.records for advance in batch.advance(log_steps, SliceSizes())]
+        records = [advance.records for advance in batch.advance(log_steps)]
         table, diverged = (jax.device_put(array[0]) for array in batch.tables())
         curves = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[0], *records)
         return table, diverged, batch.first_memory(), curves

@@ -106,15 +106,13 @@ def break_off(folder, monkeypatch, writes, **options):
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space left.*saved"):
         patch.setattr(os, "fsync", full)
-        patch.setattr("jaxrl_tabular.core.slicing._MOST_GROWTH", 1)  # A file for each log point
-        patch.setattr("jaxrl_tabular.runs.batch._FIRST_STEPS", 3000)
         patch.setenv("JAXRL_TABULAR_THREADS", "1")
         study(checkpoint=folder, checkpoint_seconds=0, **options)
 
 
 @pytest.mark.parametrize("writes", [3, 9])
 def test_a_full_disk_stops_the_sweep_and_loses_nothing(writes, tmp_path, monkeypatch, steps_taken):
-    unbroken = study(tables="all")
+    unbroken = study(tables="all")  # First, since a slice that compiles is followed by a short one
     break_off(tmp_path / "saved", monkeypatch, writes, tables="all")
     steps_taken.clear()
     resumed = study(checkpoint=tmp_path / "saved", tables="all")
