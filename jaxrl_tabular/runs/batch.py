@@ -113,6 +113,7 @@ class Batch:
         self._run, guess, records = batch_programs.advanced(
             self._inputs, self._run, guess, procedure, stretches, *counts
         )
+        jax.block_until_ready(self._run)  # With no records, nothing else waits for the slice.
         self._guess = self._guess if guess is None else guess
         self.steps, self.logged = ends[-1], self.logged + scored
         return {name: self._own_rows(x)[:, :scored] for name, x in records.items()}
