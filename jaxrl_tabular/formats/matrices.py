@@ -8,7 +8,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.formats.transitions import from_transitions
-from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.mdp import MDP, checked_mdp, require_one_mdp
 from jaxrl_tabular.model.storage import from_matrix, pads_cheaply
 
 
@@ -51,7 +51,7 @@ def from_dense(
     lengths = np.full((1, 1), states) if checks.is_traced(P) else np.count_nonzero(by_state, axis=2)
     width = max(lengths.max(), 1)
     if 2 * width >= states and not ends.any():
-        return MDP(storage=from_matrix(by_state, reward), **fields)
+        return checked_mdp(storage=from_matrix(by_state, reward), **fields)
     if 2 * width < states and not pads_cheaply(lengths):
         entries = np.nonzero(by_state)
         reward = reward[entries if R.shape == P.shape else (*entries[:2], 0)]

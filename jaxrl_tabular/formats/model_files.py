@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl_tabular.core.files import checked_npz, replacing
 from jaxrl_tabular.core.forks import require_own_jax
-from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.mdp import MDP, checked_mdp, require_one_mdp
 from jaxrl_tabular.model.validation import ROUNDED
 
 FORMAT_VERSION = 2
@@ -41,7 +41,7 @@ def load_mdp(path: str | os.PathLike[str]) -> MDP:
                 }
                 # Format 1 does not say which numbers are exact, so that is judged as for new ones.
                 flags = fields.pop("rounded") if version > 1 else ()
-                return MDP(**fields, rounded=dict(zip(ROUNDED, flags, strict=False)))
+                return checked_mdp(**fields, rounded=dict(zip(ROUNDED, flags, strict=False)))
     except (KeyError, TypeError, SyntaxError, ValueError) as error:
         raise ValueError(
             f"{path} is not a model file from save_mdp, or is damaged: {error}"

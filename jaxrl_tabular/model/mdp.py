@@ -31,7 +31,8 @@ class MDP(Struct):
         start: [S] probabilities, or one state. By default uniform.
         discount: From 0 to 1.
         time_limit: The steps after which an episode is cut short, or None.
-        state_names, action_names: Distinct hashable labels, in order, or None.
+        state_names: Distinct hashable labels, in order, or None.
+        action_names: Likewise.
     """
 
     storage: Storage
@@ -43,9 +44,23 @@ class MDP(Struct):
     state_names: tuple[Any, ...] | None = static()
     action_names: tuple[Any, ...] | None = static()
 
-    def __init__(self, **fields: Any) -> None:
-        require_own_jax()
-        vars(self).update(validation.checked_fields(**fields))
+    def __init__(
+        self,
+        *,
+        next_state: Any,
+        probability: Any,
+        reward: Any,
+        discount: Any,
+        terminated: Any = None,
+        lengths: Any = None,
+        legal: Any = None,
+        start: Any = None,
+        time_limit: Any = None,
+        state_names: Any = None,
+        action_names: Any = None,
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        vars(self).update(vars(checked_mdp(**arguments)))
 
     next_state = property(lambda self: self.storage.padded("next_state"))
     probability = property(lambda self: self.storage.padded("probability"))
@@ -75,7 +90,7 @@ class MDP(Struct):
         if changes.keys() <= {"discount", "time_limit"}:  # The outcomes need no second look.
             numbers = {"discount": self.discount, "time_limit": self.time_limit} | changes
             return self._changed(**validation.checked_numbers(rounded, **numbers))
-        return MDP(**vars(self) | changes | {"rounded": rounded})
+        return checked_mdp(**vars(self) | changes | {"rounded": rounded})
 
     def _arguments(self) -> dict[str, Any]:
         fields = {x: y for x, y in vars(self).items() if x not in ("storage", "rounded")}
@@ -89,6 +104,12 @@ class MDP(Struct):
         changed = copy.copy(self)
         vars(changed).update(attributes)
         return changed
+
+
+def checked_mdp(**fields: Any) -> MDP:
+    """Like `MDP(...)`, but it also takes a `storage`, and what is known to be `rounded`."""
+    require_own_jax()
+    return object.__new__(MDP)._changed(**validation.checked_fields(**fields))
 
 
 def require_one_mdp(mdp: Any) -> None:
