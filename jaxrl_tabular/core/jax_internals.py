@@ -1,11 +1,13 @@
 """Every private or experimental name of JAX that the library uses."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax._src import config, core, distributed, xla_bridge
+from jax._src.interpreters import pxla
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.multihost_utils import process_allgather
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
@@ -18,6 +20,7 @@ __all__ = [
     "generator_of",
     "has_started",
     "outside_any_trace",
+    "placed_on",
     "process_allgather",
     "serialize",
     "trace_context",
@@ -49,6 +52,17 @@ def current_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
             yield
 
     return restored
+
+
+def placed_on(device: Any, array: Any) -> jax.Array:
+    """As `jax.device_put` of a NumPy array does it, uncommitted, in a quarter of the time."""
+    form, sharding = _form_and_sharding(array.shape, array.dtype, device)
+    return pxla.batched_device_put(form, sharding, [array], [device], committed=False)
+
+
+@functools.lru_cache(256)
+def _form_and_sharding(shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+    return core.ShapedArray(shape, dtype), jax.sharding.SingleDeviceSharding(device)
 
 
 def coordinator() -> Any:

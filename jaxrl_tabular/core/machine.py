@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 import psutil
 
 from jaxrl_tabular.core import cgroups
-from jaxrl_tabular.core.jax_internals import current_settings
+from jaxrl_tabular.core.jax_internals import current_settings, placed_on
 
 Job = TypeVar("Job")
 
@@ -35,6 +36,14 @@ def local_devices() -> list[Any]:
     """This process's devices, or only the one that `jax.default_device` names."""
     chosen = jax.default_device.value
     return [chosen] if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)
+
+
+def on_device(tree: Any) -> Any:
+    """With its NumPy arrays, which have JAX's types, on the default device."""
+    device = local_devices()[0]
+    return jax.tree.map(
+        lambda x: x if isinstance(x, jax.Array) else placed_on(device, np.asarray(x)), tree
+    )
 
 
 def device_memory(device: Any) -> int:

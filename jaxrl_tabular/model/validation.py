@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.storage import COLUMNS, Storage, from_entries, from_lists
 
@@ -77,7 +78,7 @@ def checked_fields(
         "start": _converted(start, float_type()),
     }
     numbers = checked_numbers(known, discount, time_limit)
-    return _on_device(arrays) | numbers | {"state_names": state_names, "action_names": action_names}
+    return on_device(arrays) | numbers | {"state_names": state_names, "action_names": action_names}
 
 
 def checked_numbers(rounded: Mapping[str, Any], discount: Any, time_limit: Any) -> dict[str, Any]:
@@ -102,7 +103,7 @@ def checked_numbers(rounded: Mapping[str, Any], discount: Any, time_limit: Any) 
         "time_limit": None if time_limit is None else _converted(time_limit, np.int32),
         "rounded": _converted(flags, float_type()),
     }
-    return _on_device(fields)
+    return on_device(fields)
 
 
 def _storage(
@@ -197,10 +198,6 @@ def _converted(array: Any, dtype: Any) -> Any:
         return jnp.asarray(array, dtype)
     with np.errstate(all="ignore"):
         return np.array(array, dtype, order="C")
-
-
-def _on_device(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x if checks.is_traced(x) else jax.device_put(x), tree)
 
 
 def _names(field: str, names: Any, count: int) -> tuple[Any, ...] | None:

@@ -13,13 +13,14 @@ from jaxrl_tabular.chains.solver import no_experience
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.compiler.routines import Floats, Ints, Record, filled, floats, ints
 from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning.bounds.accuracy import ACCEPTED, AIM, Goal, least_scale
 from jaxrl_tabular.planning.bounds.gain import bound_bias, bound_gain, less_gain
 from jaxrl_tabular.planning.bounds.residuals import measure
-from jaxrl_tabular.planning.estimate import ConvergenceError, checked_goal, on_device, require
+from jaxrl_tabular.planning.estimate import ConvergenceError, checked_goal, require
 from jaxrl_tabular.planning.methods.gain import Gains, followed_by, improve_gain
 from jaxrl_tabular.planning.methods.nodes import separate
 from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS

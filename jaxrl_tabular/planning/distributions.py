@@ -18,11 +18,12 @@ from jaxrl_tabular.chains.solver import NEGLIGIBLE, no_experience, solve, solver
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.compiler.routines import Flags, Floats, Ints, copied, flags, floats
 from jaxrl_tabular.core import checks, wording
+from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.planning.bounds.accuracy import ACCEPTED
-from jaxrl_tabular.planning.estimate import ConvergenceError, on_device
+from jaxrl_tabular.planning.estimate import ConvergenceError
 from jaxrl_tabular.planning.operators import Backup
 
 _ACCURACY = 1e-12

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -58,11 +57,6 @@ def require(goal: Goal, converged: Any, bound: Any, iterations: Any = 0, remedy:
         f"planning did not converge: the error bound {float(bound):.3g} is above {wanted}, "
         f"{cause}; {remedy or cure}"
     )
-
-
-def on_device(tree: Any) -> Any:
-    """A routine's results, as JAX's arrays."""
-    return jax.tree.map(jnp.asarray, tree) if checks.is_traced(tree) else jax.device_put(tree)
 
 
 class Estimate(Struct):

@@ -11,13 +11,13 @@ from jaxrl_tabular.chains.policies import policy_of
 from jaxrl_tabular.chains.rows import table_of
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.machine import require_memory
+from jaxrl_tabular.core.machine import on_device, require_memory
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.planning.bounds.accuracy import Goal
-from jaxrl_tabular.planning.estimate import checked_goal, on_device, require
+from jaxrl_tabular.planning.estimate import checked_goal, require
 from jaxrl_tabular.planning.gradients import of_stages
 from jaxrl_tabular.planning.methods.induction import Stages, induct
 

@@ -9,13 +9,13 @@ from jax import Array, lax
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit
-from jaxrl_tabular.core.machine import require_memory
+from jaxrl_tabular.core.machine import on_device, require_memory
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import checked_policy
 from jaxrl_tabular.planning.bounds.accuracy import Goal
-from jaxrl_tabular.planning.estimate import Estimate, checked_goal, on_device
+from jaxrl_tabular.planning.estimate import Estimate, checked_goal
 from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS
 from jaxrl_tabular.planning.methods.total_reward import METHODS
 from jaxrl_tabular.planning.methods.value_iteration import back_up_in_place

@@ -21,7 +21,7 @@ from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.launch import ffi
 from jaxrl_tabular.compiler.launch.kernel import strides_of
 from jaxrl_tabular.compiler.loop import PARAMETERS, Loop
-from jaxrl_tabular.compiler.routines import Record, emitter, runtime
+from jaxrl_tabular.compiler.routines import Record, emitter, runtime, team
 from jaxrl_tabular.compiler.routines.emitter import BOOL, INT, ArrayType, Emitter, Value, constant
 from jaxrl_tabular.compiler.routines.translation import Module
 from jaxrl_tabular.core import checks, machine
@@ -99,7 +99,8 @@ def _loop(function: Any, forms: tuple[Any, ...]) -> Loop:
     status = code.element(arrays[-1], constant(0))
     code.store(status, constant(OUT_OF_MEMORY))
     code.store(status, code.converted(module.call(code, function, [*map(unpacked, forms)]), INT))
-    parts = runtime.MODULE, emitter.METADATA, *module.definitions, runtime.entry(PARAMETERS)
+    common = runtime.MODULE, team.MODULE, emitter.METADATA, runtime.entry(PARAMETERS)
+    parts = *common, *module.definitions
     text = "\n".join([*parts, code.definition("main", ["ptr %pointers"], "void")])
     return Loop(text, width=1, dtypes=dtypes, scratch=())
 

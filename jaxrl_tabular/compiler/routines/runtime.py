@@ -1,7 +1,6 @@
-"""What every compiled routine needs, as LLVM IR: memory, threads, and a way to be interrupted."""
+"""What every compiled routine needs, as LLVM IR: memory, and a way to be interrupted."""
 
 import functools
-import os
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -10,9 +9,9 @@ STACK_BYTES = 2**16  # A small model needs no other memory.
 # Fresh pages can cost more than the work on them, so the process keeps some for one call at a time.
 ARENA, ARENA_BYTES = "jaxrl_tabular_arena", 2**26
 _WORK_BETWEEN_SIGNALS = 2**25
-_WORK_FOR_A_THREAD = 2**17  # Starting one takes some tens of microseconds.
-_RANGES_FOR_A_THREAD = 8  # So that one that starts late holds nobody up
-FREE, LIMIT, BLOCKS, THREADS, WORK, NEXT_SIGNALS, PYTHON, FAILED, HOLDS, USED = range(10)
+FREE, LIMIT, BLOCKS, TEAM, WORK, NEXT_SIGNALS, PYTHON, FAILED, HOLDS, USED = range(10)
+MOST_THREADS = 64
+TEAM_WORDS = 16 + MOST_THREADS  # The first is the most threads that may work.
 MARKS = (FREE, "ptr"), (BLOCKS, "ptr"), (USED, "i64")  # What `@release` goes back to
 
 
@@ -131,103 +130,7 @@ end: ret void
 }}
 """
 
-_ALONE = """
-%only = call double %function(ptr %context, ptr %arguments, i64 0, i64 %count)
-ret double %only
-"""
-
-# Floats that are not negative are ordered as their bits are, with NaN above all.
-_THREADS = f"""
-%Job = type {{i64, i64, i64, i64, ptr, ptr, ptr}}
-; next start, largest result, count, length of a range, function, context, arguments
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_join(ptr, ptr)
-
-define internal ptr @take_ranges(ptr %job) noinline {{
-%largest = getelementptr i64, ptr %job, i64 1
-%count.at = getelementptr i64, ptr %job, i64 2
-%length.at = getelementptr i64, ptr %job, i64 3
-%function.at = getelementptr i64, ptr %job, i64 4
-%context.at = getelementptr i64, ptr %job, i64 5
-%arguments.at = getelementptr i64, ptr %job, i64 6
-%count = load i64, ptr %count.at
-%length = load i64, ptr %length.at
-%function = load ptr, ptr %function.at
-%context = load ptr, ptr %context.at
-%arguments = load ptr, ptr %arguments.at
-br label %claim
-claim:
-%start = atomicrmw add ptr %job, i64 %length seq_cst
-%exists = icmp slt i64 %start, %count
-br i1 %exists, label %run, label %end
-run:
-%beyond = add i64 %start, %length
-%stop = call i64 @llvm.smin.i64(i64 %beyond, i64 %count)
-%result = call double %function(ptr %context, ptr %arguments, i64 %start, i64 %stop)
-%size = call double @llvm.fabs.f64(double %result)
-%bits = bitcast double %size to i64
-atomicrmw umax ptr %largest, i64 %bits seq_cst
-br label %claim
-end: ret ptr null
-}}
-
-define internal double @share(ptr %context, ptr %function, ptr %arguments, i64 %count, i64 %work) {{
-%job = alloca %Job
-%most.at = {field(THREADS)}
-%most = load i64, ptr %most.at
-%worth = udiv i64 %work, {_WORK_FOR_A_THREAD}
-%threads = call i64 @llvm.smin.i64(i64 %most, i64 %worth)
-%several = icmp sgt i64 %threads, 1
-br i1 %several, label %divide, label %alone
-alone: {_ALONE}
-divide:
-%handles = alloca ptr, i64 %threads
-%ranges = mul i64 %threads, {_RANGES_FOR_A_THREAD}
-%shorter = udiv i64 %count, %ranges
-%length = add i64 %shorter, 1
-%job.2 = insertvalue %Job zeroinitializer, i64 %count, 2
-%job.3 = insertvalue %Job %job.2, i64 %length, 3
-%job.4 = insertvalue %Job %job.3, ptr %function, 4
-%job.5 = insertvalue %Job %job.4, ptr %context, 5
-%job.6 = insertvalue %Job %job.5, ptr %arguments, 6
-store %Job %job.6, ptr %job
-br label %start
-start:
-%running = phi i64 [1, %divide], [%more, %start]
-%handle = getelementptr ptr, ptr %handles, i64 %running
-%error = call i32 @pthread_create(ptr %handle, ptr null, ptr @take_ranges, ptr %job)
-%started = icmp eq i32 %error, 0
-%one = zext i1 %started to i64
-%more = add i64 %running, %one
-%wanted = icmp slt i64 %more, %threads
-%again = and i1 %started, %wanted
-br i1 %again, label %start, label %help
-help:
-call ptr @take_ranges(ptr %job)
-br label %wait
-wait:
-%left = phi i64 [%more, %help], [%fewer, %join]
-%fewer = sub i64 %left, 1
-%others = icmp sgt i64 %fewer, 0
-br i1 %others, label %join, label %end
-join:
-%other.at = getelementptr ptr, ptr %handles, i64 %fewer
-%other = load ptr, ptr %other.at
-call i32 @pthread_join(ptr %other, ptr null)
-br label %wait
-end:
-%largest.at = getelementptr i64, ptr %job, i64 1
-%largest = load double, ptr %largest.at
-ret double %largest
-}}
-"""
-_ONE_THREAD = f"""
-define internal double @share(ptr %context, ptr %function, ptr %arguments, i64 %count, i64 %work) {{
-{_ALONE}
-}}
-"""
-
-MODULE = _MEMORY + _SIGNALS + (_THREADS if os.name == "posix" else _ONE_THREAD)
+MODULE = _MEMORY + _SIGNALS
 
 
 @functools.cache
@@ -249,9 +152,12 @@ store ptr %stack, ptr %context
 %limit = getelementptr i8, ptr %stack, i64 {STACK_BYTES}
 %limit.at = {field(LIMIT)}
 store ptr %limit, ptr %limit.at
+%team = alloca [{TEAM_WORDS} x i64], align 64
+store [{TEAM_WORDS} x i64] zeroinitializer, ptr %team
 %threads = zext i32 %count to i64
-%threads.at = {field(THREADS)}
-store i64 %threads, ptr %threads.at
+store i64 %threads, ptr %team
+%team.at = {field(TEAM)}
+store ptr %team, ptr %team.at
 %called = icmp eq i32 %lanes, 0
 br i1 %called, label %unlock, label %run
 unlock:
@@ -264,6 +170,7 @@ br label %run
 run:
 %thread = phi ptr [null, %0], [%python, %unlock]
 call void @main(ptr %context, ptr %pointers)
+call void @dismiss(ptr %team)
 call void @release(ptr %context, ptr null, ptr null, i64 0)
 %holds.at = {field(HOLDS)}
 %holds = load i64, ptr %holds.at
