@@ -1,9 +1,10 @@
 """`solve` beside SciPy, QuantEcon and mdpsolver, each at its best settings, to one measured error.
 
-python benchmarks/planning.py [--repeats N] [--scale X] [--only MODEL ...]
+python benchmarks/planning.py [--repeats N] [--larger X] [--only MODEL ...]
 """
 
 import argparse
+import itertools
 import statistics
 import sys
 import time
@@ -59,12 +60,15 @@ def attempt(solver, settings, exact, allowed):
     return took, (np.abs(values[0] - exact) / allowed).max()
 
 
+def method_of(settings):
+    return {name: value for name, value in settings.items() if name not in LOOSENESS}
+
+
 def best_settings(solver, *truth):
     """The fastest of those that are accurate enough, or None."""
     times, given_up = {}, []
     for number, settings in enumerate(solver.settings):
-        method = {name: value for name, value in settings.items() if name not in LOOSENESS}
-        if method not in given_up:
+        if (method := method_of(settings)) not in given_up:
             took, error = attempt(solver, settings, *truth)
             if error <= 1:
                 times[number] = took
@@ -73,9 +77,20 @@ def best_settings(solver, *truth):
     return solver.settings[min(times, key=times.get)] if times else None
 
 
-def compare(name, scale, repeats):
-    """A row of the table, and the fastest peer's time over ours."""
-    problem = MODELS[name](scale)
+def on_larger(problem, peer, method, repeats):
+    """Our milliseconds and the peer's, by the same method if it still has that."""
+    truth = exact_and_allowed(problem)
+    own, other = Ours(problem), peer(problem, truth[1])
+    other.settings = [x for x in other.settings if method_of(x) == method] or other.settings
+    return [
+        statistics.median(1e3 * attempt(solver, settings, *truth)[0] for _ in range(repeats))
+        for solver, settings in ((own, {}), (other, best_settings(other, *truth)))
+    ]
+
+
+def compare(name, larger, repeats, ratios):
+    """A row of the table. The fastest peer's time over ours is added to `ratios`."""
+    problem = MODELS[name]()
     truth = exact_and_allowed(problem)
     solvers = [Ours(problem), *(peer(problem, truth[1]) for peer in PEERS)]
     chosen = {solver: best_settings(solver, *truth) for solver in solvers}
@@ -86,13 +101,17 @@ def compare(name, scale, repeats):
     times = {solver: [turn[solver] for turn in turns] for solver in entrants}
     own, *others = entrants
     best = min(others, key=lambda solver: statistics.median(times[solver]))
-    ratio = statistics.median(times[best]) / statistics.median(times[own])
+    ratios.append(statistics.median(times[best]) / statistics.median(times[own]))
     shown = (
         f"{key}={value:.2g}" if isinstance(value, float) else f"{key}={value}"
         for key, value in chosen[best].items()
     )
     cells = [spread(times[solver]) if solver in times else "" for solver in solvers]
-    return [name, *cells, " ".join([best.name, *shown]), f"{ratio:.1f}"], ratio
+    row = [name, *cells, " ".join([best.name, *shown]), f"{ratios[-1]:.1f}"]
+    if not larger:
+        return row
+    ours, theirs = on_larger(MODELS[name](larger), type(best), method_of(chosen[best]), 3)
+    return [*row, f"{ours:.0f}, {theirs:.0f}: {theirs / ours:.1f}"]
 
 
 def batch(repeats):
@@ -126,7 +145,7 @@ def memory(name, scale):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--scale", type=float, default=1)
+    parser.add_argument("--larger", type=float, default=10, help="0 to leave it out")
     parser.add_argument("--only", nargs="+", choices=[*MODELS, "batch", "memory"])
     options = parser.parse_args()
     wanted = options.only or [*MODELS, "batch", "memory"]
@@ -137,12 +156,16 @@ def main():
             for name in ("renewal", "garnet", "protocol")
         ]
         print_table("MB to make, import and solve", ["model", "as it is", "ten times"], rows)
-    found = [compare(name, options.scale, options.repeats) for name in MODELS if name in wanted]
-    rows = [row for row, _ in found] + ([batch(options.repeats)] if "batch" in wanted else [])
+    ratios = []
+    rows = itertools.chain(
+        (compare(x, options.larger, options.repeats, ratios) for x in MODELS if x in wanted),
+        map(batch, [options.repeats] * ("batch" in wanted)),
+    )
     header = ["model", Ours.name, *(peer.name for peer in PEERS), "fastest peer", "over ours"]
+    header += [f"{options.larger:g} times as large: ours, that peer's"] * bool(options.larger)
     print_table(f"Milliseconds, to {SHARE} of each state's scale", header, rows)
-    if found:
-        print(f"\nGeometric mean: {statistics.geometric_mean(ratio for _, ratio in found):.1f}")
+    if ratios:
+        print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.1f}")
 
 
 if __name__ == "__main__":

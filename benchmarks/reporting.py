@@ -1,5 +1,6 @@
 """Timing and printing, for all the benchmarks."""
 
+import itertools
 import json
 import resource
 import statistics
@@ -65,7 +66,7 @@ def require_alike(tables):
 
 def print_table(title, header, rows):
     print(f"\n{title}\n")
-    for row in [header, ["---"] * len(header), *rows]:
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(row) + " |", flush=True)
 
 

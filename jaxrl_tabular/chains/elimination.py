@@ -7,11 +7,12 @@ it solves several chains that have the same edges.
 
 from jaxrl_tabular.chains.chain import Chain
 from jaxrl_tabular.chains.graph import accumulate
-from jaxrl_tabular.chains.ordering import ALWAYS_DENSE, Ordering
+from jaxrl_tabular.chains.ordering import ALWAYS_DENSE, DENSE_SPEED, Ordering
 from jaxrl_tabular.compiler.routines import (
     Floats,
     Ints,
     Record,
+    copied,
     filled,
     floats,
     ints,
@@ -37,6 +38,7 @@ class Factors(Record):
     sparse: int
     order: Ints
     place: Ints  # Of each state in the order
+    alike: Ints  # How many rows from each on have the same later columns: a supernode
     inverse: Floats  # Of each pivot
     lower: Triangle
     upper: Triangle
@@ -51,6 +53,7 @@ def no_factors() -> Factors:
         sparse=0,
         order=none,
         place=none,
+        alike=none,
         inverse=nothing,
         lower=empty,
         upper=empty,
@@ -80,11 +83,23 @@ def room_for_factors(chain: Chain, ordering: Ordering) -> Factors:
         for slot in range(first[k], first[k + 1]):
             lower.first[column[slot]] -= 1
             lower.column[lower.first[column[slot]]] = k
+    with scratch():  # Transposing again sorts each row.
+        free = copied(ints(sparse), sparse, first)
+        for i in range(size):
+            for slot in range(lower.first[i], lower.first[i + 1]):
+                column[free[lower.column[slot]]] = i
+                free[lower.column[slot]] += 1
+    alike = ints(sparse)
+    for k in range(sparse - 1, -1, -1):
+        alike[k], length = 1, first[k + 1] - first[k]
+        if k + 1 < sparse and length == first[k + 2] - first[k + 1] + 1:
+            alike[k] += alike[k + 1] * (column[first[k]] == k + 1)
     return Factors(
         size=size,
         sparse=sparse,
         order=ordering.order,
         place=place,
+        alike=alike,
         inverse=like(number, size),
         lower=lower,
         upper=Triangle(first=first, column=column, value=like(number, fill)),
@@ -105,11 +120,24 @@ def eliminate(chain: Chain, factors: Factors) -> Factors:
         state, work = factors.order[i], 8
         for edge in range(chain.begin[state], chain.end[state]):
             row[place[chain.target[edge]]] += chain.weight[edge]
-        lost = chain.leak[state]
-        for slot in range(lower.first[i], lower.first[i + 1]):
+        lost, slot = chain.leak[state], lower.first[i]
+        while slot < lower.first[i + 1]:
             k = lower.column[slot]
+            if factors.alike[k] >= 4 and k + 4 <= i:
+                first = upper.first[k:]
+                u, v, w = upper.value[first[0] :], upper.value[first[1] :], upper.value[first[2] :]
+                a, b, c, d = _shares(row[k:], inverse[k:], u, v, w, lower.value[slot:])
+                row[k] = row[k + 1] = row[k + 2] = row[k + 3] = 0.0
+                if a + b + c + d > 0:
+                    lost += (a * leak[k] + b * leak[k + 1]) + (c * leak[k + 2] + d * leak[k + 3])
+                    work += 2 * (first[4] - first[3])
+                    column, x = upper.column[first[3] :], upper.value[first[3] :]
+                    for j in range(first[4] - first[3]):
+                        row[column[j]] += (a * u[j + 3] + b * v[j + 2]) + (c * w[j + 1] + d * x[j])
+                slot += 4
+                continue
             share = row[k] * inverse[k]
-            lower.value[slot], row[k] = share, 0.0
+            lower.value[slot], row[k], slot = share, 0.0, slot + 1
             if share > 0:
                 lost += share * leak[k]
                 work += upper.first[k + 1] - upper.first[k]
@@ -130,21 +158,52 @@ def eliminate(chain: Chain, factors: Factors) -> Factors:
     return factors
 
 
+def _shares(
+    row: Floats, inverse: Floats, u: Floats, v: Floats, w: Floats, kept: Floats
+) -> tuple[float, float, float, float]:
+    """What a row passes to four pivots in turn. `u`, `v` and `w` begin after their diagonals.
+
+    Taking four at once saves most of the reading and writing of the row.
+    """
+    a = row[0] * inverse[0]
+    b = (row[1] + a * u[0]) * inverse[1]
+    c = (row[2] + a * u[1] + b * v[0]) * inverse[2]
+    d = (row[3] + a * u[2] + b * v[1] + c * w[0]) * inverse[3]
+    kept[0], kept[1], kept[2], kept[3] = a, b, c, d
+    return a, b, c, d
+
+
 def _eliminate_block(block: Floats, size: int, leak: Floats, inverse: Floats) -> None:
     """The diagonal gathers what returns to a state, and is never read."""
-    for k in range(size):
+    for k in range(0, size, 4):
+        later = min(k + 4, size)
+        _eliminate_among(block, size, leak, inverse, k, later)
+        u = block[k * size + k + 1 :]
+        v, w, x = u[size + 1 :], u[2 * size + 2 :], u[3 * size + 3 :]
+        for i in range(later, size):
+            row = block[i * size + k :]
+            a, b, c, d = _shares(row, inverse[k:], u, v, w, row)
+            if size <= ALWAYS_DENSE or a + b + c + d > 0:  # A wrong guess costs a short row.
+                leak[i] += (a * leak[k] + b * leak[k + 1]) + (c * leak[k + 2] + d * leak[k + 3])
+                for j in unordered(0, size - later):
+                    row[j + 4] += (a * u[j + 3] + b * v[j + 2]) + (c * w[j + 1] + d * x[j])
+        spend(4 * (size - k) * (size - k) // DENSE_SPEED)
+
+
+def _eliminate_among(
+    block: Floats, size: int, leak: Floats, inverse: Floats, start: int, end: int
+) -> None:
+    for k in range(start, end):
         pivot_row, pivot = block[k * size :], leak[k]
         for j in range(k + 1, size):
             pivot += pivot_row[j]
         inverse[k] = 1 / pivot
-        for i in range(k + 1, size):
+        for i in range(k + 1, end):
             row = block[i * size :]
             row[k] = share = row[k] * inverse[k]
-            if size <= ALWAYS_DENSE or share > 0:  # A guess that goes wrong costs a short row.
-                leak[i] += share * leak[k]
-                for j in unordered(k + 1, size):
-                    row[j] += share * pivot_row[j]
-        spend((size - k) * (size - k) // 6)
+            leak[i] += share * leak[k]
+            for j in unordered(k + 1, size):
+                row[j] += share * pivot_row[j]
 
 
 def substitute(factors: Factors, b: Floats, x: Floats, transpose: bool) -> None:

@@ -12,8 +12,8 @@ from jaxrl_tabular.chains.graph import Graph, accumulate
 from jaxrl_tabular.compiler.routines import Ints, Record, copied, filled, flags, ints, spend
 
 ALWAYS_DENSE = 24
-_DENSE_SHARE = 4  # A degree of one in so many of the remaining states
-_LANES = 6  # A dense update is about so many times as fast as a scattered one.
+_DENSE_SHARE = 2  # A degree of one in so many of the remaining states
+DENSE_SPEED, _SPARSE_SPEED = 14, 3  # Updates for a unit of work
 _MOST_FILL, _LARGEST_BLOCK = 2**27, 12_000  # Together they take about 4 GB.
 _WORK_FOR_A_NEIGHBOUR = 16
 
@@ -57,7 +57,7 @@ class _Buckets(Record):
 
 
 def dense_work(size: int) -> float:
-    return float(size) * size * (size / (3 * _LANES) + 2)
+    return float(size) * size * (size / (3 * DENSE_SPEED) + 2)
 
 
 def _symmetric(chain: Chain) -> Graph:
@@ -134,7 +134,7 @@ def _take_least_degrees(graph: Graph, budget: float, found: Ordering, step: Ints
         if _DENSE_SHARE * degree >= left:
             break
         # Degrees tend to grow, so this is about the least that is still to come.
-        to_come = min(float(left) * degree * degree, dense_work(left))
+        to_come = min(left / _SPARSE_SPEED * degree * degree, dense_work(left))
         if work + to_come > budget or first[count] > _MOST_FILL:
             return -1
         if first[count] + left > room:
@@ -185,7 +185,7 @@ def _take_least_degrees(graph: Graph, budget: float, found: Ordering, step: Ints
                 buckets.remove(state)
                 buckets.add(state, min(reach, left - 2))
         spend(_WORK_FOR_A_NEIGHBOUR * (degree + 1))
-        work += degree * degree
+        work += degree * (degree / _SPARSE_SPEED + 2)
         count += 1
     affordable = work + dense_work(size - count) <= budget and size - count <= _LARGEST_BLOCK
     return count if affordable else -1

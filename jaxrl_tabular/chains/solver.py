@@ -48,6 +48,8 @@ class Experience(Record):
     is_cheap: bool  # Whether elimination cost little more than the analysis
     is_tangled: bool  # Whether one component, too costly to eliminate, had most of the states
     refused: float  # A budget that was too small for elimination
+    needed: float  # One that sufficed for it, where iteration had fallen short
+    fell_short: bool  # Whether the last accelerated iteration did
 
 
 class _Block(Record):
@@ -69,7 +71,7 @@ class Solver(Record):
 
 
 def no_experience() -> Experience:
-    return Experience(is_cheap=False, is_tangled=False, refused=0.0)
+    return Experience(is_cheap=False, is_tangled=False, refused=0.0, needed=0.0, fell_short=False)
 
 
 def solver_of(chain: Chain, experience: Experience) -> Solver:
@@ -126,6 +128,7 @@ def approach(
         with scratch():
             met = _iterate_whole(solver, b, x, target, transpose, budget, last_resort)
         if met or last_resort:
+            experience.fell_short = experience.is_tangled and not met
             if not met and budget >= _GROWTH * experience.refused:
                 experience.is_tangled = False
             return met
@@ -214,8 +217,9 @@ def _solve_block(
         if large and experience.refused == 0:
             experience.refused = budget
         elif budget >= _GROWTH * experience.refused or not large:
-            ordering = ordered(chain, budget)
+            ordering = ordered(chain, budget * (_GROWTH if experience.fell_short else 1))
             if ordering.sparse >= 0:
+                experience.needed = budget if experience.fell_short else experience.needed
                 block.factors = eliminate(chain, room_for_factors(chain, ordering))
             else:
                 experience.refused = budget

@@ -52,6 +52,8 @@ def finite_horizon(
     goal = checked_goal(mdp, tolerance)
     if horizon is None and mdp.time_limit is None:
         raise ValueError("give a horizon, since the MDP has no time limit")
+    if horizon is None and checks.is_traced(mdp.time_limit):
+        raise TypeError("give a horizon, since the time limit of a traced MDP is not known")
     horizon = checks.whole_number(
         "horizon", mdp.time_limit if horizon is None else horizon, least=1, most=2**31 - 1
     )

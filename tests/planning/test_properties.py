@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 import jaxrl_tabular as jt
+from jaxrl_tabular.model.mdp import checked_mdp
 from jaxrl_tabular.model.storage import choice
 
 STORAGES = "Padded", "Ragged", "Dense"
@@ -63,7 +64,7 @@ class Awkward:
         if storage == "Dense":  # Nothing ends in a matrix, so the terminal state idles instead.
             P = self.P.copy()
             P[self.terminal] = np.eye(len(P))[-1]
-            mdp = jt.MDP(
+            mdp = checked_mdp(
                 storage=choice.from_matrix(P, self.R[..., None]), discount=options["discount"]
             )
         assert type(mdp.storage).__name__ == storage
@@ -254,7 +255,7 @@ def assert_solves_a_large_chain(kind, discount, states, seed=0):
     lists, chances = large_chain(kind, rng, states), rng.dirichlet(np.ones(3), (states, 2))
     ends, R = (rng.random(lists.shape) < 0.01) & (discount == 1), -rng.random((states, 2))
     ends[:: states // 2] |= discount == 1
-    mdp = jt.MDP(
+    mdp = checked_mdp(
         next_state=lists, probability=chances, reward=R, terminated=ends, discount=discount, start=1
     )
     rows = np.arange(2 * states).repeat(3)

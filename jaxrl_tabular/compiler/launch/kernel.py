@@ -116,6 +116,13 @@ def strides_of(batch: Sequence[int], size: int) -> tuple[int, ...]:
     return tuple(math.prod(batch[i + 1 :]) * size * (length > 1) for i, length in enumerate(batch))
 
 
+def batch_in_front(operands: Any, axes: Any) -> tuple[int, list[Array]]:
+    """The batch's size, and the operands with a first axis of that length, or of 1 if shared."""
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    return size, [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+
+
 def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> Sequence[Array]:
     """Every array has the batch axes of `active` in front. A fixed one may have length 1 there."""
     batch, state, backend = operands[1].shape, operands[2 + fixed :], kernel.backend
@@ -142,9 +149,7 @@ def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> 
 def _batched(operands: Any, axes: Any, *, fixed: int, **params: Any) -> tuple[Any, list[int]]:
     if axes[0] is not None:
         raise Unsupported("a number of steps that differs within a batch")
-    pairs = list(zip(operands, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    active, *arrays = (x[None] if i is None else jnp.moveaxis(x, i, 0) for x, i in pairs[1:])
+    size, (active, *arrays) = batch_in_front(operands[1:], axes[1:])
     active, *state = (jnp.broadcast_to(x, (size, *x.shape[1:])) for x in (active, *arrays[fixed:]))
     results = _repeat_p.bind(operands[0], active, *arrays[:fixed], *state, fixed=fixed, **params)
     return results, [0] * len(results)

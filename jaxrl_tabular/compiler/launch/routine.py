@@ -19,7 +19,7 @@ from jax.interpreters import batching, mlir
 
 from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.launch import ffi
-from jaxrl_tabular.compiler.launch.kernel import strides_of
+from jaxrl_tabular.compiler.launch.kernel import batch_in_front, strides_of
 from jaxrl_tabular.compiler.loop import PARAMETERS, Loop
 from jaxrl_tabular.compiler.routines import Record, emitter, runtime, team
 from jaxrl_tabular.compiler.routines.emitter import BOOL, INT, ArrayType, Emitter, Value, constant
@@ -156,9 +156,7 @@ def _elsewhere(*operands: Array, loop: Loop, types: Any, batch: tuple[int, ...])
 
 
 def _batched(operands: Any, axes: Any, *, batch: tuple[int, ...], **params: Any) -> Any:
-    pairs = list(zip(operands, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    arrays = (x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
+    size, arrays = batch_in_front(operands, axes)
     results = _routine_p.bind(*arrays, batch=(size, *batch), **params)
     return results, [0] * len(results)
 

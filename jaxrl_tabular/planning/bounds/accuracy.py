@@ -13,7 +13,7 @@ from jaxrl_tabular.planning.methods.plan import Plan
 # As shares of a state's scale. The policy may lose twice the bound, so that gets half the aim.
 AIM, ACCEPTED = 0.5e-5, 1e-3
 _UNDISCOUNTED_LEAK = 1e-4  # A first guess, at one over the length of an episode
-_STRICTER, ALL_ATTEMPTS = 2.0**-10, 3  # The last attempt goes as far as the arithmetic can.
+_STRICTER, LAST_ATTEMPT = 2.0**-10, 3  # The last attempt goes as far as the arithmetic can.
 _SMALLEST_SCALE = 2.0**40  # In the smallest floats. Even with no reward, underflow keeps a bound.
 
 
@@ -68,19 +68,20 @@ def wanted_bounds(rows: Rows, plan: Plan, goal: Goal) -> Bounds:
     )
 
 
-def refine(rows: Rows, plan: Plan, goal: Goal, attempts: int) -> Proof:
-    """Until the plan has had so many `attempts` in all, each stricter than the last."""
+def refine(rows: Rows, plan: Plan, goal: Goal, first: int, final: int) -> Proof:
+    """Makes attempts from `first` up to `final`, counted from 1, each stricter than the last."""
     progress = plan.progress
+    progress.attempts = first - 1
     while True:
         progress.attempts += 1
-        last = progress.attempts >= ALL_ATTEMPTS
+        last = progress.attempts >= LAST_ATTEMPT
         _allow(rows, plan, goal, 1.0 if progress.attempts == 1 else 0.0 if last else _STRICTER)
         plan.converge(rows)
         residuals, bounds = measure(rows, plan), wanted_bounds(rows, plan, goal)
         met = not progress.stuck and bound_errors(rows, plan, residuals, bounds)
         exhausted = progress.iterations >= progress.limit
         at_floor = _is_sharp(rows, goal, residuals) or (last and not exhausted)
-        if met or progress.stuck or exhausted or at_floor or progress.attempts >= attempts:
+        if met or progress.stuck or exhausted or at_floor or progress.attempts >= final:
             break
     if progress.stuck:
         filled(bounds.errors, rows.states, math.inf)

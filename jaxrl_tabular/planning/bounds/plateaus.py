@@ -13,7 +13,7 @@ from jaxrl_tabular.chains.policies import all_states
 from jaxrl_tabular.chains.rows import SLACK, Rows
 from jaxrl_tabular.compiler.routines import Ints, copied, filled, flags, floats, ints, spend
 from jaxrl_tabular.planning.bounds.accuracy import (
-    ALL_ATTEMPTS,
+    LAST_ATTEMPT,
     Goal,
     Proof,
     is_within,
@@ -46,8 +46,7 @@ def bound_across_plateaus(rows: Rows, plan: Greedy, goal: Goal) -> Proof:
         merged = _merged(merged, relaxed, nodes)
         policy = _way_out(merged, nodes, relaxed.policy)
         relaxed = greedy_plan(merged, nodes, policy, ADAPTIVE, goal.limit)
-        relaxed.progress.attempts = ALL_ATTEMPTS - 1  # Only the strictest will do.
-        above = refine(merged, relaxed, goal, ALL_ATTEMPTS)
+        above = refine(merged, relaxed, goal, LAST_ATTEMPT, LAST_ATTEMPT)
         if above.errors[0] < math.inf:
             break
     for state in range(states):

@@ -63,6 +63,7 @@ class Greedy(Choices):
     guessed: bool  # Whether the values are a guess to start from; if not, the policy may be.
     original: Rows  # Whose rewards tell whether a loop can gain
     parts: Components  # With a count of 0 until they are needed
+    experience: Experience  # Of the whole model
 
     def converge(self, rows: Rows) -> None:
         """If passes over the whole model do not soon finish, its components are solved in order."""
@@ -132,6 +133,7 @@ def greedy_plan(rows: Rows, nodes: Nodes, policy: Ints, sweeps: int, limit: int)
         guessed=False,
         original=rows,
         parts=Components(count=0, first=policy, members=policy, label=policy),
+        experience=no_experience(),
     )
 
 
@@ -150,7 +152,11 @@ def _settle(rows: Rows, plan: Greedy, members: Ints, size: int, place: Ints, mos
     """Gives the number of passes, but for a last one that found nothing left to do."""
     progress, part, started = plan.progress, part_of(rows, plan, members, size, place), spent()
     target = Target(absolute=floats(size), relative=progress.relative, slack=1.0)
-    earlier, experience, has_policy = ints(size), no_experience(), True
+    earlier, has_policy = ints(size), True
+    experience = plan.experience if size == rows.states else no_experience()
+    least_budget = max(_FIRST_BUDGET * part.work, experience.needed)
+    if experience.needed == 0:  # Other rewards, or a stricter target, may favour another method.
+        experience.is_tangled, experience.refused = False, 0.0
     for i in range(size):
         target.absolute[i], earlier[i] = progress.allowed[members[i]], plan.policy[members[i]]
         has_policy = has_policy and (earlier[i] != STOP or rows.stop[members[i]] > -math.inf)
@@ -168,11 +174,7 @@ def _settle(rows: Rows, plan: Greedy, members: Ints, size: int, place: Ints, mos
         if evaluates:
             # At discount 1 the passes are safe from loops once they start from a policy's values.
             patient = careful or (rows.discount == 1 and passes == 0)
-            budget = (
-                math.inf
-                if patient
-                else max(_FIRST_BUDGET * part.work, _BUDGET_SHARE * (spent() - started))
-            )
+            budget = math.inf if patient else max(least_budget, _BUDGET_SHARE * (spent() - started))
             with scratch():
                 trapped, tight = _evaluate(rows, plan, part, target, experience, budget)
             if trapped:

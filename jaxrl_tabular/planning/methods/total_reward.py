@@ -15,7 +15,7 @@ from jaxrl_tabular.compiler.routines import (
     in_parallel,
     ints,
 )
-from jaxrl_tabular.planning.bounds.accuracy import ALL_ATTEMPTS, Goal, Proof, refine
+from jaxrl_tabular.planning.bounds.accuracy import LAST_ATTEMPT, Goal, Proof, refine
 from jaxrl_tabular.planning.bounds.plateaus import bound_across_plateaus
 from jaxrl_tabular.planning.bounds.residuals import measure
 from jaxrl_tabular.planning.methods.episodic import lifted, reduce, unreduced
@@ -100,12 +100,12 @@ def optimise(table: Table, goal: Goal, sweeps: int, start: Start, answer: Answer
 def _prove(rows: Rows, plan: Greedy, goal: Goal) -> Proof:
     """At discount 1, more digits would only lead the policy to dawdle on a plateau."""
     progress = plan.progress
-    proof = refine(rows, plan, goal, 1 if rows.discount == 1 else ALL_ATTEMPTS)
+    proof = refine(rows, plan, goal, 1, 1 if rows.discount == 1 else LAST_ATTEMPT)
     if proof.converged or rows.discount < 1 or progress.culprit >= 0:
         return proof
     proof = bound_across_plateaus(rows, plan, goal)
     progress.stuck = False
-    return proof if proof.converged else refine(rows, plan, goal, ALL_ATTEMPTS)
+    return proof if proof.converged else refine(rows, plan, goal, 2, LAST_ATTEMPT)
 
 
 def evaluate(table: Table, goal: Goal, policy: Policy, start: Start, answer: Answer) -> int:
@@ -116,7 +116,7 @@ def evaluate(table: Table, goal: Goal, policy: Policy, start: Start, answer: Ans
     doomed = _stop_loops(rows, weights, progress, answer)
     _begin(rows, start, progress)
     plan = fixed_plan(rows, weights, progress, 2 * rows.rounding.stored * policy.is_mixed)
-    proof = refine(rows, plan, goal, ALL_ATTEMPTS)
+    proof = refine(rows, plan, goal, 1, LAST_ATTEMPT)
     return _report(
         rows, plan, proof, doomed, ITERATION if progress.iterated else ELIMINATION, answer
     )
@@ -141,7 +141,9 @@ def mix(
         rows.least = max(rows.least, _LEAST_ENTROPY * temperature / (1 - rows.discount))
     doomed = _stop_loops(rows, plan.weights, plan.progress, answer)
     _begin(rows, start, plan.progress)
-    converged = _report(rows, plan, refine(rows, plan, goal, ALL_ATTEMPTS), doomed, NEWTON, answer)
+    converged = _report(
+        rows, plan, refine(rows, plan, goal, 1, LAST_ATTEMPT), doomed, NEWTON, answer
+    )
     for state in range(rows.states):
         first, choice = state * rows.actions, 0
         for action in range(rows.actions):
