@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from jaxrl_tabular.compiler import memory, places
-from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
+from jaxrl_tabular.compiler.control import Counted
+from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value, stored_dtype
 from jaxrl_tabular.compiler.memory import Buffer, Version, Writes
 from jaxrl_tabular.compiler.places import Coordinate, Pass, Place, Shape
-from jaxrl_tabular.compiler.rules.scalars import maximum, subtract
+from jaxrl_tabular.compiler.rules.scalars import convert, maximum, subtract
 
 UNROLL_LIMIT = 128
 FEW = 32  # An array up to this size is better off in registers.
+_MOST_SELECTED = 8  # Among more, a computed index reads from the stack.
 DEEPEST = 48  # A deeper formula is stored, since Python's stack is limited.
 MOVE = 12  # The depth of a read at other places. Nested, those multiply the code.
 
@@ -133,7 +135,16 @@ def element_at(b: Builder, x: Operand, place: Place) -> Any:
     return b.known[x, place]
 
 
+def dtype_of(b: Builder, x: Operand) -> Any:
+    return getattr(element_at(b, x, (0,) * len(x.shape)), "dtype", None)
+
+
 def _pick(b: Builder, x: np.ndarray, place: Place) -> Any:
+    computed = tuple(i for i in place if isinstance(i, Value))
+    among = x[(*(slice(None) if isinstance(i, Value) else i for i in place), ...)]
+    if among.size > _MOST_SELECTED:
+        flat = places.as_value(b, places.flat_index(b, computed, among.shape))
+        return on_words(lambda *values: memory.one_of(b, values, flat), *among.flat)
     if not place:
         return on_words(b.adopt, x.item())
     if not isinstance(coordinate := place[0], Value):
@@ -148,6 +159,20 @@ def _pick(b: Builder, x: np.ndarray, place: Place) -> Any:
 def unrolled(b: Builder, x: Operand) -> np.ndarray:
     require_small(x.shape)
     return from_elements((element_at(b, x, place) for place in np.ndindex(x.shape)), x.shape)
+
+
+def looped(b: Builder, formula: Formula) -> np.ndarray:
+    """Like `unrolled`, for costly elements. One loop makes them, which the lanes take in step."""
+    loop = Counted(b, size(formula))
+    inner = loop.block
+    value = element_at(inner, formula, places.unflattened(inner, loop.indices, formula.shape))
+    dtype = stored_dtype(value.dtype)
+    slot = b.slot(dtype, size(formula))
+    inner.lines.append(f"store {convert(inner, value, dtype)}, {inner.item(slot, loop.index.name)}")
+    loop.close()
+    loads = (f"load {b.vector_type(dtype)}, {b.item(slot, i)}" for i in range(size(formula)))
+    values = (convert(b, b.emit(dtype, load, reads=slot), value.dtype) for load in loads)
+    return from_elements(values, formula.shape)
 
 
 def depth_of(*operands: Operand) -> int:

@@ -11,6 +11,7 @@ from jaxrl_tabular.compiler.arrays import (
     Key,
     Operand,
     Table,
+    dtype_of,
     from_elements,
     on_words,
     size,
@@ -19,7 +20,6 @@ from jaxrl_tabular.compiler.arrays import (
 from jaxrl_tabular.compiler.ir import Builder, Value
 from jaxrl_tabular.compiler.memory import Buffer
 from jaxrl_tabular.compiler.places import Shape
-from jaxrl_tabular.compiler.rules.indexing import dtype_of
 
 
 def words_of(b: Builder, arrays: Iterable[Operand]) -> list[Value]:

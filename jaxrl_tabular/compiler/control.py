@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Value, scalar_type, stored_dtype
 from jaxrl_tabular.compiler.rules.scalars import convert
 
+_SHORT_BODY, _FEW_TURNS = 80, 16
+
 
 def repeat(
     b: Builder,
@@ -13,6 +15,7 @@ def repeat(
     initial: Sequence[Value],
     updated: Sequence[Value],
     again: Value,
+    hint: str = "",
 ) -> list[Value]:
     """Run `block`, which declared `carried`, until the scalar `again` fails. Gives `updated`."""
     before, top, bottom, after = (b.label(stem) for stem in ("before", "top", "bottom", "after"))
@@ -23,7 +26,7 @@ def repeat(
         for value, first, new in zip(carried, initial, updated, strict=True)
     ]
     b.lines += [block, f"br label %{bottom}", f"{bottom}:"]
-    b.lines += [f"br {again}, label %{top}, label %{after}", f"{after}:"]
+    b.lines += [f"br {again}, label %{top}, label %{after}{hint}", f"{after}:"]
     b.lines += [
         f"{value.name} = phi {value.type} [{new.name}, %{bottom}]"
         for value, new in zip(last, updated, strict=True)
@@ -43,16 +46,6 @@ class Counted:
     def indices(self) -> Value:
         return in_every_lane(self.block, self.index.name)
 
-    def one_of(self, values: Sequence[Value]) -> Value:
-        """`values[index]`. The lanes agree on the index, so this is one plain load."""
-        outer, block, dtype = self._outer, self.block, stored_dtype(values[0].dtype)
-        array, type = outer.slot(dtype, len(values)), outer.vector_type(dtype)
-        for number, value in enumerate(values):
-            place = outer.emit(INDEX, f"getelementptr {type}, {array}, i32 {number}", type="ptr")
-            outer.lines.append(f"store {convert(outer, value, dtype)}, {place}, align 1")
-        place = block.emit(INDEX, f"getelementptr {type}, {array}, {self.index}", type="ptr")
-        return convert(block, block.emit(dtype, f"load {type}, {place}, align 1"), values[0].dtype)
-
     def close(
         self,
         carried: Sequence[Value] = (),
@@ -68,7 +61,18 @@ class Counted:
             [Value(INDEX, "i32", "0"), *initial],
             [following, *updated],
             again,
+            self._hint(),
         )[1:]
+
+    def _hint(self) -> str:
+        """A short pass is unrolled, so that its masks become constants."""
+        is_pass = self._stride > 1 and isinstance(self._end, int)
+        if not is_pass or len(self.block.lines) > _SHORT_BODY:
+            return ""
+        node, turns = self.block.label("!"), -(-int(self._end) // self._stride)
+        copies = f'!{{!"llvm.loop.unroll.count", i32 {turns if turns <= _FEW_TURNS else 4}}}'
+        self.block.program.globals.append(f"{node} = distinct !{{{node}, {copies}}}")
+        return f", !llvm.loop {node}"
 
 
 def in_every_lane(b: Builder, index: str) -> Value:

@@ -57,6 +57,7 @@ class Function:
     has_scatter: bool = False
     equation: int = 0  # Identifies the one that is being lowered
     optional_writes: set[Value] = field(default_factory=set)  # The indices that may be -1
+    uniform: set[Value] = field(default_factory=set)  # Those known to be alike in all lanes
     preserved: set[Any] = field(default_factory=set)  # The overwrites that proved too early
 
 
@@ -158,14 +159,31 @@ class Builder:
             return view.compare("ne", view.adopt(view.parent.cast("zext", outer, BYTE)), 0)
         return view.spread(view.element(view.parent.spilled(outer), view.lane))
 
-    def spilled(self, value: Value) -> Value:
-        """The address of a copy, from which single lanes are cheap to read."""
-        home = self.home_of(value.name)
-        if (key := ("spilled", value)) not in home.known:
-            slot = home.slot(value.dtype)
-            place, store = f"getelementptr i8, {slot}, i32 0", f"store {value}, {slot}, align 64"
-            home.known[key] = home.emit(value.dtype, place, type="ptr", after=store)
+    def spilled(self, *values: Value) -> Value:
+        """The address of a copy, end to end, from which single lanes are cheap to read."""
+        home = self.home_of(" ".join(value.name for value in values))
+        if (key := ("spilled", values)) not in home.known:
+            slot = home.slot(values[0].dtype, len(values))
+            stores = "\n".join(f"store {x}, {home.item(slot, i)}" for i, x in enumerate(values))
+            place = f"getelementptr i8, {slot}, i32 0"
+            home.known[key] = home.emit(slot.dtype, place, type="ptr", after=stores)
         return home.known[key]
+
+    def item(self, slot: Value, number: int | str) -> str:
+        """Where one of a slot's vectors is, as a load or store names it."""
+        dtype = stored_dtype(slot.dtype)
+        place = f"getelementptr {self.vector_type(dtype)}, {slot}, i32 {number}"
+        return (
+            f"{self.emit(INDEX, place, type='ptr')}, align {min(self.width * dtype.itemsize, 64)}"
+        )
+
+    def is_uniform(self, value: Value) -> bool:
+        return value.constant is not None or value in self.program.uniform
+
+    def _derived(self, result: Value, *operands: Value) -> Value:
+        if all(map(self.is_uniform, operands)):
+            self.program.uniform.add(result)
+        return result
 
     def element(self, slot: Value, lane: str) -> Value:
         """One lane of a vector on the stack, as a vector of length 1."""
@@ -177,7 +195,7 @@ class Builder:
     def spread(self, value: Value) -> Value:
         """The first lane of a vector of any length, in every lane."""
         picks = f"<{self.width} x i32> zeroinitializer"
-        return self.emit(value.dtype, f"shufflevector {value}, {value}, {picks}")
+        return self._derived(self.emit(value.dtype, f"shufflevector {value}, {value}, {picks}"))
 
     def first(self, value: Value) -> Value:
         """The first lane, as a plain scalar."""
@@ -202,7 +220,8 @@ class Builder:
         return Value(dtype, type, f"splat ({scalar_type(dtype)} {text})", number)
 
     def binary(self, operation: str, x: Value, y: Any) -> Value:
-        return self.emit(x.dtype, f"{operation} {x}, {self._like(x, y).name}")
+        y = self._like(x, y)
+        return self._derived(self.emit(x.dtype, f"{operation} {x}, {y.name}"), x, y)
 
     def compare(self, relation: str, x: Value, y: Any) -> Value:
         """`relation` is eq, ne, lt, le, gt or ge. As in JAX, only ne holds for a NaN."""
@@ -233,9 +252,8 @@ class Builder:
 
     def intrinsic(self, name: str, x: Value, *others: Any, flags: str = "") -> Value:
         operands = [x, *(self._like(x, other) for other in others)]
-        return self.emit(
-            x.dtype, f"call {x.type} @llvm.{name}({', '.join(map(str, operands))}{flags})"
-        )
+        call = f"call {x.type} @llvm.{name}({', '.join(map(str, operands))}{flags})"
+        return self._derived(self.emit(x.dtype, call), *operands)
 
     def _like(self, x: Value, other: Any) -> Value:
         return other if isinstance(other, Value) else self.constant(other, x.dtype)

@@ -25,9 +25,10 @@ from jaxrl_tabular.compiler.arrays import (
     unrolled,
 )
 from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
-from jaxrl_tabular.compiler.rules import flow, indexing, reductions, scalars, shapes
+from jaxrl_tabular.compiler.rules import flow, indexing, reductions, scalars, shapes, sorting
 from jaxrl_tabular.core import elementary
 from jaxrl_tabular.core.jax_internals import generator_of
+from jaxrl_tabular.core.jaxprs import called
 from jaxrl_tabular.core.randomness import is_key
 
 
@@ -63,19 +64,30 @@ def _apply(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> list[Oper
     name, params = equation.primitive.name, equation.params
     if any(0 in getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)):
         raise _Explained(f"the primitive '{name}' with an empty array")
-    if name in _CALLS:
-        return lower(b, params.get("jaxpr") or params["call_jaxpr"], operands)
-    if name not in RULES and name not in _KEY_METHODS:
+    if inner := called(equation):
+        return lower(b, inner, operands)
+    if not any(name in rules for rules in (RULES, _KEY_METHODS, sorting.FUNCTIONS)):
         raise _Explained(f"the primitive '{name}'")
     try:
         if name in _KEY_METHODS:
             return [_key_method(b, equation, operands)]
+        if name in sorting.FUNCTIONS:
+            types = (atom.aval for atom in equation.invars)
+            return lower(b, _traced(sorting.FUNCTIONS[name], *types, **params), operands)
         results = RULES[name](b, *operands, **params)
     except _Explained:
         raise
     except Unsupported as reason:
         raise _Explained(f"the primitive '{name}' with {reason}") from None
     return results if equation.primitive.multiple_results else [results]
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced(function: Callable[..., Any], *types: Any, **params: Any) -> Any:
+    """It is kept, since lowering again must meet the very same equations."""
+    with jax.enable_x64(True):
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types)
+        return jax.make_jaxpr(partial(function, **params))(*shapes)
 
 
 def _wrap_keys(b: Builder, words: Operand, **_: Any) -> np.ndarray:
@@ -117,22 +129,16 @@ def _on_each_element(rule: scalars.Rule) -> Callable[..., Operand]:
 def _expanded(function: Callable[..., Any]) -> scalars.Rule:
     """A rule from a JAX function of floats, so that no machine needs a library of its own."""
 
-    @functools.cache
-    def jaxpr(dtype: np.dtype, count: int) -> Any:
-        with jax.enable_x64(True):
-            return jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((), dtype)] * count)
-
     def rule(b: Builder, *values: Value, **_: Any) -> Value:
         dtype = values[0].dtype
         if function is elementary.erf_inv and dtype != np.float32:
             raise Unsupported(f"values of type {dtype}")
         operands = [from_elements([scalars.convert(b, x, dtype)], ()) for x in values]
-        return element_at(b, lower(b, jaxpr(dtype, len(values)), operands)[0], ())
+        jaxpr = _traced(function, *[jax.ShapeDtypeStruct((), dtype)] * len(values))
+        return element_at(b, lower(b, jaxpr, operands)[0], ())
 
     return rule
 
-
-_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
 
 _KEY_METHODS: dict[str, Callable[..., Any]] = {
     "random_bits": lambda generator, key, bit_width, shape, **_: generator.random_bits(
@@ -160,6 +166,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **indexing.RULES,
     **reductions.RULES,
     **shapes.RULES,
+    "optimization_barrier": tables.settled,
     "random_unwrap": _unwrap_keys,
     "random_wrap": _wrap_keys,
     "select_n": lambda b, which, *cases: select_case(b, which, cases),

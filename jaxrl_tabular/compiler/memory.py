@@ -5,7 +5,7 @@ come in one ordinary load, and a few shuffles turn the rows into vectors of lane
 that has no scatter, all else goes lane by lane too, which beats LLVM's own stand-in.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -74,12 +74,36 @@ def embedded(b: Builder, array: np.ndarray) -> Buffer:
 
 def load(b: Builder, buffer: Buffer, start: Value, offset: int, row: range) -> Value:
     """The element at `start + offset`. The others of its `row` of offsets may come along."""
+    if buffer.origin.constant is not None and b.is_uniform(start):
+        type, at = f"<1 x {scalar_type(buffer.stored_dtype)}>", _place(b, buffer, start, offset)
+        single = b.emit(buffer.stored_dtype, f"load {type}, {at}", type=type)
+        return convert(b, b.spread(single), buffer.dtype)
     first, count = row.start, min(_ROW_BYTES // buffer.stored_dtype.itemsize, b.width)
     while not (offset < first + count <= row.stop):
         first, count = (first + count, count) if first + count <= offset else (first, count // 2)
     if (key := (buffer, buffer.state, start, first, count)) not in b.known:
         b.known[key] = _load_rows(b, buffer, start, first, count)
     return convert(b, b.known[key][offset - first], buffer.dtype)
+
+
+def one_of(b: Builder, values: Sequence[Value], index: Value) -> Value:
+    """`values[index]`, by way of the stack. They may belong to a view around this one."""
+    homes = (b.program.homes[x.name] for x in values if x.constant is None)
+    owner = max(homes, key=lambda block: block.depth, default=b).view
+    dtype = stored_dtype(values[0].dtype)
+    array = owner.spilled(*(convert(owner, owner.adopt(x), dtype) for x in values))
+    if owner is b.view and b.is_uniform(index):
+        load = f"load {b.vector_type(dtype)}, {b.item(array, b.first(index).name)}"
+        return convert(b, b.emit(dtype, load, reads=array), values[0].dtype)
+    view, lanes = b.view, b.lane_numbers()
+    while view is not owner and view.parent and view.parent.view is not owner:
+        view = view.parent.view
+    if view is not owner:
+        place = f"getelementptr {scalar_type(dtype)}, {array}, i32 {view.lane}"
+        array, lanes = view.emit(dtype, place, type="ptr"), b.constant(0, INDEX)
+    buffer = Buffer(values[0].dtype, len(values) * owner.width, array, b.constant(0, INDEX), b)
+    found = _gather(b, buffer, add(b, b.binary("mul", index, owner.width), lanes))
+    return convert(b, found, buffer.dtype)
 
 
 def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> None:

@@ -4,8 +4,10 @@ Whether anything does shows only later, as `Overwritten`. The jaxpr is then lowe
 overwrite among the program's `preserved` ones.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,16 +15,18 @@ import numpy as np
 from jaxrl_tabular.compiler import memory, places
 from jaxrl_tabular.compiler.arrays import (
     FEW,
+    Formula,
     Operand,
     Table,
+    dtype_of,
     element_at,
     size,
     unrolled,
 )
-from jaxrl_tabular.compiler.control import for_each_lane
+from jaxrl_tabular.compiler.control import Counted, for_each_lane
 from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Unsupported, Value
 from jaxrl_tabular.compiler.memory import Buffer, Version, Writes
-from jaxrl_tabular.compiler.places import PASS_WIDTH, Pass, Place
+from jaxrl_tabular.compiler.places import PASS_WIDTH, Pass, Place, Shape
 
 
 def scratch(b: Builder, dtype: Any, count: int) -> Buffer:
@@ -60,6 +64,14 @@ def copied(b: Builder, x: Operand, dtype: np.dtype) -> Table:
     buffer = scratch(b, dtype, size(x))
     assign(b, [(x, buffer)])
     return Table.of(buffer, x.shape)
+
+
+def settled(b: Builder, *operands: Operand) -> list[Operand]:
+    """Arrays that a loop can read again and again, without computing them each time."""
+    return [
+        copied(b, x, dtype_of(b, x)) if isinstance(x, Formula) and not x.uniform else x
+        for x in operands
+    ]
 
 
 def claimed(b: Builder, x: Operand, dtype: np.dtype) -> Buffer:
@@ -153,3 +165,37 @@ def folded(
     for bit in range(PASS_WIDTH.bit_length() - 1):
         total = combine(view, total, view.shuffle(total, total, np.arange(PASS_WIDTH) ^ 1 << bit))
     return for_each_lane(b, b.constant(True, BOOL), view, [total])[0]
+
+
+@contextlib.contextmanager
+def row_by_row(b: Builder, shape: Shape) -> Iterator[tuple[Counted, Place]]:
+    """A loop over the places of `shape`. Each lane takes it alone, so its arrays stay in cache."""
+    lane = Builder(1, b)
+    rows = Counted(lane, math.prod(shape))
+    yield rows, places.unflattened(rows.block, rows.indices, shape)
+    rows.close()
+    for_each_lane(b, b.constant(True, BOOL), lane)
+
+
+def accumulated(b: Builder, x: Operand, combine: Callable[[Builder, Value, Value], Value]) -> Table:
+    """The running totals along the last axis, in an order that depends on its length alone."""
+    result = scratch(b, dtype_of(b, x), size(x))
+    with row_by_row(b, x.shape[:-1]) as (rows, outer):
+        cursor, lanes = Pass(rows.block, x.shape[-1:], ordered=True), np.arange(PASS_WIDTH)
+        inner = cursor.block
+        place = (*(places.plus(inner, i, 0) for i in outer), *cursor.place)
+        value = element_at(inner, x, place)
+        for bit in range(PASS_WIDTH.bit_length() - 1):
+            earlier = inner.shuffle(value, value, np.maximum(lanes - (1 << bit), 0))
+            has_earlier = inner.compare("ge", inner.lane_numbers(), 1 << bit)
+            value = inner.select(has_earlier, combine(inner, earlier, value), value)
+        so_far, is_first = inner.declare(value.dtype), inner.compare("eq", cursor.indices, 0)
+        value = inner.select(is_first, value, combine(inner, so_far, value))
+        start = places.plus(
+            inner, places.times(rows.block, rows.indices, x.shape[-1]), cursor.indices
+        )
+        memory.store_run(inner, result, places.as_value(inner, start), cursor.mask, value)
+        last = inner.shuffle(value, value, np.full(PASS_WIDTH, PASS_WIDTH - 1))
+        cursor.close([so_far], [cursor.view.constant(0, value.dtype)], [last])
+        for_each_lane(rows.block, rows.block.constant(True, BOOL), cursor.view)
+    return Table.of(result, x.shape)

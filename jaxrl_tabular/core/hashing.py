@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Hashable
 from typing import Any
 
+import jax
 import numpy as np
 
 
@@ -11,6 +13,15 @@ def digest(description: Any) -> str:
     """Of JSON's values, among which arrays and bytes may stand."""
     text = json.dumps(description, sort_keys=True, default=_content)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def fingerprint(tree: Any) -> Hashable:
+    """Equal for trees of one form and content. It is quicker than `digest`, and is never stored."""
+    (leaves, structure), content, forms = jax.tree.flatten(tree), hashlib.sha256(), []
+    for array in map(np.asarray, leaves):
+        content.update(np.ascontiguousarray(array).data)
+        forms.append((array.shape, array.dtype))
+    return structure, *forms, content.digest()
 
 
 def _content(array: Any) -> list[Any]:

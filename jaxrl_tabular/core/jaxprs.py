@@ -4,11 +4,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
+
+_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
+
+
+def called(equation: JaxprEqn) -> Any:
+    """The jaxpr that the equation does nothing but call, or None."""
+    params = equation.params
+    return (
+        params.get("jaxpr") or params["call_jaxpr"] if equation.primitive.name in _CALLS else None
+    )
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
+    """Of a jaxpr, or from a list of them."""
+    for equation in getattr(jaxpr, "eqns", jaxpr):
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
@@ -45,3 +56,10 @@ def rewritten(
         return node
 
     return copy(node)
+
+
+def with_substitutes(function: Callable[..., Any], substitute: Any, *example: Any) -> Any:
+    """`function`, `rewritten` for arguments shaped like `example`."""
+    jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*example)
+    flat, structure = jaxpr_as_fun(rewritten(jaxpr, substitute)), jax.tree.structure(result)
+    return lambda *arguments: jax.tree.unflatten(structure, flat(*jax.tree.leaves(arguments)))

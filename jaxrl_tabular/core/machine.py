@@ -39,11 +39,18 @@ def local_devices() -> list[Any]:
 
 
 def on_device(tree: Any) -> Any:
-    """With its NumPy arrays, which have JAX's types, on the default device."""
+    """With its NumPy arrays on the default device."""
     device = local_devices()[0]
-    return jax.tree.map(
-        lambda x: x if isinstance(x, jax.Array) else placed_on(device, np.asarray(x)), tree
-    )
+
+    def placed(leaf: Any) -> jax.Array:
+        if not isinstance(leaf, np.ndarray) and isinstance(leaf, jax.Array):
+            return leaf
+        array = np.asarray(leaf)
+        return placed_on(
+            device, array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+        )
+
+    return jax.tree.map(placed, tree)
 
 
 def device_memory(device: Any) -> int:

@@ -8,13 +8,12 @@ after which two runs that should be the same have nothing in common.
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import JaxprEqn
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.jaxprs import rewritten
+from jaxrl_tabular.core.jaxprs import with_substitutes
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "square", "integer_pow"}
 
@@ -23,9 +22,7 @@ def rounded_as_written(function: Callable[..., Any], *example: Any) -> Callable[
     """`function`, for arguments shaped like `example`."""
     if checks.is_eager():  # XLA then sees one operation at a time.
         return function
-    jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*example)
-    flat, structure = jaxpr_as_fun(rewritten(jaxpr, _opaque)), jax.tree.structure(result)
-    return lambda *arguments: jax.tree.unflatten(structure, flat(*jax.tree.leaves(arguments)))
+    return with_substitutes(function, _opaque, *example)
 
 
 def _opaque(equation: JaxprEqn) -> Callable[..., Array] | None:

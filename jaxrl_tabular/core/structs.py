@@ -1,7 +1,7 @@
 """The frozen record that models, learners and results are built from."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -11,7 +11,23 @@ import numpy as np
 def form_of(tree: Any) -> Hashable:
     """Its structure, shapes and types: all that decides how it is traced."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves)
+    return structure, tuple((getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves)
+
+
+def stacked(trees: Sequence[Any], rows: np.ndarray) -> Any:
+    """One tree of their form, in which row i of each array is from `trees[rows[i]]`."""
+
+    def stack(*leaves: Any) -> Any:
+        is_key = jax.dtypes.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
+        return (jax.numpy.stack(leaves) if is_key else np.array([*map(np.asarray, leaves)]))[rows]
+
+    return jax.tree.map(stack, *trees)
+
+
+def unstacked(tree: Any) -> Iterator[Any]:
+    """A tree of NumPy's arrays for each row."""
+    leaves, structure = jax.tree.flatten(tree)
+    return (jax.tree.unflatten(structure, x) for x in zip(*map(np.asarray, leaves), strict=True))
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -33,8 +49,8 @@ class Struct:
         leaves = tuple(field.name for field in fields if field.name not in fixed)
 
         def flatten(record: Struct) -> tuple[list[Any], tuple[Any, ...]]:
-            children = [getattr(record, name) for name in leaves]
-            return children, tuple(getattr(record, name) for name in fixed)
+            own = vars(record)
+            return [own[name] for name in leaves], tuple([own[name] for name in fixed])
 
         def flatten_with_keys(record: Struct) -> tuple[list[Any], tuple[Any, ...]]:
             children, settings = flatten(record)

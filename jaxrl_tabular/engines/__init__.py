@@ -11,6 +11,7 @@ from jax import Array
 from jaxrl_tabular.compiler.backends.cpu import Processor
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.launch import kernel
+from jaxrl_tabular.compiler.rules.reductions import multiplies_matrices
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.engines import backends, scan
@@ -54,11 +55,11 @@ def checked_engine(engine: str) -> str:
     return engine
 
 
-def wants_fused(engine: str) -> bool:
+def _wants_fused(engine: str) -> bool:
     return checked_engine(engine) == "fused" or (engine == "auto" and not checks.is_eager())
 
 
-def obstacle(step: Step, fixed: Any, state: Any, fused: bool) -> str | None:
+def obstacle(step: Step, fixed: Any, state: Any, engine: str) -> str | None:
     """What keeps the step from being fused, if that is asked. It needs only shapes and types."""
     if not outside_any_trace():
         jaxpr = _jitted(step).trace(fixed, state).jaxpr
@@ -70,8 +71,10 @@ def obstacle(step: Step, fixed: Any, state: Any, fused: bool) -> str | None:
                 "the learner closes over a traced value; make that value one of its fields"
             )
     try:
-        if fused:
-            kernel.kernel_of(step, fixed, state, backends.current())
+        if _wants_fused(engine):
+            found = kernel.kernel_of(step, fixed, state, backends.current())
+            if engine == "auto" and multiplies_matrices(found.jaxpr):
+                return "products of large matrices, except far more slowly than scan"
     except Unsupported as reason:
         return str(reason)
     return None
@@ -79,7 +82,7 @@ def obstacle(step: Step, fixed: Any, state: Any, fused: bool) -> str | None:
 
 def choose(engine: str, obstacle: str | None, subject: str) -> Engine:
     if obstacle is None:
-        return Engine(backends.current() if wants_fused(engine) else None)
+        return Engine(backends.current() if _wants_fused(engine) else None)
     reason = f"the fused engine cannot run {subject}: it does not support {obstacle}"
     if engine == "fused":
         raise CannotFuse(reason)

@@ -1,5 +1,7 @@
 """The engine that defines the results: a JAX loop, which `vmap` batches."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,31 +9,45 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxrl_tabular.compiler.rules.flow import parts_ways
 from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.jaxprs import with_substitutes
 from jaxrl_tabular.core.rounding import rounded_as_written
+from jaxrl_tabular.engines import side_by_side
 
 Step = Callable[[Any, Any], Any]
+_MOST_COPIED = 2**18  # Bytes. Side by side, a run's state is copied for each of its loops.
 
 
 def repeat(step: Step, fixed: Any, state: Any, count: Array, active: Array) -> Any:
     """A loop of traced length, so that one compilation serves every number of steps."""
     step = rounded_as_written(step, fixed, state)
 
-    def run(fixed: Any, state: Any, count: Array) -> Any:
+    def run(step: Step, fixed: Any, state: Any, count: Array) -> Any:
         return lax.fori_loop(0, count, lambda _, state: step(fixed, state), state)
 
-    # `vmap` would take every branch for every run, and copy all tables at each turn of a `while`.
     compiled_for_cpu = machine.platform() == "cpu" and not checks.is_eager()
-    if compiled_for_cpu and parts_ways(jax.make_jaxpr(step)(fixed, state)):
-        return sequential_vmap(run)(fixed, state, jnp.where(active, count, 0))
-    return run(fixed, state, count)
+    if not (compiled_for_cpu and parts_ways(jaxpr := jax.make_jaxpr(step)(fixed, state))):
+        return run(step, fixed, state, count)
+
+    def in_step(fixed: Any, state: Any) -> Any:
+        results = side_by_side.evaluated(jaxpr, active, jax.tree.leaves((fixed, state)))
+        return jax.tree.unflatten(jax.tree.structure(state), results)
+
+    if machine.size_in_bytes(state) <= _MOST_COPIED:
+        with contextlib.suppress(side_by_side.Inseparable):
+            return run(in_step, fixed, state, count)
+    return sequential_vmap(functools.partial(run, step))(fixed, state, jnp.where(active, count, 0))
 
 
 def repeat_differentiably(step: Step, fixed: Any, state: Any, count: Array, longest: int) -> Any:
     """Reverse mode needs a static length, so this skips the steps from `count` to `longest`."""
     step = rounded_as_written(step, fixed, state)
+    if not checks.is_eager():
+        step = with_substitutes(step, _marking_loops, fixed, state)
 
     def maybe_step(state: Any, index: Array) -> tuple[Any, None]:
         return lax.cond(
@@ -39,3 +55,25 @@ def repeat_differentiably(step: Step, fixed: Any, state: Any, count: Array, long
         ), None
 
     return lax.scan(maybe_step, state, jnp.arange(longest))[0]
+
+
+def _marking_loops(equation: JaxprEqn) -> Callable[..., Any] | None:
+    if equation.primitive.name != "while":
+        return None
+    return lambda *x: [*map(_from_loop_p.bind, equation.primitive.bind(*x, **equation.params))]
+
+
+def _refuse_reverse_mode(*_: Any) -> Any:
+    raise NotImplementedError(
+        "this learner has a loop of no fixed length, which reverse mode (jax.grad) cannot pass "
+        "through; use forward mode, as jax.jacfwd or jax.jvp"
+    )
+
+
+# The identity. It is transposed just before its loop would be, and so can speak first.
+_from_loop_p = Primitive("jaxrl_tabular_from_loop")
+_from_loop_p.def_impl(lambda x: x)
+_from_loop_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_from_loop_p, lambda _, x: [x])
+batching.defvectorized(_from_loop_p)
+ad.deflinear2(_from_loop_p, _refuse_reverse_mode)

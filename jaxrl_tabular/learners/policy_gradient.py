@@ -1,6 +1,7 @@
 """Softmax policy gradients: REINFORCE with a baseline, and actor-critic."""
 
 import inspect
+import sys
 from typing import Any
 
 import jax
@@ -73,11 +74,16 @@ class _PolicyGradient(Learner):
             )
 
     def _optimizer(self, clock: Clock) -> Any:
-        import optax
-
         if self.step_size is None:
             return self.optimizer
-        return (self.optimizer or optax.sgd)(clock.read(self.step_size))
+        return self.optimizer(clock.read(self.step_size))
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether a step leaves alone the rows whose gradient is 0."""
+        return self.optimizer is None or self.optimizer is getattr(
+            sys.modules.get("optax"), "sgd", None
+        )
 
     def _may_stall(self, task: Task) -> bool:
         return may_stall(self.critic_step_size, task.discount)
@@ -88,7 +94,7 @@ class _PolicyGradient(Learner):
             preferences=preferences,
             lost=jnp.zeros_like(preferences),
             legal=task.legal,
-            optimizer_state=self._optimizer(clock).init(preferences),
+            optimizer_state=None if self._is_plain else self._optimizer(clock).init(preferences),
             critic=Estimates.of(preferences[:, 0], self.critic_step_size, task),
             weight=jnp.ones((), float_type()),
             clock=clock,
@@ -120,7 +126,7 @@ class _PolicyGradient(Learner):
         return memory.replace(weight=weight, clock=memory.clock.tick(transition))
 
 
-def _shifted(memory: PolicyMemory, changes: Array, *state: Array) -> PolicyMemory:
+def _shifted(memory: PolicyMemory, changes: Any, *state: Array) -> PolicyMemory:
     """Add to the preferences of one state, or of all."""
     if not state:
         preferences, lost = two_sum(memory.preferences, changes + memory.lost)
@@ -132,7 +138,10 @@ def _shifted(memory: PolicyMemory, changes: Array, *state: Array) -> PolicyMemor
 
 
 def _logits(memory: PolicyMemory, *index: Array) -> Array:
-    return jnp.where(memory.legal[index], memory.preferences[index], -jnp.inf)
+    legal, preferences = (
+        lookup(x, *index) if index else x for x in (memory.legal, memory.preferences)
+    )
+    return jnp.where(legal, preferences, -jnp.inf)
 
 
 def _score(memory: PolicyMemory, state: Array, action: Array) -> Array:
@@ -156,7 +165,7 @@ class ActorCritic(_PolicyGradient):
             * (target.value - values[state])
             * _score(memory, state, transition.action)
         )
-        if self.optimizer is None:  # A plain step changes no other row.
+        if self._is_plain:
             memory = _shifted(memory, memory.clock.read(self.step_size) * row, state)
         else:
             memory = self._ascended(memory, jnp.zeros_like(memory.preferences).at[state].set(row))
@@ -192,16 +201,28 @@ class Reinforce(_PolicyGradient):
             memory.weight,
         )
 
-        def visit(carry: Any, total: Return, pair: Array, baseline: Array, weight: Array) -> Any:
-            (memory, gradient), (state, action) = carry, divmod(pair, actions)
-            row = weight * (total.value - baseline) * _score(memory, state, action)
-            return self._criticised(memory, state, total), gradient.at[state].add(row)
-
         def finish(memory: PolicyMemory) -> PolicyMemory:
-            start = memory, jnp.zeros_like(memory.preferences)
             value = jnp.where(transition.terminated, 0, memory.critic.values[transition.next_state])
-            unseen = Return(value=value)
-            return self._ascended(*episode.backward(visit, start, unseen))
+            unseen, size = Return(value=value), memory.clock.read(self.step_size)
+
+            def visit(
+                carry: Any, total: Return, pair: Array, baseline: Array, weight: Array
+            ) -> Any:
+                (memory, gradient), (state, action) = carry, divmod(pair, actions)
+                row = weight * (total.value - baseline) * _score(memory, state, action)
+                row = lookup(gradient, state) + (size * row if self._is_plain else row)
+                return self._criticised(memory, state, total), stored(gradient, row, state)
+
+            if not self._is_plain:
+                start = memory, jnp.zeros_like(memory.preferences)
+                return self._ascended(*episode.backward(visit, start, unseen))
+            # The changes wait in `lost`, since every score needs the policy that was followed.
+            memory, lost = episode.backward(visit, (memory.replace(lost=None), memory.lost), unseen)
+            return episode.backward(
+                lambda memory, _, pair, *notes: _shifted(memory, 0, pair // actions),
+                memory.replace(lost=lost),
+                unseen,
+            )
 
         memory = lax.cond(due, finish, lambda same: same, memory.replace(episode=None))
         return self._ticked(memory.replace(episode=episode.emptied(due)), transition)

@@ -1,5 +1,6 @@
 """What a learner knows of the MDP before its first step."""
 
+import functools
 from typing import Any, Self
 
 import jax
@@ -50,6 +51,11 @@ class Task(Struct):
     @property
     def num_actions(self) -> int:
         return self.legal.shape[1]
+
+    @functools.cached_property
+    def is_known(self) -> bool:
+        """Whether none of it is traced."""
+        return not checks.is_traced(self)
 
     def q_table(self, value: Any = 0.0) -> Array:
         """An [S, A] table of floats that holds `value`, and -inf for illegal actions."""

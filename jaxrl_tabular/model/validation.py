@@ -64,9 +64,9 @@ def checked_fields(
         if not checks.is_traced(storage.next_state, storage.terminated, start):
             start = _start_with_actions(start, used, storage, states)
 
-    if checks.is_traced(storage.probability):
-        storage = storage.replace(probability=_not_barely_negative(storage.probability))
     known = dict(rounded or {})
+    if checks.is_traced(storage.probability) and "probability" not in known:
+        storage = storage.replace(probability=_not_barely_negative(storage.probability))
     for name in "probability", "reward":
         known[name] = _is_rounded(getattr(given, name), getattr(storage, name), known.get(name))
     types = np.int32, float_type(), float_type(), bool

@@ -23,30 +23,45 @@ def _name(thing: Any) -> str:
     return f"{str(getattr(named, '__module__', '')).split('.')[0]}:{named.__qualname__}"
 
 
-def encoded(value: Any, arrays: Arrays) -> Any:
-    """The arrays in it are added to `arrays`. Code is only named."""
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, Struct):
-        fields = {name: encoded(x, arrays) for name, x in value._arguments().items()}
-        return {"class": _name(value), "fields": fields}
-    if is_key(value):
-        return {
-            "key": encoded(jax.random.key_data(value), arrays),
-            "kind": str(jax.random.key_impl(value)),
-        }
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
+class Encoder:
+    """Describes values as JSON, and adds their arrays to `arrays`. Code is only named."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._names: dict[
+            int, tuple[Any, str]
+        ] = {}  # It holds each array, so its id stays its own.
+
+    def __call__(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, np.ndarray | np.generic):
+            return self._array(value)
+        if isinstance(value, Struct):
+            fields = {name: self(x) for name, x in value._arguments().items()}
+            return {"class": _name(value), "fields": fields}
+        if is_key(value):
+            return {
+                "key": self(jax.random.key_data(value)),
+                "kind": str(jax.random.key_impl(value)),
+            }
+        if isinstance(value, jax.Array):
+            return self._array(value)
+        if type(value) in (tuple, list):
+            return {type(value).__name__: [*map(self, value)]}
+        if type(value) is dict:
+            return {"dict": [[*map(self, item)] for item in value.items()]}
+        leaves = [leaf for leaf in jax.tree.leaves(value) if leaf is not value]
+        return {"code": _name(value), "leaves": [*map(self, leaves)]}
+
+    def _array(self, value: Any) -> Any:
         array = np.asarray(value)
         if not array.shape:  # By its digits, so that a float32 0.1 reads as 0.1
-            return float(str(array)) if array.dtype.kind == "f" else array.item()
-        arrays[name := digest(array)] = array
-        return {"array": name}
-    if type(value) in (tuple, list):
-        return {type(value).__name__: [encoded(item, arrays) for item in value]}
-    if type(value) is dict:
-        return {"dict": [[encoded(x, arrays) for x in item] for item in value.items()]}
-    leaves = [leaf for leaf in jax.tree.leaves(value) if leaf is not value]
-    return {"code": _name(value), "leaves": [encoded(leaf, arrays) for leaf in leaves]}
+            return float(str(array[()])) if array.dtype.kind == "f" else array.item()
+        if id(value) not in self._names:
+            self._arrays[name := digest(array)] = array
+            self._names[id(value)] = value, name
+        return {"array": self._names[id(value)][1]}
 
 
 def _subclasses(cls: Any) -> Iterator[Any]:

@@ -2,18 +2,18 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.numerics import Counter, float_type
-from jaxrl_tabular.core.randomness import as_numbers, is_key, like
+from jaxrl_tabular.core.randomness import as_numbers, like
 from jaxrl_tabular.core.slicing import Slices
+from jaxrl_tabular.core.structs import stacked
 from jaxrl_tabular.runs import batch_programs
 from jaxrl_tabular.runs.batch_programs import Inputs, Procedure
 from jaxrl_tabular.runs.interaction import Agent
@@ -21,7 +21,7 @@ from jaxrl_tabular.runs.placement import EACH_RUN, Placement
 from jaxrl_tabular.runs.problem import Plan, Point
 
 _FIRST_STEPS = 64
-_MOST_COPIES = 4096
+_MOST_COPIED = 2**18  # Bytes
 _MOST_STRETCHES, _MOST_RECORD_BYTES = 64, 2**22  # Of one slice
 
 
@@ -32,6 +32,17 @@ class Advance:
     steps: int
     log_points: slice  # Those that it has passed
     records: dict[str, np.ndarray]  # [runs, those log points, ...]
+
+
+@dataclass(frozen=True)
+class Stride:
+    """The size of a slice, which batches of one plan may learn from each other.
+
+    Learning and scoring each take their own time, so a slice is limited in both.
+    """
+
+    steps: Slices = field(default_factory=lambda: Slices(_FIRST_STEPS))
+    log_points: Slices = field(default_factory=lambda: Slices(1))
 
 
 class Batch:
@@ -55,16 +66,17 @@ class Batch:
         )
         one_problem = all(problem is problems[0] for problem in problems)
         # Whether targets differ must not change the program, unless copies would cost much.
-        one_reference = placement.width > _MOST_COPIES and all(
-            reference is references[0] for reference in references
-        )
-        problem = problems[0] if one_problem else _stack(problems, which)
+        copies = placement.width * machine.size_in_bytes(references[0])
+        one_reference = copies > _MOST_COPIED and all(x is references[0] for x in references)
+        problem = problems[0] if one_problem else stacked(problems, which)
+        learner, one_field = _with_shared_fields(learners, which)
         inputs = Inputs(
             problem=problem.replace(task=problem.task.replace(may_stall=plan.may_stall)),
-            agent=Agent(learner=_stack(learners, which), seed=seeds[self._rows]),
-            references=references[0] if one_reference else _stack(references, which),
-            active=np.isin(np.arange(placement.capacity), self._positions),  # type: ignore[arg-type]
+            agent=Agent(learner=learner, seed=seeds[self._rows]),
+            references=references[0] if one_reference else stacked(references, which),
+            active=np.bincount(self._positions, minlength=placement.capacity) > 0,  # type: ignore[arg-type]
             shared=(one_problem, one_reference),
+            shared_fields=one_field,
             metrics=plan.metrics,
             placement=placement,
         )
@@ -74,7 +86,9 @@ class Batch:
         self._plan = plan
         self.steps = self.logged = 0
 
-    def advance(self, log_steps: Sequence[int], *, tables: bool = False) -> Iterator[Advance]:
+    def advance(
+        self, log_steps: Sequence[int], stride: Stride | None = None, *, tables: bool = False
+    ) -> Iterator[Advance]:
         """Run to the last log point, and pause after each slice. `tables` records those too."""
         plan, placement = self._plan, self._inputs.placement
         outputs = (*plan.own_outputs, *[plan.table] * tables)
@@ -89,8 +103,7 @@ class Batch:
             own_metrics=plan.own_metrics,
             table_name=plan.table.name if tables else None,
         )
-        # Learning and scoring each take their own time, so a slice is limited in both.
-        steps, points = Slices(_FIRST_STEPS), Slices(1)
+        steps, points = vars(stride or Stride()).values()
         while self.logged < len(log_steps):
             machine.require_not_cancelled()
             ahead = log_steps[self.logged : self.logged + min(points.size, rows)]
@@ -162,5 +175,13 @@ def _with_compensation(state: Mapping[str, Any], first: Mapping[str, Any]) -> di
     return state
 
 
-def _stack(trees: Sequence[Any], rows: np.ndarray) -> Any:
-    return jax.tree.map(lambda *x: (jnp if is_key(x[0]) else np).stack(x)[rows], *trees)
+def _with_shared_fields(learners: Sequence[Any], rows: np.ndarray) -> tuple[Any, tuple[bool, ...]]:
+    """The learners stacked, but for the large arrays that all have; and which leaves those are."""
+    structure = jax.tree.structure(learners[0])
+    fields = list(zip(*map(jax.tree.leaves, learners), strict=True))
+    shared = tuple(
+        len(rows) * first.nbytes > _MOST_COPIED and all(x is first for x in others)
+        for first, *others in fields
+    )
+    leaves = (x[0] if one else stacked(x, rows) for x, one in zip(fields, shared, strict=True))
+    return jax.tree.unflatten(structure, leaves), shared

@@ -31,14 +31,19 @@ class Inputs(Struct):
     references: Reference | None  # One for each run, unless all share one
     active: Array
     shared: tuple[bool, bool] = static()  # The problem, and the reference
+    shared_fields: tuple[bool, ...] = static()  # Each of the learner's leaves
     metrics: tuple[str, ...] = static()
     placement: Placement = static()
 
     def _marked(self, each_run: Any, shared: Any) -> Any:
         problem, references = (shared if flag else each_run for flag in self.shared)
-        return self.replace(problem=problem, agent=each_run, references=references, active=each_run)
+        fields = (shared if flag else each_run for flag in self.shared_fields)
+        agent = jax.tree.unflatten(jax.tree.structure(self.agent), [*fields, each_run])
+        return self.replace(problem=problem, agent=agent, references=references, active=each_run)
 
     def on_devices(self) -> "Inputs":
+        if len(self.placement.devices) == 1:
+            return self.placement.put(self, SHARED)
         specs = self._marked(EACH_RUN, SHARED)
         return jax.tree.map(lambda spec, part: self.placement.put(part, spec), specs, self)
 

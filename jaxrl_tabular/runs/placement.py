@@ -51,8 +51,9 @@ class Placement:
         return device * self.width + slot
 
     def put(self, tree: Any, spec: PartitionSpec) -> Any:
-        alone = len(self.devices) == 1
-        return jax.device_put(tree, self.devices[0] if alone else NamedSharding(self._mesh, spec))
+        if len(self.devices) == 1:
+            return machine.on_device(tree)
+        return jax.device_put(tree, NamedSharding(self._mesh, spec))
 
     def on_each_device(self, function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
         if len(self.devices) == 1:

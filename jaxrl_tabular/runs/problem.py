@@ -57,6 +57,7 @@ class Problem(Struct):
         available = concrete_if_known(mdp).available
         return cls(mdp=mdp.unnamed(), available=available, task=task, world=world, optimal=optimal)
 
+    @functools.cached_property
     def optimal_value(self) -> float:
         """The best that `policy_value` can be."""
         if self.optimal is None or not self.optimal.converged:
@@ -94,7 +95,7 @@ class Point:
     @property
     def tolerance(self) -> float:
         """That of `policy_value`."""
-        return math.nan if self.reference is None else float(self.reference.tolerance)
+        return math.nan if self.reference is None else np.asarray(self.reference.tolerance).item()
 
 
 @dataclass(frozen=True)
@@ -128,8 +129,8 @@ class Plan:
         problem, learner, own = point.problem, point.learner, point.code.metrics
         name, metrics = type(point.given).__name__, settings.metrics.built_in_for(learner)
         agent, task = Agent(learner=learner, seed=np.zeros(2, np.uint32)), problem.task
-        task, fused = task.replace(may_stall=may_stall), engines.wants_fused(settings.engine)
-        size, obstacle = _inspected(problem.world, task, agent, metrics, fused)
+        task = task.replace(may_stall=may_stall)
+        size, obstacle = _inspected(problem.world, task, agent, metrics, settings.engine)
         machine.require_memory(4 * size, f"one run of {name} on this MDP")
         axes = tuple(point.target.table_axes(*task.legal.shape).items())
         dtype = point.code.methods.table.result.dtype if point.code.methods else float_type()
@@ -145,9 +146,9 @@ class Plan:
 
 @functools.partial(cached_by_shapes, static=(3, 4))
 def _inspected(
-    world: World, task: Task, agent: Agent, metrics: tuple[str, ...], fused: bool
+    world: World, task: Task, agent: Agent, metrics: tuple[str, ...], engine: str
 ) -> tuple[int, str | None]:
     """The bytes of one run, and what keeps it from being fused."""
     run = begin.eval_shape(world, task, agent, metrics)
-    obstacle = engines.obstacle(interaction.step, (world, agent), run, fused)
+    obstacle = engines.obstacle(interaction.step, (world, agent), run, engine)
     return machine.size_in_bytes((run, agent)), obstacle

@@ -1,5 +1,7 @@
 """`check_learner`: does a user's learner keep the protocol, and does it fuse?"""
 
+import collections
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,13 +9,19 @@ import jax
 import numpy as np
 
 from jaxrl_tabular import engines
-from jaxrl_tabular.core.randomness import as_numbers
+from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.randomness import as_numbers, words_of_seeds
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
-from jaxrl_tabular.runs.settings import checked_learner
-from jaxrl_tabular.runs.training import train
+from jaxrl_tabular.runs.batch import Batch
+from jaxrl_tabular.runs.placement import Placement
+from jaxrl_tabular.runs.problem import Plan
+from jaxrl_tabular.runs.settings import Settings, checked_learner
+from jaxrl_tabular.runs.training import point_of
 from jaxrl_tabular.runs.user_code import CodeReader
+
+_RUNS, _LEAST_SECONDS = 64, 0.03
 
 
 @dataclass(frozen=True)
@@ -21,12 +29,20 @@ class LearnerReport:
     fuses: bool
     reason: str | None  # Why it does not
     same_bits: bool | None  # Whether both engines gave the same memory
+    compile_seconds: dict[str, float]  # For each engine; little if the cache had the code
+    step_seconds: dict[str, float]  # Of one run, on one core, in a batch of 64
 
     def __str__(self) -> str:
-        if not self.fuses:
-            return f"It keeps the protocol, and runs on scan, since {self.reason}."
         agree = "give the same bits" if self.same_bits else "round it differently"
-        return f"It keeps the protocol, and fuses. The engines {agree}."
+        verdict = (
+            f"fuses. The engines {agree}" if self.fuses else f"runs on scan, since {self.reason}"
+        )
+        times = (
+            f"\nOn {engine}, it compiled in {seconds:.2g} s, "
+            f"and a step takes {1e9 * self.step_seconds[engine]:,.1f} ns."
+            for engine, seconds in self.compile_seconds.items()
+        )
+        return f"It keeps the protocol, and {verdict}.{''.join(times)}"
 
 
 def check_learner(mdp: MDP, learner: Learner, *, steps: int = 500) -> LearnerReport:
@@ -36,9 +52,15 @@ def check_learner(mdp: MDP, learner: Learner, *, steps: int = 500) -> LearnerRep
         TypeError: If its memory, action or table has the wrong form, or it is not pure.
         ValueError: If it takes an illegal action, or its table stops being finite.
     """
-    name, options = type(learner).__name__, {"steps": steps, "log_points": 1}
-    run = train(mdp, learner, engine="scan", metrics=["reward"], **options)
-    if np.isnan(run.metrics.get("reward", 0)).any():
+    name, compiling, stepping = type(learner).__name__, {}, {}
+
+    def tried(engine: str) -> _Trial:
+        trial = _trial(mdp, learner, engine, steps)
+        compiling[engine], stepping[engine] = trial.compile_seconds, trial.step_seconds
+        return trial
+
+    run = tried("scan")
+    if run.strayed:
         raise ValueError(f"{name}.act took an illegal action; see observation.legal")
     if run.diverged:
         raise ValueError(
@@ -53,10 +75,40 @@ def check_learner(mdp: MDP, learner: Learner, *, steps: int = 500) -> LearnerRep
             "the key, and keep all that changes in the memory"
         )
     try:
-        fused = train(mdp, learner, engine="fused", metrics=["reward"], **options)
+        fused = tried("fused")
     except engines.CannotFuse as refusal:
-        return LearnerReport(False, refusal.reason, None)
-    return LearnerReport(True, None, _same(run.memory, fused.memory))
+        return LearnerReport(False, refusal.reason, None, compiling, stepping)
+    return LearnerReport(True, None, _same(run.memory, fused.memory), compiling, stepping)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    memory: Any
+    strayed: np.bool
+    diverged: np.bool
+    compile_seconds: float
+    step_seconds: float
+
+
+def _trial(mdp: MDP, learner: Learner, engine: str, steps: int) -> _Trial:
+    """A batch as a sweep has it, which goes on after `steps` for long enough to be timed."""
+    settings, started = Settings.checked(steps, 1, ["reward"], engine), time.perf_counter()
+    point = point_of(mdp, learner, settings)
+    plan = Plan.of(point, settings, point.may_stall)
+    placement = Placement.of(plan, machine.local_devices()[:1], _RUNS)
+    seeds = np.arange(placement.capacity)
+    batch = Batch(plan, placement, [point], 0 * seeds, words_of_seeds(seeds))
+    rewards = [x.records.get("reward", 0) for x in batch.advance(settings.log_steps)]
+    first_seconds = time.perf_counter() - started
+    found = batch.first_memory(), np.isnan(rewards[-1]).any(), batch.tables()[1].any()
+
+    more, seconds = steps, 0.0
+    while seconds < _LEAST_SECONDS:
+        more, started = 2 * more, time.perf_counter()
+        collections.deque(batch.advance((*[0] * batch.logged, batch.steps + more)), 0)
+        seconds = time.perf_counter() - started
+    compiling = max(first_seconds - seconds * steps / more, 0)
+    return _Trial(*found, compiling, seconds / (more * len(seeds)))
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -86,7 +86,7 @@ def replay(
     count, state = len(transitions.state), (_first_memory(task, agent), Counter.zero())
     length = max(1 << (count - 1).bit_length(), 64)  # So that few lengths need compiling
     fixed = agent, jax.tree.map(lambda x: x[np.minimum(np.arange(length), count - 1)], transitions)
-    obstacle = engines.obstacle(_step, fixed, state, engines.wants_fused(engine))
+    obstacle = engines.obstacle(_step, fixed, state, engine)
     chosen = engines.choose(engine, obstacle, type(learner).__name__)
     traced, fixed = checks.is_transformed(fixed, state), jax.device_put(fixed)
     for steps in [count] if traced else Slices(_FIRST_STEPS).of(count):

@@ -1,5 +1,7 @@
 """The arguments that `train` and `sweep` share, checked."""
 
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -46,30 +48,37 @@ def _log_steps(steps: int, log_points: Any) -> tuple[int, ...]:
     return tuple(sorted(chosen | {steps}))
 
 
-def checked_learner(task: Task, learner: Any, *, acts: bool = True) -> Learner:
-    """The learner with arrays for leaves, once it and the task are known to suit each other."""
+def checked_learner(
+    task: Task, learner: Any, *, acts: bool = True, kept: Callable[[Any], Any] = lambda x: x
+) -> Learner:
+    """The learner with arrays for leaves, once it and the task are known to suit each other.
+
+    The arrays are copies, since `setup` may refill its own. `kept` may swap one for its equal.
+    """
     if not isinstance(learner, Learner):
         raise TypeError(f"expected a learner such as QLearning(step_size=0.1), not {learner!r}")
     if "needs_next_action" in vars(learner):
         raise TypeError("set needs_next_action without a type annotation, which makes it a field")
     _require_starts_forwarded(learner)
-    _require_suitable(learner.target(), task)
+    _require_suitable(target := learner.target(), task)
     learner.check(task)
-    if acts and not checks.is_traced(task):
-        _require_episodes(learner, task)
+    if acts and task.is_known:
+        _require_episodes(learner, target, task)
+    leaves, structure = jax.tree.flatten(learner)
 
-    def as_array(path: Any, leaf: Any) -> Any:
-        if is_key(leaf):
-            return leaf
-        if checks.is_traced(leaf):
-            return jnp.asarray(leaf, leaf.dtype)
-        name = type(learner).__name__ + jax.tree_util.keystr(path)
-        array = checks.numeric_array(f"{name}, unless it is declared with static(),", leaf)
-        return array.astype(
-            jax.dtypes.canonicalize_dtype(array.dtype)
-        )  # A copy: `setup` may refill it.
+    def as_array(number: int, leaf: Any) -> Any:
+        if not isinstance(leaf, float | np.ndarray):
+            if is_key(leaf):
+                return leaf
+            if checks.is_traced(leaf):
+                return jnp.asarray(leaf, leaf.dtype)
+        if (array := np.asarray(leaf)).dtype.kind not in "biuf":
+            path = jax.tree_util.keystr(jax.tree.leaves_with_path(learner)[number][0])
+            name = f"{type(learner).__name__}{path}, unless it is declared with static(),"
+            checks.numeric_array(name, leaf)
+        return kept(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)))
 
-    return jax.tree.map_with_path(as_array, learner)
+    return jax.tree.unflatten(structure, itertools.starmap(as_array, enumerate(leaves)))
 
 
 def _require_starts_forwarded(learner: Learner) -> None:
@@ -85,8 +94,8 @@ def _require_starts_forwarded(learner: Learner) -> None:
             )
 
 
-def _require_episodes(learner: Learner, task: Task) -> None:
-    ends = task.can_terminate or task.time_limit is not None or learner.target().criterion.horizon
+def _require_episodes(learner: Learner, target: Target, task: Task) -> None:
+    ends = task.can_terminate or task.time_limit is not None or target.criterion.horizon
     if not ends and (learner.exploring_starts or "episodes" in counts_used(learner)):
         raise ValueError(
             "exploring starts and schedules over episodes need episodes that end, "
@@ -99,7 +108,7 @@ def _require_suitable(target: Any, task: Task) -> None:
         raise TypeError(f"a learner's target must be one such as OptimalQ(), not {target!r:.60}")
     if isinstance(target, PolicyValues):
         checked_policy(target.policy, legal=task.legal)
-    if checks.is_traced(task):
+    if not task.is_known:
         return
     if target.criterion.average and task.can_terminate:
         raise ValueError(

@@ -59,32 +59,37 @@ def train(
         log_points: How many evenly spaced steps to record at, or the steps themselves.
     """
     settings = Settings.checked(steps, log_points, metrics, engine)
-    task = Task.of(mdp)
-    learner, words = checked_learner(task, learner), seed_words(seed)
-    code = CodeReader(settings.metrics.own).read(learner, task, mdp.unnamed())
-    target = learner.target()
-    if eager := checks.is_eager():  # So that a debugger sees the learner's numbers
-        code = replace(code, methods=None)
-    problem = Problem.of(mdp, task, settings.metrics, target.criterion)
-    point = Point(problem, learner, code, target, problem.reference(target))
+    point, words = point_of(mdp, learner, settings), seed_words(seed)
+    problem, code = point.problem, point.code
     plan = Plan.of(point, settings, point.may_stall)
     agent = Agent(learner=point.learner, seed=jax.device_put(words))
     if code.metrics and code.metrics.has_tracers:  # `jit` must not keep them for a later call.
         outcome = _in_one_computation(plan, settings.log_steps, problem, agent, point.reference)
-    elif eager or checks.is_transformed(problem, agent):
+    elif checks.is_eager() or checks.is_transformed(problem, agent):
         outcome = _jitted(plan, settings.log_steps, problem, agent, point.reference)
     else:
         outcome = _in_slices(plan, settings.log_steps, point, words)
     table, diverged, memory, scores = outcome
     return Run.of(
         table,
-        target,
+        point.target,
         metrics=scores,
         memory=memory,
         diverged=diverged,
         log_steps=settings.log_steps,
         engine=plan.engine.name,
     )
+
+
+def point_of(mdp: MDP, learner: Learner, settings: Settings) -> Point:
+    task = Task.of(mdp)
+    learner = checked_learner(task, learner)
+    code = CodeReader(settings.metrics.own).read(learner, task, mdp.unnamed())
+    target = learner.target()
+    if checks.is_eager():  # So that a debugger sees the learner's numbers
+        code = replace(code, methods=None)
+    problem = Problem.of(mdp, task, settings.metrics, target.criterion)
+    return Point(problem, learner, code, target, problem.reference(target))
 
 
 def _in_slices(plan: Plan, log_steps: tuple[int, ...], point: Point, seed: Any) -> _Outcome:

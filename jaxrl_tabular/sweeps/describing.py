@@ -9,7 +9,7 @@ from jaxrl_tabular import __version__
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.numerics import float_type
-from jaxrl_tabular.records.encoding import decoded, encoded
+from jaxrl_tabular.records.encoding import Encoder, decoded
 from jaxrl_tabular.records.recipe import Recipe
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
@@ -32,10 +32,10 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
         axes=list(grid.axes),
         versions=f"jaxrl_tabular {__version__}, JAX {jax.__version__}",
     )
-    names: dict[int, str] = {}
+    names, encoded = dict[int, str](), Encoder(recipe.arrays)
     for point, plan, labels in zip(workload.points, workload.plans, grid.labels(), strict=True):
         if id(point.problem) not in names:
-            model = encoded(point.problem.mdp, recipe.arrays)
+            model = encoded(point.problem.mdp)
             recipe.models[names.setdefault(id(point.problem), digest(model))] = model
         # Only `fused` gives the same bits on every platform.
         engine = "fused" if plan.engine.name == "fused" else f"scan on {machine.platform()}"
@@ -44,8 +44,8 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
             {
                 "labels": labels,
                 "model": names[id(point.problem)],
-                "learner": encoded(point.given, recipe.arrays),
-                "target": encoded(point.target, recipe.arrays),
+                "learner": encoded(point.given),
+                "target": encoded(point.target),
                 "engine": engine,
                 "code": code and {"digest": digest(code), "release": recipe.versions},
             }

@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.randomness import words_of_seeds
 from jaxrl_tabular.records.checkpoint import Checkpoint, Pace, Part
-from jaxrl_tabular.runs.batch import Batch
+from jaxrl_tabular.runs.batch import Batch, Stride
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.sweeps.results import Results, Runs
 from jaxrl_tabular.sweeps.workload import Workload
@@ -37,6 +37,7 @@ class Execution:
     def run(self, mine: np.ndarray, threads: int) -> bool:
         """Do the runs that `mine`, which is [points, seeds], marks. False if all were done."""
         self._reporting, self._superseded = threading.Lock(), list[Path]()
+        self._strides = {plan: Stride() for plan in self.placements}
         left = mine.copy()
         resumed = self._load(self.checkpoint, left) if self.checkpoint else []
 
@@ -94,7 +95,9 @@ class Execution:
         def part(**progress: Any) -> Part:
             return Part(runs[0], self.seeds[runs[1]], self.results.rows(runs), **progress)
 
-        for advance in batch.advance(self.log_steps, tables=self.tables == "all"):
+        # Saving can happen only between slices.
+        stride = Stride() if checkpoint and not checkpoint.seconds else self._strides[plan]
+        for advance in batch.advance(self.log_steps, stride, tables=self.tables == "all"):
             self._tell(advance.steps * len(words))
             for name, values in advance.records.items():
                 self.results.record(runs, name, values, advance.log_points)

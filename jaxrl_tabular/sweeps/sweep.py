@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.forks import require_own_jax
+from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.records.checkpoint import Checkpoint
@@ -134,8 +135,7 @@ def sweep(
     }
     of_points: dict[str, list[Any]] = {"target": [x.target.name for x in workload.points]}
     if "policy_value" in schema.arrays:
-        best = {id(problem): problem.optimal_value() for problem in workload.problems.values()}
-        of_points["optimal_value"] = [best[id(point.problem)] for point in workload.points]
+        of_points["optimal_value"] = [x.problem.optimal_value for x in workload.points]
         of_points["policy_value_tolerance"] = [x.tolerance for x in workload.points]
     dataset = results.dataset(points, numbers, settings, of_points, attributes)
     if diverged := int(dataset["diverged"].sum()):
@@ -184,9 +184,9 @@ def _workload(setup: Callable[..., Any], grid: Grid, settings: Settings) -> Work
             pair = setup(**keywords)
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise TypeError(f"setup must return (mdp, learner), not {pair!r:.60}")
-            if checks.is_traced(pair):
+            if not outside_any_trace() and checks.is_traced(pair):
                 raise TypeError("sweep cannot run under jit, vmap or grad; use train there")
-            if not workload.points and "xarray" not in sys.modules:
+            if not number and "xarray" not in sys.modules:
                 machine.in_background(lambda: importlib.import_module("xarray"))  # As XLA compiles
             workload.add(*pair)
     workload.complete(explaining)

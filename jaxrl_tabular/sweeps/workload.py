@@ -1,7 +1,6 @@
 """Sorts a sweep's runs into batches that share their compiled code."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,15 +8,16 @@ import jax
 import numpy as np
 
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.core.hashing import digest
+from jaxrl_tabular.core.hashing import fingerprint
 from jaxrl_tabular.core.structs import form_of
-from jaxrl_tabular.metrics.references import Reference
-from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.placement import Placement
-from jaxrl_tabular.runs.problem import Plan, Point, Problem
+from jaxrl_tabular.runs.problem import Plan, Point
 from jaxrl_tabular.runs.settings import Settings, checked_learner
-from jaxrl_tabular.runs.user_code import CodeReader
+from jaxrl_tabular.runs.user_code import Code, CodeReader
+from jaxrl_tabular.sweeps.preparation import Explaining, Model, Request, prepared
 
 _MOST_STACKED_BYTES = 2**26
 
@@ -40,8 +40,8 @@ class Group:
         """The numbers of the point and of the seed of each `wanted` run, batch by batch."""
         width, lists = placement.capacity, list(self.points_by_mdp.values())
         runs = int(wanted[self.points].sum())
-        # A batch holds one MDP once. Where that leaves it mostly padding, each run gets a copy.
-        if runs / len(lists) < width / 4 and width * self.problem_bytes <= _MOST_STACKED_BYTES:
+        # A batch holds one MDP once. Where that would leave lanes empty, each run gets a copy.
+        if runs / len(lists) < width and width * self.problem_bytes <= _MOST_STACKED_BYTES:
             lists = [self.points]
         size = min(width, max(-(-runs // threads), len(placement.devices)))
         for points in map(np.array, lists):
@@ -52,41 +52,55 @@ class Group:
 
 
 class Workload:
-    """The points of a sweep. Equal MDPs are kept, prepared and solved once."""
+    """The points of a sweep. Equal MDPs are kept, prepared and solved once, and so are arrays."""
 
     def __init__(self, settings: Settings) -> None:
-        self.points: list[Point] = []
-        self.plans: list[Plan] = []  # Of each point, once all have been added
+        self.points: list[Point] = []  # These three are filled once all points have been added.
+        self.plans: list[Plan] = []
         self.groups: list[Group] = []
         self._settings, self._reader = settings, CodeReader(settings.metrics.own)
-        self.problems: dict[Hashable, Problem] = {}
-        self._references: dict[Hashable, Reference | None] = {}
+        self._models: dict[Hashable, Model] = {}
+        self._requests: dict[Hashable, Request] = {}
+        self._arrays: dict[Hashable, np.ndarray] = {}
+        self._added: list[tuple[Request, Learner, Code]] = []
         self._alike: dict[Hashable, list[int]] = {}
-        self._last: tuple[MDP, Task, Hashable] | None = None
+        self._last: tuple[MDP, Model] | None = None
 
     def add(self, mdp: MDP, learner: Any) -> None:
         if self._last is None or self._last[0] is not mdp:
-            self._last = mdp, Task.of(mdp), _content(mdp)
-        _, task, content = self._last
-        learner = checked_learner(task, learner)
-        target = jax.tree.map(np.array, learner.target())  # A copy: `setup` may refill it.
-        if (wanted := (content, target.criterion)) not in self.problems:
+            self._last = mdp, self._model(mdp)
+        model, number = self._last[1], len(self._added)
+        learner = checked_learner(model.task, learner, kept=self._kept)
+        if (key := (id(model), fingerprint(target := learner.target()))) not in self._requests:
+            target = jax.tree.map(
+                lambda x: self._kept(np.array(x)), target
+            )  # `setup` may refill it.
+            self._requests[key] = Request(model, target, number)
+        request, code = self._requests[key], self._reader.read(learner, model.task, model.mdp)
+        form = code, request.form, form_of(code.runnable(learner))
+        self._alike.setdefault(form, []).append(number)
+        self._added.append((request, learner, code))
+
+    def _model(self, mdp: MDP) -> Model:
+        require_one_mdp(mdp)
+        if (content := fingerprint(mdp)) not in self._models:
             machine.require_memory(
                 8 * machine.size_in_bytes(mdp), "preparing one more distinct MDP"
             )
-            self.problems[wanted] = Problem.of(mdp, task, self._settings.metrics, target.criterion)
-        problem = self.problems[wanted]
-        if (key := (id(problem), _content(target))) not in self._references:
-            self._references[key] = problem.reference(target)
-        code = self._reader.read(learner, task, problem.mdp)
-        point = Point(problem, learner, code, target, self._references[key])
-        form = code, form_of((problem.mdp, point.learner, point.reference))
-        self._alike.setdefault(form, []).append(len(self.points))
-        self.points.append(point)
+            self._models[content] = Model(mdp.unnamed(), Task.of(mdp))
+        return self._models[content]
 
-    def complete(self, explaining: Callable[[int], AbstractContextManager[None]]) -> None:
+    def _kept(self, array: np.ndarray) -> np.ndarray:
+        return self._arrays.setdefault(fingerprint(array), array) if array.ndim else array
+
+    def complete(self, explaining: Explaining) -> None:
         """Make the groups and their plans, each in the context for its first point."""
         self._reader.confirm()
+        ready = prepared(self._requests.values(), self._settings.metrics, explaining)
+        self.points = [
+            Point(ready[request][0], learner, code, request.target, ready[request][1])
+            for request, learner, code in self._added
+        ]
         plans = {}
         for numbers in self._alike.values():
             points = [self.points[number] for number in numbers]
@@ -97,8 +111,3 @@ class Workload:
                 group.points_by_mdp.setdefault(id(point.problem), []).append(number)
                 plans[number] = plan
         self.plans = [plans[number] for number in range(len(self.points))]
-
-
-def _content(tree: Any) -> Hashable:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, digest(leaves)

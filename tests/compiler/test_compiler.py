@@ -188,6 +188,66 @@ def long_formulas(x, i):
     return [values, (x * 2).at[many[:16]].add(x[:16]), lax.fori_loop(0, 0, lambda _, y: y + 1, x)]
 
 
+def long_rows(x):
+    """Too long to unroll."""
+    axes = [partial(f, axis=axis) for f in (jnp.argmax, jnp.argmin) for axis in (0, 1, None)]
+    running = partial(lax.cummax, axis=1), partial(lax.cummin, axis=0, reverse=True)
+    return each(*axes, *running, lambda x: (x > 0).cumsum(), lambda x: x[0, :40].argmax())(x)
+
+
+def all_pairs(x, i):
+    own, other = x[i[0] % 40], x[:, 0]
+    gaps = other[:, None] - other[None, ::-1]
+
+    def alone(carry):
+        return carry[0] - 1, carry[1] + (other[:, None] * other[None]).sum(0, x.dtype)[
+            carry[0] % 40
+        ]
+
+    return [
+        jnp.where(gaps > 0, gaps, 1).sum(axis=1),
+        (gaps > 0).any(axis=0),
+        gaps * 3,
+        (other[:, None] + own[None]).max(axis=0),
+        jnp.arange(40, dtype=x.dtype) @ (gaps % 5),
+        other[i],
+        lax.while_loop(lambda carry: carry[0] > 0, alone, (i[1] % 3, i[2]))[1],
+    ]
+
+
+def many_writes(x, i):
+    places = x[:, 0] % 45
+    return [
+        jnp.zeros(40, x.dtype).at[places].add(x[:, 1]).at[places[::-1]].max(x[:, 2]),
+        i.at[places[:12] % 4].add(x[:12, 0]),
+        x.at[x.ravel() % 41].add(i[0]),
+        x.at[places, i[0]].add(x[places % 40, 1]),
+    ]
+
+
+def sorting(x):
+    return [
+        jnp.sort(x, axis=0),
+        jnp.argsort(x, axis=1),
+        jnp.argsort(x.ravel(), descending=True),
+        jnp.lexsort(x[:2]),
+        *lax.top_k(x, 2),
+        jnp.searchsorted(jnp.sort(x[0]), x[1]),
+        jnp.searchsorted(jnp.sort(x[0]), x[1], side="right", method="compare_all"),
+        *lax.optimization_barrier([x[::-1]]),
+    ]
+
+
+def choices(words, weights):
+    key, p = key_from_words(*words), jnp.float32(weights % 4 + 1)
+    return [
+        jax.random.choice(key, 6),
+        jax.random.choice(key, 6, p=p),
+        jax.random.choice(key, 6, (2,), replace=False),
+        jax.random.permutation(key, 6),
+    ]
+
+
 def whole_powers(x):
     return [jnp.float32(2) ** jnp.float32(x % 30), jnp.float64(x % 9) ** jnp.float64(x % 13)]
 
@@ -315,6 +375,10 @@ CASES = [
         case(function, ("int32", (40, 5)), INDICES)
         for function in (loops, long_formulas, look_ups, *IN_PLACE[1:])
     ),
+    *(case(long_rows, (t, (3, 150))) for t in ("float32", "int64")),
+    *(case(function, ("int32", (40, 5)), INDICES) for function in (all_pairs, many_writes)),
+    *(case(sorting, spec) for spec in (("float32", (3, 4)), ("int8", (3, 50)))),
+    case(choices, ("uint32", (2,)), ("uint32", (6,))),
     case(whole_powers, "int32"),
     case(calls, "float32", INDICES),
     case(random_numbers, ("uint32", (2,))),
@@ -374,6 +438,12 @@ def test_loops_and_branches_are_right_in_a_single_lane(function):
     assert_matches_jax(function, values, cpu.Processor(**vars(HOST) | {"width": 1}), in_place=True)
 
 
+@pytest.mark.parametrize("function", [all_pairs, many_writes])
+def test_large_operations_are_right_in_a_single_lane(function):
+    values = arguments([("int32", (40, 5)), INDICES])
+    assert_matches_jax(function, values, cpu.Processor(**vars(HOST) | {"width": 1}))
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("function", "inputs"), [c for c in CASES if c.values[0] in (reads, writes)]
@@ -425,6 +495,7 @@ def test_every_rule_is_compared_above():
         lambda x: (x > 0) @ (x > 1),
         lambda x: lax.dot(x, x, preferred_element_type="float64"),
         lambda x: x[:0].sum(),
+        lambda x: jnp.sort(jnp.tile(x, 2000))[0],
         lambda x: x.astype(jnp.bfloat16)[0],
         lambda x: jax.random.bits(
             jnp.take(jax.random.split(key_from_words(x[0].astype("uint32"))), x.argmax())

@@ -51,14 +51,32 @@ class CountingDoubleQ(jt.Learner):
         return memory["q"].mean(axis=0)
 
 
-class Sorting(PlainQ):
-    def act(self, memory, observation, key):
-        return jnp.argsort(memory[observation.state])[-1]
-
-
-class Accumulating(PlainQ):
+class Waving(PlainQ):
     def update(self, memory, transition, key):
-        return jnp.cumsum(memory, axis=0)
+        return jnp.sin(memory)
+
+
+class Multiplying(PlainQ):
+    def update(self, memory, transition, key):
+        return memory + 1e-6 * memory @ memory
+
+
+class QuantileTD(jt.Learner):
+    """Its update compares all pairs of quantiles. Every sum is of whole numbers, and so is exact."""
+
+    def init(self, task, key):
+        return jnp.zeros((task.num_states, 40))
+
+    def act(self, memory, observation, key):
+        return jax.random.choice(key, len(observation.legal), p=1.0 * observation.legal)
+
+    def update(self, memory, step, key):
+        targets = jnp.sort(step.reward + step.discount * memory[step.next_state])
+        below = (targets[None] < memory[step.state][:, None]).sum(axis=1)
+        return memory.at[step.state].add((jnp.arange(40) + 0.5 - below) / 128)
+
+    def table(self, memory):
+        return memory[:, :3]
 
 
 class Forgetting(PlainQ):
@@ -141,15 +159,27 @@ def test_a_table_may_be_rewritten_whole(states):
     np.testing.assert_array_equal(scan.q, fused.q)
 
 
-@pytest.mark.parametrize(
-    ("learner", "reason"),
-    [
-        (Sorting(), "the primitive 'sort'"),
-        (Accumulating(), r"'cumsum' with a whole array of shape \[50, 3\]"),
-    ],
-)
-def test_what_cannot_be_fused_runs_on_scan_and_the_log_says_why(learner, reason, caplog):
-    mdp = Model.random(0, shape=(50, 3, 3)).mdp()
+@pytest.mark.parametrize(("actions", "learner"), [(200, control()), (3, QuantileTD())])
+def test_long_vectors_fuse_with_the_bits_of_scan(actions, learner):
+    mdp = Model.random(0, shape=(7, actions, 3)).mdp()
+    scan, fused = (
+        jt.sweep(lambda: (mdp, learner), {}, seeds=19, steps=900, metrics=(), tables=True, engine=e)
+        for e in ("scan", "fused")
+    )
+    assert not scan["diverged"].any() and len(np.unique(scan["q"])) > 50
+    np.testing.assert_array_equal(scan["q"], fused["q"])
+
+
+def test_auto_leaves_products_of_matrices_to_scan():
+    mdp = jt.envs.garnet(0, 16, 16, 2)
+    auto, fused = (
+        jt.train(mdp, Multiplying(), steps=5, metrics=(), engine=e) for e in ("auto", "fused")
+    )
+    assert (auto.engine, fused.engine) == ("scan", "fused")
+
+
+def test_what_cannot_be_fused_runs_on_scan_and_the_log_says_why(caplog):
+    mdp, learner, reason = Model.random(0).mdp(), Waving(), "the primitive 'sin'"
     with pytest.raises(jt.Unsupported, match=reason) as refusal:
         jt.train(mdp, learner, steps=10, metrics=(), engine="fused")
     with caplog.at_level(logging.WARNING, "jaxrl_tabular"):

@@ -52,9 +52,9 @@ def test_bad_metrics_are_named(metrics, message):
         )
 
 
-class Sorting(PlainQ):
+class Waving(PlainQ):
     def act(self, memory, observation, key):
-        return jnp.argsort(memory[observation.state])[-1]
+        return jnp.argmax(jnp.where(observation.legal, jnp.sin(observation.time), -2))
 
 
 class Careless(PlainQ):
@@ -74,9 +74,12 @@ class Impure(PlainQ):
 
 def test_the_check_says_whether_a_learner_fuses():
     mdp = Model.random(0).mdp()
-    assert jt.check_learner(mdp, PlainQ()) == jt.LearnerReport(True, None, True)
-    report = jt.check_learner(mdp, Sorting())
-    assert not report.fuses and "the primitive 'sort'" in str(report)
+    report = jt.check_learner(mdp, PlainQ())
+    assert (report.fuses, report.reason, report.same_bits) == (True, None, True)
+    assert report.step_seconds.keys() == report.compile_seconds.keys() == {"scan", "fused"}
+    assert min(report.step_seconds.values()) > 0 and "On fused, it compiled in" in str(report)
+    report = jt.check_learner(mdp, Waving())
+    assert not report.fuses and "the primitive 'sin'" in str(report)
 
 
 @pytest.mark.parametrize(

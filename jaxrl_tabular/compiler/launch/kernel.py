@@ -40,7 +40,7 @@ class Kernel:
     """
 
     def __init__(self, jaxpr: Any, backend: Backend) -> None:
-        self.backend, self._jaxpr, self._x64 = backend, jaxpr, jax.enable_x64.value
+        self.backend, self.jaxpr, self._x64 = backend, jaxpr, jax.enable_x64.value
         self.sizes = [math.prod(aval.shape) for aval in jaxpr.in_avals]
         self.loop = functools.cache(self._lowered)
         self.loop(backend.width if isinstance(backend, cpu.Processor) else 1)
@@ -48,8 +48,8 @@ class Kernel:
     def _lowered(self, width: int) -> Loop:
         with jax.enable_x64(self._x64), jax.disable_jit(False):
             if isinstance(self.backend, cpu.Processor):
-                return loop_function(self._jaxpr, width, has_scatter=self.backend.has_scatter)
-            return loop_function(self._jaxpr, width, has_vectors=False)
+                return loop_function(self.jaxpr, width, has_scatter=self.backend.has_scatter)
+            return loop_function(self.jaxpr, width, has_vectors=False)
 
     def __call__(
         self,

@@ -15,7 +15,6 @@ from jax.extend.core import jaxprs_in_params
 from jaxrl_tabular.compiler import control, places, tables
 from jaxrl_tabular.compiler.arrays import (
     FEW,
-    Formula,
     Operand,
     Table,
     element_at,
@@ -68,16 +67,6 @@ def parts_ways(jaxpr: Any) -> bool:
     )
 
 
-def _settled(b: Builder, operands: Sequence[Operand]) -> list[Operand]:
-    """Arrays that a loop can read again and again, without computing them each time."""
-    return [
-        tables.copied(b, x, indexing.dtype_of(b, x))
-        if isinstance(x, Formula) and not x.uniform
-        else x
-        for x in operands
-    ]
-
-
 def _scan(
     lower: Lower,
     b: Builder,
@@ -90,7 +79,7 @@ def _scan(
     fixed, carried = _scan_counts(params)
     if not length:
         return list(operands[fixed : fixed + carried])
-    consts, xs = _settled(b, operands[:fixed]), operands[fixed + carried :]
+    consts, xs = tables.settled(b, *operands[:fixed]), operands[fixed + carried :]
     stacks = [
         Table.of(tables.scratch(b, aval.dtype, length * size(aval)), (length, *aval.shape))
         for aval in jaxpr.out_avals[carried:]
@@ -105,11 +94,8 @@ def _scan(
         return turn, *(0 for _ in x.shape[1:])
 
     def row(x: Operand) -> Operand:
-        if not isinstance(x, np.ndarray):
-            box = indexing.read_box(inner, x, corner(x), (1, *x.shape[1:]))
-            return shapes.reshape(inner, box, x.shape[1:])
-        turns = [words_of(b, [x[i, ...]]) for i in range(length)][:: -1 if reverse else 1]
-        return filled(x[0, ...], map(loop.one_of, zip(*turns, strict=True)))
+        box = indexing.read_box(inner, x, corner(x), (1, *x.shape[1:]))
+        return shapes.reshape(inner, box, x.shape[1:])
 
     state = carry.arrays(values)
     results = lower(inner, jaxpr, [*consts, *state[:carried], *map(row, xs)])
@@ -143,7 +129,7 @@ def _while(
     cond_nconsts: int,
     body_nconsts: int,
 ) -> list[Operand]:
-    consts = _settled(b, operands[: cond_nconsts + body_nconsts])
+    consts = tables.settled(b, *operands[: cond_nconsts + body_nconsts])
     carry = Carry.of(b, operands[len(consts) :])
 
     def goes_on(b: Builder, values: Sequence[Value]) -> Value:

@@ -1,5 +1,6 @@
 """Reads and writes at computed indices. No index, whatever its value, leaves its array."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,17 +19,18 @@ from jaxrl_tabular.compiler.arrays import (
     Operand,
     Table,
     depth_of,
+    dtype_of,
     element_at,
     elementwise,
     from_elements,
-    require_small,
     select,
     size,
     tabulate,
     unrolled,
     written,
 )
-from jaxrl_tabular.compiler.control import if_any
+from jaxrl_tabular.compiler.carry import Carry
+from jaxrl_tabular.compiler.control import Counted, if_any
 from jaxrl_tabular.compiler.ir import BOOL, Builder, Unsupported, Value
 from jaxrl_tabular.compiler.places import Place, Shape
 from jaxrl_tabular.compiler.rules import scalars, shapes
@@ -69,10 +71,6 @@ def write_box(
     for place, value in np.ndenumerate(unrolled(b, box)):
         x = written(b, x, _within(b, corner, place), value, wanted)
     return x
-
-
-def dtype_of(b: Builder, x: Operand) -> Any:
-    return getattr(element_at(b, x, (0,) * len(x.shape)), "dtype", None)
 
 
 def _corner(
@@ -147,18 +145,17 @@ def _scatter(
 ) -> Operand:
     if combine is None and update_jaxpr is not None:
         raise Unsupported("an update function of its own")
-    require_small(indices.shape[:-1])
     axes, rank = dimension_numbers, len(x.shape)
     inserted = (*axes.inserted_window_dims, *axes.operand_batching_dims)
     kept = dict(zip(axes.update_window_dims, sorted(set(range(rank)) - set(inserted)), strict=True))
     widths = {kept[axis]: updates.shape[axis] for axis in kept}
     box = tuple(widths.get(axis, 1) for axis in range(rank))
 
-    def source(position: Place, _: Builder, place: Place) -> Any:
-        batch = iter(position)
+    def source(position: Place, b: Builder, place: Place) -> Any:
+        batch = (places.plus(b, i, 0) for i in position)
         return (place[kept[i]] if i in kept else next(batch) for i in range(len(updates.shape)))
 
-    for position in np.ndindex(indices.shape[:-1]):
+    def written_at(b: Builder, x: Operand, position: Place) -> Operand:
         named = (
             axes.scatter_dims_to_operand_dims,
             axes.operand_batching_dims,
@@ -168,8 +165,21 @@ def _scatter(
         new = shapes.moved(b, updates, box, partial(source, position))
         if combine is not None:
             new = elementwise(b, combine, read_box(b, x, corner, box), new)
-        x = write_box(b, x, corner, new, None if mode == GatherScatterMode.CLIP else inside)
-    return x
+        return write_box(b, x, corner, new, None if mode == GatherScatterMode.CLIP else inside)
+
+    # Each write that waits must be compared with every later read.
+    positions = indices.shape[:-1]
+    if math.prod(positions) <= (FEW if isinstance(x, Table) else FEW // 4):
+        for position in np.ndindex(positions):
+            x = written_at(b, x, position)
+        return x
+    indices, updates = tables.settled(b, indices, updates)
+    carry, loop = Carry.of(b, [x]), Counted(b, math.prod(positions))
+    inner, values = loop.block, carry.enter(loop.block)
+    x = written_at(
+        inner, carry.arrays(values)[0], places.unflattened(inner, loop.indices, positions)
+    )
+    return carry.arrays(loop.close(values, carry.initial, carry.leave(inner, [x])))[0]
 
 
 def _dynamic_slice(b: Builder, x: Operand, *starts: Operand, slice_sizes: Shape) -> Operand:

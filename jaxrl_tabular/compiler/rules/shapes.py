@@ -39,7 +39,7 @@ def reshape(b: Builder, x: Operand, shape: Sequence[int]) -> Operand:
     return replace(x, shape=shape) if isinstance(x, Table) else x.reshape(shape)
 
 
-def transpose(b: Builder, x: Operand, *, permutation: Sequence[int]) -> Operand:
+def transpose(b: Builder, x: Operand, *, permutation: Any) -> Operand:
     if list(permutation) == sorted(permutation):
         return x
     shape, inverse = [x.shape[axis] for axis in permutation], np.argsort(permutation)
@@ -67,7 +67,7 @@ def broadcast(
     return formula if size(formula) > FEW else unrolled(b, formula)
 
 
-def _iota(b: Builder, *, dtype: Any, shape: Any, dimension: int, **_: Any) -> Operand:
+def iota(b: Builder, *, dtype: Any, shape: Any, dimension: int, **_: Any) -> Operand:
     def element(b: Builder, place: Place) -> Value:
         if isinstance(coordinate := place[dimension], Value):
             return scalars.convert(b, coordinate, dtype)
@@ -151,14 +151,14 @@ def _pad(b: Builder, x: Operand, filler: Operand, *, padding_config: Any) -> Ope
     return tabulate(b, shape, element, x)
 
 
-def _reverse(b: Builder, x: Operand, *, dimensions: Sequence[int]) -> Operand:
+def reverse(b: Builder, x: Operand, *, dimensions: Sequence[int]) -> Operand:
     def source(b: Builder, place: Place) -> Any:
         return (
             places.plus(b, places.times(b, i, -1), x.shape[axis] - 1) if axis in dimensions else i
             for axis, i in enumerate(place)
         )
 
-    return moved(b, x, x.shape, source)
+    return moved(b, x, x.shape, source) if dimensions else x
 
 
 def _tile(b: Builder, x: Operand, *, reps: Sequence[int]) -> Operand:
@@ -176,10 +176,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": broadcast,
     "concatenate": _concatenate,
     "copy": lambda b, x: x,
-    "iota": _iota,
+    "iota": iota,
     "pad": _pad,
     "reshape": _reshape,
-    "rev": _reverse,
+    "rev": reverse,
     "slice": _slice,
     "split": _split,
     "squeeze": _squeeze,

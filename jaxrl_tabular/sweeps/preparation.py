@@ -1,0 +1,95 @@
+"""Solves a sweep's MDPs and makes them ready to sample: many small ones of a form as a batch."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.compiling import cached_jit, is_small, without_debugging
+from jaxrl_tabular.core.structs import form_of, stacked, unstacked
+from jaxrl_tabular.metrics.references import Reference
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.targets import Target
+from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs.problem import Problem
+from jaxrl_tabular.runs.selection import Selection
+
+Explaining = Callable[[int], AbstractContextManager[None]]  # Names a point in an error
+Ready = tuple[Problem, Reference | None]
+_WORTH_COMPILING, _AT_ONCE = 128, 64
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    mdp: MDP
+    task: Task
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A distinct pair of a model and a target."""
+
+    model: Model
+    target: Target
+    first_point: int
+
+    @functools.cached_property
+    def form(self) -> Hashable:
+        return form_of((self.model.mdp, self.target))
+
+
+def prepared(
+    requests: Iterable[Request], metrics: Selection, explaining: Explaining
+) -> dict[Request, Ready]:
+    """Those that have one model and criterion get the very same problem."""
+    alike: dict[Hashable, list[Request]] = {}
+    for request in requests:
+        alike.setdefault(request.form, []).append(request)
+    ready, problems = dict[Request, Ready](), dict[Hashable, Problem]()
+    for group in alike.values():
+        in_bulk = len(group) >= _WORTH_COMPILING and is_small(group[0].model.mdp)
+        found = _in_bulk(group, replace(metrics, own=())) if in_bulk else {}
+        for request in group:
+            model, target = request.model, request.target
+            key = model, target.criterion
+            if request in found:
+                ready[request] = problems.setdefault(key, found[request][0]), found[request][1]
+                continue
+            with explaining(request.first_point):
+                if key not in problems:
+                    problem = Problem.of(model.mdp, model.task, metrics, target.criterion)
+                    problems[key] = machine.on_device(problem)
+                ready[request] = problems[key], machine.on_device(problems[key].reference(target))
+    return ready
+
+
+def _in_bulk(requests: Sequence[Request], metrics: Selection) -> dict[Request, Ready]:
+    """It leaves out any that planning failed on, which then raise their own errors."""
+    found = {}
+
+    def prepare(first: int) -> None:
+        some = requests[first : first + _AT_ONCE]
+        rows = np.arange(_AT_ONCE) % len(some)
+        mdps, targets = stacked([(x.model.mdp, x.target) for x in some], rows)
+        with without_debugging():
+            results = unstacked(_prepared_batch(mdps, targets, metrics))
+        for request, (problem, reference) in zip(some, results, strict=False):
+            if reference is None or not np.isnan(reference.table).any():
+                found[request] = problem.replace(**vars(request.model)), reference
+
+    machine.run_in_parallel(prepare, range(0, len(requests), _AT_ONCE))
+    return found
+
+
+@functools.partial(cached_jit, static=(2,))
+def _prepared_batch(mdps: MDP, targets: Target, metrics: Selection) -> Any:
+    def one(mdp: MDP, target: Target) -> Ready:
+        problem = Problem.of(mdp, Task.of(mdp), metrics, target.criterion)
+        return problem.replace(mdp=None, task=None), problem.reference(target)
+
+    return jax.vmap(one)(mdps, targets)
