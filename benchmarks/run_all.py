@@ -17,6 +17,7 @@ NAMES = (
     "planning",
     "traced_planning",
     "learners",
+    "cliffs",
     "long_sweeps",
 )
 

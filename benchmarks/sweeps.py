@@ -6,9 +6,20 @@ python benchmarks/sweeps.py [--only WORK ...]
 import argparse
 import functools
 
+import numba_peers
 import numpy as np
-from problems import SEED, classic, garnet, q_learning, slippery_grid
-from reporting import in_turns, print_table, ratio, spread
+from learning_peers import from_numba
+from problems import CLASSICS, SEED, classic, garnet, q_learning, slippery_grid
+from reporting import (
+    in_new_process,
+    in_turns,
+    own_task,
+    peak_megabytes,
+    print_table,
+    ratio,
+    seconds,
+    spread,
+)
 
 import jaxrl_tabular as jt
 
@@ -57,8 +68,49 @@ def row(name):
     return [name, spread(times["sweep"]), ratio(units)]
 
 
+def beside_numba(name):
+    mdp = classic(name)
+    peer = from_numba(numba_peers.q_learning())
+    times = in_turns(
+        {"ours": lambda: q_learning(mdp, 128, 10_000), "Numba": lambda: peer(mdp, 128, 10_000)}, 9
+    )
+    return [name, *(spread(1e3 * x) for x in times.values()), ratio(times["Numba"] / times["ours"])]
+
+
+def large(kind, count):
+    """The seconds, and the megabytes beyond the results, for 1,000 steps in each run."""
+    mdp, found = classic("FrozenLake-v1"), []
+
+    def sweep(count):
+        def setup(number):
+            if kind == "MDPs":
+                return garnet(30, number), jt.QLearning()
+            return mdp, jt.QLearning(step_size=0.1 + 0.5 * number / count)
+
+        points, seeds = (1, count) if kind == "seeds" else (count, 1)
+        found[:] = [jt.sweep(setup, {"number": range(points)}, seeds=seeds, steps=1000)]
+
+    sweep(1024)
+    before, took = peak_megabytes(), seconds(sweep, count)
+    return took, peak_megabytes() - before - found[0].nbytes / 1e6
+
+
+def large_row(kind, count):
+    (small, _), (took, memory) = (in_new_process(large, kind, n) for n in (count // 4, count))
+    return [f"{count:,} {kind}", f"{took:.2f}", f"{took / small:.1f}", f"{memory:.0f}"]
+
+
 if __name__ == "__main__":
+    own_task(globals())
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORK)
-    rows = [row(name) for name in parser.parse_args().only or WORK]
+    parser.add_argument("--only", nargs="+", choices=[*WORK, "Numba", "large"])
+    wanted = parser.parse_args().only or [*WORK, "Numba", "large"]
+    if "large" in wanted:
+        sizes = {"MDPs": 5000, "points": 100_000, "seeds": 100_000}
+        header = ["sweep", "seconds", "over a quarter as many", "MB beyond the results"]
+        print_table("Large sweeps", header, map(large_row, sizes, sizes.values()))
+    rows = (row(name) for name in WORK if name in wanted)
     print_table("Sweeps", ["work", "seconds", "over the kernel's time"], rows)
+    if "Numba" in wanted:
+        header = ["problem", "ours with metrics, ms", "Numba without, ms", "over ours"]
+        print_table("128 runs of 10,000 steps", header, map(beside_numba, CLASSICS))

@@ -11,7 +11,7 @@ from jaxrl_tabular.chains.chain import Chain
 from jaxrl_tabular.chains.graph import Graph, accumulate
 from jaxrl_tabular.compiler.routines import Ints, Record, copied, filled, flags, ints, spend
 
-ALWAYS_DENSE = 24
+ALWAYS_DENSE = 32
 _DENSE_SHARE = 2  # A degree of one in so many of the remaining states
 DENSE_SPEED, _SPARSE_SPEED = 14, 3  # Updates for a unit of work
 _MOST_FILL, _LARGEST_BLOCK = 2**27, 12_000  # Together they take about 4 GB.

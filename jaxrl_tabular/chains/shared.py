@@ -1,6 +1,7 @@
 """The chains of several policies of one model, with a policy in each lane.
 
 All have their moves among those of the policy that takes every action, so one ordering serves.
+Where its fill is too large, the chains mostly mix fast, and a few backups serve.
 """
 
 import math
@@ -10,10 +11,21 @@ from jaxrl_tabular.chains.elimination import Factors, eliminate, room_for_factor
 from jaxrl_tabular.chains.ordering import ordered
 from jaxrl_tabular.chains.rows import Rows
 from jaxrl_tabular.chains.solver import NEGLIGIBLE
-from jaxrl_tabular.compiler.routines import Floats, Ints, Lanes, Record, filled, floats, ints, lanes
+from jaxrl_tabular.compiler.routines import (
+    Floats,
+    Ints,
+    Lanes,
+    Record,
+    filled,
+    floats,
+    ints,
+    lanes,
+    spend,
+)
 
 # In sweeps of all moves. One policy's chain is soon solved alone if it mixes fast or is certain.
 _SWEEPS_IF_EASY, _SWEEPS = 16, 128
+_FAST_MIXING = 0.85  # The most that a backup may leave of the range of the changes
 
 
 class Shared(Record):
@@ -98,3 +110,42 @@ def values_under(rows: Rows, shared: Shared, weights: Lanes, values: Lanes) -> N
                 for move in range(shared.first[own], shared.first[own + 1]):
                     chain.weight[shared.edge[move]] += weights[own] * shared.chance[move]
     substitute(eliminate(chain, shared.factors), values, values, False)
+
+
+def iterate_under(rows: Rows, weights: Lanes, values: Lanes, tolerance: Lanes) -> Lanes:
+    """Back up a guess of [S + 1] `values`. Gives 1 in the lanes that come within `tolerance`.
+
+    The range of a backup's changes bounds all that are to come (MacQueen, 1966). A lane stops when
+    that is small or shrinks slowly, so what it finds does not depend on the others.
+    """
+    change, horizon = lanes(rows.states), rows.discount / (1 - rows.discount)
+    met = 0.0 * tolerance
+    going, before = met + 1, met + math.inf
+    while going:
+        low = high = 0.0 * met
+        for state in range(rows.states):
+            total = 0.0 * met
+            for pair in range(state * rows.actions, (state + 1) * rows.actions):
+                if rows.reward[pair] > -math.inf:
+                    total += weights[pair] * _backed_up(rows, pair, values)
+            change[state] = total - values[state]
+            if state == 0 and not rows.can_end:
+                low = high = change[0]
+            low, high = min(low, change[state]), max(high, change[state])
+        done = going * ((high - low) * horizon <= tolerance)
+        level = done * horizon * (low + high) / 2
+        for state in range(rows.states):
+            values[state] += going * change[state] + level
+        met, going = met + done, (going - done) * (high - low < _FAST_MIXING * before)
+        before = high - low
+        spend(rows.work)
+    return met
+
+
+def _backed_up(rows: Rows, pair: int, values: Lanes) -> Lanes:
+    successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+    ahead, total = probability[0] * values[successor[0]], probability[0]
+    for k in range(1, rows.end[pair] - rows.begin[pair]):
+        ahead += probability[k] * values[successor[k]]
+        total += probability[k]
+    return rows.reward[pair] + rows.discount / total * ahead

@@ -11,9 +11,15 @@ import numpy as np
 from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.core.numerics import float_type
 
+_PLAIN = float, int, np.ndarray, np.generic  # Asking for these is quicker than for a tracer.
+
 
 def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(map(_is_tracer, jax.tree.leaves(trees)))
+
+
+def _is_tracer(leaf: Any) -> bool:
+    return not isinstance(leaf, _PLAIN) and isinstance(leaf, jax.core.Tracer)
 
 
 def is_transformed(*trees: Any) -> bool:

@@ -66,7 +66,8 @@ class Struct:
 
     def _arguments(self) -> dict[str, Any]:
         """The keywords that make it again."""
-        return {x.name: getattr(self, x.name) for x in dataclasses.fields(self)}  # type: ignore[arg-type]
+        own = vars(self)
+        return {name: own[name] for name in type(self).__dataclass_fields__ if name in own}  # type: ignore[attr-defined]
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, checked like a new one."""

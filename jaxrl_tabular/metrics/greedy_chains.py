@@ -2,17 +2,25 @@
 
 import math
 
+from jaxrl_tabular.chains.elimination import eliminate, room_for_factors, substitute
 from jaxrl_tabular.chains.iteration import ROUNDING_FLOOR, Target
 from jaxrl_tabular.chains.long_run import gains, inflow, is_trusted, long_run
 from jaxrl_tabular.chains.ordering import ordered
-from jaxrl_tabular.chains.policies import Followed, closed_states, doomed_states, follow_within
-from jaxrl_tabular.chains.rows import Rows, Table, read_states, unread
-from jaxrl_tabular.chains.shared import shared_by, sharing_budget, values_under
+from jaxrl_tabular.chains.policies import (
+    Followed,
+    all_states,
+    closed_states,
+    doomed_states,
+    follow_within,
+)
+from jaxrl_tabular.chains.rows import Rows, Table, read, read_states, unread
+from jaxrl_tabular.chains.shared import iterate_under, shared_by, sharing_budget, values_under
 from jaxrl_tabular.chains.solver import NEGLIGIBLE, analyse, no_experience, reach, solve, solver_of
 from jaxrl_tabular.compiler.routines import (
     LANES,
     Floats,
     Ints,
+    Lanes,
     Record,
     copied,
     filled,
@@ -65,9 +73,12 @@ def score(table: Table, average: bool, start: Floats, runs: Runs) -> int:
         runs.value[run], wanted[count] = math.nan, run
         count += runs.tolerance[run] >= 0
     copied(runs.values, runs.count * states, runs.guess)
-    if count > 0 and runs.shares[wanted[0]] > 0:
+    exact = count > 0 and runs.shares[wanted[0]] > 0
+    if exact and (count > 1 or average or table.discount == 1):
         _score_together(table, average, start, runs, wanted, count)
         return 1
+    if count > 0 and not exact and table.discount < 1 and table.actions <= LANES:
+        count = _iterate_together(table, start, runs, wanted, count)
     for number in range(count):
         run = wanted[number]
         with scratch():
@@ -75,7 +86,8 @@ def score(table: Table, average: bool, start: Floats, runs: Runs) -> int:
                 copied(floats(pairs), pairs, runs.q[run * pairs :]),
                 runs.values[run * states :],
             )
-            runs.value[run] = _score_one(table, average, start, q, values, runs.tolerance[run])
+            tolerance = -1.0 if exact else runs.tolerance[run]
+            runs.value[run] = _score_one(table, average, start, q, values, tolerance)
     return 1
 
 
@@ -88,15 +100,9 @@ def _score_together(
     shared = shared_by(rows, _followed(rows, reached).chain, members, reached.place)
     weights, x, total = lanes(size * actions), lanes(size), lanes(1)
     for group in range((count + LANES - 1) // LANES):
-        for lane in range(LANES):
-            q = runs.q[wanted[min(group * LANES + lane, count - 1)] * pairs :]
-            for i in range(size):
-                for action in range(actions):
-                    flat(weights)[(i * actions + action) * LANES + lane] = q[
-                        members[i] * actions + action
-                    ]
-        for i in range(size):
-            _share_ties(rows, members[i] * actions, weights[i * actions :])
+        _greedy_weights(
+            rows, members, size, runs, wanted[group * LANES :], count - group * LANES, weights
+        )
         with scratch():
             values_under(rows, shared, weights, x)
         total[0] = 0.0
@@ -106,6 +112,52 @@ def _score_together(
             value = flat(total)[lane] * (NEGLIGIBLE if average else 1.0)
             endless = rows.discount == 1 and not average and abs(value) > _ENDLESS
             runs.value[wanted[group * LANES + lane]] = value * math.inf if endless else value
+
+
+def _iterate_together(table: Table, start: Floats, runs: Runs, wanted: Ints, count: int) -> int:
+    """Gives how many runs are left, whose chains mix slowly. They move to the front of `wanted`."""
+    rows, states, left = read(table), table.states, 0
+    members, weights = all_states(states), lanes(states * rows.actions)
+    x, tolerance, met = filled(lanes(states + 1), states + 1, 0.0), lanes(1), lanes(1)
+    for group in range((count + LANES - 1) // LANES if rows.valid else 0):
+        own, used = wanted[group * LANES :], min(LANES, count - group * LANES)
+        _greedy_weights(rows, members, states, runs, own, used, weights)
+        for lane in range(LANES):
+            run = own[min(lane, used - 1)]
+            flat(tolerance)[lane] = runs.tolerance[run]
+            for state in range(states):
+                guess = runs.values[run * states + state]
+                flat(x)[state * LANES + lane] = _if_near(guess, runs.tolerance[run])
+        with scratch():
+            met[0] = iterate_under(rows, weights, x, tolerance[0])
+        for lane in range(used):
+            run, total = own[lane], 0.0
+            for state in range(states):
+                runs.values[run * states + state] = value = flat(x)[state * LANES + lane]
+                total += start[state] * value
+            runs.value[run], wanted[left] = total, run
+            left += flat(met)[lane] == 0
+    return left if rows.valid else count
+
+
+def _if_near(guess: float, tolerance: float) -> float:
+    return guess if abs(guess) < _FAR_OFF * tolerance else 0.0
+
+
+def _greedy_weights(
+    rows: Rows, members: Ints, size: int, runs: Runs, which: Ints, count: int, weights: Lanes
+) -> None:
+    """The first runs of `which` get a lane each. Spare lanes repeat the last."""
+    actions = rows.actions
+    for lane in range(LANES):
+        q = runs.q[which[min(lane, count - 1)] * rows.states * actions :]
+        for i in range(size):
+            for action in range(actions):
+                flat(weights)[(i * actions + action) * LANES + lane] = q[
+                    members[i] * actions + action
+                ]
+    for i in range(size):
+        _share_ties(rows, members[i] * actions, weights[i * actions :])
 
 
 def _share_ties(rows: Rows, first: int, q: Floats) -> None:
@@ -126,7 +178,7 @@ def _share_ties(rows: Rows, first: int, q: Floats) -> None:
 def _score_one(
     table: Table, average: bool, start: Floats, q: Floats, values: Floats, tolerance: float
 ) -> float:
-    """`values` are a guess, and are updated."""
+    """`values` are a guess, and are updated. A `tolerance` below 0 asks for elimination."""
     rows = unread(table)
     reached = _reached(table, rows, start, q)
     if not rows.valid:
@@ -139,9 +191,13 @@ def _score_one(
         solved = is_trusted(found)
     elif rows.discount == 1:
         solved = _total(followed, x)
+    elif tolerance < 0:
+        chain, solved = followed.chain, True
+        factors = eliminate(chain, room_for_factors(chain, ordered(chain, math.inf)))
+        substitute(factors, followed.reward, x, False)
     else:
         for i in range(size):
-            x[i] = values[members[i]] if abs(values[members[i]]) < _FAR_OFF * tolerance else 0.0
+            x[i] = _if_near(values[members[i]], tolerance)
         allowed = filled(floats(size), size, (1 - rows.discount) * tolerance / 2 + NEGLIGIBLE)
         target = Target(absolute=allowed, relative=ROUNDING_FLOOR, slack=1.0)
         solved = reach(

@@ -1,8 +1,8 @@
 """What the policy that is greedy for a Q table earns from the start, with ties shared evenly.
 
 Where it is cheap, several runs are valued at once, by an elimination whose pattern all policies
-share. Otherwise each run's own chain is solved, on the states that it reaches. The model alone
-decides which, so no run's score depends on the others.
+share, or else by backups. If those crawl, the run's own chain is solved, on the states that it
+reaches. The model and the run alone decide which, so no run's score depends on the others.
 """
 
 import functools
@@ -22,7 +22,7 @@ from jaxrl_tabular.planning.estimate import checked_goal
 from jaxrl_tabular.planning.operators import greedy_policy
 from jaxrl_tabular.planning.optimise import evaluated
 
-_MOST_TOGETHER = 64
+_MOST_TOGETHER = 256
 _ARRAYS = "shares", "q", "guess", "tolerance", "value", "values"
 
 

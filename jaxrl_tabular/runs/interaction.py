@@ -97,7 +97,7 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
     regret = None
     if run.regret is not None and world.gap is not None:
         gap = lookup(world.gap, *(run.time, run.state, run.action)[-world.gap.ndim :])
-        regret = run.regret.add(jnp.where(jnp.isnan(transition.reward), jnp.nan, gap))
+        regret = run.regret.add(gap)
     return RunState(
         memory=memory,
         state=observation.state,

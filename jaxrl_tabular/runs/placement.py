@@ -12,6 +12,7 @@ from jaxrl_tabular.core import machine
 from jaxrl_tabular.runs.problem import Plan
 
 _CPU_BATCH = 64, 2**26  # The most runs, and the most bytes
+_WIDE_BATCH, _SMALL_RUN = 256, 2**13  # For many small runs, whose time would go into Python
 _ACCELERATOR_BATCH = 4096, 2**30
 _MOST_THREADS = 2**18
 _CPU_SCORING_BYTES = 2**28
@@ -30,14 +31,16 @@ class Placement:
 
     @classmethod
     def of(cls, plan: Plan, devices: Sequence[Any], runs: int) -> Self:
-        """XLA rounds differently at different widths. So wherever it does the learning, or on a
-        CPU, the width depends on nothing about the sweep; that also saves compiling for another."""
+        """XLA rounds differently at different widths. So wherever it does the learning, the
+        width depends on nothing about the sweep."""
         on_cpu = machine.platform() == "cpu"
         most, most_bytes = _CPU_BATCH if on_cpu else _ACCELERATOR_BATCH
         spare = _CPU_SCORING_BYTES if on_cpu else machine.device_memory(devices[0]) // 8
         if not on_cpu and plan.engine.name == "fused":
             most = min(max(2 * (-(-runs // len(devices))) - 1, 1024), _MOST_THREADS)
             most_bytes = spare
+        elif plan.engine.name == "fused" and plan.bytes_per_run <= _SMALL_RUN:
+            most = _WIDE_BATCH if runs >= _WIDE_BATCH * max(machine.thread_count(), 4) else most
         width = _power_of_two(min(most, most_bytes // plan.bytes_per_run))
         return cls(tuple(devices), width, min(width, _power_of_two(spare // plan.scoring_bytes)))
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_tabular.core.rounding import rounded_as_written
@@ -23,8 +24,8 @@ def table_of(available: Array, learner: Learner, run: RunState) -> tuple[Array, 
 
 
 def totals(run: RunState) -> dict[str, Any]:
-    reward, regret = (total and total.total for total in (run.reward, run.regret))
-    return {"regret": regret, "reward": reward, "episodes": run.episodes}
+    regret = run.regret and jnp.where(run.strayed, jnp.nan, run.regret.total)
+    return {"regret": regret, "reward": run.reward and run.reward.total, "episodes": run.episodes}
 
 
 def built_in_scores(

@@ -83,7 +83,8 @@ def checked_learner(
 
 def _require_starts_forwarded(learner: Learner) -> None:
     """`update` checks the other flags. It cannot see where episodes start."""
-    inner = jax.tree.leaves(vars(learner), is_leaf=lambda x: isinstance(x, Learner))
+    fields = [x for x in vars(learner).values() if not isinstance(x, float | np.ndarray | None)]
+    inner = jax.tree.leaves(fields, is_leaf=lambda x: isinstance(x, Learner))
     for one in (x for x in inner if isinstance(x, Learner)):
         _require_starts_forwarded(one)
         setters = (cls for cls in type(learner).__mro__ if "exploring_starts" in vars(cls))

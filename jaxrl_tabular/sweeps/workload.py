@@ -19,7 +19,7 @@ from jaxrl_tabular.runs.settings import Settings, checked_learner
 from jaxrl_tabular.runs.user_code import Code, CodeReader
 from jaxrl_tabular.sweeps.preparation import Explaining, Model, Request, prepared
 
-_MOST_STACKED_BYTES = 2**26
+_LANES, _MOST_STACKED_BYTES = 64, 2**26
 
 
 @dataclass
@@ -41,7 +41,10 @@ class Group:
         width, lists = placement.capacity, list(self.points_by_mdp.values())
         runs = int(wanted[self.points].sum())
         # A batch holds one MDP once. Where that would leave lanes empty, each run gets a copy.
-        if runs / len(lists) < width and width * self.problem_bytes <= _MOST_STACKED_BYTES:
+        if (
+            runs / len(lists) < max(_LANES, width / 4)
+            and width * self.problem_bytes <= _MOST_STACKED_BYTES
+        ):
             lists = [self.points]
         size = min(width, max(-(-runs // threads), len(placement.devices)))
         for points in map(np.array, lists):

@@ -62,7 +62,7 @@ class Multiplying(PlainQ):
 
 
 class QuantileTD(jt.Learner):
-    """Its update compares all pairs of quantiles. Every sum is of whole numbers, and so is exact."""
+    """Its update compares all pairs of quantiles. Its sums are of whole numbers, so exact."""
 
     def init(self, task, key):
         return jnp.zeros((task.num_states, 40))

@@ -96,6 +96,23 @@ def test_components_of_every_size_are_solved(outcomes, ending, discount):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("staying", [0, 0.97])
+def test_a_model_too_tangled_to_eliminate_is_scored_within_its_tolerance(staying):
+    """Its chains mix fast, or if they mostly stay, too slowly for plain backups."""
+    P, R = jt.to_dense(jt.envs.garnet(0, 700, 3, 4), layout="SAS")
+    P = (1 - staying) * P + staying * np.eye(700)[:, None]
+    mdp = jt.from_dense(P, R, layout="SAS", discount=0.99)
+    options = {"steps": 20_000, "log_points": 2, "metrics": "policy_value"}
+    results = jt.sweep(lambda: (mdp, jt.QLearning()), {}, seeds=11, tables=True, **options)
+    for q, found in zip(results["q"].values, results["policy_value"].values, strict=True):
+        policy = (best := q == q.max(1, keepdims=True)) / best.sum(1, keepdims=True)
+        chain = np.einsum("sa,sat->st", policy, P)
+        right = np.linalg.solve(np.eye(700) - 0.99 * chain, (policy * R).sum(1)).mean()
+        assert abs(found[-1] - right) <= results["policy_value_tolerance"]
+    alone = jt.train(mdp, jt.QLearning(), seed=10, **options)
+    np.testing.assert_array_equal(alone.metrics["policy_value"], found)
+
+
 def test_a_chain_with_a_bottleneck_is_scored_exactly():
     """Two well-mixed halves, between which moves are rare, defeat plain sweeps."""
     model = Model.random(1, 1 - 2**-10, (600, 2, 5), 0, None)

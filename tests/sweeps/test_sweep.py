@@ -10,6 +10,7 @@ from compiling import compilations
 from oracles import Model, PlainQ, control, loop
 
 import jaxrl_tabular as jt
+from jaxrl_tabular.runs import batch_programs
 from jaxrl_tabular.runs.problem import Problem
 
 MODELS = [Model.random(seed).mdp() for seed in range(3)]
@@ -122,6 +123,47 @@ def test_a_model_that_points_share_is_prepared_once(monkeypatch):
         metrics=(),
     )
     assert len(prepared) == 2
+
+
+@pytest.mark.parametrize("learner", [jt.QLearning, jt.Sarsa])
+def test_many_models_prepared_in_bulk_give_the_runs_of_each_alone(learner):
+    def own(model):
+        return Model.random(model, discount=(0.9, 0.5)[model % 2]).mdp(), control(learner)
+
+    results = jt.sweep(own, {"model": range(140)}, seeds=8, steps=300, log_points=2)
+    for model in 0, 77, 139:
+        for name, curve in jt.train(*own(model), seed=5, steps=300, log_points=2).metrics.items():
+            np.testing.assert_allclose(results[name].sel(model=model, seed=5), curve, rtol=1e-6)
+        best = jt.solve(mdp := own(model)[0]).values @ mdp.start
+        np.testing.assert_allclose(results["optimal_value"].sel(model=model), best, rtol=1e-5)
+
+
+def test_one_unbounded_model_among_many_is_named():
+    def own(pay):
+        return loop(1 if pay == 99 else 0.9, pay), control()
+
+    with pytest.raises(jt.ConvergenceError, match=r"(?s)no finite value.*'pay': 99"):
+        jt.sweep(own, {"pay": range(140)}, seeds=1, steps=10**15)
+
+
+def test_a_large_field_that_points_share_is_stored_once(monkeypatch):
+    mdp, shapes, begin = jt.envs.garnet(0, 600, 4, 2), [], batch_programs.first_state
+    monkeypatch.setattr(
+        batch_programs,
+        "first_state",
+        lambda x: shapes.append(x.agent.learner.policy.shape) or begin(x),
+    )
+
+    def own(alpha, first=0.25):
+        policy = np.tile([first, 0.5 - first, 0.25, 0.25], (600, 1))
+        return mdp, jt.TD(policy=policy, step_size=alpha)
+
+    options = {"seeds": 3, "steps": 500, "metrics": (), "tables": True}
+    shared = jt.sweep(own, {"alpha": [0.1, 0.2]}, **options)
+    assert set(shapes) == {(600, 4)}
+    mixed = jt.sweep(own, {"alpha": [0.1, 0.2], "first": [0.25, 0.4]}, **options)
+    np.testing.assert_array_equal(mixed["values"].sel(first=0.25), shared["values"])
+    assert (mixed["values"].sel(first=0.4) != shared["values"]).any()
 
 
 @pytest.mark.thorough

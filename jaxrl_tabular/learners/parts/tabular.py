@@ -50,6 +50,8 @@ class TableLearner(Learner):
         return jnp.where((self.initial == -np.inf).all(axis=1, keepdims=True), 0, self.initial)
 
     def check(self, task: Task) -> None:
+        if isinstance(self.initial, np.ndarray) and not self.initial.ndim and self.initial == 0:
+            return  # Quickly, since a sweep asks at every point.
         shape = tuple(self.target().table_axes(*task.legal.shape).values())
         if self.initial.shape not in ((), shape):
             raise ValueError(
