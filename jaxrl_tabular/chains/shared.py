@@ -20,6 +20,7 @@ from jaxrl_tabular.compiler.routines import (
     floats,
     ints,
     lanes,
+    like,
     spend,
 )
 
@@ -116,17 +117,18 @@ def iterate_under(rows: Rows, weights: Lanes, values: Lanes, tolerance: Lanes) -
     """Back up a guess of [S + 1] `values`. Gives 1 in the lanes that come within `tolerance`.
 
     The range of a backup's changes bounds all that are to come (MacQueen, 1966). A lane stops when
-    that is small or shrinks slowly, so what it finds does not depend on the others.
+    that is small or shrinks slowly, so what it finds does not depend on the others. With floats
+    for lanes it finds the very same for one policy.
     """
-    change, horizon = lanes(rows.states), rows.discount / (1 - rows.discount)
+    change, horizon = like(tolerance, rows.states), rows.discount / (1 - rows.discount)
     met = 0.0 * tolerance
     going, before = met + 1, met + math.inf
-    while going:
+    while going > 0:
         low = high = 0.0 * met
         for state in range(rows.states):
             total = 0.0 * met
             for pair in range(state * rows.actions, (state + 1) * rows.actions):
-                if rows.reward[pair] > -math.inf:
+                if weights[pair] > 0:
                     total += weights[pair] * _backed_up(rows, pair, values)
             change[state] = total - values[state]
             if state == 0 and not rows.can_end:

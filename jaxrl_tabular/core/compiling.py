@@ -130,7 +130,7 @@ def numpy_if_small(function: Function) -> Function:
         if checks.is_traced(arguments) or not is_small(arguments):
             return compiled(*arguments)
         with np.errstate(all="ignore"):
-            return jax.device_put(function(*jax.tree.map(np.asarray, arguments)))
+            return machine.on_device(function(*jax.tree.map(np.asarray, arguments)))
 
     return cast(Function, call)
 

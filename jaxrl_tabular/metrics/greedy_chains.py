@@ -28,6 +28,7 @@ from jaxrl_tabular.compiler.routines import (
     floats,
     ints,
     lanes,
+    like,
     scratch,
 )
 
@@ -78,7 +79,10 @@ def score(table: Table, average: bool, start: Floats, runs: Runs) -> int:
         _score_together(table, average, start, runs, wanted, count)
         return 1
     if count > 0 and not exact and table.discount < 1 and table.actions <= LANES:
-        count = _iterate_together(table, start, runs, wanted, count)
+        if count > 2:
+            count = _iterate(table, start, runs, wanted, count, lanes(1), LANES)
+        else:
+            count = _iterate(table, start, runs, wanted, count, floats(1), 1)
     for number in range(count):
         run = wanted[number]
         with scratch():
@@ -101,7 +105,14 @@ def _score_together(
     weights, x, total = lanes(size * actions), lanes(size), lanes(1)
     for group in range((count + LANES - 1) // LANES):
         _greedy_weights(
-            rows, members, size, runs, wanted[group * LANES :], count - group * LANES, weights
+            rows,
+            members,
+            size,
+            runs,
+            wanted[group * LANES :],
+            count - group * LANES,
+            weights,
+            LANES,
         )
         with scratch():
             values_under(rows, shared, weights, x)
@@ -114,26 +125,31 @@ def _score_together(
             runs.value[wanted[group * LANES + lane]] = value * math.inf if endless else value
 
 
-def _iterate_together(table: Table, start: Floats, runs: Runs, wanted: Ints, count: int) -> int:
-    """Gives how many runs are left, whose chains mix slowly. They move to the front of `wanted`."""
+def _iterate(
+    table: Table, start: Floats, runs: Runs, wanted: Ints, count: int, met: Lanes, width: int
+) -> int:
+    """Gives how many runs are left, whose chains mix slowly. They move to the front of `wanted`.
+
+    `met` is room for one number of the kind to work in, which has `width` lanes.
+    """
     rows, states, left = read(table), table.states, 0
-    members, weights = all_states(states), lanes(states * rows.actions)
-    x, tolerance, met = filled(lanes(states + 1), states + 1, 0.0), lanes(1), lanes(1)
-    for group in range((count + LANES - 1) // LANES if rows.valid else 0):
-        own, used = wanted[group * LANES :], min(LANES, count - group * LANES)
-        _greedy_weights(rows, members, states, runs, own, used, weights)
-        for lane in range(LANES):
+    members, weights = all_states(states), like(met[0], states * rows.actions)
+    x, tolerance = filled(like(met[0], states + 1), states + 1, 0.0), like(met[0], 1)
+    for group in range((count + width - 1) // width if rows.valid else 0):
+        own, used = wanted[group * width :], min(width, count - group * width)
+        _greedy_weights(rows, members, states, runs, own, used, weights, width)
+        for lane in range(width):
             run = own[min(lane, used - 1)]
             flat(tolerance)[lane] = runs.tolerance[run]
             for state in range(states):
                 guess = runs.values[run * states + state]
-                flat(x)[state * LANES + lane] = _if_near(guess, runs.tolerance[run])
+                flat(x)[state * width + lane] = _if_near(guess, runs.tolerance[run])
         with scratch():
             met[0] = iterate_under(rows, weights, x, tolerance[0])
         for lane in range(used):
             run, total = own[lane], 0.0
             for state in range(states):
-                runs.values[run * states + state] = value = flat(x)[state * LANES + lane]
+                runs.values[run * states + state] = value = flat(x)[state * width + lane]
                 total += start[state] * value
             runs.value[run], wanted[left] = total, run
             left += flat(met)[lane] == 0
@@ -145,15 +161,22 @@ def _if_near(guess: float, tolerance: float) -> float:
 
 
 def _greedy_weights(
-    rows: Rows, members: Ints, size: int, runs: Runs, which: Ints, count: int, weights: Lanes
+    rows: Rows,
+    members: Ints,
+    size: int,
+    runs: Runs,
+    which: Ints,
+    count: int,
+    weights: Lanes,
+    width: int,
 ) -> None:
     """The first runs of `which` get a lane each. Spare lanes repeat the last."""
     actions = rows.actions
-    for lane in range(LANES):
+    for lane in range(width):
         q = runs.q[which[min(lane, count - 1)] * rows.states * actions :]
         for i in range(size):
             for action in range(actions):
-                flat(weights)[(i * actions + action) * LANES + lane] = q[
+                flat(weights)[(i * actions + action) * width + lane] = q[
                     members[i] * actions + action
                 ]
     for i in range(size):

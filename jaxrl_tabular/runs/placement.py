@@ -13,6 +13,7 @@ from jaxrl_tabular.runs.problem import Plan
 
 _CPU_BATCH = 64, 2**26  # The most runs, and the most bytes
 _WIDE_BATCH, _SMALL_RUN = 256, 2**13  # For many small runs, whose time would go into Python
+_LARGE_RUN = 2**15  # Bytes. Padding a few of these would cost more than compiling for their number.
 _ACCELERATOR_BATCH = 4096, 2**30
 _MOST_THREADS = 2**18
 _CPU_SCORING_BYTES = 2**28
@@ -41,6 +42,8 @@ class Placement:
             most_bytes = spare
         elif plan.engine.name == "fused" and plan.bytes_per_run <= _SMALL_RUN:
             most = _WIDE_BATCH if runs >= _WIDE_BATCH * max(machine.thread_count(), 4) else most
+        elif plan.engine.name == "fused" and plan.bytes_per_run > _LARGE_RUN:
+            most = min(most, 2 * runs - 1)
         width = _power_of_two(min(most, most_bytes // plan.bytes_per_run))
         return cls(tuple(devices), width, min(width, _power_of_two(spare // plan.scoring_bytes)))
 
