@@ -16,6 +16,7 @@ NAMES = (
     "launch",
     "planning",
     "traced_planning",
+    "functions",
     "learners",
     "cliffs",
     "long_sweeps",

@@ -5,12 +5,14 @@ from .core.elementary import exp, log
 from .core.numerics import pairwise_sum
 from .core.structs import Struct, static
 from .formats.csv_model import from_csv
+from .formats.dynamics import from_afterstates, from_dynamics
 from .formats.function import from_function
 from .formats.grid import from_grid
 from .formats.gymnasium import from_gymnasium, to_gymnasium
 from .formats.matrices import from_dense, from_sparse, to_dense
 from .formats.model_files import load_mdp, save_mdp
 from .formats.outcomes import from_outcomes
+from .formats.simulator import from_simulator
 from .learners.differential_q import DifferentialQLearning
 from .learners.double_q import DoubleQLearning
 from .learners.dyna_q import DynaQ
@@ -140,12 +142,15 @@ __all__ = [
     "evaluate",
     "exp",
     "finite_horizon",
+    "from_afterstates",
     "from_csv",
     "from_dense",
+    "from_dynamics",
     "from_function",
     "from_grid",
     "from_gymnasium",
     "from_outcomes",
+    "from_simulator",
     "from_sparse",
     "greedy_policy",
     "is_proper",

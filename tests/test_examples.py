@@ -64,3 +64,13 @@ def test_each_step_size_has_its_rate():
 def test_the_grid_worlds_are_drawn():
     assert studied("grid_iterates")[1].iterates[-1, 0].max() == 4
     assert studied("lake_values")[1].values[0] == pytest.approx(0.41464, abs=1e-4)
+
+
+def test_older_stock_calls_for_larger_orders():
+    orders = np.asarray(studied("perishable_stock", shelf_life=3)[1])
+    assert orders[0, 0, 10] > orders[10, 0, 0] == 0
+
+
+def test_the_rich_in_income_save_and_the_poor_spend():
+    saved = studied("savings", assets=200, incomes=8)[1]
+    assert (saved[:100, -1] > 0).all() and (saved[10:, 0] < 0).all()

@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrl_tabular.chains import matrix_free
+from jaxrl_tabular.chains.expectations import unlisted
 from jaxrl_tabular.chains.policies import follow, mean_under
 from jaxrl_tabular.chains.rows import Rows, Table, read, table_of
 from jaxrl_tabular.chains.solver import no_experience, solve, solver_of
@@ -59,7 +61,7 @@ def solution(mdp: MDP, weights: Array, bonus: Array, reward: Array, *, free: boo
 def for_each_step(mdp: MDP, backup: Any, values: Array) -> Array:
     """Many steps go at once. In reverse mode, adding their shares in turn would lose digits."""
     return lax.map(
-        backup, values, batch_size=max(_OUTCOMES_AT_ONCE // mdp.storage.probability.size, 1)
+        backup, values, batch_size=max(_OUTCOMES_AT_ONCE // math.prod(mdp.storage.shape), 1)
     )
 
 
@@ -72,6 +74,8 @@ def stage_solution(mdp: MDP, weights: Array, bonus: Array) -> Array:
         return values - mdp.discount * jnp.pad(onward, ((0, 1), (0, 0)))
 
     def solved(transpose: bool, _: Any, given: Array) -> Array:
+        if not mdp.storage.is_listed:
+            return _step_by_step(mdp, weights, given, transpose)
         like = jax.ShapeDtypeStruct(given.shape, given.dtype)
         status, (answer,) = run(
             _add_up, table_of(mdp), len(weights), weights, transpose, given, like
@@ -79,6 +83,24 @@ def stage_solution(mdp: MDP, weights: Array, bonus: Array) -> Array:
         return jnp.where(status == 1, answer, math.nan)
 
     return lax.custom_linear_solve(sides, bonus, partial(solved, False), partial(solved, True))
+
+
+def _step_by_step(mdp: MDP, weights: Array, given: Array, transpose: bool) -> Array:
+    """`_add_up` as array code."""
+    storage, zeros = mdp.storage.onward(mdp.available), jnp.zeros_like(given[0])
+
+    def step(last: Array, row: Any) -> tuple[Array, Array]:
+        onward, pulled = jax.vjp(
+            lambda x: (row[0] * storage.ahead(x)).sum(axis=1), zeros if transpose else last
+        )
+        total = row[1] + mdp.discount * (pulled(last)[0] if transpose else onward)
+        return total, total
+
+    if transpose:
+        return jnp.vstack([given[0], lax.scan(step, given[0], (weights, given[1:]))[1]])
+    return jnp.vstack(
+        [lax.scan(step, given[-1], (weights, given[:-1]), reverse=True)[1], given[-1]]
+    )
 
 
 def visits(mdp: MDP, weights: Any, source: Any) -> Sides:
@@ -102,6 +124,8 @@ def _parts(vector: Any, weights: Any) -> Sides:
 
 
 def _solved(mdp: MDP, weights: Any, given: Any, *, transpose: bool) -> Any:
+    if not mdp.storage.is_listed:
+        return matrix_free.solved(unlisted(mdp), mdp.available, weights, given, transpose)
     like = jax.ShapeDtypeStruct(given.shape, given.dtype)
     status, (answer,) = run(_solve, table_of(mdp), weights, transpose, given, like)
     return namespace(answer).where(status == 1, answer, math.nan)

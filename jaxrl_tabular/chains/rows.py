@@ -54,7 +54,7 @@ class Table(Record):
 
 def table_of(mdp: MDP) -> Table:
     """A model made in float64 gives results in float32 if JAX's x64 mode has ended since."""
-    storage = mdp.storage
+    storage = mdp.storage.listed()
     info = np.finfo(min(storage.probability.dtype, float_type()))
     states, actions, longest = storage.shape
     return Table(

@@ -1,5 +1,6 @@
 """Wraps a lowered jaxpr in the loop that repeats it."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxrl_tabular.compiler.arrays import (
 )
 from jaxrl_tabular.compiler.carry import Carry
 from jaxrl_tabular.compiler.control import Counted
-from jaxrl_tabular.compiler.ir import Builder, Unsupported
+from jaxrl_tabular.compiler.ir import INDEX, Builder, Unsupported
 from jaxrl_tabular.compiler.lowering import lower
 
 LARGEST_ARRAY = 2**31 - 1  # Indices are 32 bits wide.
@@ -39,9 +40,17 @@ class Loop:
 
 
 def loop_function(
-    jaxpr: Any, width: int, *, has_vectors: bool = True, has_scatter: bool = False
+    jaxpr: Any,
+    width: int,
+    *,
+    has_vectors: bool = True,
+    has_scatter: bool = False,
+    shared: Container[int] = (),
 ) -> Loop:
-    """`state = jaxpr(fixed, state)`, where the state is the last inputs, as many as the outputs."""
+    """`state = jaxpr(fixed, state)`, where the state is the last inputs, as many as the outputs.
+
+    All lanes have the same array for the inputs that are `shared`.
+    """
     avals = [variable.aval for variable in jaxpr.invars]
     state = range(len(avals) - len(jaxpr.outvars), len(avals))
 
@@ -53,7 +62,7 @@ def loop_function(
         b.program.preserved = preserved
         b.program.has_vectors, b.program.has_scatter = has_vectors, has_scatter
         try:
-            whole = _build(b, jaxpr, state, sorted(in_registers))
+            whole = _build(b, jaxpr, state, sorted(in_registers), shared)
         except Overwritten as early:
             if early.args[0] in preserved:
                 raise Unsupported("a table that is read after a loop has changed it") from None
@@ -77,7 +86,9 @@ def loop_function(
     return Loop("\n".join(lines), width, tuple(x.dtype for x in buffers), scratch)
 
 
-def _build(b: Builder, jaxpr: Any, state: range, in_registers: list[int]) -> set[int]:
+def _build(
+    b: Builder, jaxpr: Any, state: range, in_registers: list[int], shared: Container[int]
+) -> set[int]:
     """Emit the loop, or else give the state that should be in registers too."""
     loop, avals = Counted(b, "%count"), [variable.aval for variable in jaxpr.invars]
     step = loop.block.loop = loop.block
@@ -85,6 +96,8 @@ def _build(b: Builder, jaxpr: Any, state: range, in_registers: list[int]) -> set
         memory.argument(b, aval.dtype, size(aval), step if i in state else None)
         for i, aval in enumerate(avals)
     ]
+    for buffer in (x for i, x in enumerate(buffers) if i in shared):
+        buffer.origin = b.constant(0, INDEX)
     inputs: list[Operand] = [Table.of(buffers[i], aval.shape) for i, aval in enumerate(avals)]
     own = buffers[state.start :]
     small = {i - state.start: unrolled(b, inputs[i]) for i in in_registers}

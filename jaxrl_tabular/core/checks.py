@@ -136,7 +136,7 @@ def flags(name: str, value: Any, shape: tuple[int, ...], *, default: bool) -> An
 
 
 def sums_to_one(total: Any, terms: int) -> Any:
-    return np.abs(total - 1) <= 2e-6 * terms**0.5
+    return abs(total - 1) <= 2e-6 * terms**0.5
 
 
 class _LastAxis:

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_tabular.core.randomness import as_numbers
+
 
 def digest(description: Any) -> str:
     """Of JSON's values, among which arrays and bytes may stand."""
@@ -18,7 +20,7 @@ def digest(description: Any) -> str:
 def fingerprint(tree: Any) -> Hashable:
     """Equal for trees of one form and content. It is quicker than `digest`, and is never stored."""
     (leaves, structure), content, forms = jax.tree.flatten(tree), hashlib.sha256(), []
-    for array in map(np.asarray, leaves):
+    for array in (np.asarray(as_numbers(leaf)) for leaf in leaves):
         content.update(np.ascontiguousarray(array).data)
         forms.append((array.shape, array.dtype))
     return structure, *forms, content.digest()

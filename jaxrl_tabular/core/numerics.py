@@ -160,3 +160,13 @@ class Counter(Struct):
 
     def to_numpy(self) -> np.ndarray:
         return np.asarray(self.high, np.int64) << 32 | np.asarray(self.low, np.int64)
+
+
+def kahan_sum(sums: tuple[Array, Array], term: Array) -> tuple[Array, Array]:
+    """A total and its excess, with one more term.
+
+    It stays within two roundings of the terms' sizes.
+    """
+    total, corrected = sums[0], term - sums[1]
+    larger_total = total + corrected
+    return larger_total, (larger_total - total) - corrected

@@ -1,8 +1,9 @@
 """Functions as they were traced, which are equal if they compute the same."""
 
 from collections.abc import Callable
+from numbers import Number
 from types import FunctionType
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,11 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxrl_tabular.core import checks, jaxprs, machine
 from jaxrl_tabular.core.hashing import digest
+from jaxrl_tabular.core.jax_internals import trace_key
 from jaxrl_tabular.core.lapack import one_matrix_at_a_time
 from jaxrl_tabular.core.randomness import as_numbers
+from jaxrl_tabular.core.sources import source_of
+from jaxrl_tabular.core.structs import Struct, static
 
 _CUSTOM_DERIVATIVES = primitives.custom_jvp_call_p, primitives.custom_vjp_call_p
 
@@ -49,15 +53,21 @@ class Program:
         self.has_tracers = checks.is_traced(jaxpr.consts)
 
     def __call__(self, *arguments: Any) -> Any:
-        import chex  # Only now, since a run of the library's own code starts sooner without it
-
         given, types = jax.tree.leaves(arguments), self._jaxpr.in_avals
-        chex.assert_shape(given, [aval.shape for aval in types])  # A jaxpr would not check.
+        if (shapes := [*map(jnp.shape, given)]) != [
+            x.shape for x in types
+        ]:  # A jaxpr would not check.
+            raise TypeError(f"a function that was traced for {types} was given shapes {shapes}")
         pairs = zip(given, types, strict=True)
         leaves = (
             x if jax.typeof(x).dtype == a.dtype else jnp.asarray(x, a.dtype) for x, a in pairs
         )
         return self._structure.unflatten(map(jnp.asarray, jaxpr_as_fun(self._jaxpr)(*leaves)))
+
+    def is_false(self, result: int) -> bool:
+        """Whether this one of its flat results is the constant False."""
+        atom = self._jaxpr.jaxpr.outvars[result]
+        return isinstance(atom, Literal) and not atom.val
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
@@ -120,3 +130,47 @@ def _described_jaxpr(jaxpr: Any, objects: list[Any]) -> Any:
         settings = [(name, params[name]) for name in names if name != "name"]
         parts.append((primitive.name, settings, used(equation.invars), defined(equation.outvars)))
     return _described([*parts, used(jaxpr.outvars)], objects)
+
+
+class Closure(Struct):
+    """A traced function as a pytree.
+
+    Its leaves are its own numbers and the arrays that it reads.
+    """
+
+    numbers: list[Any]
+    program: Program = static()
+    name: str = static()
+
+    @classmethod
+    def of(cls, adapter: Callable[..., Any], function: Any, *example: Any) -> Self:
+        """`adapter(function, *arguments)`, where `function` is a pytree that holds users' code."""
+        leaves, structure = jax.tree.flatten(function)
+        own = {i: x for i, x in enumerate(leaves) if isinstance(x, Number) or hasattr(x, "dtype")}
+
+        def call(own: dict[int, Any], *arguments: Any) -> Any:
+            given = jax.tree.unflatten(structure, (own.get(i, x) for i, x in enumerate(leaves)))
+            return adapter(given, *arguments)
+
+        # JAX keeps its trace of a helper given to `jit`, `cond` or `scan`, whatever its globals do.
+        with trace_key(source_of(without_numbers(function)).digest), jax.disable_jit(False):
+            jaxpr, result = jax.make_jaxpr(call, return_shape=True)(own, *example)
+        count = len(jaxpr.consts)
+
+        def opened(numbers: list[Any], *arguments: Any) -> Any:
+            flat = jaxpr_as_fun(jaxpr.replace(consts=numbers[:count]))
+            found = flat(*numbers[count:], *jax.tree.leaves(arguments))
+            return jax.tree.unflatten(jax.tree.structure(result), found)
+
+        numbers = machine.on_device([*map(_copied, [*jaxpr.consts, *own.values()])])
+        code = [x for i, x in enumerate(leaves) if i not in own] or [function]
+        name = getattr(code[0], "__qualname__", type(code[0]).__qualname__)
+        return cls(numbers=numbers, program=Program(opened, numbers, *example), name=name)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.program(self.numbers, *arguments)
+
+
+def without_numbers(tree: Any) -> Any:
+    """What is left decides how it is traced."""
+    return jax.tree.map(lambda x: None if isinstance(x, Number) or hasattr(x, "dtype") else x, tree)

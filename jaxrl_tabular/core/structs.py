@@ -1,6 +1,7 @@
 """The frozen record that models, learners and results are built from."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self, dataclass_transform
 
@@ -67,8 +68,13 @@ class Struct:
     def _arguments(self) -> dict[str, Any]:
         """The keywords that make it again."""
         own = vars(self)
-        return {name: own[name] for name in type(self).__dataclass_fields__ if name in own}  # type: ignore[attr-defined]
+        return {name: own[name] for name in _field_names(type(self))}  # type: ignore[arg-type]
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, checked like a new one."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+@functools.lru_cache(256)
+def _field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))

@@ -16,6 +16,7 @@ from jaxrl_tabular.envs.grids import (
     russell_norvig_4x3,
     windy_gridworld,
 )
+from jaxrl_tabular.envs.large import perishable_stock, savings
 from jaxrl_tabular.envs.lecture_notes import (
     gamblers_ruin_stand_in,
     gould_grid_stand_in,
@@ -51,10 +52,12 @@ __all__ = [
     "haddad_monmege",
     "jacks_car_rental",
     "maximization_bias",
+    "perishable_stock",
     "random_walk",
     "riverswim_osband",
     "riverswim_strehl_littman",
     "russell_norvig_4x3",
+    "savings",
     "taxi",
     "windy_gridworld",
 ]

@@ -17,7 +17,7 @@ class TabularEnv(gymnasium.Env[int, int]):
         self.observation_space: Any = gymnasium.spaces.Discrete(mdp.num_states)
         self.action_space: Any = gymnasium.spaces.Discrete(mdp.num_actions)
         self._legal = np.asarray(mdp.available)
-        self._entries = entries = mdp.storage.entries(self._legal)
+        self._entries = entries = mdp.storage.listed().entries(self._legal)
         pairs = entries.state * mdp.num_actions + entries.action
         self._offsets = np.searchsorted(pairs, np.arange(self._legal.size + 1))
         self._limit = None if mdp.time_limit is None else int(mdp.time_limit)

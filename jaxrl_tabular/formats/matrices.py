@@ -147,7 +147,7 @@ def to_dense(mdp: MDP, *, layout: str) -> tuple[np.ndarray, np.ndarray]:
     require_one_mdp(mdp)
     _require_layout(layout)
     available = np.asarray(mdp.available)
-    state, action, next_state, chance, reward, ends = mdp.storage.entries(available)
+    state, action, next_state, chance, reward, ends = mdp.storage.listed().entries(available)
     chance = chance.astype(float)
     count = mdp.num_states + bool(ends.any())
     require_memory(16 * count**2 * mdp.num_actions, f"a dense array for {count:,} states")

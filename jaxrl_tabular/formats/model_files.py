@@ -19,6 +19,7 @@ _NAMES = "state_names", "action_names"
 def save_mdp(mdp: MDP, path: str | os.PathLike[str]) -> None:
     """Write the whole model to `path`. A file already there is replaced only on success."""
     require_one_mdp(mdp)
+    mdp = mdp if mdp.storage.is_listed else mdp.listed()
     arrays: dict[str, Any] = {
         name: _encoded(value) if name in _NAMES else np.asarray(value)
         for name, value in (mdp._arguments() | {"rounded": mdp.rounded}).items()

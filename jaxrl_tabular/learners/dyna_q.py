@@ -33,6 +33,10 @@ class SampleModel(Struct):
 
     @classmethod
     def empty(cls, task: Task) -> Self:
+        if not task.max_outcomes:
+            raise ValueError(
+                "DynaQ must know a pair's most outcomes; give from_simulator max_outcomes"
+            )
         pairs, slots, bits = task.legal.size, task.max_outcomes, task.num_states.bit_length() + 1
         return cls(
             rows=jnp.uint32(0),

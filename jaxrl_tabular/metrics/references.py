@@ -41,7 +41,7 @@ class Reference(Struct):
     table: Array  # Like the learner's
     counted: Array  # [S, A] or [S]: the entries that a run can update
     tolerance: Array  # Of a policy's value
-    shares: Array  # Whether policies are valued by one elimination
+    shares: Any  # Whether policies are valued by one elimination
 
 
 def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
@@ -88,17 +88,23 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
             found = _trusted(mdp, evaluated(mdp, _goal(mdp), policy))
             table, converged = found.values, found.converged
             taken = action_probabilities(policy, mdp.num_actions) > 0
-    limit = np.int32(mdp.num_states) if mdp.time_limit is None else mdp.time_limit
-    marks = jax.ShapeDtypeStruct((mdp.num_states,), bool)
-    (counted,) = run(_mark_reachable, table_of(mdp), taken, mdp.start, limit, marks)[1]
-    xp = namespace(optimal, table, converged)
+    xp, counted = namespace(optimal, table, converged), _reachable(mdp, taken)
     largest = xp.where(optimal.values == -np.inf, 0, xp.abs(optimal.values)).max()
     return Reference(
         table=xp.where(converged, table, np.nan),
         counted=counted if table.ndim == 1 else counted[:, None] & taken,
         tolerance=xp.where(optimal.converged, 1e-4 * largest, np.nan),
-        shares=suits_sharing(mdp),
+        shares=suits_sharing(mdp) if mdp.storage.is_listed else np.False_,
     )
+
+
+def _reachable(mdp: MDP, taken: Any) -> Any:
+    """[S]. Searching a model that is not stored would take a pass for each step, so all count."""
+    if not mdp.storage.is_listed:
+        return np.ones(mdp.num_states, bool)
+    limit = np.int32(mdp.num_states) if mdp.time_limit is None else mdp.time_limit
+    marks = jax.ShapeDtypeStruct((mdp.num_states,), bool)
+    return run(_mark_reachable, table_of(mdp), taken, mdp.start, limit, marks)[1][0]
 
 
 def _goal(mdp: MDP) -> Goal:

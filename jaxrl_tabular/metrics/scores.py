@@ -7,7 +7,9 @@ from jaxrl_tabular.metrics.greedy_value import greedy_choice, greedy_value, star
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import OptimalPolicy, Target
+from jaxrl_tabular.planning.estimate import checked_goal
 from jaxrl_tabular.planning.operators import Backup
+from jaxrl_tabular.planning.optimise import evaluated
 
 
 def shown_table(table: Array, available: Array, target: Target) -> tuple[Array, Array]:
@@ -36,6 +38,10 @@ def table_scores(
         scores["policy_value"] = start_value(mdp, reference.table)
     elif with_policy_value and target.criterion.horizon:
         scores["policy_value"] = jnp.where(diverged, jnp.nan, _value_within_horizon(mdp, table))
+    elif with_policy_value and not (mdp.storage.is_listed or target.criterion.average):
+        found = evaluated(mdp, checked_goal(mdp, None), greedy_choice(mdp, table))
+        trusted = found.converged & ~diverged
+        scores["policy_value"] = jnp.where(trusted, start_value(mdp, found.values), jnp.nan)
     elif with_policy_value:
         tolerance = jnp.where(diverged, jnp.nan, reference.tolerance)
         average = target.criterion.average

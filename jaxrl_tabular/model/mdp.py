@@ -1,18 +1,26 @@
 """The model: a finite Markov decision process as lists of outcomes."""
 
 import copy
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular.core import checks
+from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.forks import require_own_jax
+from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model import validation
-from jaxrl_tabular.model.storage import Storage
+from jaxrl_tabular.model.storage import COLUMNS, Lists, Storage
+
+_NAMES = "state_names", "action_names"
+
+
+class Origin(Protocol):
+    def remade(self) -> "MDP | None":
+        """The model from its functions as they stand now, or None if they are unchanged."""
 
 
 class MDP(Struct):
@@ -43,6 +51,7 @@ class MDP(Struct):
     rounded: Array  # [3]: whether storing changed probabilities and rewards; how far, the discount
     state_names: tuple[Any, ...] | None = static()
     action_names: tuple[Any, ...] | None = static()
+    _origin: ClassVar[Origin | None] = None  # It is no field, so a transformed copy has none.
 
     def __init__(
         self,
@@ -62,10 +71,10 @@ class MDP(Struct):
         arguments = {name: value for name, value in locals().items() if name != "self"}
         vars(self).update(vars(checked_mdp(**arguments)))
 
-    next_state = property(lambda self: self.storage.padded("next_state"))
-    probability = property(lambda self: self.storage.padded("probability"))
-    reward = property(lambda self: self.storage.padded("reward"))
-    terminated = property(lambda self: self.storage.padded("terminated"))
+    next_state = property(lambda self: self._listed().padded("next_state"))
+    probability = property(lambda self: self._listed().padded("probability"))
+    reward = property(lambda self: self._listed().padded("reward"))
+    terminated = property(lambda self: self._listed().padded("terminated"))
 
     @property
     def num_states(self) -> int:
@@ -78,7 +87,7 @@ class MDP(Struct):
     @property
     def available(self) -> Array:
         """[S, A]: the legal actions that no reward of -inf rules out."""
-        return validation.available_actions(self.legal, self.storage)
+        return self.storage.available(self.legal)
 
     def state_name(self, state: int) -> Any:
         return state if self.state_names is None else self.state_names[state]
@@ -87,18 +96,48 @@ class MDP(Struct):
         """A copy with some arguments changed, checked like a new one."""
         flags = zip(validation.ROUNDED, checks.numeric_array("rounded", self.rounded), strict=True)
         rounded = {name: flag for name, flag in flags if name not in changes}
+        if checks.is_traced(changes) and self._origin:
+            require_one_mdp(self)
+            return self._changed(_origin=None).replace(**changes)
         if changes.keys() <= {"discount", "time_limit"}:  # The outcomes need no second look.
             numbers = {"discount": self.discount, "time_limit": self.time_limit} | changes
             return self._changed(**validation.checked_numbers(rounded, **numbers))
-        return checked_mdp(**vars(self) | changes | {"rounded": rounded})
+        fields = Struct._arguments(self) | changes | {"rounded": rounded}
+        if self.storage.is_listed or changes.keys() & {*COLUMNS, "lengths", "legal"}:
+            changed = checked_mdp(**fields | {"storage": self._listed()})
+        else:
+            changed = unlisted_mdp(**fields)
+        is_alike = changes.keys() <= {"discount", "time_limit", "start", *_NAMES}
+        return changed._changed(_origin=self._origin) if is_alike else changed
+
+    def listed(self) -> "MDP":
+        """The same model with all its outcomes in memory, and no tie to a function."""
+        fields = Struct._arguments(self) | {"storage": self._listed()}
+        rounded = zip(
+            validation.ROUNDED, checks.numeric_array("rounded", self.rounded), strict=True
+        )
+        return checked_mdp(**fields | {"rounded": dict(rounded)})
+
+    def _listed(self) -> Lists:
+        self._follow_its_code()
+        return self.storage.listed()
+
+    def _follow_its_code(self) -> None:
+        """A model made from a function is that function as it stands now."""
+        if self._origin and (remade := self._origin.remade()):
+            discount_error = checks.numeric_array("rounded", self.rounded)[2]
+            rounded = np.append(np.asarray(remade.rounded)[:2], discount_error)
+            vars(self).update(storage=remade.storage, legal=remade.legal, _origin=remade._origin)
+            vars(self).update(rounded=machine.on_device(rounded))
 
     def _arguments(self) -> dict[str, Any]:
-        fields = {x: y for x, y in vars(self).items() if x not in ("storage", "rounded")}
+        left_out = "storage", "rounded", *["legal"] * (not self.storage.is_listed)
+        fields = {x: y for x, y in Struct._arguments(self).items() if x not in left_out}
         return self.storage.arguments() | fields
 
     def unnamed(self) -> "MDP":
-        """The same model without names, which are static: jit would compile anew for others."""
-        return self._changed(state_names=None, action_names=None)
+        """The model as it is now, without names: jit would compile anew for others."""
+        return self._changed(state_names=None, action_names=None, _origin=None)
 
     def _changed(self, **attributes: Any) -> "MDP":
         changed = copy.copy(self)
@@ -112,6 +151,10 @@ def checked_mdp(**fields: Any) -> MDP:
     return object.__new__(MDP)._changed(**validation.checked_fields(**fields))
 
 
+def unlisted_mdp(**fields: Any) -> MDP:
+    return object.__new__(MDP)._changed(**validation.unlisted_fields(**fields))
+
+
 def require_one_mdp(mdp: Any) -> None:
     """Refuse what is not an MDP, and a stack of them outside `jax.vmap`."""
     require_own_jax()
@@ -122,8 +165,16 @@ def require_one_mdp(mdp: Any) -> None:
         )
     if jnp.ndim(mdp.discount) or mdp.legal.ndim != 2:
         raise ValueError("this is a batch of MDPs; map over it with jax.vmap")
+    mdp._follow_its_code()
+
+
+def with_lists(mdp: MDP) -> MDP:
+    """Like `MDP.listed`, with no second check."""
+    return mdp if mdp.storage.is_listed else mdp._changed(storage=mdp.storage.listed())
 
 
 def concrete_if_known(mdp: MDP) -> MDP:
     """In NumPy's arrays unless it is traced, so that looking at it compiles nothing."""
-    return mdp if checks.is_traced(mdp) else jax.tree.map(np.asarray, mdp)
+    if checks.is_traced(mdp):
+        return mdp
+    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), mdp)

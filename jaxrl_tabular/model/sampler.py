@@ -1,15 +1,15 @@
 """Experience: what an agent sees, and how it is drawn from a model."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxrl_tabular.core.compiling import numpy_if_small
+from jaxrl_tabular.core.compiling import cached_jit, numpy_if_small
 from jaxrl_tabular.core.numerics import (
-    bitcast_to_float,
     bitcast_to_int,
-    float_type,
     from_start,
     lookup,
     namespace,
@@ -17,7 +17,7 @@ from jaxrl_tabular.core.numerics import (
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical, alias_columns
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
-from jaxrl_tabular.model.storage import Draws
+from jaxrl_tabular.model.storage.simulated import Simulated
 
 _LONGEST_TIME = 2**31 - 1
 
@@ -59,34 +59,19 @@ class Sampler(Struct):
 
     start: Categorical
     only_start: Array  # The state, or -1 if there are several
-    outcomes: Draws  # Of the destination and the reward, side by side for one load
+    outcomes: Any  # The storage's `Draws`, or else its simulator
     legal: Array  # [S, A]
     discount: Array
     time_limit: Array | None
 
     @staticmethod
-    @numpy_if_small
     def of(mdp: MDP) -> "Sampler":
         require_one_mdp(mdp)
-        storage, available, xp = mdp.storage, mdp.available, namespace(mdp)
-        legal, used = available | ~available.any(axis=1, keepdims=True), storage.spread(available)
-        probability = xp.where(used, storage.probability, storage.is_first).astype(float_type())
-        reward = xp.where(used & (probability > 0), storage.reward, 0).astype(float_type())
-        # An illegal action must not look like a free way out.
-        reward = xp.where(storage.spread(legal), reward, jnp.nan)
-        next_state = xp.clip(storage.next_state, 0, mdp.num_states - 1)
-        destination = bitcast_to_float(2 * next_state + (storage.terminated | ~used), reward)
-        several = (mdp.start > 0).sum() > 1
-        return Sampler(
-            start=Categorical(columns=alias_columns(mdp.start)),
-            only_start=xp.where(several, -1, mdp.start.argmax()).astype(jnp.int32),
-            outcomes=storage.replace(probability=probability).draws(
-                xp.stack([destination, reward], axis=-1)
-            ),
-            legal=legal,
-            discount=mdp.discount,
-            time_limit=mdp.time_limit,
-        )
+        return (_from_lists if mdp.storage.is_listed else _from_code)(mdp.unnamed())
+
+    @property
+    def simulator(self) -> Simulated | None:
+        return self.outcomes if isinstance(self.outcomes, Simulated) else None
 
     def observe(self, state: ArrayLike, time: ArrayLike = 0) -> Observation:
         """The observation in a state of your choice."""
@@ -98,22 +83,59 @@ class Sampler(Struct):
     @jax.jit
     def reset(self, key: Array) -> Observation:
         """Start an episode."""
+        self._require_model()
         return self.observe(self.start.sample(key))
 
     @jax.jit
     def step(self, observation: Observation, action: Array, key: Array) -> Transition:
         """Take an action. One that is illegal or does not exist ends the episode and pays NaN."""
+        self._require_model()
         state, action = jnp.asarray(observation.state), jnp.asarray(action, jnp.int32)
-        pair = state.astype(jnp.uint32), action.astype(jnp.uint32)
-        outcome = self.outcomes.draw(key, *pair)
+        outcome = self.outcomes.draw(key, state.astype(jnp.uint32), action.astype(jnp.uint32))
         destination = bitcast_to_int(outcome[..., 0])
-        exists = pair[1] < self.legal.shape[1]
-        next_state, terminated = destination >> 1, (destination & 1 == 1) | ~exists
+        return self._led(
+            observation, action, destination >> 1, outcome[..., 1], destination & 1 == 1
+        )
+
+    def _require_model(self) -> None:
+        if self.simulator:
+            self.simulator.listed()
+
+    def reset_hidden(self, key: Array) -> tuple[Any, Observation]:
+        """Like `reset`, but for a simulator too, whose hidden state comes first.
+
+        A model's is None.
+        """
+        if not self.simulator:
+            return None, self.reset(key)
+        hidden, row = self.simulator.reset(key)
+        return hidden, self.observe(jnp.clip(row, 0, len(self.legal) - 1))
+
+    def step_hidden(
+        self, hidden: Any, observation: Observation, action: Array, key: Array
+    ) -> tuple[Any, Transition]:
+        """Likewise for `step`.
+
+        Going on in a row outside the table ends the episode and pays NaN.
+        """
+        if not self.simulator:
+            return None, self.step(observation, action, key)
+        hidden, row, reward, ends = self.simulator.step(hidden, action, key)
+        inside = row.astype(jnp.uint32) < len(self.legal)
+        reward = jnp.where(inside | ends, reward, jnp.nan)
+        outcome = jnp.where(inside, row, observation.state), reward, ends | ~inside
+        return hidden, self._led(observation, action, *outcome)
+
+    def _led(
+        self, observation: Observation, action: Array, next_state: Array, reward: Array, ends: Array
+    ) -> Transition:
+        exists = action.astype(jnp.uint32) < self.legal.shape[1]
+        state, terminated = jnp.asarray(observation.state), ends | ~exists
         limit = self.time_limit
         return Transition(
             state=state,
             action=action,
-            reward=jnp.where(exists, outcome[..., 1], jnp.nan),
+            reward=jnp.where(exists, reward, jnp.nan),
             next_state=next_state,
             next_legal=lookup(self.legal, next_state),
             discount=jnp.where(terminated, 0, self.discount),
@@ -130,3 +152,18 @@ class Sampler(Struct):
         return each.replace(
             reward=jnp.where(self.legal, each.reward, 0), truncated=jnp.zeros_like(self.legal)
         )
+
+
+def _prepared(mdp: MDP) -> Sampler:
+    available, xp, several = mdp.available, namespace(mdp), (mdp.start > 0).sum() > 1
+    return Sampler(
+        start=Categorical(columns=alias_columns(mdp.start)),
+        only_start=xp.where(several, -1, mdp.start.argmax()).astype(jnp.int32),
+        outcomes=mdp.storage.drawn(available),
+        legal=available | ~available.any(axis=1, keepdims=True),
+        discount=mdp.discount,
+        time_limit=mdp.time_limit,
+    )
+
+
+_from_lists, _from_code = numpy_if_small(_prepared), cached_jit(_prepared)

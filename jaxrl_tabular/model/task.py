@@ -3,7 +3,6 @@
 import functools
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,8 +10,7 @@ from jax import Array
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct, static
-from jaxrl_tabular.model.mdp import MDP, require_one_mdp
-from jaxrl_tabular.model.validation import available_actions
+from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp
 
 
 class Task(Struct):
@@ -21,26 +19,22 @@ class Task(Struct):
     time_limit: Array | None
     reward_range: Array  # [2], the least and the greatest
     can_terminate: Array
-    max_outcomes: int = static()  # Of any state and action
+    max_outcomes: int = static()  # Of any state and action, or 0 if a simulator has not said
     may_stall: bool = static(default=True)  # If not, no step size needs compensated sums.
 
     @classmethod
     def of(cls, mdp: MDP) -> Self:
         require_one_mdp(mdp)
         xp: Any = jnp if checks.is_traced(mdp) else np
-        legal, storage = jax.tree.map(xp.asarray, (mdp.legal, mdp.storage))
-        available = available_actions(legal, storage)
-        possible = storage.spread(available) & (storage.probability > 0)
-        extremes = (
-            xp.where(possible, storage.reward, np.inf).min(),
-            xp.where(possible, storage.reward, -np.inf).max(),
-        )
+        legal, storage = xp.asarray(mdp.legal), concrete_if_known(mdp).storage
+        available = storage.available(legal)
+        reward_range, can_terminate = storage.extent(available)
         return cls(
             legal=available | ~available.any(axis=1, keepdims=True),
             discount=mdp.discount,
             time_limit=mdp.time_limit,
-            reward_range=xp.stack(extremes).astype(float_type()),
-            can_terminate=(possible & storage.terminated).any(),
+            reward_range=reward_range.astype(float_type()),
+            can_terminate=can_terminate,
             max_outcomes=storage.shape[2],
         )
 

@@ -11,17 +11,10 @@ import numpy as np
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.core.numerics import float_type, namespace
-from jaxrl_tabular.model.storage import COLUMNS, Storage, from_entries, from_lists
+from jaxrl_tabular.model.storage import COLUMNS, Lists, Storage, from_entries, from_lists
 
 ROUNDED = "probability", "reward", "discount"
 _MOST_OUTCOMES = 2**31 - 1  # Indices are 32 bits wide.
-
-
-def available_actions(legal: Any, storage: Storage) -> Any:
-    ruled_out = storage.reward == -np.inf
-    if isinstance(ruled_out, np.ndarray) and not ruled_out.any():
-        return legal
-    return legal & ~storage.total((storage.probability > 0) & ruled_out)
 
 
 def checked_fields(
@@ -53,7 +46,7 @@ def checked_fields(
         return f"state {states[state]!r}, action {actions[action]!r}"
 
     if not checks.is_traced(storage.probability, legal):
-        used = legal if checks.is_traced(storage.reward) else available_actions(legal, storage)
+        used = legal if checks.is_traced(storage.reward) else storage.available(legal)
         storage = storage.replace(
             probability=checks.distributions(storage.probability, pair, used, storage)
         )
@@ -66,7 +59,7 @@ def checked_fields(
 
     known = dict(rounded or {})
     if checks.is_traced(storage.probability) and "probability" not in known:
-        storage = storage.replace(probability=_not_barely_negative(storage.probability))
+        storage = storage.replace(probability=not_barely_negative(storage.probability))
     for name in "probability", "reward":
         known[name] = _is_rounded(getattr(given, name), getattr(storage, name), known.get(name))
     types = np.int32, float_type(), float_type(), bool
@@ -79,6 +72,29 @@ def checked_fields(
     }
     numbers = checked_numbers(known, discount, time_limit)
     return on_device(arrays) | numbers | {"state_names": state_names, "action_names": action_names}
+
+
+def unlisted_fields(
+    storage: Storage,
+    legal: Any,
+    *,
+    discount: Any,
+    start: Any = None,
+    time_limit: Any = None,
+    state_names: Any = None,
+    action_names: Any = None,
+    rounded: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Like `checked_fields`, for outcomes that are not in memory and were checked on their own."""
+    states, actions, _ = storage.shape
+    start = np.full(states, 1 / states) if start is None else _start(start, states)
+    known = {"probability": True, "reward": True, **(rounded or {})}
+    return {
+        **on_device({"storage": storage, "legal": legal, "start": _converted(start, float_type())}),
+        **checked_numbers(known, discount, time_limit),
+        "state_names": _names("state_names", state_names, states),
+        "action_names": _names("action_names", action_names, actions),
+    }
 
 
 def checked_numbers(rounded: Mapping[str, Any], discount: Any, time_limit: Any) -> dict[str, Any]:
@@ -108,13 +124,13 @@ def checked_numbers(rounded: Mapping[str, Any], discount: Any, time_limit: Any) 
 
 def _storage(
     *,
-    storage: Storage | None = None,
+    storage: Any = None,
     lengths: Any = None,
     next_state: Any = None,
     probability: Any = None,
     reward: Any = None,
     **ending: Any,
-) -> Storage:
+) -> Lists:
     """From columns, or from a `storage` and those that replace its own."""
     if unknown := ending.keys() - {"terminated"}:
         raise TypeError(f"MDP got an unexpected keyword argument {min(unknown)!r}")
@@ -185,7 +201,7 @@ def _is_rounded(given: Any, stored: Any, known: Any) -> Any:
     return changed if known is None else namespace(known).maximum(known, changed)
 
 
-def _not_barely_negative(probability: Any) -> Any:
+def not_barely_negative(probability: Any) -> Any:
     """In float32, 1 - 0.6 - 0.4 is below 0. The derivative stays as it is."""
     rounding = 8 * jnp.finfo(float_type()).eps
     below = jnp.where((probability < 0) & (probability > -rounding), probability, 0)
@@ -225,7 +241,7 @@ def _start(start: Any, num_states: int) -> Any:
     return checks.distributions(checks.shaped("start", array, (num_states,)), lambda: "start")
 
 
-def _first_wrong(wrong: np.ndarray, column: Any, storage: Storage, used: np.ndarray) -> Any:
+def _first_wrong(wrong: np.ndarray, column: Any, storage: Lists, used: np.ndarray) -> Any:
     """The state, action and entry of the first possible outcome that is `wrong`, or None."""
     if wrong.any() and (wrong := wrong & storage.spread(used) & (storage.probability > 0)).any():
         index = checks.first_index(wrong)
@@ -233,7 +249,7 @@ def _first_wrong(wrong: np.ndarray, column: Any, storage: Storage, used: np.ndar
     return None
 
 
-def _rewards(storage: Storage, used: np.ndarray, pair: Callable[..., str]) -> np.ndarray:
+def _rewards(storage: Lists, used: np.ndarray, pair: Callable[..., str]) -> np.ndarray:
     with np.errstate(over="ignore"):
         stored = storage.reward.astype(float_type(), copy=False)
     if found := _first_wrong(~np.isfinite(stored), storage.reward, storage, used):
@@ -243,7 +259,7 @@ def _rewards(storage: Storage, used: np.ndarray, pair: Callable[..., str]) -> np
     return stored
 
 
-def _next_states(storage: Storage, used: np.ndarray, pair: Callable[..., str]) -> np.ndarray:
+def _next_states(storage: Lists, used: np.ndarray, pair: Callable[..., str]) -> np.ndarray:
     next_state, states = storage.next_state, len(used)
     if next_state.dtype.kind != "f" and 0 <= next_state.min() <= next_state.max() < states:
         return next_state
@@ -257,7 +273,7 @@ def _next_states(storage: Storage, used: np.ndarray, pair: Callable[..., str]) -
 
 
 def _start_with_actions(
-    start: np.ndarray | None, available: np.ndarray, storage: Storage, names: Sequence[Any]
+    start: np.ndarray | None, available: np.ndarray, storage: Lists, names: Sequence[Any]
 ) -> np.ndarray | None:
     """Check that an action exists wherever one is needed. The default start skips terminals."""
     stuck = ~available.any(axis=-1)

@@ -15,8 +15,11 @@ from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning.bounds.accuracy import Goal
 from jaxrl_tabular.planning.estimate import ConvergenceError, checked_goal, require
+from jaxrl_tabular.planning.matrix_free import other_criteria
+from jaxrl_tabular.planning.matrix_free.watching import Watch
 from jaxrl_tabular.planning.methods import long_run
 from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS
+from jaxrl_tabular.planning.optimise import is_computed
 
 
 class AverageSolution(Struct):
@@ -45,7 +48,7 @@ def average_reward(
             `jit` or `vmap`, `converged` is false instead.
     """
     goal = checked_goal(mdp, tolerance, max_iterations)
-    return best_gain(_without_derivative(mdp) if checks.is_traced(mdp) else mdp, goal)[0]
+    return best_gain(_without_derivative(mdp) if checks.is_traced(mdp) else mdp, goal, Watch())[0]
 
 
 @jax.custom_jvp
@@ -58,8 +61,10 @@ def _refuse(*_: Any) -> Any:
     raise NotImplementedError("average_reward has no derivative; use solve with a discount near 1")
 
 
-def best_gain(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array]:
+def best_gain(mdp: MDP, goal: Goal, watch: Watch | None = None) -> tuple[AverageSolution, Array]:
     """The solution, and the [S, A] advantages from its unrounded bias."""
+    if is_computed(mdp):
+        return _matrix_free(mdp, goal, watch)
     number, index, shape = float_type(), np.int32, mdp.legal.shape
     types = {
         "gain": ((), number),
@@ -93,3 +98,17 @@ def best_gain(mdp: MDP, goal: Goal) -> tuple[AverageSolution, Array]:
         remedy = remedy if solution.iterations < goal.limit else ""
         require(goal, solution.converged, solution.error_bound, solution.iterations, remedy)
     return on_device((solution, advantage))
+
+
+def _matrix_free(mdp: MDP, goal: Goal, watch: Watch | None) -> tuple[AverageSolution, Array]:
+    ends = mdp.storage.extent(mdp.legal)[1]
+    if not checks.is_traced(ends) and ends:
+        raise ValueError(
+            "average reward is for an MDP that never ends, but this one can; "
+            "let such outcomes lead to a start, or use solve"
+        )
+    fields = other_criteria.best_gain(mdp, goal, watch)
+    advantage, solution = fields.pop("advantage"), AverageSolution(**fields)
+    remedy = "if the best gain depends on the start, solve the parts separately, or use a discount"
+    require(goal, solution.converged, solution.error_bound, solution.iterations, remedy)
+    return solution, advantage

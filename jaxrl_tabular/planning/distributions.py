@@ -20,7 +20,7 @@ from jaxrl_tabular.compiler.routines import Flags, Floats, Ints, copied, flags, 
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.core.numerics import float_type, namespace
-from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp, with_lists
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.planning.bounds.accuracy import ACCEPTED
 from jaxrl_tabular.planning.estimate import ConvergenceError
@@ -37,6 +37,7 @@ def occupancy(mdp: MDP, policy: Any) -> Array:
     a loop that the policy can enter and never leave. It is differentiable.
     """
     require_one_mdp(mdp)
+    mdp = with_lists(mdp)
     policy = checked_policy(policy, mdp)
     valid, closed, entered = _loops(mdp, policy, mdp.discount)
     weights = action_probabilities(policy, mdp.num_actions)
@@ -53,6 +54,7 @@ def stationary_distribution(mdp: MDP, policy: Any) -> Array:
     chain may be periodic, or fall into several parts. It is differentiable.
     """
     require_one_mdp(mdp)
+    mdp = with_lists(mdp)
     policy, states = checked_policy(policy, mdp), (mdp.num_states,)
     types = (jax.ShapeDtypeStruct(states, dtype) for dtype in (float_type(), np.int32))
     status, (shares, pin) = run(_stationary, table_of(mdp), policy_of(policy), mdp.start, *types)

@@ -19,7 +19,11 @@ from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.planning.bounds.accuracy import Goal
 from jaxrl_tabular.planning.estimate import checked_goal, require
 from jaxrl_tabular.planning.gradients import of_stages
+from jaxrl_tabular.planning.matrix_free import other_criteria
+from jaxrl_tabular.planning.matrix_free.rounds import Rule
+from jaxrl_tabular.planning.matrix_free.watching import Watch
 from jaxrl_tabular.planning.methods.induction import Stages, induct
+from jaxrl_tabular.planning.optimise import is_computed
 
 
 class HorizonSolution(Struct):
@@ -62,7 +66,7 @@ def finite_horizon(
         if not checks.is_traced(final_values) and not (finite := np.isfinite(final_values)).all():
             raise ValueError(f"final_values must be finite, but state {np.argmin(finite)}'s is not")
     policy = None if policy is None else checked_policy(policy, mdp)
-    return inducted(mdp, goal, horizon, policy, final_values)[0]
+    return inducted(mdp, goal, horizon, policy, final_values, watch=Watch())[0]
 
 
 def inducted(
@@ -72,6 +76,7 @@ def inducted(
     policy: Any = None,
     final: Any = None,
     advantage: bool = False,
+    watch: Watch | None = None,
 ) -> tuple[HorizonSolution, Array]:
     """The solution, and on request the [H, S, A] advantages from its unrounded values."""
     require_memory(16 * horizon * mdp.legal.size, f"a horizon of {horizon:,} steps")
@@ -86,11 +91,18 @@ def inducted(
         has_advantage=advantage,
         advantage=array((horizon, states, actions) if advantage else (1,), number),
     )
-    followed = policy is not None, policy_of(np.zeros(1, np.int32) if policy is None else policy)
-    status, (values, q, greedy, bound, gaps) = run(
-        induct, table_of(mdp), goal, *followed, final, stages
-    )
-    converged = np.True_ & (status == 1)
+    if is_computed(mdp):
+        converged, arrays = other_criteria.induct(
+            mdp, goal, horizon, Rule(policy=policy), final, watch
+        )
+    else:
+        followed = (
+            policy is not None,
+            policy_of(np.zeros(1, np.int32) if policy is None else policy),
+        )
+        status, arrays = run(induct, table_of(mdp), goal, *followed, final, stages)
+        converged = np.True_ & (status == 1)
+    values, q, greedy, bound, gaps = arrays
     require(goal, converged, bound)
     if checks.is_traced(mdp, policy, final):
         weights = action_probabilities(greedy.reshape(-1) if policy is None else policy, actions)

@@ -1,6 +1,7 @@
 """The public planners for total reward, discounted or not."""
 
 import functools
+import os
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,11 +17,12 @@ from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import checked_policy
 from jaxrl_tabular.planning.bounds.accuracy import Goal
 from jaxrl_tabular.planning.estimate import Estimate, checked_goal
+from jaxrl_tabular.planning.matrix_free.watching import SavedValues, Watch
 from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS
 from jaxrl_tabular.planning.methods.total_reward import METHODS
 from jaxrl_tabular.planning.methods.value_iteration import back_up_in_place
 from jaxrl_tabular.planning.operators import action_values, bellman_backup
-from jaxrl_tabular.planning.optimise import evaluated, optimise, softened
+from jaxrl_tabular.planning.optimise import Request, evaluated, optimise, softened
 
 
 class Evaluation(Struct):
@@ -56,6 +58,8 @@ def solve(
     tolerance: Any = None,
     initial_values: Any = None,
     max_iterations: int = MAX_ITERATIONS,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Solution:
     """Find V*, Q* and an optimal policy, by a method that adapts to the problem.
 
@@ -65,13 +69,17 @@ def solve(
             to 1e-5 of its state's scale, or to 1e-3 where the inputs' rounding allows no better.
         initial_values: [S], a guess to start from.
         max_iterations: The most iterations to spend.
+        progress: Whether a model that is not stored draws a bar; by default only on a terminal.
+        checkpoint: A folder to save the values in, and to resume from.
 
     Raises:
         ConvergenceError: If the tolerance cannot be met, or a value is +inf or has no limit.
             Under `jit` or `vmap`, `converged` is false instead.
     """
     goal = checked_goal(mdp, tolerance, max_iterations)
-    return _solution(mdp, goal, optimise(mdp, goal, values=_initial(mdp, initial_values)))
+    return _solution(
+        mdp, goal, _watched(mdp, goal, "fastest", initial_values, progress, checkpoint)
+    )
 
 
 def value_iteration(
@@ -83,6 +91,8 @@ def value_iteration(
     order: Any = None,
     iterates: int = 0,
     max_iterations: int = MAX_ITERATIONS,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Solution:
     """Like `solve`, by repeating Q(s, a) <- E[r + discount * max_b Q(s', b)].
 
@@ -94,8 +104,8 @@ def value_iteration(
     goal = checked_goal(mdp, tolerance, max_iterations)
     order = _checked_order(order, mdp.num_states) if in_place or order is not None else None
     history = _iterates(mdp, initial_values, iterates, order=order)
-    values = _initial(mdp, initial_values)
-    found = optimise(mdp, goal, "backups" if order is None else 0, values=values, order=order)
+    request: Request = "backups" if order is None else 0
+    found = _watched(mdp, goal, request, initial_values, progress, checkpoint, order)
     return _solution(mdp, goal, found, iterates=history)
 
 
@@ -110,7 +120,7 @@ def modified_policy_iteration(
     """Like `solve`, with up to `sweeps` backups of the greedy policy after each greedy backup."""
     count = checks.whole_number("sweeps", sweeps, least=0, most=2**30)
     goal = checked_goal(mdp, tolerance, max_iterations)
-    return _solution(mdp, goal, optimise(mdp, goal, count, values=_initial(mdp, initial_values)))
+    return _solution(mdp, goal, _watched(mdp, goal, count, initial_values))
 
 
 def policy_iteration(
@@ -127,7 +137,7 @@ def policy_iteration(
         and (initial_policy := checked_policy(initial_policy, mdp)).ndim != 1
     ):
         raise ValueError("initial_policy must be one action for each state")
-    return _solution(mdp, goal, optimise(mdp, goal, "exact", policy=initial_policy))
+    return _solution(mdp, goal, optimise(mdp, goal, "exact", policy=initial_policy, watch=Watch()))
 
 
 def soft_value_iteration(
@@ -148,7 +158,7 @@ def soft_value_iteration(
         raise ValueError(
             "soft_value_iteration needs a discount below 1, or entropy may add up for ever"
         )
-    found = softened(mdp, goal, temperature, _initial(mdp, initial_values))
+    found = softened(mdp, goal, temperature, _initial(mdp, initial_values), Watch())
     policy = namespace(found.advantage).exp(found.advantage)
     return _solution(mdp, goal, found, policy=policy, log_policy=found.advantage)
 
@@ -168,9 +178,27 @@ def evaluate(
     """
     goal, policy = checked_goal(mdp, tolerance, max_iterations), checked_policy(policy, mdp)
     history = _iterates(mdp, initial_values, iterates, policy=policy)
-    found = evaluated(mdp, goal, policy, _initial(mdp, initial_values))
+    found = evaluated(mdp, goal, policy, _initial(mdp, initial_values), Watch())
     found.require(mdp, goal)
     return on_device(Evaluation(**_public(found), iterates=history))
+
+
+def _watched(
+    mdp: MDP,
+    goal: Goal,
+    request: Request,
+    initial_values: Any,
+    progress: bool | None = None,
+    checkpoint: Any = None,
+    order: Any = None,
+) -> Estimate:
+    saved = None if checkpoint is None else SavedValues(checkpoint, mdp)
+    earlier = saved and saved.read()
+    values = _initial(mdp, initial_values if earlier is None else earlier)
+    found = optimise(mdp, goal, request, values=values, order=order, watch=Watch(progress, saved))
+    if saved:
+        saved.write(found.values)
+    return found
 
 
 def _solution(mdp: MDP, goal: Goal, found: Estimate, **fields: Any) -> Solution:

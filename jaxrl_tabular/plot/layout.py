@@ -23,7 +23,7 @@ class Layout:
         if mdp.num_actions != 4:
             raise ValueError(f"a grid world has 4 actions, but this MDP has {mdp.num_actions}")
         states = np.arange(mdp.num_states)
-        state, action, target, chance, reward, ends = mdp.storage.entries(mdp.available)
+        state, action, target, chance, reward, ends = mdp.storage.listed().entries(mdp.available)
         entered = np.isin(states, target[~ends]) | (np.asarray(mdp.start) > 0)
         active = entered & np.isin(states, state[~ends | (reward != 0)])
         shift = target - state

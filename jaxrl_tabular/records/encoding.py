@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxrl_tabular.core.hashing import digest
+from jaxrl_tabular.core.programs import Closure
 from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.core.structs import Struct
 
@@ -37,6 +38,8 @@ class Encoder:
             return value
         if isinstance(value, np.ndarray | np.generic):
             return self._array(value)
+        if isinstance(value, Closure):
+            return {"code": f"model:{value.name}", "leaves": [*map(self, value.numbers)]}
         if isinstance(value, Struct):
             fields = {name: self(x) for name, x in value._arguments().items()}
             return {"class": _name(value), "fields": fields}

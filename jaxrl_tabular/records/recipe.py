@@ -114,7 +114,7 @@ class Recipe:
             for recipe, point in ((self, mine), (other, theirs))
         )
         if not found and before["digest"] != now["digest"]:
-            subject = f"the code of {mine['learner']['class'].split(':')[1]} or of a metric"
+            subject = f"the code of {mine['learner']['class'].split(':')[1]}, a metric or the model"
             if before["release"] == now["release"]:
                 found = f"{subject} has changed"
             elif not code_unchanged:

@@ -15,7 +15,7 @@ from jaxrl_tabular.model.task import Task
 
 # The third word of Philox's counter, after the two of the step number. A block of four random
 # words that nothing uses is never computed, so Q-learning pays for one.
-_MAIN, _EXTRA, _FIRST_ACTION, _FIRST_MEMORY = range(4)
+_MAIN, _EXTRA, _FIRST_ACTION, _FIRST_MEMORY, _RESET = range(5)
 
 
 class World(Struct):
@@ -45,6 +45,7 @@ class RunState(Struct):
     reward: RunningSum | None
     regret: RunningSum | None
     episodes: Counter | None
+    hidden: Any  # A simulator's state
 
 
 def first_memory(task: Task, agent: Agent) -> Any:
@@ -61,7 +62,10 @@ def updated(agent: Agent, memory: Any, transition: Transition, steps: Counter) -
 def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> RunState:
     learner, memory = agent.learner, first_memory(task, agent)
     words = philox(agent.seed, 0, 0, _FIRST_ACTION, 0)
-    observation = _reset(world.sampler, learner, words[0])
+    if world.sampler.simulator:
+        hidden, observation = world.sampler.reset_hidden(key_from_words(*words[:2]))
+    else:
+        hidden, observation = None, _reset(world.sampler, learner, words[0])
     return RunState(
         memory=memory,
         state=observation.state,
@@ -73,6 +77,7 @@ def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> R
         reward=RunningSum.zero() if "reward" in metrics else None,
         regret=RunningSum.zero() if "regret" in metrics else None,
         episodes=Counter.zero() if "episodes" in metrics else None,
+        hidden=hidden,
     )
 
 
@@ -87,12 +92,13 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
         memory = updated(agent, run.memory, transitions, run.steps)
         return run.replace(memory=memory, steps=steps, words=words)
 
-    transition = sampler.step(
-        _observe(sampler, run.state, run.time), run.action, key_from_words(run.words[0])
-    )
+    key = key_from_words(*run.words[: 2 if sampler.simulator else 1])
+    now = _observe(sampler, run.state, run.time)
+    hidden, transition = sampler.step_hidden(run.hidden, now, run.action, key)
     if horizon := learner.target().criterion.horizon:
         transition = transition.replace(truncated=run.time >= horizon - 1)
-    memory, observation, action = _learn_and_act(sampler, agent, run, transition)
+    hidden, start = _next_start(sampler, agent, run, hidden, transition.done)
+    memory, observation, action = _learn_and_act(sampler, agent, run, transition, start)
 
     regret = None
     if run.regret is not None and world.gap is not None:
@@ -109,19 +115,32 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
         reward=run.reward and run.reward.add(transition.reward),
         regret=regret,
         episodes=run.episodes and run.episodes.add(transition.done),
+        hidden=hidden,
+    )
+
+
+def _next_start(sampler: Sampler, agent: Agent, run: RunState, hidden: Any, done: Array) -> Any:
+    """The hidden state to go on from, and the state in which a new episode begins."""
+
+    def simulated() -> Any:
+        words = philox(agent.seed, run.steps.low, run.steps.high, _RESET, 0)
+        fresh, observation = sampler.reset_hidden(key_from_words(*words[:2]))
+        return fresh, observation.state
+
+    if sampler.simulator:
+        return lax.cond(done, simulated, lambda: (hidden, run.state))
+    return None, lax.cond(
+        done & ((sampler.only_start < 0) | agent.learner.exploring_starts),
+        lambda: _reset(sampler, agent.learner, run.words[1]).state,
+        lambda: sampler.only_start,
     )
 
 
 def _learn_and_act(
-    sampler: Sampler, agent: Agent, run: RunState, transition: Transition
+    sampler: Sampler, agent: Agent, run: RunState, transition: Transition, start: Array
 ) -> tuple[Any, Observation, Array]:
     """Looking things up is the main cost of a step, so what few steps need is under a `cond`."""
     learner, done, reached = agent.learner, transition.done, transition.next_observation
-    start = lax.cond(
-        done & ((sampler.only_start < 0) | learner.exploring_starts),
-        lambda: _reset(sampler, learner, run.words[1]).state,
-        lambda: sampler.only_start,
-    )
 
     def restarted(where: Array) -> Observation:
         state, time = jnp.where(where, start, reached.state), jnp.where(where, 0, reached.time)

@@ -46,6 +46,8 @@ class Problem(Struct):
     @classmethod
     @without_debugging()
     def of(cls, mdp: MDP, task: Task, metrics: Selection, criterion: Criterion) -> Self:
+        metrics = metrics.suited_to(mdp)
+
         def solved() -> Optimum | None:
             return optimum(mdp, criterion) if metrics.needs_planning else None
 
@@ -127,7 +129,17 @@ class Plan:
     @classmethod
     def of(cls, point: Point, settings: Settings, may_stall: bool) -> Self:
         problem, learner, own = point.problem, point.learner, point.code.metrics
-        name, metrics = type(point.given).__name__, settings.metrics.built_in_for(learner)
+        if not problem.mdp.storage.has_outcomes and (
+            learner.is_synchronous or learner.exploring_starts
+        ):
+            raise TypeError(
+                f"{type(point.given).__name__} must choose the states that it starts in, "
+                "which a simulator does not allow"
+            )
+        name, metrics = (
+            type(point.given).__name__,
+            settings.metrics.suited_to(problem.mdp).built_in_for(learner),
+        )
         agent, task = Agent(learner=learner, seed=np.zeros(2, np.uint32)), problem.task
         task = task.replace(may_stall=may_stall)
         size, obstacle = _inspected(problem.world, task, agent, metrics, settings.engine)
@@ -140,7 +152,7 @@ class Plan:
             for key, x in (own.result if own else {}).items()
         )
         engine = engines.choose(settings.engine, obstacle, name)
-        scoring = 4 * machine.size_in_bytes(problem.mdp.storage.probability)
+        scoring = machine.size_in_bytes(problem.mdp.storage) + 16 * task.legal.size
         return cls(engine, metrics, own, outputs, table, size, scoring, may_stall)
 
 

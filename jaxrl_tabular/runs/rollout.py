@@ -69,27 +69,28 @@ def _rollout(sampler: Sampler, policy: Array, seed: Array, episodes: int, steps:
 
     def episode(number: Array) -> Rollout:
         def keys(time: Any) -> list[Array]:
-            return [key_from_words(word) for word in philox(seed, time, number, 0, 1)[:2]]
+            words = philox(seed, time, number, 0, 1)
+            return [key_from_words(words[0], words[2]), key_from_words(words[1])]
 
         def step(carry: Any, _: None) -> Any:
-            observation, action, alive = carry
+            hidden, observation, action, alive = carry
             outcome_key, action_key = keys(observation.time + 1)
-            transition = sampler.step(observation, action, outcome_key)
+            hidden, transition = sampler.step_hidden(hidden, observation, action, outcome_key)
             transition = transition.replace(
                 truncated=transition.truncated | (observation.time == steps - 1),
                 next_action=behaviour.sample(action_key, transition.next_state),
             )
             shown = jax.tree.map(lambda x: jnp.where(alive, x, jnp.zeros_like(x)), transition)
-            carry = transition.next_observation, transition.next_action, alive & ~transition.done
-            return carry, (shown, alive)
+            carry = hidden, transition.next_observation, transition.next_action
+            return (*carry, alive & ~transition.done), (shown, alive)
 
         def step_back(later: Array, transition: Transition) -> tuple[Array, Array]:
             total = transition.reward + transition.discount * later
             return total, total
 
         start_key, action_key = keys(0)
-        first = sampler.reset(start_key)
-        start = first, behaviour.sample(action_key, first.state), jnp.bool_(True)
+        hidden, first = sampler.reset_hidden(start_key)
+        start = hidden, first, behaviour.sample(action_key, first.state), jnp.bool_(True)
         transitions, mask = lax.scan(step, start, length=steps)[1]
         nothing = jnp.zeros_like(transitions.reward[0])
         returns = lax.scan(step_back, nothing, transitions, reverse=True)[1]

@@ -1,10 +1,11 @@
 """Which metrics are asked for, and which of them apply to a learner."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.model.mdp import MDP
 
 _ERRORS, TOTALS = ("value_error", "rms_error"), ("regret", "reward", "episodes")
 METRICS = ("policy_value", *_ERRORS, *TOTALS)
@@ -23,11 +24,12 @@ Metrics = str | Mapping[str, Any] | Callable[..., Any] | Iterable[Any] | None
 class Selection:
     built_in: tuple[str, ...]
     own: OwnMetrics = ()
+    by_default: bool = False  # Then what does not suit a model is left out.
 
     @classmethod
     def checked(cls, metrics: Metrics) -> Self:
         if metrics is None:
-            return cls(METRICS)
+            return cls(METRICS, by_default=True)
         one = isinstance(metrics, str | Mapping) or not isinstance(metrics, Iterable)
         items: list[Any] = [metrics] if one else list(metrics)  # type: ignore[arg-type]
         names = [item for item in items if isinstance(item, str)]
@@ -51,6 +53,20 @@ class Selection:
     @property
     def needs_planning(self) -> bool:
         return bool(set(self.built_in) - {"reward", "episodes"})
+
+    def suited_to(self, mdp: MDP) -> Self:
+        if mdp.storage.is_listed:
+            return self
+        if mdp.storage.has_outcomes:  # Each of its scores would be a solve of a huge model.
+            left_out = ["policy_value"] * self.by_default
+        else:
+            left_out = [name for name in self.built_in if name not in ("reward", "episodes")]
+        if left_out and not self.by_default:
+            raise ValueError(
+                f"the metric {left_out[0]!r} needs a model, and a simulator has none; "
+                'it can have "reward", "episodes" and metrics of your own'
+            )
+        return replace(self, built_in=tuple(x for x in self.built_in if x not in left_out))
 
     def built_in_for(self, learner: Learner) -> tuple[str, ...]:
         left_out = () if learner.target().has_error else _ERRORS

@@ -9,6 +9,7 @@ from jaxrl_tabular import __version__
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.programs import Closure
 from jaxrl_tabular.records.encoding import Encoder, decoded
 from jaxrl_tabular.records.recipe import Recipe
 from jaxrl_tabular.runs.settings import Settings
@@ -40,6 +41,9 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
         # Only `fused` gives the same bits on every platform.
         engine = "fused" if plan.engine.name == "fused" else f"scan on {machine.platform()}"
         code = point.code.description()
+        if not (storage := point.problem.mdp.storage).is_listed:
+            parts = vars(storage).values()
+            code = [code, *(x.program.digest for x in parts if isinstance(x, Closure))]
         recipe.points.append(
             {
                 "labels": labels,

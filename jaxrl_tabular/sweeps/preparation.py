@@ -52,7 +52,11 @@ def prepared(
         alike.setdefault(request.form, []).append(request)
     ready, problems = dict[Request, Ready](), dict[Hashable, Problem]()
     for group in alike.values():
-        in_bulk = len(group) >= _WORTH_COMPILING and is_small(group[0].model.mdp)
+        in_bulk = (
+            len(group) >= _WORTH_COMPILING
+            and is_small(mdp := group[0].model.mdp)
+            and mdp.storage.is_listed
+        )
         found = _in_bulk(group, replace(metrics, own=())) if in_bulk else {}
         for request in group:
             model, target = request.model, request.target

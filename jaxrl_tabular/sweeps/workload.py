@@ -67,11 +67,12 @@ class Workload:
         self._arrays: dict[Hashable, np.ndarray] = {}
         self._added: list[tuple[Request, Learner, Code]] = []
         self._alike: dict[Hashable, list[int]] = {}
-        self._last: tuple[MDP, Model] | None = None
+        self._last: tuple[MDP, Model, Any] | None = None
 
     def add(self, mdp: MDP, learner: Any) -> None:
-        if self._last is None or self._last[0] is not mdp:
-            self._last = mdp, self._model(mdp)
+        require_one_mdp(mdp)
+        if self._last is None or self._last[0] is not mdp or self._last[2] is not mdp.storage:
+            self._last = mdp, self._model(mdp), mdp.storage
         model, number = self._last[1], len(self._added)
         learner = checked_learner(model.task, learner, kept=self._kept)
         if (key := (id(model), fingerprint(target := learner.target()))) not in self._requests:
@@ -85,7 +86,6 @@ class Workload:
         self._added.append((request, learner, code))
 
     def _model(self, mdp: MDP) -> Model:
-        require_one_mdp(mdp)
         if (content := fingerprint(mdp)) not in self._models:
             machine.require_memory(
                 8 * machine.size_in_bytes(mdp), "preparing one more distinct MDP"

@@ -30,6 +30,7 @@ class CpuShare:
 
     threads: int | None = None
     most_active: int | None = None  # If fewer runs are active than the batch has
+    tailored: bool = False  # Whether to compile for the arrays that all runs have in common
 
 
 class Kernel:
@@ -45,10 +46,12 @@ class Kernel:
         self.loop = functools.cache(self._lowered)
         self.loop(backend.width if isinstance(backend, cpu.Processor) else 1)
 
-    def _lowered(self, width: int) -> Loop:
+    def _lowered(self, width: int, shared: tuple[int, ...] = ()) -> Loop:
         with jax.enable_x64(self._x64), jax.disable_jit(False):
             if isinstance(self.backend, cpu.Processor):
-                return loop_function(self.jaxpr, width, has_scatter=self.backend.has_scatter)
+                return loop_function(
+                    self.jaxpr, width, has_scatter=self.backend.has_scatter, shared=shared
+                )
             return loop_function(self.jaxpr, width, has_vectors=False)
 
     def __call__(
@@ -134,7 +137,8 @@ def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> 
         largest = max([*(x.size for x in operands), *(runs * size for size in scratch)])
         each = -(-(share.most_active or runs) // threads)
         width = min(1 << (each - 1).bit_length(), backend.width if largest <= LARGEST_ARRAY else 1)
-    loop = kernel.loop(width)
+    common = (i for i, x in enumerate(operands[2 : 2 + fixed]) if x.size == kernel.sizes[i])
+    loop = kernel.loop(width, tuple(common)) if share.tailored else kernel.loop(width)
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in state]
     results += [jax.ShapeDtypeStruct((*batch, n, x.itemsize), np.uint8) for x, n in loop.scratch]
     sizes = *kernel.sizes, *(size for _, size in loop.scratch)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
@@ -44,6 +45,12 @@ class Replanning(Learner):
         vars(self)["horizon"] = checks.whole_number(
             "horizon", self.horizon, least=1, most=2**31 - 1
         )
+
+    def check(self, task: Task) -> None:
+        if task.is_known and not np.isfinite(task.reward_range).all():
+            raise ValueError(
+                f"{type(self).__name__} must know the range of the rewards, and so needs a model"
+            )
 
     @abstractmethod
     def plan(self, evidence: Evidence, key: Array) -> Array:

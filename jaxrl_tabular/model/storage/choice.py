@@ -7,15 +7,15 @@ import numpy as np
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.model.storage.dense import Dense
+from jaxrl_tabular.model.storage.lists import Lists
 from jaxrl_tabular.model.storage.padded import Padded
-from jaxrl_tabular.model.storage.protocol import Storage
 from jaxrl_tabular.model.storage.ragged import Ragged
 
 # Padded lists are the quickest to draw from, and stack with others of their shape.
 _FEW_OUTCOMES, _MOST_PADDING = 2**18, 4
 
 
-def from_lists(**columns: Any) -> Storage:
+def from_lists(**columns: Any) -> Lists:
     """From [S, A, K] columns."""
     next_state, terminated, reward = (columns[x] for x in ("next_state", "terminated", "reward"))
     states, _, width = next_state.shape
@@ -31,7 +31,7 @@ def from_lists(**columns: Any) -> Storage:
     return Padded(**columns)
 
 
-def from_matrix(probability: Any, reward: Any) -> Storage:
+def from_matrix(probability: Any, reward: Any) -> Lists:
     """From [S, A, S] probabilities, and rewards like them or [S, A, 1]."""
     states = np.arange(len(probability), dtype=np.int32)[None, None]
     return Dense(next_state=states, probability=probability, reward=reward, terminated=states < 0)
@@ -42,7 +42,7 @@ def pads_cheaply(lengths: np.ndarray) -> bool:
     return padded <= max(_FEW_OUTCOMES, _MOST_PADDING * np.maximum(lengths, 1).sum())
 
 
-def from_entries(lengths: np.ndarray, **columns: Any) -> Storage:
+def from_entries(lengths: np.ndarray, **columns: Any) -> Lists:
     """From flat columns in the order of their pairs, and the [S, A] lengths of the lists."""
     flat, longest = lengths.reshape(-1), max(int(lengths.max()), 1)
     kept = np.maximum(flat, 1)

@@ -5,8 +5,8 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl_tabular.model.storage.lists import Strides
 from jaxrl_tabular.model.storage.padded import Padded
-from jaxrl_tabular.model.storage.protocol import Strides
 
 
 class Dense(Padded):

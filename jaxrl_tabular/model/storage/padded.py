@@ -9,7 +9,7 @@ from jax import Array
 from jaxrl_tabular.core.numerics import along_last, lookup, namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical, alias_columns
-from jaxrl_tabular.model.storage.protocol import Storage, Strides
+from jaxrl_tabular.model.storage.lists import Lists, Strides
 
 
 class AliasDraws(Struct):
@@ -20,7 +20,7 @@ class AliasDraws(Struct):
         return lookup(self.rows, state, action, self.choice.sample(key, state, action))
 
 
-class Padded(Storage):
+class Padded(Lists):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.probability.shape[-3:]

@@ -12,7 +12,7 @@ from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import lookup, namespace
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.alias import integer_weights
-from jaxrl_tabular.model.storage.protocol import COLUMNS, Storage, Strides
+from jaxrl_tabular.model.storage.lists import COLUMNS, Lists, Strides
 
 _BLOCK = 256  # A long list is summed in blocks, so that its roundings do not add up.
 
@@ -35,7 +35,7 @@ class SearchedDraws(Struct):
         return lookup(self.rows, found)
 
 
-class Ragged(Storage):
+class Ragged(Lists):
     offsets: Any  # [S * A + 1]: where each pair's list begins
     pair: Any  # Per outcome: state * A + action
     num_actions: int = static()

@@ -40,7 +40,7 @@ def back_up(mdp: MDP, values: Array, tolerance: Array, relative: Array, most: Ar
     usable = backup.available | ~backup.available.any(axis=1, keepdims=True)
     backup = backup.replace(reward=jnp.where(usable, backup.reward, -jnp.inf))
     # Where episodes end, the end is one more state, whose change is 0.
-    ends = mdp.storage.terminated.any()
+    ends = mdp.storage.listed().terminated.any()
 
     def one(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         return pair[1], along_last(jnp.maximum, backup.q(pair[1]))
@@ -80,7 +80,7 @@ def back_up(mdp: MDP, values: Array, tolerance: Array, relative: Array, most: Ar
 def back_up_in_place(mdp: MDP, values: Array, order: Array) -> tuple[Array, Array]:
     """One state at a time, each from the newest values. Gives V and the [S, A] Q."""
     backup = Backup.of(mdp)
-    onward = backup.storage.padded("probability")
+    onward = backup.storage.listed().padded("probability")
     rows = [array[order] for array in (mdp.next_state, onward, backup.reward, backup.available)]
 
     def visit(carry: Any, row: Any) -> Any:
