@@ -17,6 +17,7 @@ NAMES = (
     "planning",
     "traced_planning",
     "functions",
+    "estimation",
     "learners",
     "cliffs",
     "long_sweeps",

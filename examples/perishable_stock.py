@@ -13,7 +13,7 @@ def study(shelf_life=5):
 
 def figure(orders):
     axes = plt.figure(layout="constrained").subplots()
-    for age in range(orders.ndim):
+    for age in range(orders.ndim - 3, orders.ndim):
         stock = tuple(slice(None) if axis == age else 0 for axis in range(orders.ndim))
         axes.plot(np.arange(11), orders[stock], marker="o", label=f"{orders.ndim - age}")
     axes.set(xlabel="Units in stock, all of one age", ylabel="Best order")

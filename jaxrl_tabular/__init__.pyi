@@ -9,7 +9,7 @@ from .formats.dynamics import from_afterstates, from_dynamics
 from .formats.function import from_function
 from .formats.grid import from_grid
 from .formats.gymnasium import from_gymnasium, to_gymnasium
-from .formats.matrices import from_dense, from_sparse, to_dense
+from .formats.matrices import from_dense, from_pairs, from_sparse, to_dense
 from .formats.model_files import load_mdp, save_mdp
 from .formats.outcomes import from_outcomes
 from .formats.simulator import from_simulator
@@ -150,6 +150,7 @@ __all__ = [
     "from_grid",
     "from_gymnasium",
     "from_outcomes",
+    "from_pairs",
     "from_simulator",
     "from_sparse",
     "greedy_policy",

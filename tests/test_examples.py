@@ -74,3 +74,13 @@ def test_older_stock_calls_for_larger_orders():
 def test_the_rich_in_income_save_and_the_poor_spend():
     saved = studied("savings", assets=200, incomes=8)[1]
     assert (saved[:100, -1] > 0).all() and (saved[10:, 0] < 0).all()
+
+
+def test_inverse_rl_finds_the_hill_and_the_pit():
+    reward = studied("inverse_rl", updates=150)[1].reshape(8, 8)
+    assert abs(reward[1, 6] - 1) < 0.15 and abs(reward[4, 3] + 1) < 0.15
+
+
+def test_the_estimated_costs_are_within_their_standard_errors():
+    costs, errors, _ = studied("discrete_choice")[1]
+    assert (np.abs(costs - [10, 2.3]) < 3 * errors).all() and (errors < [1, 0.5]).all()

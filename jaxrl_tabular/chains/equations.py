@@ -9,7 +9,6 @@ float64, so a derivative that depends on them alone keeps its digits in float32.
 """
 
 import math
-from functools import partial
 from typing import Any
 
 import jax
@@ -23,13 +22,12 @@ from jaxrl_tabular.chains.policies import follow, mean_under
 from jaxrl_tabular.chains.rows import Rows, Table, read, table_of
 from jaxrl_tabular.chains.solver import no_experience, solve, solver_of
 from jaxrl_tabular.compiler.launch.routine import run
-from jaxrl_tabular.compiler.routines import Floats, copied, filled, floats, in_parallel, spend
+from jaxrl_tabular.compiler.routines import Floats, copied, filled, floats, in_parallel
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.model.mdp import MDP
 
 Sides = tuple[Array, Array]  # [S] and [S, A]
-_OUTCOMES_AT_ONCE = 2**22
 _ROUNDINGS = 16  # Of the model's floats: the error that iteration may leave
 
 
@@ -56,51 +54,6 @@ def solution(mdp: MDP, weights: Array, bonus: Array, reward: Array, *, free: boo
         lambda _, given: _solved(mdp, weights, given, transpose=True),
     )
     return _parts(unknown, weights)
-
-
-def for_each_step(mdp: MDP, backup: Any, values: Array) -> Array:
-    """Many steps go at once. In reverse mode, adding their shares in turn would lose digits."""
-    return lax.map(
-        backup, values, batch_size=max(_OUTCOMES_AT_ONCE // math.prod(mdp.storage.shape), 1)
-    )
-
-
-def stage_solution(mdp: MDP, weights: Array, bonus: Array) -> Array:
-    """[H + 1, S]: each step's bonus, plus the discounted next values under its `weights`."""
-    storage = mdp.storage.onward(mdp.available)
-
-    def sides(values: Array) -> Array:
-        onward = (weights * for_each_step(mdp, storage.ahead, values[1:])).sum(axis=2)
-        return values - mdp.discount * jnp.pad(onward, ((0, 1), (0, 0)))
-
-    def solved(transpose: bool, _: Any, given: Array) -> Array:
-        if not mdp.storage.is_listed:
-            return _step_by_step(mdp, weights, given, transpose)
-        like = jax.ShapeDtypeStruct(given.shape, given.dtype)
-        status, (answer,) = run(
-            _add_up, table_of(mdp), len(weights), weights, transpose, given, like
-        )
-        return jnp.where(status == 1, answer, math.nan)
-
-    return lax.custom_linear_solve(sides, bonus, partial(solved, False), partial(solved, True))
-
-
-def _step_by_step(mdp: MDP, weights: Array, given: Array, transpose: bool) -> Array:
-    """`_add_up` as array code."""
-    storage, zeros = mdp.storage.onward(mdp.available), jnp.zeros_like(given[0])
-
-    def step(last: Array, row: Any) -> tuple[Array, Array]:
-        onward, pulled = jax.vjp(
-            lambda x: (row[0] * storage.ahead(x)).sum(axis=1), zeros if transpose else last
-        )
-        total = row[1] + mdp.discount * (pulled(last)[0] if transpose else onward)
-        return total, total
-
-    if transpose:
-        return jnp.vstack([given[0], lax.scan(step, given[0], (weights, given[1:]))[1]])
-    return jnp.vstack(
-        [lax.scan(step, given[-1], (weights, given[:-1]), reverse=True)[1], given[-1]]
-    )
 
 
 def visits(mdp: MDP, weights: Any, source: Any) -> Sides:
@@ -147,7 +100,7 @@ def _solve(table: Table, given: Floats, transpose: bool, by_state: Floats, answe
         for pair in range(state * actions, (state + 1) * actions):
             weights[pair] = weights[pair] / total if total > 0 else 0.0
             if transpose and reward[pair] != 0 and rows.reward[pair] > -math.inf:
-                _push(rows, pair, reward[pair], b)
+                rows.push(pair, reward[pair] * rows.discount / rows.total(pair), b)
                 b[state] -= reward[pair]
         if not transpose:
             b[state] += mean_under(rows, weights, state, reward)
@@ -163,40 +116,6 @@ def _solve(table: Table, given: Floats, transpose: bool, by_state: Floats, answe
     if not transpose:
         in_parallel(_write_advantages, states, rows.work, rows, reward, x, pair_answer)
     return 1
-
-
-def _add_up(
-    table: Table, horizon: int, weights: Floats, transpose: bool, given: Floats, answer: Floats
-) -> int:
-    """Values from the last step back, or visits from the first on."""
-    rows, states = read(table), table.states
-    last, sums = (
-        filled(floats(states + 1), states + 1, 0.0),
-        filled(floats(states + 1), states + 1, 0.0),
-    )
-    for turn in range(horizon + 1):
-        step = turn if transpose else horizon - turn
-        copied(sums, states, given[step * states :])
-        taken = weights[max(step - transpose, 0) * states * rows.actions :]
-        for pair in range(states * rows.actions if turn > 0 else 0):
-            if taken[pair] > 0 and rows.reward[pair] > -math.inf:
-                if transpose:
-                    _push(rows, pair, taken[pair] * last[pair // rows.actions], sums)
-                else:
-                    sums[pair // rows.actions] += (
-                        taken[pair] * rows.discount * rows.change(pair, last, 0.0)[0]
-                    )
-        copied(answer[step * states :], states, sums)
-        last, sums = sums, last
-        spend(rows.work)
-    return 0 + rows.valid
-
-
-def _push(rows: Rows, pair: int, amount: float, b: Floats) -> None:
-    successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
-    share = amount * rows.discount / rows.total(pair)
-    for k in range(rows.end[pair] - rows.begin[pair]):
-        b[successor[k]] += share * probability[k]
 
 
 def _write_advantages(

@@ -33,8 +33,8 @@ class Policy(Record):
 
 
 def policy_of(policy: Any) -> Policy:
-    """From a checked policy."""
-    if policy.ndim == 1:
+    """From a checked policy, which may have an axis of steps in front."""
+    if policy.dtype == np.int32:
         return Policy(is_mixed=False, actions=policy, probabilities=np.zeros(1, float_type()))
     return Policy(is_mixed=True, actions=np.zeros(1, np.int32), probabilities=policy)
 
@@ -50,21 +50,41 @@ def read_policy(rows: Rows, policy: Policy) -> Floats:
     """Weights that sum to 1, or to 0 in a state with no action. A traced one may be invalid."""
     weights = floats(rows.states * rows.actions)
     for state in range(rows.states):
-        first, total = state * rows.actions, 0.0
-        for pair in range(first, first + rows.actions):
-            if policy.is_mixed:
-                weights[pair] = policy.probabilities[pair]
-            else:
-                weights[pair] = policy.actions[state] == pair - first
-            total += weights[pair]
-        rows.valid = rows.valid and abs(total - 1) < _SUM_TOLERANCE
-        for pair in range(first, first + rows.actions):
-            if rows.reward[pair] == -math.inf:
-                rows.valid = rows.valid and (weights[pair] == 0 or rows.stop[state] == 0)
-                weights[pair] = 0.0
-            rows.valid = rows.valid and weights[pair] >= 0
-            weights[pair] /= total
+        valid = read_choice(rows, state, policy, state, weights[state * rows.actions :])
+        rows.valid = rows.valid and valid
     return weights
+
+
+def read_choice(rows: Rows, state: int, policy: Policy, row: int, weights: Floats) -> bool:
+    """One state's weights, from this row of the policy. Gives whether they are valid."""
+    first, total, illegal, valid = state * rows.actions, 0.0, 0.0, True
+    for action in range(rows.actions):
+        if policy.is_mixed:
+            weight = policy.probabilities[row * rows.actions + action]
+        else:
+            weight = float(policy.actions[row] == action)
+        total, valid = total + weight, valid and weight >= 0
+        if rows.reward[first + action] == -math.inf:
+            illegal, weight = illegal + weight, 0.0
+        weights[action] = weight
+    if abs(total - 1) < _SUM_TOLERANCE and illegal == 0:
+        share = 1 / total
+        for action in range(rows.actions):
+            weights[action] *= share
+        return valid
+    count, ends, pays = 0, True, False
+    for pair in range(first, first + rows.actions):
+        if rows.reward[pair] > -math.inf:
+            count, ends, pays = (
+                count + 1,
+                ends and rows.ending[pair] == 1,
+                pays or rows.size[pair] > 0,
+            )
+    for action in range(rows.actions):
+        weights[action] = (rows.reward[first + action] > -math.inf) / max(count, 1)
+    # In a terminal state, what the policy says is of no account.
+    has_no_choice = count <= 1 or (total == 0 and not pays)
+    return valid and ends and has_no_choice and (total == 0 or abs(total - 1) < _SUM_TOLERANCE)
 
 
 def mean_under(rows: Rows, weights: Floats, state: int, per_pair: Floats) -> float:

@@ -137,6 +137,24 @@ class Rows(Record):
             total += self.probability[k]
         return total
 
+    def weighted_sum(self, pair: int, values: Floats) -> float:
+        """The mean of V(next), but for the division by the total."""
+        count, probability = self.end[pair] - self.begin[pair], self.probability[self.begin[pair] :]
+        successor, total = self.successors(pair), 0.0
+        if self.contiguous:
+            for k in unordered(0, count):
+                total += probability[k] * values[k]
+            return total
+        for k in range(count):
+            total += probability[k] * values[successor[k]]
+        return total
+
+    def push(self, pair: int, share: float, into: Floats) -> None:
+        """The transpose of `weighted_sum`."""
+        successor, probability = self.successors(pair), self.probability[self.begin[pair] :]
+        for k in range(self.end[pair] - self.begin[pair]):
+            into[successor[k]] += share * probability[k]
+
     def chance(self, pair: int, marked: Flags) -> float:
         """That of the next state being marked, but for the division by the total."""
         successor, probability, chance = (

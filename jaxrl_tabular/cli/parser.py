@@ -46,6 +46,13 @@ def _words(text: str) -> list[str]:
     return words
 
 
+def _heading(text: str) -> tuple[str, str]:
+    name, _, heading = text.partition("=")
+    if not heading:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=HEADING, such as state=Week")
+    return name.strip().lower().replace("-", "_"), heading
+
+
 def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     top = _Parser(prog="jaxrl-tabular", description="Fast, exact tabular reinforcement learning.")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -68,6 +75,14 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         add("--terminal", type=_words, metavar="STATES", help="those of a CSV that end an episode")
         add("--decimal", **_one_of("decimal mark", ".", ","), help="of a CSV that does not show it")
         add("--encoding", help="of a CSV; by default UTF-8")
+        add(
+            "--column",
+            type=_heading,
+            action="append",
+            metavar="NAME=HEADING",
+            help="a CSV's own heading for state, action, next_state, probability, terminated, "
+            "reward, or cost, which is a negative reward",
+        )
         add("--float64", action="store_true", help="compute in double precision")
     solve.add_argument("--tolerance", type=float, help="the largest error of any value")
 

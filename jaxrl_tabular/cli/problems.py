@@ -9,7 +9,7 @@ import jaxrl_tabular as jt
 from jaxrl_tabular.cli.choices import chosen, nearest
 
 _DISCOUNT = 0.99
-_CSV_OPTIONS = "terminal", "decimal", "encoding"
+_CSV_OPTIONS = "terminal", "decimal", "encoding", "column"
 
 
 def built_in() -> dict[str, Any]:
@@ -40,7 +40,10 @@ def load(options: argparse.Namespace) -> Any:
     if is_file:
         require_file(path)
     if is_file and path.suffix.lower() != ".npz":
-        mdp = jt.from_csv(path, discount=_discount_or_default(options.discount), **for_csv)
+        columns = dict(for_csv.pop("column", ()))
+        mdp = jt.from_csv(
+            path, discount=_discount_or_default(options.discount), columns=columns, **for_csv
+        )
     elif for_csv:
         raise ValueError(f"--{next(iter(for_csv))} is for a CSV file, which {name} is not")
     elif is_file:

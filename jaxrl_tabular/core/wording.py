@@ -15,6 +15,7 @@ class Options:
     decimal: str = "decimal="
     encoding: str = "encoding="
     terminal: str = "terminal="
+    column: str = 'columns={{"{}": "heading"}}'
 
 
 options = Options()

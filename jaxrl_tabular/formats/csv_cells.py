@@ -46,8 +46,16 @@ def number(text: str, mark: str | None) -> float:
     return value
 
 
+def rounding(text: str) -> float:
+    """How far a probability can be from what was meant, if it has three decimals or more."""
+    typed = re.fullmatch(r"\d*[.,](\d+)\s*(%?)", text)
+    decimals = len(typed[1]) + 2 * len(typed[2]) if typed else 0
+    return 0.5 * 10.0**-decimals if decimals >= 3 else 0
+
+
 def _read(text: str, mark: str) -> float | None:
     text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))|\s+(?=%)", "", text)  # As in 1 000 and 80 %
+    text = re.sub(r"\s*[$\u20ac\u00a3\u00a5]\s*", "", text, count=1)
     text = re.sub(r"^\((.*)\)$", r"-\1", text).replace("\u2212", "-").replace("\u2013", "-")
     top, slash, bottom = text.removesuffix("%").partition("/")
     values = []

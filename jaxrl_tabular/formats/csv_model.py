@@ -1,6 +1,7 @@
 """A model from a CSV file of transitions."""
 
 import contextlib
+import logging
 import os
 import re
 from collections import defaultdict
@@ -16,6 +17,8 @@ from jaxrl_tabular.formats.csv_rows import SPELLINGS, Rows, read_rows
 from jaxrl_tabular.formats.function import from_function
 from jaxrl_tabular.model.mdp import MDP
 
+_log = logging.getLogger("jaxrl_tabular")
+
 
 def from_csv(
     path: str | os.PathLike[str],
@@ -26,11 +29,13 @@ def from_csv(
     time_limit: Any = None,
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
+    columns: Mapping[str, str] | None = None,
 ) -> MDP:
     """Read a table with a row for each transition. A pair that has none is illegal.
 
     Its columns are state, action, next_state, probability, reward and terminated, in any order.
     Without `probability` each row is certain, and without `terminated` none ends the episode.
+    A `cost` in place of the reward is a negative reward.
 
     Args:
         path: The file, of at most 200 MB.
@@ -40,16 +45,23 @@ def from_csv(
         time_limit: As for `MDP`.
         decimal: "." or ",", for a file whose own numbers do not show which it uses.
         encoding: Of the file.
+        columns: The file's own heading for any column, as in `{"state": "Week"}`.
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}')
-    rows = read_rows(Path(path), encoding)
+    rows = read_rows(Path(path), encoding, columns or {})
+    _refuse_several_models(rows)
+    pay, sign = ("reward", 1) if "reward" in next(iter(rows.values())) else ("cost", -1)
+    if sign < 0:
+        _log.info(
+            "Each cost in %s counts as a negative reward, so values are minus the costs", path
+        )
     _refuse_unknown_flags(rows)
     states, actions = _names(rows, "state", "next_state"), _names(rows, "action")
     terminal = {str(name) for name in ([terminal] if np.isscalar(terminal) else terminal)}
     if unknown := terminal - set(states):
         raise ValueError(f"the terminal state {min(unknown)!r} is not in the file")
-    numbers = (row.get(column, "") for row in rows.values() for column in ("probability", "reward"))
+    numbers = (row.get(column, "") for row in rows.values() for column in ("probability", pay))
     decimal = decimal or csv_cells.decimal_mark(set(numbers))
 
     acting = {row["state"] for row in rows.values()} - terminal
@@ -58,7 +70,7 @@ def from_csv(
         row = {"probability": "1", "terminated": "0"} | row
         chance, reward = (
             _cell(line, row, c, lambda text: csv_cells.number(text, decimal))
-            for c in ("probability", "reward")
+            for c in ("probability", pay)
         )
         ends = _cell(line, row, "terminated", csv_cells.truth) or row["next_state"] in terminal
         if not 0 <= chance <= 1:
@@ -72,14 +84,20 @@ def from_csv(
                 + wording.options.terminal
             )
         if row["state"] in acting:
-            outcomes[row["state"], row["action"]].append((chance, row["next_state"], reward, ends))
+            outcomes[row["state"], row["action"]].append(
+                (chance, row["next_state"], sign * reward + 0.0, ends)
+            )
             lines[row["state"], row["action"]].append(line)
     for (state, action), listed in outcomes.items():
-        if not checks.sums_to_one(total := sum(outcome[0] for outcome in listed), len(listed)):
+        total, own = sum(outcome[0] for outcome in listed), lines[state, action]
+        slack = sum(csv_cells.rounding(rows[line].get("probability", "")) for line in own)
+        if abs(total - 1) <= slack + 1e-12:
+            listed[:] = [(x[0] / total, *x[1:]) for x in listed]
+        elif not checks.sums_to_one(total, len(listed)):
             raise ValueError(
-                f"line {', '.join(map(str, lines[state, action][:20]))}: the probabilities of "
+                f"line {', '.join(map(str, own[:20]))}: the probabilities of "
                 f"state {state!r}, action {action!r} sum to {total:.9g}, not 1; "
-                "a third may be written 1/3"
+                "a third may be written 1/3 or 0.333"
             )
 
     if start is None:
@@ -104,10 +122,19 @@ def _cell(line: int, row: dict[str, str], column: str, read: Callable[[str], Any
         raise ValueError(f"line {line}: the {column} {row[column]!r:.60} {error}") from None
 
 
+def _refuse_several_models(rows: Rows) -> None:
+    if (count := len({row.get("idoutcome") for row in rows.values()})) > 1:
+        raise ValueError(
+            f"the column 'idoutcome' numbers {count} different models; keep the rows of one of them"
+        )
+
+
 def _refuse_unknown_flags(rows: Rows) -> None:
     """Without a column for termination, a column of truth values is most likely meant as one."""
     columns = next(iter(rows.values())).keys()
-    for column in () if "terminated" in columns else sorted(columns - {*SPELLINGS, ""}):
+    for column in (
+        () if "terminated" in columns else sorted(columns - {*SPELLINGS, "", "idoutcome"})
+    ):
         with contextlib.suppress(ValueError):
             flags = [csv_cells.truth(row[column]) for row in rows.values()]
             if any(flags):
@@ -128,7 +155,10 @@ def _names(rows: Rows, *columns: str) -> list[str]:
             # pandas writes the whole numbers of some columns as 1.0.
             name = row[column] = re.sub(r"^(-?\d+)\.0$", r"\1", row[column])
             if not name:
-                raise ValueError(f"line {line}: the {column} is empty")
+                raise ValueError(
+                    f"line {line}: the {column} is empty; if cells were merged, unmerge them and "
+                    "fill in every row"
+                )
             known, where = first.setdefault(name.casefold(), (name, line))
             if known != name:
                 raise ValueError(

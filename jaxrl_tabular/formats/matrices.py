@@ -7,6 +7,7 @@ import numpy as np
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import namespace
+from jaxrl_tabular.formats.terminals import Terminals
 from jaxrl_tabular.formats.transitions import from_transitions
 from jaxrl_tabular.model.mdp import MDP, checked_mdp, require_one_mdp
 from jaxrl_tabular.model.storage import from_matrix, pads_cheaply
@@ -20,6 +21,7 @@ def from_dense(
     discount: Any,
     legal: Any = None,
     terminal: Any = None,
+    terminal_values: Any = None,
     **fields: Any,
 ) -> MDP:
     """Build an MDP from an array of transition probabilities. P and R may be traced.
@@ -31,50 +33,66 @@ def from_dense(
         layout: "SAS" or "ASS".
         discount: From 0 to 1.
         legal: [S, A]. By default every action is, unless its reward is -inf.
-        terminal: States, or an [S] mask. Entering one ends the episode, and its own value is 0.
+        terminal: States, or an [S] mask. Their own rows of P and R are not used.
+        terminal_values: What they are worth: one number, one for each of `terminal`, [S], or
+            `{state: value}`. By default 0.
         **fields: `start`, `time_limit`, `state_names` and `action_names`, as for `MDP`.
     """
-    P, R = checks.numeric_array("P", P), checks.numeric_array("R", R)
+    fields |= {"legal": legal, "discount": discount}
+    ending = {"terminal": terminal, "terminal_values": terminal_values}
+    if _has_sparse(P):
+        return from_sparse(P, R, layout=layout, **ending, **fields)
+    P = checks.numeric_array("P", _unwrapped(P))
     by_state = _by_state(P, layout)
     if by_state is None or by_state.shape[0] != by_state.shape[2] or not P.size:
         raise ValueError(f"P must have shape [{', '.join(layout)}] for that layout, not {P.shape}")
     states, actions, _ = by_state.shape
+    if _has_sparse(R):
+        R = _stacked("R", R).toarray()
+        R = R.reshape(P.shape) if R.shape == (states * actions, states) else R
+    R = checks.numeric_array("R", _unwrapped(R))
     reward = (
         _by_state(R, layout)
         if R.shape == P.shape
         else _pair_rewards(R, (states, actions), P.shape)[..., None]
     )
-    ends = _terminal_mask(terminal, states)
+    ends = Terminals.checked(states, **ending)
     if R.shape != P.shape:  # QuantEcon's mark, under which the row of P may be all zero
-        legal = _legal(legal, (states, actions)) & (reward[..., 0] != -np.inf)
-    fields |= {"legal": legal, "discount": discount}
+        fields["legal"] = _legal(legal, (states, actions)) & (reward[..., 0] != -np.inf)
     lengths = np.full((1, 1), states) if checks.is_traced(P) else np.count_nonzero(by_state, axis=2)
     width = max(lengths.max(), 1)
-    if 2 * width >= states and not ends.any():
+    if 2 * width >= states and not ends.mask.any():
         return checked_mdp(storage=from_matrix(by_state, reward), **fields)
+    ends.require_rewards_kept(
+        np.arange(states)[:, None, None], reward, by_state if R.shape == P.shape else None
+    )
     if 2 * width < states and not pads_cheaply(lengths):
         entries = np.nonzero(by_state)
         reward = reward[entries if R.shape == P.shape else (*entries[:2], 0)]
-        return _from_listed(
-            (states, actions), [*entries[:2], by_state[entries], entries[2], reward], ends, fields
-        )
+        columns = [*entries[:2], by_state[entries], entries[2], reward]
+        return _from_listed((states, actions), columns, ends, fields)
 
-    xp = namespace(P, R)
+    xp = namespace(P, R, ends.values)
     next_state = np.broadcast_to(np.arange(states, dtype=np.int32), by_state.shape)
     probability, reward = by_state, xp.broadcast_to(reward, by_state.shape)
     if 2 * width < states:
         next_state = np.argsort(by_state == 0, axis=2, kind="stable")[..., :width]
         probability = np.take_along_axis(by_state, next_state, 2)
         reward = xp.take_along_axis(reward, next_state, 2)
-    if ends.any():
-        own, first = ends[:, None, None], np.arange(next_state.shape[2])[None, None] == 0
-        probability, reward = namespace(P).where(own, first, probability), xp.where(own, 0, reward)
+    own = ends.mask[:, None, None]
+    if ends.mask.any():
+        probability = namespace(P).where(
+            own, np.arange(next_state.shape[2])[None, None] == 0, probability
+        )
+        reward = xp.where(own, ends.values[:, None, None], reward)
         next_state = np.where(own, np.arange(states)[:, None, None], next_state)
+        fields["legal"] = ends.with_actions(_legal(fields["legal"], (states, actions)))
+    terminated = own | ends.on_entry[next_state]
     return MDP(
         next_state=next_state,
         probability=probability,
         reward=reward,
-        terminated=ends[next_state],
+        terminated=terminated,
         **fields,
     )
 
@@ -87,55 +105,127 @@ def from_sparse(
     discount: Any,
     legal: Any = None,
     terminal: Any = None,
+    terminal_values: Any = None,
     **fields: Any,
 ) -> MDP:
     """Like `from_dense`, from SciPy sparse matrices, which are never made dense.
 
     For "ASS", P is a list of A matrices [S, S], or those stacked as [A * S, S]. For "SAS", it is
-    [S * A, S], or a list of S matrices [A, S]. A three-dimensional sparse array serves too. R is
-    [S], [S, A], or sparse like P.
+    [S * A, S], or a list of S matrices [A, S]. A three-dimensional array serves too. R is [S],
+    [S, A], or in any of the forms of P. Each may be sparse or dense.
     """
     _require_layout(layout)
-    P, R = (list(x) if getattr(x, "dtype", None) == np.dtype(object) else x for x in (P, R))
+    P, R = _unwrapped(P), _unwrapped(R)
     matrix = _stacked("P", P)
     rows, states = matrix.shape
     if not states or rows % states:
         raise ValueError(f"P must have S columns and S * A rows in all, not shape {matrix.shape}")
     shape = states, rows // states
-    blocks = len(P) if isinstance(P, list | tuple) else P.shape[0] if P.ndim == 3 else None
-    if blocks not in (None, shape[layout == "ASS"]):
-        raise ValueError(f'P has {blocks} matrices, which does not suit the layout "{layout}"')
+    if _blocks(P) not in (None, shape[layout == "ASS"]):
+        raise ValueError(f'P has {_blocks(P)} matrices, which does not suit the layout "{layout}"')
 
     row = np.repeat(np.arange(rows, dtype=np.min_scalar_type(-rows - 1)), np.diff(matrix.indptr))
     state, action = np.divmod(row, shape[1]) if layout == "SAS" else np.divmod(row, states)[::-1]
-    legal = _legal(legal, shape)
-    if _is_sparse(R):
-        if (rewards := _stacked("R", R)).shape != matrix.shape:
-            raise ValueError(f"a sparse R must have the shape of P, not {rewards.shape}")
+    legal, ends = _legal(legal, shape), Terminals.checked(states, terminal, terminal_values)
+    rewards = _stacked("R", R) if _has_sparse(R) else checks.numeric_array("R", R)
+    if rewards.ndim == 3 and len(rewards) == shape[layout == "ASS"] and rewards.shape[2] == states:
+        rewards = rewards.reshape(-1, states)
+    if rewards.shape == matrix.shape:
         reward = rewards[row, matrix.indices]
+        ends.require_rewards_kept(state, reward, matrix.data)
     else:
-        by_pair = _pair_rewards(checks.numeric_array("R", R), shape, "sparse like P")
+        rewards = rewards.toarray() if _has_sparse(R) and rewards.shape == shape else rewards
+        by_pair = _pair_rewards(rewards, shape, "like P")
+        ends.require_rewards_kept(np.arange(states)[:, None], by_pair)
         reward, legal = by_pair[state, action], legal & (by_pair != -np.inf)
     del row
 
     columns = [state, action, matrix.data, matrix.indices, reward]
-    fields |= {"legal": legal, "discount": discount}
-    return _from_listed(shape, columns, _terminal_mask(terminal, states), fields)
+    return _from_listed(shape, columns, ends, fields | {"legal": legal, "discount": discount})
 
 
-def _from_listed(shape: tuple[int, int], columns: list[Any], ends: np.ndarray, fields: Any) -> MDP:
-    """From each entry's state, action, probability, next state and reward."""
-    if ends.any():
-        kept, (own, own_action) = (
-            ~ends[columns[0]],
-            np.nonzero(np.broadcast_to(ends[:, None], shape)),
+def from_pairs(
+    P: Any,
+    R: Any,
+    *,
+    states: Any,
+    actions: Any,
+    discount: Any,
+    terminal: Any = None,
+    terminal_values: Any = None,
+    **fields: Any,
+) -> MDP:
+    """Like `from_dense`, from QuantEcon's state-action pairs. One that is not listed is illegal.
+
+    Args:
+        P: [L, S], dense or sparse. Row i is for `states[i]` and `actions[i]`, in any order.
+        R: [L]
+        states: [L] integers
+        actions: [L] integers
+    """
+    matrix = _stacked("P", P)
+    count, size = matrix.shape
+    R = checks.shaped(f"R, since P has {count} rows,", R, (count,))
+    state, action = (
+        _indices("states", states, count, size),
+        _indices("actions", actions, count, 2**31),
+    )
+    shape, lengths = (size, int(action.max()) + 1), np.diff(matrix.indptr)
+    require_memory(96 * size * shape[1], f"a model of {size:,} states and {shape[1]:,} actions")
+    listed = np.bincount(pair := state * shape[1] + action, minlength=size * shape[1])
+    if listed.max() > 1:
+        raise ValueError(
+            "state {}, action {} is listed twice".format(*divmod(listed.argmax(), shape[1]))
         )
-        added = own, own_action, np.ones(len(own)), own, np.zeros(len(own))
+    legal, ends = listed.astype(bool), Terminals.checked(size, terminal, terminal_values)
+    if not checks.is_traced(R):
+        legal[pair[-np.inf == R]] = False
+    ends.require_rewards_kept(state, R)
+    fields |= {"legal": legal.reshape(shape), "discount": discount}
+    if ends.mask.any():
+        row = np.repeat(np.arange(count), lengths)
+        columns = [state[row], action[row], matrix.data, matrix.indices, R[row]]
+        return _from_listed(shape, columns, ends, fields)
+    row_of = np.zeros(len(listed), int)
+    listed[pair], row_of[pair] = lengths, np.arange(count)
+    if (pair[1:] < pair[:-1]).any():
+        matrix = matrix[row_of[listed > 0]]
+    lists = {
+        "next_state": matrix.indices,
+        "probability": matrix.data,
+        "lengths": listed.reshape(shape),
+    }
+    return MDP(**lists, reward=R[row_of].reshape(shape), **fields)
+
+
+def _indices(name: str, given: Any, count: int, limit: int) -> np.ndarray:
+    indices = checks.shaped(f"{name}, since P has {count} rows,", given, (count,))
+    whole = (
+        indices.astype(np.int64, copy=False) if np.isfinite(indices).all() else np.full(count, -1)
+    )
+    if not count or (wrong := (whole != indices) | (whole < 0) | (whole >= limit)).any():
+        found = (
+            f"{name}[{wrong.argmax()}] is {indices[wrong.argmax()]}" if count else "there are none"
+        )
+        raise ValueError(f"{name} must be whole numbers from 0 to {limit - 1}, but {found}")
+    return whole
+
+
+def _from_listed(shape: tuple[int, int], columns: list[Any], ends: Terminals, fields: Any) -> MDP:
+    """From each entry's state, action, probability, next state and reward."""
+    if ends.mask.any():
+        kept, (own, action) = (
+            ~ends.mask[columns[0]],
+            np.nonzero(np.broadcast_to(ends.mask[:, None], shape)),
+        )
+        added = own, action, np.ones(len(own)), own, ends.values[own]
         columns = [
-            namespace(old).concatenate([old[kept], new])
+            namespace(old, new).concatenate([old[kept], new])
             for old, new in zip(columns, added, strict=True)
         ]
-    return from_transitions(shape, *[*columns, ends[columns[3]]], **fields)
+        fields = fields | {"legal": ends.with_actions(_legal(fields["legal"], shape))}
+    terminated = ends.on_entry[columns[3]] | (ends.mask[columns[0]] if ends.mask.any() else False)
+    return from_transitions(shape, *[*columns, terminated], **fields)
 
 
 def to_dense(mdp: MDP, *, layout: str) -> tuple[np.ndarray, np.ndarray]:
@@ -193,40 +283,41 @@ def _legal(legal: Any, shape: tuple[int, int]) -> Any:
     return checks.flags("legal", legal, shape, default=True)
 
 
-def _terminal_mask(terminal: Any, states: int) -> np.ndarray:
-    if terminal is None:
-        return np.zeros(states, bool)
-    listed = np.atleast_1d(
-        checks.numeric_array(
-            "terminal", sorted(terminal) if isinstance(terminal, set) else terminal
-        )
+def _unwrapped(matrices: Any) -> Any:
+    return list(matrices) if getattr(matrices, "dtype", None) == np.dtype(object) else matrices
+
+
+def _has_sparse(matrices: Any) -> bool:
+    listed = _unwrapped(matrices)
+    return any(
+        hasattr(x, "tocsr") for x in (listed if isinstance(listed, list | tuple) else [listed])
     )
-    if listed.dtype == bool and listed.shape == (states,):
-        return listed
-    mask = np.isin(np.arange(states), listed)
-    if listed.dtype == bool or mask.sum() != listed.size:
-        raise ValueError(
-            f"terminal must be distinct states from 0 to {states - 1}, or {states} booleans"
-        )
-    return mask
 
 
-def _is_sparse(matrices: Any) -> bool:
-    from scipy import sparse
-
-    listed = matrices if isinstance(matrices, list | tuple) else [matrices]
-    return bool(listed) and all(map(sparse.issparse, listed))
+def _blocks(matrices: Any) -> int | None:
+    """How many matrices it has, or None if it is one."""
+    if isinstance(matrices, list | tuple):
+        return len(matrices) if matrices and len(np.shape(matrices[0])) == 2 else None
+    return matrices.shape[0] if len(np.shape(matrices)) == 3 else None
 
 
 def _stacked(name: str, matrices: Any) -> Any:
     from scipy import sparse
 
-    if not _is_sparse(matrices):
-        raise TypeError(f"{name} must be a SciPy sparse matrix or a list of them; use from_dense")
-    if not isinstance(matrices, list | tuple):
+    def as_sparse(matrix: Any) -> Any:
+        if checks.is_traced(matrix):
+            raise TypeError(f"{name} is traced, which only from_dense allows")
+        matrix = matrix if sparse.issparse(matrix) else checks.numeric_array(name, matrix)
+        if matrix.ndim not in (2, 3):
+            raise ValueError(
+                f"{name} must be a matrix or a list of them, not of shape {matrix.shape}"
+            )
         return sparse.csr_array(
-            matrices.reshape(-1, matrices.shape[-1]) if matrices.ndim == 3 else matrices
+            matrix.reshape(-1, matrix.shape[-1]) if matrix.ndim == 3 else matrix
         )
-    if len(shapes := {matrix.shape for matrix in matrices}) > 1:
+
+    if not (isinstance(matrices := _unwrapped(matrices), list | tuple) and _blocks(matrices)):
+        return as_sparse(matrices)
+    if len(shapes := {*map(np.shape, matrices)}) > 1:
         raise ValueError(f"the matrices of {name} must have one shape, not {sorted(shapes)}")
-    return sparse.csr_array(sparse.vstack(matrices, format="csr"))
+    return sparse.csr_array(sparse.vstack([*map(as_sparse, matrices)], format="csr"))

@@ -15,13 +15,14 @@ from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.metrics.greedy_value import suits_sharing
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
-from jaxrl_tabular.model.policies import action_probabilities
+from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.model.targets import Criterion, EpsilonGreedyQ, PolicyValues, Target
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.planning.average_reward import best_gain
 from jaxrl_tabular.planning.bounds.accuracy import Goal
 from jaxrl_tabular.planning.estimate import ConvergenceError, Estimate, checked_goal
 from jaxrl_tabular.planning.finite_horizon import inducted
+from jaxrl_tabular.planning.matrix_free.rounds import Rule
 from jaxrl_tabular.planning.optimise import evaluated, exploring, optimise
 
 _ALL_DIGITS = 1e-14  # A learner's error, or the gap between two actions, may be tiny.
@@ -52,7 +53,9 @@ def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
     else:
         try:
             if criterion.horizon:
-                best, advantage = inducted(mdp, _goal(mdp), criterion.horizon, advantage=True)
+                best, advantage = inducted(
+                    mdp, _goal(mdp), criterion.horizon, Rule(), advantage=True
+                )
             else:
                 best, advantage = best_gain(mdp, _goal(mdp))
         except ConvergenceError as error:
@@ -85,6 +88,7 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
             table = xp.where(epsilon == 0, table, found.q)
             converged = xp.where(epsilon == 0, converged, found.converged)
         case PolicyValues(policy=policy):
+            policy = checked_policy(policy, mdp)
             found = _trusted(mdp, evaluated(mdp, _goal(mdp), policy))
             table, converged = found.values, found.converged
             taken = action_probabilities(policy, mdp.num_actions) > 0

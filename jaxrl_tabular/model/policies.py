@@ -11,13 +11,17 @@ from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 
 
 def checked_policy(policy: Any, mdp: MDP | None = None, *, legal: Any = None) -> Any:
-    """[S] int32 actions or [S, A] probabilities, checked against an MDP or its legal actions."""
+    """[S] int32 actions or [S, A] probabilities, checked against an MDP or its legal actions.
+
+    A terminal state's row may be empty. With an MDP, it is filled with that state's own actions.
+    """
     policy = checks.numeric_array("policy", policy)
     if policy.ndim not in (1, 2):
         raise ValueError(
             f"policy must be [S] actions or [S, A] probabilities, but has shape {policy.shape}"
         )
-    legal = legal if mdp is None else concrete_if_known(mdp).available
+    if mdp is not None and legal is None:
+        legal = concrete_if_known(mdp).available
     shape = None if legal is None else legal.shape
     if shape is not None and policy.shape != shape[: policy.ndim]:
         raise ValueError(
@@ -26,18 +30,41 @@ def checked_policy(policy: Any, mdp: MDP | None = None, *, legal: Any = None) ->
         )
     if not checks.is_traced(policy):
         if policy.ndim == 2:
-            policy = checks.distributions(policy, "the policy in state {}".format)
+            policy = _checked_rows(policy, mdp, legal)
         elif (wrong := ~((policy >= 0) & (policy < 2**31) & (policy == np.floor(policy)))).any():
             state = np.argmax(wrong)
             raise ValueError(f"policy gives {policy[state]} in state {state}, which is no action")
         if shape is not None:
-            _require_legal(
-                policy, np.ones(shape, bool) if checks.is_traced(legal) else np.asarray(legal)
-            )
+            known = np.ones(shape, bool) if checks.is_traced(legal) else np.asarray(legal)
+            policy = _legal(policy, known, mdp)
     return policy.astype(np.int32 if policy.ndim == 1 else float_type())
 
 
-def _require_legal(policy: np.ndarray, available: np.ndarray) -> None:
+def _checked_rows(policy: np.ndarray, mdp: MDP | None, legal: Any) -> np.ndarray:
+    used: Any = policy.any(axis=1)
+    if mdp is not None and not used.all() and not checks.is_traced(mdp):
+        fill = legal | ~legal.any(axis=1, keepdims=True)
+        ended = ~used & _terminal_states(mdp)
+        policy, used = np.where(ended[:, None], fill / fill.sum(1, keepdims=True), policy), True
+    return checks.distributions(policy, "the policy in state {}".format, used)
+
+
+def _terminal_states(mdp: MDP) -> np.ndarray:
+    """[S]: where an episode is over, or where nothing that is done matters."""
+    available = np.asarray(mdp.available)
+    state, _, reached, _, reward, ends = mdp.storage.listed().entries(available)
+
+    def some(states: np.ndarray) -> np.ndarray:
+        return np.bincount(states, minlength=mdp.num_states) > 0
+
+    idles = ~some(state[(reward != 0) | (~ends & (reached != state))])
+    only_ends = (available.sum(axis=1) == 1) & ~some(state[~ends])
+    never_acts = some(reached[ends]) & ~some(reached[~ends & (reached != state)])
+    return idles | only_ends | never_acts & (np.asarray(mdp.start) == 0)
+
+
+def _legal(policy: np.ndarray, available: np.ndarray, mdp: MDP | None) -> np.ndarray:
+    """A terminal state with one action takes that, whatever the policy says."""
     actions = np.arange(available.shape[1])
     if policy.ndim == 1 and (wrong := policy >= len(actions)).any():
         state = np.argmax(wrong)
@@ -46,16 +73,23 @@ def _require_legal(policy: np.ndarray, available: np.ndarray) -> None:
             f"but the actions are 0 to {len(actions) - 1}"
         )
     taken = policy[:, None] == actions[None] if policy.ndim == 1 else policy > 0
-    if (wrong := taken & ~available & available.any(axis=1, keepdims=True)).any():
+    wrong = taken & ~available & available.any(axis=1, keepdims=True)
+    if wrong.any() and mdp is not None and not checks.is_traced(mdp):
+        bound = (available.sum(axis=1) == 1) & _terminal_states(mdp)
+        wrong &= ~bound[:, None]
+        own = available.argmax(axis=1) if policy.ndim == 1 else available
+        policy = np.where(bound if policy.ndim == 1 else bound[:, None], own, policy)
+    if wrong.any():
         raise ValueError(
             "in state {}, policy takes action {}, which is illegal".format(
                 *checks.first_index(wrong)
             )
         )
+    return policy
 
 
 def action_probabilities(policy: Any, num_actions: int) -> Array:
-    """Either form of a policy as [S, A] probabilities."""
-    if policy.ndim == 1:
-        policy = policy[:, None] == np.arange(num_actions, dtype=np.int32)[None]
+    """Either form of a checked policy as probabilities."""
+    if policy.dtype.kind != "f":
+        policy = policy[..., None] == np.arange(num_actions, dtype=np.int32)[(None,) * policy.ndim]
     return policy.astype(float_type())

@@ -1,7 +1,7 @@
 """What a learner knows of the MDP before its first step."""
 
 import functools
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +11,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp
+from jaxrl_tabular.model.policies import checked_policy
 
 
 class Task(Struct):
@@ -21,6 +22,7 @@ class Task(Struct):
     can_terminate: Array
     max_outcomes: int = static()  # Of any state and action, or 0 if a simulator has not said
     may_stall: bool = static(default=True)  # If not, no step size needs compensated sums.
+    _model: ClassVar[MDP | None] = None  # For checks. It is no field, so a run never sees it.
 
     @classmethod
     def of(cls, mdp: MDP) -> Self:
@@ -29,7 +31,7 @@ class Task(Struct):
         legal, storage = xp.asarray(mdp.legal), concrete_if_known(mdp).storage
         available = storage.available(legal)
         reward_range, can_terminate = storage.extent(available)
-        return cls(
+        task = cls(
             legal=available | ~available.any(axis=1, keepdims=True),
             discount=mdp.discount,
             time_limit=mdp.time_limit,
@@ -37,6 +39,8 @@ class Task(Struct):
             can_terminate=can_terminate,
             max_outcomes=storage.shape[2],
         )
+        vars(task)["_model"] = mdp if storage.has_outcomes else None
+        return task
 
     @property
     def num_states(self) -> int:
@@ -50,6 +54,9 @@ class Task(Struct):
     def is_known(self) -> bool:
         """Whether none of it is traced."""
         return not checks.is_traced(self)
+
+    def checked_policy(self, policy: Any) -> Any:
+        return checked_policy(policy, self._model, legal=self.legal)
 
     def q_table(self, value: Any = 0.0) -> Array:
         """An [S, A] table of floats that holds `value`, and -inf for illegal actions."""

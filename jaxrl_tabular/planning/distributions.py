@@ -1,6 +1,7 @@
 """Where a policy spends its time."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,10 +16,16 @@ from jaxrl_tabular.chains.long_run import inflow, is_trusted, long_run
 from jaxrl_tabular.chains.policies import Policy, closed_states, follow, policy_of, read_policy
 from jaxrl_tabular.chains.rows import Rows, Table, read, table_of
 from jaxrl_tabular.chains.solver import NEGLIGIBLE, no_experience, solve, solver_of
+from jaxrl_tabular.chains.stages import (
+    checked_model,
+    checked_steps_policy,
+    explain_policy,
+    stage_visits,
+)
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.compiler.routines import Flags, Floats, Ints, copied, flags, floats
 from jaxrl_tabular.core import checks, wording
-from jaxrl_tabular.core.machine import on_device
+from jaxrl_tabular.core.machine import on_device, require_memory
 from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp, with_lists
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
@@ -30,12 +37,17 @@ _ACCURACY = 1e-12
 _DISCOUNT_TOO_COARSE = 2
 
 
-def occupancy(mdp: MDP, policy: Any) -> Array:
+def occupancy(mdp: MDP | Sequence[MDP], policy: Any, horizon: int | None = None) -> Array:
     """[S, A]: the expected discounted number of visits to each pair in an episode from the start.
 
     So `(occupancy * mean reward).sum()` is the policy's start value. At discount 1 it is inf in
     a loop that the policy can enter and never leave. It is differentiable.
+
+    With a `horizon` it is [H, S, A], the visits at each step. The model and the policy may then
+    vary in time, as for `finite_horizon`.
     """
+    if horizon is not None or not isinstance(mdp, MDP):
+        return _within_horizon(mdp, policy, horizon)
     require_one_mdp(mdp)
     mdp = with_lists(mdp)
     policy = checked_policy(policy, mdp)
@@ -45,6 +57,19 @@ def occupancy(mdp: MDP, policy: Any) -> Array:
     xp = namespace(counts, closed)
     counts = xp.where((closed & entered)[:, None] & (weights > 0), np.inf, counts)
     return _trusted("the occupancy", counts * _unless(valid, counts))
+
+
+def _within_horizon(given: MDP | Sequence[MDP], policy: Any, horizon: Any) -> Array:
+    mdp, first, horizon = checked_model(given, horizon)
+    require_memory(16 * horizon * first.legal.size, f"a horizon of {horizon:,} steps")
+    policy, per_step = checked_steps_policy(policy, first, mdp, horizon)
+    valid, counts = stage_visits(with_lists(mdp), first.start, policy, per_step, horizon)
+    if checks.is_traced(valid):
+        return counts * _unless(valid, counts)
+    if not valid:
+        explain_policy(policy, per_step, mdp, horizon)
+        raise ValueError("the policy has an empty row in a state that can go on")
+    return on_device(counts)
 
 
 def stationary_distribution(mdp: MDP, policy: Any) -> Array:

@@ -78,7 +78,8 @@ class Estimate(Struct):
         if not checks.is_traced(self.culprit) and self.culprit >= 0:
             raise ConvergenceError(
                 f"at discount 1, state {mdp.state_name(int(self.culprit))!r} has no finite value: "
-                "it leads into a loop that gains reward for ever, or whose rewards cancel to "
+                "it leads into a loop that gains reward or entropy for ever, or whose rewards "
+                "cancel to "
                 f"within the rounding of {self.values.dtype}; "
                 + (remedy or "use a discount below 1, finite_horizon or average_reward")
             )

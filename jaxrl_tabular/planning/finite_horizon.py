@@ -1,5 +1,6 @@
 """Backward induction."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,21 +9,27 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular.chains.policies import policy_of
-from jaxrl_tabular.chains.rows import table_of
+from jaxrl_tabular.chains.stages import (
+    checked_model,
+    checked_steps_policy,
+    explain_policy,
+    table_and_steps,
+)
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device, require_memory
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.model.policies import action_probabilities, checked_policy
+from jaxrl_tabular.model.mdp import MDP, with_lists
+from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.planning.bounds.accuracy import Goal
 from jaxrl_tabular.planning.estimate import checked_goal, require
-from jaxrl_tabular.planning.gradients import of_stages
+from jaxrl_tabular.planning.gradients import of_soft_stages, of_stages
 from jaxrl_tabular.planning.matrix_free import other_criteria
 from jaxrl_tabular.planning.matrix_free.rounds import Rule
 from jaxrl_tabular.planning.matrix_free.watching import Watch
-from jaxrl_tabular.planning.methods.induction import Stages, induct
+from jaxrl_tabular.planning.methods.induction import induct
+from jaxrl_tabular.planning.methods.quick_induction import Choice, Stages
 from jaxrl_tabular.planning.optimise import is_computed
 
 
@@ -31,15 +38,17 @@ class HorizonSolution(Struct):
 
     values: Array  # [H + 1, S]
     q: Array  # [H, S, A]
-    policy: Array  # [H, S], greedy for `q`
+    policy: Array  # [H, S], greedy for `q`; or with a temperature, [H, S, A] probabilities
     error_bound: Array
     converged: Array
+    log_policy: Array | None = None  # Their logs, which are finite for every legal action
 
 
 def finite_horizon(
-    mdp: MDP,
+    mdp: MDP | Sequence[MDP],
     horizon: int | None = None,
     *,
+    temperature: Any = None,
     policy: Any = None,
     final_values: Any = None,
     tolerance: Any = None,
@@ -47,68 +56,97 @@ def finite_horizon(
     """The best discounted sum of the next `horizon` rewards, and a policy for each step.
 
     Args:
-        mdp: The model.
+        mdp: The model; or a list with one for each step, whose own discount applies to what
+            follows.
         horizon: The number of steps, which is static. By default the model's time limit.
-        policy: [S] actions or [S, A] probabilities, to evaluate in place of the optimum.
+        temperature: Adds this times the policy's entropy, as in `soft_value_iteration`.
+        policy: To evaluate in place of the optimum: [S] actions or [S, A] probabilities, or either
+            with an axis of steps in front.
         final_values: [S], paid where the last step leaves an episode that has not ended.
         tolerance: As for `solve`, and so are the errors.
     """
-    goal = checked_goal(mdp, tolerance)
-    if horizon is None and mdp.time_limit is None:
-        raise ValueError("give a horizon, since the MDP has no time limit")
-    if horizon is None and checks.is_traced(mdp.time_limit):
-        raise TypeError("give a horizon, since the time limit of a traced MDP is not known")
-    horizon = checks.whole_number(
-        "horizon", mdp.time_limit if horizon is None else horizon, least=1, most=2**31 - 1
-    )
+    mdp, first, horizon = checked_model(mdp, horizon)
+    goal, per_step = checked_goal(first, tolerance), False
     if final_values is not None:
         final_values = checks.vector("final_values", final_values, mdp.num_states)
         if not checks.is_traced(final_values) and not (finite := np.isfinite(final_values)).all():
             raise ValueError(f"final_values must be finite, but state {np.argmin(finite)}'s is not")
-    policy = None if policy is None else checked_policy(policy, mdp)
-    return inducted(mdp, goal, horizon, policy, final_values, watch=Watch())[0]
+    if temperature is not None and policy is not None:
+        raise TypeError(
+            "give a policy to evaluate, or a temperature to optimise with, but not both"
+        )
+    if temperature is not None:
+        temperature = checks.positive("temperature", temperature)
+        temperature = (
+            temperature if checks.is_traced(temperature) else float_type().type(temperature)
+        )
+    if policy is not None:
+        policy, per_step = checked_steps_policy(policy, first, mdp, horizon)
+    rule = Rule(policy=policy, temperature=temperature)
+    return inducted(mdp, goal, horizon, rule, final_values, per_step=per_step, watch=Watch())[0]
 
 
 def inducted(
     mdp: MDP,
     goal: Goal,
     horizon: int,
-    policy: Any = None,
+    rule: Rule,
     final: Any = None,
+    *,
+    per_step: bool = False,
     advantage: bool = False,
     watch: Watch | None = None,
 ) -> tuple[HorizonSolution, Array]:
     """The solution, and on request the [H, S, A] advantages from its unrounded values."""
-    require_memory(16 * horizon * mdp.legal.size, f"a horizon of {horizon:,} steps")
-    (states, actions), number, array = mdp.legal.shape, float_type(), jax.ShapeDtypeStruct
-    final = np.zeros(states, number) if final is None else final
+    policy, soft = rule.policy, rule.temperature is not None
+    require_memory(
+        24 * horizon * mdp.num_states * mdp.num_actions, f"a horizon of {horizon:,} steps"
+    )
+    final = np.zeros(mdp.num_states, float_type()) if final is None else final
+    if is_computed(mdp) and not per_step:
+        converged, arrays = other_criteria.induct(mdp, goal, horizon, rule, final, watch)
+    else:
+        mdp = with_lists(mdp)
+        converged, arrays = _from_lists(mdp, goal, horizon, rule, final, per_step, advantage)
+    values, q, greedy, bound, gaps, chances = arrays
+    if policy is not None and not checks.is_traced(converged) and not converged:
+        explain_policy(policy, per_step, mdp, horizon)
+    require(goal, converged, bound)
+    if soft and checks.is_traced(mdp, rule, final):
+        values, q, gaps = of_soft_stages(
+            mdp.unnamed(), rule.temperature, final, values, q, gaps, converged
+        )
+        chances = jnp.exp(gaps)
+    elif checks.is_traced(mdp, rule, final):
+        weights = action_probabilities(greedy if policy is None else policy, mdp.num_actions)
+        values, q = of_stages(
+            mdp.unnamed(), jnp.broadcast_to(weights, q.shape), final, values, q, converged
+        )
+    chosen = {"policy": chances, "log_policy": gaps} if soft else {"policy": greedy}
+    solution = HorizonSolution(values=values, q=q, error_bound=bound, converged=converged, **chosen)
+    return on_device((solution, gaps))
+
+
+def _from_lists(
+    mdp: MDP, goal: Goal, horizon: int, rule: Rule, final: Any, per_step: bool, advantage: bool
+) -> tuple[Any, list[Any]]:
+    shape, number, array = (horizon, *mdp.legal.shape[-2:]), float_type(), jax.ShapeDtypeStruct
+    soft = rule.temperature is not None
+    choice = Choice(
+        follows=rule.policy is not None,
+        per_step=per_step,
+        policy=policy_of(np.zeros(1, np.int32) if rule.policy is None else rule.policy),
+        soft=soft,
+        temperature=rule.temperature if soft else number.type(0),  # type: ignore[arg-type]
+    )
     stages = Stages(
-        horizon=horizon,
-        values=array((horizon + 1, states), number),
-        q=array((horizon, states, actions), number),
-        policy=array((horizon, states), np.int32),
+        values=array((horizon + 1, shape[1]), number),
+        q=array(shape, number),
+        policy=array(shape[:2], np.int32),
         error_bound=array((), number),
         has_advantage=advantage,
-        advantage=array((horizon, states, actions) if advantage else (1,), number),
+        advantage=array(shape if advantage or soft else (1,), number),
+        probabilities=array(shape if soft else (1,), number),
     )
-    if is_computed(mdp):
-        converged, arrays = other_criteria.induct(
-            mdp, goal, horizon, Rule(policy=policy), final, watch
-        )
-    else:
-        followed = (
-            policy is not None,
-            policy_of(np.zeros(1, np.int32) if policy is None else policy),
-        )
-        status, arrays = run(induct, table_of(mdp), goal, *followed, final, stages)
-        converged = np.True_ & (status == 1)
-    values, q, greedy, bound, gaps = arrays
-    require(goal, converged, bound)
-    if checks.is_traced(mdp, policy, final):
-        weights = action_probabilities(greedy.reshape(-1) if policy is None else policy, actions)
-        weights = weights.reshape(q.shape) if policy is None else jnp.broadcast_to(weights, q.shape)
-        values, q = of_stages(mdp.unnamed(), weights, final, values, q, converged)
-    solution = HorizonSolution(
-        values=values, q=q, policy=greedy, error_bound=bound, converged=converged
-    )
-    return on_device((solution, gaps))
+    status, arrays = run(induct, *table_and_steps(mdp, horizon), goal, choice, final, stages)
+    return np.True_ & (status == 1), arrays

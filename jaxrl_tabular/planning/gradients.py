@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular.chains.equations import for_each_step, solution, stage_solution
+from jaxrl_tabular.chains.equations import solution
+from jaxrl_tabular.chains.stages import discounted_ahead, for_each_step, stage_solution
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import action_probabilities
@@ -76,15 +77,57 @@ def of_stages(
 def _differentiate_stages(primals: Any, tangents: Any) -> Any:
     mdp, weights, *_, converged = primals
     values, q = of_stages(*primals)
+    bonus = (tangents[1] * _finite(q)).sum(axis=2)
+    return (values, q), _by_stages(
+        mdp, tangents[0], weights, values, q, bonus, tangents[2], converged
+    )
+
+
+@jax.custom_jvp
+def of_soft_stages(
+    mdp: MDP, temperature: Any, final: Array, values: Array, q: Array, logs: Array, converged: Array
+) -> tuple[Array, Array, Array]:
+    """With the log of the policy."""
+    return values, q, logs
+
+
+@of_soft_stages.defjvp
+def _differentiate_soft_stages(primals: Any, tangents: Any) -> Any:
+    mdp, temperature, *_, converged = primals
+    values, q, log_policy = of_soft_stages(*primals)
+    weights, logs = jnp.where(q == -jnp.inf, 0, jnp.exp(log_policy)), _finite(log_policy)
+    bonus = -tangents[1] * (weights * logs).sum(axis=2)
+    change, change_of_q = _by_stages(
+        mdp, tangents[0], weights, values, q, bonus, tangents[2], converged
+    )
+    advantage = change_of_q - change[:-1, :, None] - tangents[1] * logs
+    return (values, q, log_policy), (
+        change,
+        change_of_q,
+        jnp.where(q == -jnp.inf, 0, advantage) / temperature,
+    )
+
+
+def _by_stages(
+    mdp: MDP,
+    moved: MDP,
+    weights: Array,
+    values: Array,
+    q: Array,
+    bonus: Array,
+    final: Array,
+    converged: Array,
+) -> tuple[Array, Array]:
+    """The changes of V and Q. `final` is that of the final values."""
 
     def backed_up(mdp: MDP) -> Array:
-        return for_each_step(mdp, Backup.of(mdp).q, values[1:])
+        return for_each_step(mdp, lambda one, later: Backup.of(one).q(later), values[1:])
 
-    direct, poison = jax.jvp(backed_up, (mdp,), tangents[:1])[1], jnp.where(converged, 1, jnp.nan)
-    bonus = (weights * direct + tangents[1] * _finite(q)).sum(axis=2)
-    change = poison * stage_solution(mdp, weights, poison * jnp.vstack([bonus, tangents[2]]))
-    onward = mdp.discount * for_each_step(mdp, Backup.of(mdp).storage.ahead, change[1:])
-    return (values, q), (change, jnp.where(q == -jnp.inf, 0, direct + onward))
+    direct, poison = jax.jvp(backed_up, (mdp,), (moved,))[1], jnp.where(converged, 1, jnp.nan)
+    bonus += (weights * direct).sum(axis=2)
+    change = poison * stage_solution(mdp, weights, poison * jnp.vstack([bonus, final]))
+    onward = for_each_step(mdp, discounted_ahead, change[1:])
+    return change, jnp.where(q == -jnp.inf, 0, direct + onward)
 
 
 _jitted_fixed, _jitted_soft = jax.jit(_fixed), jax.jit(_soft)

@@ -148,16 +148,13 @@ def soft_value_iteration(
     initial_values: Any = None,
     max_iterations: int = MAX_ITERATIONS,
 ) -> Solution:
-    """Like `solve`, for reward plus `temperature` times the policy's entropy. It needs a discount.
+    """Like `solve`, for reward plus `temperature` times the policy's entropy.
 
     V(s) = temperature * log sum_a exp(Q(s, a) / temperature), and the policy is their softmax.
+    At discount 1, a state whose soft value is unbounded raises an error that names it.
     """
     goal = checked_goal(mdp, tolerance, max_iterations)
     temperature = checks.positive("temperature", temperature)
-    if checks.is_known(mdp.discount, 1):
-        raise ValueError(
-            "soft_value_iteration needs a discount below 1, or entropy may add up for ever"
-        )
     found = softened(mdp, goal, temperature, _initial(mdp, initial_values), Watch())
     policy = namespace(found.advantage).exp(found.advantage)
     return _solution(mdp, goal, found, policy=policy, log_policy=found.advantage)

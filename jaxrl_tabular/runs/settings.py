@@ -14,7 +14,6 @@ from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.engines import checked_engine
 from jaxrl_tabular.learners.parts.schedules import counts_used
 from jaxrl_tabular.learners.protocol import FORWARD_THE_FLAGS, Learner
-from jaxrl_tabular.model.policies import checked_policy
 from jaxrl_tabular.model.targets import PolicyValues, Target
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.selection import Selection
@@ -108,7 +107,7 @@ def _require_suitable(target: Any, task: Task) -> None:
     if not isinstance(target, Target):
         raise TypeError(f"a learner's target must be one such as OptimalQ(), not {target!r:.60}")
     if isinstance(target, PolicyValues):
-        checked_policy(target.policy, legal=task.legal)
+        task.checked_policy(target.policy)
     if not task.is_known:
         return
     if target.criterion.average and task.can_terminate:

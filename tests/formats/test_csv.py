@@ -87,7 +87,7 @@ def test_a_number_that_reads_two_ways_needs_its_decimal_mark(read):
         (CLEAN.replace("worn,repair", ",repair"), "line 5: the state is empty"),
         (CLEAN.replace("0.75", "0,75"), "line 2 has more cells than the header"),
         (CLEAN.replace("terminated", "terminted"), "did you mean 'terminated'"),
-        (CLEAN.replace("reward", "cost"), "no header with the column 'reward'"),
+        (CLEAN.replace("reward", "fee"), "no header with the column 'reward'"),
         (CLEAN.replace("terminated", "r"), "two columns mean 'reward'"),
         (CLEAN.replace("terminated", "game over"), "'gameover' holds truth values"),
         (CLEAN.replace("10,false", '10,"false'), "line 3: .* quote left open"),

@@ -10,6 +10,7 @@ from jaxrl_tabular.compiler.routines.runtime import MOST_THREADS, TEAM, WORK, fi
 
 _WORK_TO_START = 2**20  # For each thread, in all so far. Starting one can take 0.1 ms.
 _WORK_TO_SHARE = 2**14
+_WORK_TO_DIVIDE = 2**17  # Below it each thread has one range, which then stays in its cache.
 _LOOKS_BEFORE_NAPPING, _NAP_MICROSECONDS = 4000, 50
 _RANGES_FOR_A_THREAD = 8  # So that one that comes late holds nobody up
 _WORDS = "most helpers dismissed open busy next largest count length function context arguments"
@@ -167,7 +168,9 @@ br i1 %several, label %divide, label %alone
 alone: {_ALONE}
 divide:
 {_addresses("open busy next largest count length function context arguments")}
-%ranges = mul i64 %threads, {_RANGES_FOR_A_THREAD}
+%long = icmp sge i64 %work, {_WORK_TO_DIVIDE}
+%each = select i1 %long, i64 {_RANGES_FOR_A_THREAD}, i64 1
+%ranges = mul i64 %threads, %each
 %shorter = udiv i64 %count, %ranges
 %length = add i64 %shorter, 1
 store i64 0, ptr %next.at

@@ -113,7 +113,13 @@ class TableLearner(Learner):
 
 
 def _sampler(policy: Array, task: Task) -> Categorical:
-    return Categorical.of(action_probabilities(policy, task.num_actions))
+    """Where a terminal state's row is empty, or it has but one action, it takes a legal one."""
+    weights, count = (
+        action_probabilities(policy, task.num_actions),
+        task.legal.sum(1, keepdims=True),
+    )
+    is_open = (count == 1) | (weights == 0).all(axis=1, keepdims=True)
+    return Categorical.of(jnp.where(is_open, task.legal / count.astype(weights.dtype), weights))
 
 
 class Prediction(TableLearner):
@@ -179,7 +185,7 @@ class OffPolicy(Control):
     def check(self, task: Task) -> None:
         super().check(task)
         if self.behaviour is not None:
-            checked_policy(self.behaviour, legal=task.legal)
+            task.checked_policy(self.behaviour)
 
     def init(self, task: Task, key: Array) -> Memory:
         given = None if self.behaviour is None else _sampler(self.behaviour, task)

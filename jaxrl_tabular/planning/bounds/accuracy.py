@@ -8,11 +8,10 @@ from jaxrl_tabular.chains.solver import NEGLIGIBLE
 from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats
 from jaxrl_tabular.planning.bounds.errors import Bounds, bound_errors
 from jaxrl_tabular.planning.bounds.residuals import Residuals, measure
-from jaxrl_tabular.planning.methods.plan import Plan
+from jaxrl_tabular.planning.methods.plan import Plan, leak_of
 
 # As shares of a state's scale. The policy may lose twice the bound, so that gets half the aim.
 AIM, ACCEPTED = 0.5e-5, 1e-3
-_UNDISCOUNTED_LEAK = 1e-4  # A first guess, at one over the length of an episode
 _STRICTER, LAST_ATTEMPT = 2.0**-10, 3  # The last attempt goes as far as the arithmetic can.
 _SMALLEST_SCALE = 2.0**40  # In the smallest floats. Even with no reward, underflow keeps a bound.
 
@@ -37,7 +36,7 @@ def least_scale(rows: Rows) -> float:
 
 def _allow(rows: Rows, plan: Plan, goal: Goal, strictness: float) -> None:
     """A residual counts once for each step to come."""
-    share = strictness * (1 - rows.discount if rows.discount < 1 else _UNDISCOUNTED_LEAK)
+    share = strictness * leak_of(rows)
     absolute = goal.tolerance / 2 if goal.tolerance > 0 else goal.relative * least_scale(rows)
     plan.progress.relative = max(share * goal.relative * (goal.tolerance == 0), ROUNDOFF)
     filled(plan.progress.allowed, rows.states, share * absolute + NEGLIGIBLE)

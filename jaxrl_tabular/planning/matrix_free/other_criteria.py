@@ -23,7 +23,7 @@ from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.planning.bounds.accuracy import ACCEPTED, Goal
 from jaxrl_tabular.planning.matrix_free.rounds import Aim, Iterate, Rule, first_iterate, measured
-from jaxrl_tabular.planning.matrix_free.total_reward import converged, local, model_of
+from jaxrl_tabular.planning.matrix_free.total_reward import converged, local, log_policy, model_of
 from jaxrl_tabular.planning.matrix_free.watching import Watch
 
 _SHORT_HORIZON = 1000  # In float32, the roundings of so many steps stay within what is accepted.
@@ -78,7 +78,7 @@ def _gain(model: Unlisted, found: Iterate, tolerance: Array) -> dict[str, Array]
 
 @without_debugging()
 def induct(mdp: MDP, goal: Goal, horizon: int, rule: Rule, final: Any, watch: Watch | None) -> Any:
-    """Whether it converged; and the values, Q, policy, bound and advantages of all steps."""
+    """Whether it converged; and the arrays of `induction.Stages`."""
     model, given = model_of(mdp, watch, rule, final, goal.tolerance), (rule, final, goal.tolerance)
     given = lax.stop_gradient(given) if checks.is_traced(given) else given
     return local(_inducted(model, *given, horizon), model)
@@ -120,4 +120,8 @@ def _inducted(model: Unlisted, rule: Rule, final: Array, tolerance: Array, horiz
     )[1]
     valid = survey.valid & (model.discount >= 0) & (model.discount <= 1)
     bound = jnp.maximum(bounds.max(), first[1].max())
-    return valid & met.all(), (jnp.vstack([values, final]), q, policy, bound, relative)
+    if rule.temperature is not None:
+        valid &= rule.temperature > 0
+        relative = log_policy(relative, rule.temperature)
+    chances = None if rule.temperature is None else jnp.exp(relative)
+    return valid & met.all(), (jnp.vstack([values, final]), q, policy, bound, relative, chances)

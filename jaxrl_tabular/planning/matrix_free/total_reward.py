@@ -38,10 +38,16 @@ from jaxrl_tabular.planning.matrix_free.rounds import (
     next_iterate,
 )
 from jaxrl_tabular.planning.matrix_free.watching import Watch
-from jaxrl_tabular.planning.methods.total_reward import ITERATION, MODIFIED, NEWTON, VALUE_ITERATION
+from jaxrl_tabular.planning.methods.plan import UNDISCOUNTED_LEAK
+from jaxrl_tabular.planning.methods.total_reward import (
+    ITERATION,
+    LOWEST_LOG,
+    MODIFIED,
+    NEWTON,
+    VALUE_ITERATION,
+)
 
-_UNDISCOUNTED_LEAK, _ROOM, _SCALE_SWEEPS = 1e-4, 1.5, 8
-_LOWEST_LOG = -1e38
+_ROOM, _SCALE_SWEEPS = 1.5, 8
 
 
 def model_of(mdp: MDP, watch: Watch | None, *others: Any) -> Unlisted:
@@ -108,6 +114,10 @@ def estimate(
     )
 
 
+def log_policy(advantage: Array, temperature: Array) -> Array:
+    return jnp.where(advantage > -np.inf, jnp.maximum(advantage / temperature, LOWEST_LOG), -np.inf)
+
+
 def _least_scale(model: Unlisted) -> Array:
     assert model.storage.survey
     return jnp.maximum(model.storage.survey.least_reward, 2.0**40 * np.finfo(float_type()).tiny)
@@ -127,7 +137,7 @@ def _begun(
 
     A soft policy needs all the digits there are.
     """
-    leak = jnp.where(model.discount < 1, 1 - model.discount, _UNDISCOUNTED_LEAK)
+    leak = jnp.where(model.discount < 1, 1 - model.discount, UNDISCOUNTED_LEAK)
     leak, least = leak * (rule.temperature is None), relative * _least_scale(model)
     aim = Aim(
         bonus=jnp.zeros_like(values),
@@ -205,9 +215,7 @@ def _reported(
     relative = advantage - last.held[:, None]
     if rule.temperature is not None:
         valid &= rule.temperature > 0
-        relative = jnp.where(
-            advantage > -np.inf, jnp.maximum(relative / rule.temperature, _LOWEST_LOG), -np.inf
-        )
+        relative = log_policy(relative, rule.temperature)
     errors = jnp.where(valid, errors, np.inf)
     return Estimate(
         values=jnp.where(valid, values, np.nan),

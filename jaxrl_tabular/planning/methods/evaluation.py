@@ -45,8 +45,8 @@ class Fixed(Plan):
 
 
 def mixing_error(rows: Rows) -> float:
-    """Of a mean over actions: the sum of the weights, a division, a product and the sum."""
-    return (2 * rows.actions + 2) * ROUNDOFF
+    """Of a mean over actions: the sum of the weights, a division, two products and the sum."""
+    return (2 * rows.actions + 3) * ROUNDOFF
 
 
 def fixed_plan(rows: Rows, weights: Floats, progress: Progress, share: float) -> Fixed:

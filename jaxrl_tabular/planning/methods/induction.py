@@ -2,27 +2,20 @@
 
 import math
 
-from jaxrl_tabular.chains.policies import Policy, mean_under, read_policy
+from jaxrl_tabular.chains.policies import read_choice
 from jaxrl_tabular.chains.rows import ROUNDOFF, SLACK, Rows, Table, read
-from jaxrl_tabular.compiler.routines import Floats, Ints, Record, filled, floats, in_parallel
+from jaxrl_tabular.chains.stages import Steps
+from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats, in_parallel
 from jaxrl_tabular.planning.bounds.accuracy import ACCEPTED, Goal, least_scale
 from jaxrl_tabular.planning.bounds.residuals import backup_error
 from jaxrl_tabular.planning.methods.evaluation import mixing_error
+from jaxrl_tabular.planning.methods.quick_induction import Choice, Stages, is_quickly_solved
+from jaxrl_tabular.planning.methods.total_reward import LOWEST_LOG
 
-
-class Stages(Record):
-    horizon: int
-    values: Floats
-    q: Floats
-    policy: Ints
-    error_bound: Floats
-    has_advantage: bool
-    advantage: Floats
+_NEGLIGIBLE_LOG = 45  # An action this far behind, in temperatures, has less weight than a rounding.
 
 
 class _Stage(Record):
-    """Each array is [S + 1]."""
-
     values: Floats
     errors: Floats
     scales: Floats
@@ -32,17 +25,17 @@ class _Induction(Record):
     later: _Stage
     now: _Stage
     step: int
-    worst: float  # The largest error of the later stage
-    follows: bool
+    states: int
+    first: int  # This step's first state among the rows
+    worst: float  # No later error is larger.
     weights: Floats
     q: Floats
-    reach: Floats  # Of each pair: the most that its Q can be
+    noise: Floats  # Of each pair's Q, with `worst` for the later errors
     tolerance: float
     converged: bool
 
 
-def _stage(states: int) -> _Stage:
-    size = states + 1
+def _stage(size: int) -> _Stage:
     return _Stage(
         values=filled(floats(size), size, 0.0),
         errors=filled(floats(size), size, 0.0),
@@ -51,38 +44,48 @@ def _stage(states: int) -> _Stage:
 
 
 def induct(
-    table: Table, goal: Goal, follows: bool, policy: Policy, final: Floats, stages: Stages
+    table: Table, steps: Steps, goal: Goal, choice: Choice, final: Floats, stages: Stages
 ) -> int:
-    rows, states, pairs = read(table), table.states, table.states * table.actions
+    rows, pairs = read(table), steps.states * table.actions
+    rows.valid = rows.valid and (0 < choice.temperature < math.inf or not choice.soft)
+    if (
+        rows.valid
+        and not choice.follows
+        and is_quickly_solved(rows, steps, goal, choice, final, stages)
+    ):
+        return 1
     work = _Induction(
-        later=_stage(states),
-        now=_stage(states),
+        later=_stage(rows.states + 1),
+        now=_stage(rows.states + 1),
         step=0,
+        states=steps.states,
+        first=0,
         worst=0.0,
-        follows=follows,
-        weights=read_policy(rows, policy) if follows else floats(0),
+        weights=floats(pairs),
         q=floats(pairs),
-        reach=floats(pairs),
+        noise=floats(pairs),
         tolerance=goal.tolerance,
         converged=False,
     )
+    states, bound, work.converged = steps.states, 0.0, rows.valid
     for state in range(states):
-        value = stages.values[stages.horizon * states + state] = (
-            final[state] if rows.valid else math.nan
+        value = final[state] if rows.valid else math.nan
+        stages.values[steps.horizon * states + state] = work.later.values[state] = value
+        work.later.errors[state], work.later.scales[state] = (
+            rows.rounding.stored * abs(value),
+            abs(value),
         )
-        work.later.values[state], work.later.scales[state] = value, abs(value)
-        work.later.errors[state] = rows.rounding.stored * abs(value)
-        work.worst = max(work.worst, work.later.errors[state])
-    bound, work.converged = work.worst, rows.valid
-    for step in range(stages.horizon - 1, -1, -1):
-        work.step = step
-        work.worst = in_parallel(_step_back, states, 2 * rows.work, rows, work, stages)
-        work.later, work.now, bound = work.now, work.later, max(bound, work.worst)
-    stages.error_bound[0] = bound if bound < math.inf else math.inf
+        bound = max(bound, work.later.errors[state])
+    cost = (2 * rows.work + 16 * choice.soft * rows.states * rows.actions) // rows.states * states
+    for step in range(steps.horizon - 1, -1, -1):
+        work.step, work.first, work.worst = step, steps.enter(rows, step), bound
+        bound = max(bound, in_parallel(_step_back, states, cost, rows, choice, work, stages))
+        work.later, work.now = work.now, work.later
+    stages.error_bound[0] = bound if bound < math.inf and rows.valid else math.inf
     return 0 + work.converged
 
 
-def _error(rows: Rows, later: _Stage, pair: int, q: float) -> float:
+def _own_error(rows: Rows, later: _Stage, pair: int, q: float) -> float:
     mean = (q - rows.reward[pair]) / rows.discount if rows.discount > 0 else 0.0
     change, spread = rows.change(pair, later.values, mean)
     # Q was summed from 0, and not in differences.
@@ -92,46 +95,102 @@ def _error(rows: Rows, later: _Stage, pair: int, q: float) -> float:
     return backup_error(rows, pair, mean, change, spread) + arithmetic + growth * carried
 
 
-def _step_back(rows: Rows, work: _Induction, stages: Stages, start: int, end: int) -> float:
+def _step_back(
+    rows: Rows, choice: Choice, work: _Induction, stages: Stages, start: int, end: int
+) -> float:
     """Gives the largest error, with the rounding to the model's floats."""
-    later, now, q, reach, worst = work.later, work.now, work.q, work.reach, 0.0
+    later, now, actions, worst = work.later, work.now, rows.actions, 0.0
+    carried, temperature = (rows.discount + rows.rounding.discount) * work.worst, choice.temperature
     for state in range(start, end):
-        first = choice = state * rows.actions
-        for pair in range(first, first + rows.actions):
-            q[pair] = reach[pair] = rows.reward[pair]
-            if q[pair] > -math.inf:
-                change, spread = rows.change(pair, later.values, 0.0)
-                q[pair] += rows.discount * change
-                reach[pair] = q[pair] + 2 * (
-                    backup_error(rows, pair, 0.0, change, spread) + work.worst
-                )
-            choice = pair if q[pair] > q[choice] else choice
-        value = error = scale = 0.0
-        if rows.stop[state] < 0:
-            value = mean_under(rows, work.weights, state, q) if work.follows else q[choice]
-        for pair in range(first, first + rows.actions if rows.stop[state] < 0 else 0):
-            weight = work.weights[pair] if work.follows else float(pair == choice)
+        first, row = (work.first + state) * actions, work.step * work.states + state
+        q, noise, weights = (
+            work.q[state * actions :],
+            work.noise[state * actions :],
+            work.weights[state * actions :],
+        )
+        best = 0
+        for action in range(actions):
+            q[action], noise[action] = rows.reward[first + action], 0.0
+            if q[action] > -math.inf:
+                change, spread = rows.change(first + action, later.values, 0.0)
+                q[action] += rows.discount * change
+                noise[action] = backup_error(rows, first + action, 0.0, change, spread) + carried
+            best = action if q[action] > q[best] else best
+
+        value, entropy = _chosen(rows, choice, work, state, best, q, weights)
+        error, scale, floor = 0.0, entropy, value - _NEGLIGIBLE_LOG * temperature
+        for action in range(actions):
+            pair, weight, own = first + action, weights[action], noise[action]
+            counts = weight > 0 if choice.follows else q[action] + 2 * own >= floor
+            if counts:
+                own = _own_error(rows, later, pair, q[action])
+            if counts and choice.follows:
+                own += 2 * rows.rounding.stored * choice.policy.is_mixed * abs(q[action] - value)
+                error += weight * (own + mixing_error(rows) * abs(q[action]))
+            elif counts:
+                error = max(error, own + min(q[action] - floor, 0.0))
             if weight > 0:
                 scale += weight * (
                     rows.size[pair] + rows.discount * rows.change(pair, later.scales, 0.0)[0]
                 )
-            if work.follows and weight > 0:
-                mixing = 2 * rows.rounding.stored * abs(q[pair] - value) + mixing_error(rows) * abs(
-                    q[pair]
-                )
-                error += weight * (_error(rows, later, pair, q[pair]) + mixing)
-            elif not work.follows and reach[pair] >= value:
-                error = max(error, q[pair] - value + _error(rows, later, pair, q[pair]))
+        if choice.soft:  # The temperature's own rounding, a sum of exponentials, and its log
+            error += rows.rounding.stored * entropy + ROUNDOFF * (
+                (actions + 8) * temperature + abs(value)
+            )
+        scale = max(scale, abs(value))
         now.values[state], now.errors[state], now.scales[state] = value, error, scale
 
         error = SLACK * (error + rows.rounding.stored * abs(value))
-        wanted = work.tolerance if work.tolerance > 0 else ACCEPTED * max(scale, least_scale(rows))
-        if not (error <= wanted and abs(value) <= rows.largest):
+        wanted = ACCEPTED * max(scale, least_scale(rows))
+        if not (
+            error <= (work.tolerance if work.tolerance > 0 else wanted)
+            and abs(value) <= rows.largest
+        ):
             work.converged = False
-        worst, row = max(worst, error), work.step * rows.states + state
-        stages.values[row], stages.policy[row] = value, choice - first
-        for action in range(rows.actions):
-            stages.q[row * rows.actions + action] = q[first + action]
-            if stages.has_advantage:
-                stages.advantage[row * rows.actions + action] = q[first + action] - value
+        worst, stages.values[row], stages.policy[row] = max(worst, error), value, best
+        _write(rows, choice, q, weights, value, row * actions, stages)
     return worst
+
+
+def _chosen(
+    rows: Rows, choice: Choice, work: _Induction, state: int, best: int, q: Floats, weights: Floats
+) -> tuple[float, float]:
+    """The state's value, and what entropy adds to that. It leaves the policy in `weights`."""
+    total = mean = 0.0
+    if choice.follows:
+        row = state + choice.per_step * work.step * work.states
+        if not read_choice(rows, work.first + state, choice.policy, row, weights):
+            work.converged, total = False, math.nan
+        for action in range(rows.actions):
+            total += weights[action] * q[action] if weights[action] > 0 else 0.0
+        return total, 0.0
+    acts = q[best] > -math.inf or q[best] != q[best]
+    for action in range(rows.actions):
+        weights[action] = float(action == best and acts)
+    if not (choice.soft and acts):
+        return q[best] if acts else 0.0, 0.0
+    for action in range(rows.actions):
+        if action != best and q[action] > -math.inf:
+            weights[action] = math.exp((q[action] - q[best]) / choice.temperature)
+            mean += weights[action] * (q[action] - q[best])
+        total += weights[action]
+    share, added = 1 / total, choice.temperature * math.log(total)
+    for action in range(rows.actions):
+        weights[action] *= share
+    return q[best] + added, added - mean * share
+
+
+def _write(
+    rows: Rows, choice: Choice, q: Floats, weights: Floats, value: float, first: int, stages: Stages
+) -> None:
+    acts, coldness = False, 1 / choice.temperature if choice.soft else 0.0
+    for action in range(rows.actions):
+        stages.q[first + action], acts = q[action], acts or q[action] != -math.inf
+        if stages.has_advantage:
+            stages.advantage[first + action] = q[action] - value
+    for action in range(rows.actions if choice.soft else 0):
+        logged = (
+            max((q[action] - value) * coldness, LOWEST_LOG) if q[action] != -math.inf else q[action]
+        )
+        stages.advantage[first + action] = logged if acts else -math.log(rows.actions)
+        stages.probabilities[first + action] = weights[action] if acts else 1 / rows.actions

@@ -9,10 +9,19 @@ from dataclasses import replace
 from typing import Any
 
 from jaxrl_tabular.chains.iteration import ROUNDING_FLOOR, Target
-from jaxrl_tabular.chains.policies import follow, mean_under
+from jaxrl_tabular.chains.policies import closed_states, follow, mean_under
 from jaxrl_tabular.chains.rows import ROUNDOFF, Rows
-from jaxrl_tabular.chains.solver import approach, no_experience, solver_of
+from jaxrl_tabular.chains.solver import (
+    Solver,
+    analyse,
+    approach,
+    no_experience,
+    reach,
+    solve,
+    solver_of,
+)
 from jaxrl_tabular.compiler.routines import (
+    Flags,
     Floats,
     Record,
     copied,
@@ -23,10 +32,11 @@ from jaxrl_tabular.compiler.routines import (
     spent,
 )
 from jaxrl_tabular.planning.methods.evaluation import fixed_plan, mixing_error
-from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS, Plan, Progress, no_progress
+from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS, Plan, Progress, leak_of, no_progress
 from jaxrl_tabular.planning.methods.policy_iteration import FORCING
 
 _HIGHEST_FLOOR, _SPARE_STEPS = 2.0**-40, 100
+_ROUGH, _LINGERING = 1e-6, 1e9  # A share; and steps
 _LOG_POLICY_ROUNDINGS = 16  # In roundings of the model's floats
 
 
@@ -44,7 +54,7 @@ class Mixing(Plan):
             floor=ROUNDING_FLOOR,
         )
         # The policy depends on differences of values, on the scale of the temperature.
-        fine = _LOG_POLICY_ROUNDINGS * rows.rounding.stored * self.temperature * (1 - rows.discount)
+        fine = _LOG_POLICY_ROUNDINGS * rows.rounding.stored * self.temperature * leak_of(rows)
         target = Target(absolute=progress.allowed, relative=progress.relative, slack=1.0)
         if fine > 0:
             target.relative = ROUNDOFF
@@ -55,7 +65,7 @@ class Mixing(Plan):
             worst = in_parallel(
                 _weigh, states, rows.work + 16 * states * rows.actions, rows, self, target, step
             )
-            if not 1 < worst < math.inf or progress.iterations >= progress.limit:
+            if not 1 < worst < math.inf or progress.iterations >= progress.limit or progress.stuck:
                 return
             if tight and worst > before / 2:  # It may be that only rounding is left.
                 step.floor, tight_steps = min(2 * step.floor, _HIGHEST_FLOOR), tight_steps + 1
@@ -68,10 +78,46 @@ class Mixing(Plan):
                 for state in range(states):
                     followed.reward[state] += step.bonus[state]
                 solver = solver_of(followed.chain, experience)
-                met = approach(solver, followed.reward, step.x, target, False, budget)
+                if rows.discount == 1 and self.temperature > 0:
+                    met = _evaluate_fully(solver, followed.reward, step.x, target, progress)
+                else:
+                    met = approach(solver, followed.reward, step.x, target, False, budget)
                 tight = met and (solver.exact or target.slack == 1)
             copied(progress.values, states, step.x)
             progress.iterations += 1
+
+    def begin_undiscounted(self, rows: Rows, doomed: Flags) -> None:
+        """From the values of the uniform policy, each step can only raise them.
+
+        A loop that the policy cannot leave has no finite value, unless it has nothing to choose.
+        """
+        progress = self.progress
+        for state in range(rows.states - 1, -1, -1):
+            count = 0
+            for pair in range(state * rows.actions, (state + 1) * rows.actions):
+                count += rows.reward[pair] > -math.inf
+            if doomed[state] or (rows.stop[state] == 0 and count > 1):
+                progress.stuck, progress.culprit = True, state
+        filled(progress.values, rows.states, 0.0)
+        followed = follow(rows, self.weights)
+        solve(
+            solver_of(followed.chain, no_experience()),
+            followed.reward,
+            progress.values,
+            False,
+            _ROUGH,
+        )
+
+    def blame_lingering(self, rows: Rows) -> None:
+        """Where entropy just makes up for a loop's cost, its values grow ever more slowly."""
+        steps, ones = floats(rows.states), filled(floats(rows.states), rows.states, 1.0)
+        solve(
+            solver_of(follow(rows, self.weights).chain, no_experience()), ones, steps, False, _ROUGH
+        )
+        longest = _LINGERING
+        for state in range(rows.states if self.progress.culprit < 0 else 0):
+            if not steps[state] <= longest * (1 + _ROUGH):
+                longest, self.progress.culprit = steps[state], state
 
     def best(self, rows: Rows, state: int, per_pair: Floats, stop: float) -> float:
         return _mixed(rows, self, state, per_pair, stop, False)
@@ -104,6 +150,18 @@ def mixing_plan(rows: Rows, temperature: float, epsilon: float, progress: Progre
         epsilon=epsilon,
         weights=floats(rows.states * rows.actions),
     )
+
+
+def _evaluate_fully(
+    solver: Solver, b: Floats, x: Floats, target: Target, progress: Progress
+) -> bool:
+    """A better policy that never ends shows a loop that gains for ever."""
+    closed, target.slack = closed_states(solver.chain, analyse(solver)), 1.0
+    met = reach(solver, b, x, target, False)
+    for state in range(solver.chain.size - 1, -1, -1):
+        if closed[state] or not x[state] < math.inf:
+            progress.stuck, progress.culprit = True, state
+    return met
 
 
 class _Step(Record):

@@ -8,6 +8,7 @@ from jaxrl_tabular.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats
 
 MAX_ITERATIONS = 1_000_000
+UNDISCOUNTED_LEAK = 1e-4  # A first guess, at one over the length of an episode
 
 
 class Progress(Record):
@@ -75,3 +76,7 @@ class Plan(Record):
     @abstractmethod
     def magnitudes(self, rows: Rows) -> tuple[Rows, Any]:
         """The problem of evaluating this policy for the magnitudes of the rewards."""
+
+
+def leak_of(rows: Rows) -> float:
+    return 1 - rows.discount if rows.discount < 1 else UNDISCOUNTED_LEAK

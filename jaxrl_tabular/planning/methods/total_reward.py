@@ -22,7 +22,7 @@ from jaxrl_tabular.planning.methods.episodic import lifted, reduce, unreduced
 from jaxrl_tabular.planning.methods.evaluation import fixed_plan, stop_loops
 from jaxrl_tabular.planning.methods.newton import mixing_plan
 from jaxrl_tabular.planning.methods.nodes import STOP, separate
-from jaxrl_tabular.planning.methods.plan import Plan, Progress, no_progress
+from jaxrl_tabular.planning.methods.plan import Plan, Progress, leak_of, no_progress
 from jaxrl_tabular.planning.methods.policy_iteration import Greedy, greedy_plan
 
 METHODS = (
@@ -34,7 +34,7 @@ METHODS = (
     "iteration",
 )
 VALUE_ITERATION, MODIFIED, POLICY_ITERATION, NEWTON, ELIMINATION, ITERATION = range(len(METHODS))
-_LOWEST_LOG, _LEAST_ENTROPY = -1e38, 2.0**-30
+LOWEST_LOG, _LEAST_ENTROPY = -1e38, 2.0**-30
 
 
 class Start(Record):
@@ -128,7 +128,7 @@ def mix(
     """One of `temperature` and `epsilon` is above 0, so every action has some chance."""
     rows = read(table)
     plan = mixing_plan(rows, temperature, epsilon, no_progress(rows.states, goal.limit))
-    soft = 0 < temperature < math.inf and rows.discount < 1
+    soft = 0 < temperature < math.inf
     if not (rows.valid and (soft or (temperature == 0 and 0 < epsilon <= 1))):
         return _refuse(rows, answer)
     for state in range(rows.states):
@@ -138,12 +138,15 @@ def mix(
         for pair in range(first, first + rows.actions):
             plan.weights[pair] = (rows.reward[pair] > -math.inf) / max(count, 1)
     if soft:  # Entropy is a reward too, and its rounding is on the scale of the temperature.
-        rows.least = max(rows.least, _LEAST_ENTROPY * temperature / (1 - rows.discount))
+        rows.least = max(rows.least, _LEAST_ENTROPY * temperature / leak_of(rows))
     doomed = _stop_loops(rows, plan.weights, plan.progress, answer)
     _begin(rows, start, plan.progress)
-    converged = _report(
-        rows, plan, refine(rows, plan, goal, 1, LAST_ATTEMPT), doomed, NEWTON, answer
-    )
+    if soft and rows.discount == 1:
+        plan.begin_undiscounted(rows, doomed)
+    proof = refine(rows, plan, goal, 1, LAST_ATTEMPT)
+    if soft and rows.discount == 1 and not proof.converged:
+        plan.blame_lingering(rows)
+    converged = _report(rows, plan, proof, doomed, NEWTON, answer)
     for state in range(rows.states):
         first, choice = state * rows.actions, 0
         for action in range(rows.actions):
@@ -152,7 +155,7 @@ def mix(
                 answer.advantage[first + action] = -math.log(rows.actions)
             elif soft and rows.reward[first + action] > -math.inf:
                 scaled = answer.advantage[first + action] / temperature
-                answer.advantage[first + action] = max(scaled, _LOWEST_LOG)
+                answer.advantage[first + action] = max(scaled, LOWEST_LOG)
         answer.policy[state] = choice
     return converged
 
