@@ -10,7 +10,7 @@ def study(seeds=1000):
         return mdp, learner(step_size=0.5, exploration=jt.EpsilonGreedy(epsilon=0.1))
 
     grid = {"learner": [jt.Sarsa, jt.QLearning]}
-    return jt.sweep(setup, grid, seeds=seeds, steps=15_000)
+    return jt.sweep(setup, grid, seeds=seeds, episodes=500, log_points=100)
 
 
 def findings(results):
@@ -19,7 +19,7 @@ def findings(results):
 
 
 def figure(results):
-    ax = jt.plot.learning_curves(jt.stats.per_episode(results, "reward"), optimum=-13)
+    ax = jt.plot.learning_curves(results["episode_return"], optimum=-13)
     ax.set_ylim(-100, 0)
     return ax
 

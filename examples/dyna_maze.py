@@ -10,18 +10,18 @@ def study(seeds=500, planning=(0, 5, 50)):
         return mdp, jt.DynaQ(planning_steps=planning_steps, step_size=0.1)
 
     grid = {"planning_steps": planning}
-    return jt.sweep(setup, grid, seeds=seeds, steps=5000, metrics=["episodes"])
+    return jt.sweep(
+        setup, grid, seeds=seeds, episodes=50, log_points=50, metrics=["episode_length"]
+    )
 
 
 def findings(results):
     """Steps per episode. The shortest path has 14, and exploring adds a few."""
-    return (
-        jt.stats.per_episode(results, "step")["estimate"].isel(step=slice(4, None, 5)).to_pandas()
-    )
+    return results["episode_length"].mean("seed").sel(episode=[2, 5, 10, 25, 50]).to_pandas()
 
 
 def figure(results):
-    ax = jt.plot.learning_curves(jt.stats.per_episode(results, "step"), optimum=14)
+    ax = jt.plot.learning_curves(results["episode_length"], optimum=14)
     ax.set(yscale="log", ylim=(10, 2000))
     return ax
 

@@ -3,22 +3,21 @@
 import jaxrl_tabular as jt
 
 mdp = jt.envs.maximization_bias()
-COST_OF_LEFT = 0.1
 
 
 def study(seeds=10_000):
     grid = {"learner": [jt.QLearning, jt.DoubleQLearning]}
-    metrics = ["regret", "episodes"]
-    return jt.sweep(lambda learner: (mdp, learner()), grid, seeds=seeds, steps=500, metrics=metrics)
+    options = {"episodes": 300, "log_points": 100, "metrics": ["episode_length"]}
+    return jt.sweep(lambda learner: (mdp, learner()), grid, seeds=seeds, **options)
 
 
 def share_of_left(results):
-    """Going left is the only action with any regret, so the regret counts how often it is taken."""
-    return jt.stats.per_episode(results.assign(left=results["regret"] / COST_OF_LEFT), "left")
+    """An episode that goes left has two steps, and any other has one."""
+    return jt.stats.mean((results["episode_length"] - 1).rename("share of episodes that go left"))
 
 
 def findings(results):
-    return share_of_left(results)["estimate"].isel(step=slice(None, None, 4)).to_pandas()
+    return share_of_left(results)["estimate"].isel(episode=slice(4, None, 10)).to_pandas()
 
 
 def figure(results):

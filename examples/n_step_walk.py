@@ -6,13 +6,11 @@ mdp = jt.envs.random_walk(19)
 
 
 def study(seeds=500, lengths=(1, 2, 4, 8, 16, 64)):
-    """1,000 steps are about the book's 10 episodes."""
-
     def setup(n, alpha):
         return mdp, jt.NStepTD(policy=[0] * mdp.num_states, n=n, step_size=alpha)
 
     grid = {"n": lengths, "alpha": [0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.6, 0.8, 1.0]}
-    return jt.sweep(setup, grid, seeds=seeds, steps=1000, metrics=["rms_error"], log_points=10)
+    return jt.sweep(setup, grid, seeds=seeds, episodes=10, metrics=["rms_error"], log_points=10)
 
 
 def findings(results):

@@ -6,8 +6,6 @@ mdp = jt.envs.random_walk(5)
 
 
 def study(seeds=1000):
-    """900 steps are about the book's 100 episodes."""
-
     def setup(learner, alpha):
         return mdp, learner(policy=[0] * mdp.num_states, step_size=alpha, initial=0.5)
 
@@ -15,7 +13,7 @@ def study(seeds=1000):
         "learner": {"TD(0)": jt.TD, "Monte Carlo": jt.MonteCarloPrediction},
         "alpha": [0.01, 0.02, 0.05, 0.1, 0.15],
     }
-    return jt.sweep(setup, grid, seeds=seeds, steps=900, metrics=["rms_error"], log_points=50)
+    return jt.sweep(setup, grid, seeds=seeds, episodes=100, metrics=["rms_error"], log_points=50)
 
 
 def findings(results):

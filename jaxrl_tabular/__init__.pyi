@@ -2,7 +2,7 @@ from . import envs, plot, stats
 from .compiler.ir import Unsupported
 from .compiler.launch.ffi import register_kernel_handler
 from .core.elementary import exp, log
-from .core.numerics import pairwise_sum
+from .core.numerics import lookup, pairwise_sum
 from .core.structs import Struct, static
 from .formats.csv_model import from_csv
 from .formats.dynamics import from_afterstates, from_dynamics
@@ -13,22 +13,41 @@ from .formats.matrices import from_dense, from_pairs, from_sparse, to_dense
 from .formats.model_files import load_mdp, save_mdp
 from .formats.outcomes import from_outcomes
 from .formats.simulator import from_simulator
+from .learners.averaging import PolyakAveraging
 from .learners.differential_q import DifferentialQLearning
 from .learners.double_q import DoubleQLearning
 from .learners.dyna_q import DynaQ
+from .learners.dyna_q_plus import DynaQPlus
+from .learners.linear import GTD2, TDC, TDRC, EmphaticTD, LinearTD
+from .learners.maxmin_q import MaxminQLearning
 from .learners.monte_carlo import MonteCarloControl, MonteCarloPrediction
 from .learners.n_step import NStepSarsa, NStepTD
 from .learners.one_step import TD, ExpectedSarsa, QLearning, Sarsa
+from .learners.optimistic_q import OptimisticQLearning
 from .learners.parts.clock import Clock
-from .learners.parts.exploration import UCB, EpsilonGreedy, Exploration, Softmax
+from .learners.parts.estimates import Estimates
+from .learners.parts.exploration import (
+    UCB,
+    EpsilonGreedy,
+    Exploration,
+    Softmax,
+    best_actions,
+    best_value,
+    pick_evenly,
+)
+from .learners.parts.returns import Return
 from .learners.parts.schedules import Constant, Exponential, Harmonic, Linear, Polynomial, Schedule
+from .learners.parts.tabular import OffPolicy, OnPolicy, Prediction, TableLearner
 from .learners.policy_gradient import ActorCritic, Reinforce
 from .learners.protocol import Learner, SynchronousLearner
 from .learners.psrl import PSRL
+from .learners.retrace import Retrace, TreeBackup
+from .learners.speedy_q import SpeedyQLearning
 from .learners.synchronous_q import SynchronousQLearning
 from .learners.traces import QLambda, SarsaLambda, TDLambda
 from .learners.ucbvi import UCBVI
 from .learners.wrapper import Wrapper
+from .metrics.projection import td_fixed_point
 from .model.alias import Categorical
 from .model.mdp import MDP
 from .model.sampler import Observation, Sampler, Transition
@@ -36,8 +55,10 @@ from .model.targets import (
     AverageRewardQ,
     EpsilonGreedyQ,
     HorizonPolicy,
+    LinearValues,
     OptimalPolicy,
     OptimalQ,
+    PolicyQ,
     PolicyValues,
     Target,
 )
@@ -71,15 +92,19 @@ from .runs.run import Run
 from .runs.selection import METRICS
 from .runs.training import train
 from .sweeps.describing import sweep_arguments
+from .sweeps.halving import Search, successive_halving
 from .sweeps.merging import merge
 from .sweeps.sweep import sweep
 
 __version__: str
 __all__ = [
+    "GTD2",
     "MDP",
     "METRICS",
     "PSRL",
     "TD",
+    "TDC",
+    "TDRC",
     "UCB",
     "UCBVI",
     "ActorCritic",
@@ -92,8 +117,11 @@ __all__ = [
     "DifferentialQLearning",
     "DoubleQLearning",
     "DynaQ",
+    "DynaQPlus",
+    "EmphaticTD",
     "EpsilonGreedy",
     "EpsilonGreedyQ",
+    "Estimates",
     "Evaluation",
     "ExpectedSarsa",
     "Exploration",
@@ -104,39 +132,56 @@ __all__ = [
     "Learner",
     "LearnerReport",
     "Linear",
+    "LinearTD",
+    "LinearValues",
+    "MaxminQLearning",
     "MonteCarloControl",
     "MonteCarloPrediction",
     "NStepSarsa",
     "NStepTD",
     "Observation",
+    "OffPolicy",
+    "OnPolicy",
     "OptimalPolicy",
     "OptimalQ",
+    "OptimisticQLearning",
+    "PolicyQ",
     "PolicyValues",
+    "PolyakAveraging",
     "Polynomial",
+    "Prediction",
     "QLambda",
     "QLearning",
     "Reinforce",
+    "Retrace",
+    "Return",
     "Rollout",
     "Run",
     "Sampler",
     "Sarsa",
     "SarsaLambda",
     "Schedule",
+    "Search",
     "Snapshot",
     "Softmax",
     "Solution",
+    "SpeedyQLearning",
     "Struct",
     "SynchronousLearner",
     "SynchronousQLearning",
     "TDLambda",
+    "TableLearner",
     "Target",
     "Task",
     "Transition",
+    "TreeBackup",
     "Unsupported",
     "Wrapper",
     "action_values",
     "average_reward",
     "bellman_backup",
+    "best_actions",
+    "best_value",
     "check_learner",
     "envs",
     "evaluate",
@@ -158,10 +203,12 @@ __all__ = [
     "load_mdp",
     "load_results",
     "log",
+    "lookup",
     "merge",
     "modified_policy_iteration",
     "occupancy",
     "pairwise_sum",
+    "pick_evenly",
     "plot",
     "policy_iteration",
     "register_kernel_handler",
@@ -175,8 +222,10 @@ __all__ = [
     "static",
     "stationary_distribution",
     "stats",
+    "successive_halving",
     "sweep",
     "sweep_arguments",
+    "td_fixed_point",
     "to_dense",
     "to_gymnasium",
     "train",

@@ -7,8 +7,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import jaxrl_tabular as jt
-
 pytestmark = pytest.mark.thorough
 
 
@@ -33,7 +31,7 @@ def test_a_few_steps_beat_one_and_many():
 
 def test_q_learning_finds_the_edge_of_the_cliff_and_sarsa_earns_more():
     findings, results = studied("cliff", seeds=128)
-    sarsa, q_learning = jt.stats.per_episode(results)["estimate"].isel(step=-1)
+    sarsa, q_learning = results["episode_return"][..., -20:].mean(["seed", "episode"])
     assert -55 < q_learning < -45 and sarsa > -32
     np.testing.assert_allclose(findings["median"], [-17, -13], atol=0.01)
 
@@ -44,8 +42,30 @@ def test_double_q_learning_has_no_maximization_bias():
 
 
 def test_planning_finds_the_way_through_the_maze_sooner():
-    none, much = studied("dyna_maze", seeds=128, planning=(0, 50))[0][3000]
+    none, much = studied("dyna_maze", seeds=128, planning=(0, 50))[0][10]
     assert much < 20 and none > 3 * much
+
+
+def test_a_little_exploration_beats_greed_on_the_testbed():
+    greedy, little, more = studied("testbed", seeds=512)[0]["mean"]
+    assert 0.9 < greedy < 1.15 < little < more < 1.5
+
+
+def test_dyna_q_plus_finds_the_new_way_sooner():
+    plain, plus = studied("blocking_maze", seeds=64)[0].to_numpy()
+    assert plus[2] - plus[0] > 1.5 * (plain[2] - plain[0])
+
+
+def test_td_diverges_on_bairds_problem_and_tdc_does_not():
+    td, tdc = studied("baird", seeds=64)[0]["median"]
+    assert td > 100 and tdc < 0.05
+
+
+def test_tdrc_keeps_up_with_td_and_gtd2_does_not():
+    errors = studied("gradient_td", seeds=64)[0]
+    assert (errors["TDRC"] < 1.15 * errors["LinearTD"]).all() and (
+        errors["GTD2"] > 1.2 * errors["TDRC"]
+    ).all()
 
 
 def test_regret_is_sublinear_and_psrl_beats_optimism():

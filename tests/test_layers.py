@@ -12,7 +12,7 @@ ARROWS = {
     "cli": ["plot", "sweeps", "envs"],
     "plot": ["stats", "model"],
     "stats": [],
-    "sweeps": ["runs", "records"],
+    "sweeps": ["runs", "records", "stats"],
     "records": ["core"],
     "runs": ["metrics", "learners", "engines"],
     "metrics": ["planning"],

@@ -75,7 +75,10 @@ def checked_model(mdp: MDP | Sequence[MDP], horizon: Any) -> tuple[MDP, MDP, int
 
 
 def _stack(mdps: Sequence[MDP]) -> MDP:
-    listed = [concrete_if_known(with_lists(x).unnamed()._changed(time_limit=None)) for x in mdps]
+    listed = [
+        concrete_if_known(with_lists(x).unnamed()._changed(time_limit=None, reward_std=None))
+        for x in mdps
+    ]
     if len({*map(form_of, listed)}) > 1 or not listed[0].storage.listed().strides.width:
         width = max(x.storage.shape[2] for x in listed)
         listed = [x._changed(storage=_padded(x.storage.listed(), width)) for x in listed]

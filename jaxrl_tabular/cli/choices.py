@@ -24,6 +24,10 @@ LEARNERS = {
     "actor-critic": "ActorCritic",
     "ucbvi": "UCBVI",
     "psrl": "PSRL",
+    "optimistic-q-learning": "OptimisticQLearning",
+    "speedy-q-learning": "SpeedyQLearning",
+    "maxmin-q-learning": "MaxminQLearning",
+    "dyna-q-plus": "DynaQPlus",
 }
 
 # For each option that makes an axis: the learner's field that it sets, and its help
@@ -35,7 +39,7 @@ HYPERPARAMETERS = {
     "trace_decay": ("trace_decay", "lambda"),
     "n": ("n", "of an n-step learner"),
     "planning_steps": ("planning_steps", "of dyna-q"),
-    "horizon": ("horizon", "of ucbvi and psrl"),
+    "horizon": ("horizon", "of a finite-horizon learner"),
 }
 
 

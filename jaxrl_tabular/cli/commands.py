@@ -46,17 +46,21 @@ def _plain(name: Any) -> Any:
 def _sweep(options: Namespace) -> None:
     import jax
 
+    from jaxrl_tabular.runs.selection import Selection
+
     if options.out is not None:
         output.require_writable(options.out, force=options.force)
-    metrics = options.metrics and [chosen("metric", name, jt.METRICS) for name in options.metrics]
+    known = Selection.checked(None, by_episodes=options.episodes is not None).built_in
+    metrics = options.metrics and [chosen("metric", name, known) for name in options.metrics]
     if options.metric:
-        chosen("recorded metric", options.metric, metrics or jt.METRICS)
+        chosen("recorded metric", options.metric, metrics or known)
     with jax.enable_x64(options.float64):
         grid, mdp = studies.grid_of(options), problems.load(options)
-        names = "seeds", "steps", "log_points", "tables", "engine", "checkpoint"
+        names = "seeds", "episodes", "log_points", "tables", "engine", "checkpoint"
         results = jt.sweep(
             lambda **settings: (mdp, studies.learner_of(mdp, **settings)),
             grid,
+            steps=100_000 if options.steps is options.episodes is None else options.steps,
             metrics=metrics,
             progress=not options.quiet,
             **{name: getattr(options, name) for name in names},
@@ -68,8 +72,8 @@ def _sweep(options: Namespace) -> None:
 
 
 def _metric(results: Any, name: str | None) -> Any:
-    axes = set(results["diverged"].dims)
-    names = [str(key) for key, x in results.items() if set(x.dims) == axes | {"step"}]
+    axes = {*results["diverged"].dims, "episode" if "capped" in results.coords else "step"}
+    names = [str(key) for key, x in results.items() if set(x.dims) == axes]
     if not names:
         raise ValueError("no metric of one number was recorded for these learners")
     if name is not None:
@@ -81,10 +85,18 @@ def _metric(results: Any, name: str | None) -> Any:
 
 def _show_summary(results: Any, options: Namespace) -> None:
     values = _metric(results, options.metric)
-    facts = {"metric": values.name, "step": int(values["step"][-1]), "confidence": 0.95}
+    axis = values.dims[-1]
+    facts = {"metric": values.name, axis: int(values[axis][-1]), "confidence": 0.95}
     if values.name == "policy_value" and len(best := np.unique(values["optimal_value"])) == 1:
         facts["optimal_value"] = float(best[0])
-    known = values.name in ("value_error", "rms_error", "regret")
+    known = values.name in (
+        "value_error",
+        "rms_error",
+        "regret",
+        "rmspbe",
+        "rmsve",
+        "episode_length",
+    )
     table = jt.stats.summary(values, higher_is_better=not known)
     if len(set(discounts := _discounts(results))) == 1:
         facts = {"discount": discounts[0], **facts}

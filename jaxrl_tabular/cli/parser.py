@@ -97,7 +97,8 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     for name, (_, purpose) in HYPERPARAMETERS.items():
         add(f"--{name.replace('_', '-')}", type=_words, metavar="VALUES", help=purpose)
     add("--seeds", type=_count, default=32, help="how many; by default 32")
-    add("--steps", type=_count, default=100_000, help="in each run; by default 100,000")
+    add("--steps", type=_count, help="in each run; by default 100,000")
+    add("--episodes", type=_count, help="in each run; --steps is then the most that they may take")
     add("--log-points", type=_count, default=25, metavar="COUNT", help="by default 25")
     add("--metrics", type=_words, metavar="NAMES", help="to record; by default all that apply")
     add("--tables", action="store_true", help="save the final tables too")

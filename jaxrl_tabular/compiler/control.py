@@ -51,10 +51,15 @@ class Counted:
         carried: Sequence[Value] = (),
         initial: Sequence[Value] = (),
         updated: Sequence[Value] = (),
+        until: Value | None = None,
     ) -> list[Value]:
+        """It also ends once any lane of `until` holds. Then `turns` says how many there were."""
         following = self.block.emit(INDEX, f"add {self.index}, {self._stride}", type="i32")
         again = self.block.emit(BOOL, f"icmp ult {following}, {self._end}", type="i1")
-        return repeat(
+        if until is not None:
+            stops = _bits(self.block, until)[1]
+            again = self.block.emit(BOOL, f"select {stops}, i1 false, {again}", type="i1")
+        self.turns, *last = repeat(
             self._outer,
             self.block,
             [self.index, *carried],
@@ -62,7 +67,8 @@ class Counted:
             [following, *updated],
             again,
             self._hint(),
-        )[1:]
+        )
+        return last
 
     def _hint(self) -> str:
         """A short pass is unrolled, so that its masks become constants."""

@@ -12,6 +12,7 @@ from jaxrl_tabular.compiler.arrays import (
     Operand,
     Overwritten,
     Table,
+    element_at,
     size,
     unrolled,
 )
@@ -19,6 +20,7 @@ from jaxrl_tabular.compiler.carry import Carry
 from jaxrl_tabular.compiler.control import Counted
 from jaxrl_tabular.compiler.ir import INDEX, Builder, Unsupported
 from jaxrl_tabular.compiler.lowering import lower
+from jaxrl_tabular.compiler.pausing import without_paused_runs
 
 LARGEST_ARRAY = 2**31 - 1  # Indices are 32 bits wide.
 PARAMETERS = "ptr %pointers, ptr %origins, i32 %count, i32 %lanes"
@@ -46,10 +48,12 @@ def loop_function(
     has_vectors: bool = True,
     has_scatter: bool = False,
     shared: Container[int] = (),
+    pause: int | None = None,
 ) -> Loop:
     """`state = jaxpr(fixed, state)`, where the state is the last inputs, as many as the outputs.
 
-    All lanes have the same array for the inputs that are `shared`.
+    All lanes have the same array for the inputs that are `shared`. A run takes no step while
+    input number `pause`, a flag of its state, is set.
     """
     avals = [variable.aval for variable in jaxpr.invars]
     state = range(len(avals) - len(jaxpr.outvars), len(avals))
@@ -62,7 +66,7 @@ def loop_function(
         b.program.preserved = preserved
         b.program.has_vectors, b.program.has_scatter = has_vectors, has_scatter
         try:
-            whole = _build(b, jaxpr, state, sorted(in_registers), shared)
+            whole = _build(b, jaxpr, state, sorted(in_registers), shared, pause)
         except Overwritten as early:
             if early.args[0] in preserved:
                 raise Unsupported("a table that is read after a loop has changed it") from None
@@ -75,19 +79,21 @@ def loop_function(
     buffers = b.program.buffers
     if (largest := max(buffer.size for buffer in buffers)) > LARGEST_ARRAY:
         raise Unsupported(f"an array of {largest} elements, which is past 2^31")
-    lines = [
-        *b.program.globals,
-        f"define internal void @loop({PARAMETERS}) #0 {{",
-        *b.text(),
-        "ret void",
-        "}",
-    ]
+    head = "void @loop" if pause is None else "i32 @steps"
+    lines = [*b.program.globals, f"define internal {head}({PARAMETERS}) #0 {{", *b.text(), "}"]
+    if pause is not None:
+        lines.append(without_paused_runs(PARAMETERS, len(buffers), width, pause))
     scratch = tuple((x.dtype, x.size) for x in buffers[len(avals) :])
     return Loop("\n".join(lines), width, tuple(x.dtype for x in buffers), scratch)
 
 
 def _build(
-    b: Builder, jaxpr: Any, state: range, in_registers: list[int], shared: Container[int]
+    b: Builder,
+    jaxpr: Any,
+    state: range,
+    in_registers: list[int],
+    shared: Container[int],
+    pause: int | None,
 ) -> set[int]:
     """Emit the loop, or else give the state that should be in registers too."""
     loop, avals = Counted(b, "%count"), [variable.aval for variable in jaxpr.invars]
@@ -111,6 +117,8 @@ def _build(
         if buffer.size <= FEW and getattr(outputs[i], "buffer", None) is not buffer
     }:
         return whole
-    last = carry.arrays(loop.close(values, carry.initial, carry.leave(step, outputs)))
+    until = None if pause is None else element_at(step, outputs[pause - state.start], ())
+    last = carry.arrays(loop.close(values, carry.initial, carry.leave(step, outputs), until))
     tables.assign(b, [(last[i], own[i]) for i in small])
+    b.lines.append("ret void" if pause is None else f"ret {loop.turns}")
     return set()

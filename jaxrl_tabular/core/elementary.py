@@ -118,3 +118,9 @@ def erf_inv(x: Array) -> Array:
         _polynomial(jnp.sqrt(w) - 3, _ERF_INV_TAIL),
     )
     return x * jnp.where(jnp.abs(x) == 1, jnp.inf, jnp.where(w < 5, centre, tail))
+
+
+def normal(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Standard normal draws of 23 bits each, which reach 5.3 standard deviations."""
+    steps = (jax.random.bits(key, shape, jnp.uint32) >> 9).astype(jnp.int32).astype(dtype)
+    return math.sqrt(2) * erf_inv((steps + 0.5) * 2.0**-22 - 1)

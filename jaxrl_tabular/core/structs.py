@@ -25,6 +25,25 @@ def stacked(trees: Sequence[Any], rows: np.ndarray) -> Any:
     return jax.tree.map(stack, *trees)
 
 
+def gathered(stacks: Sequence[Any], which: np.ndarray, rows: np.ndarray) -> Any:
+    """One stack, whose row i is row `rows[i]` of `stacks[which[i]]`."""
+    order = np.argsort(np.argsort(which, kind="stable"))
+    own = [rows[which == number] for number in range(len(stacks))]
+    return jax.tree.map(
+        lambda *leaves: np.concatenate([x[i] for x, i in zip(leaves, own, strict=True)])[order],
+        *stacks,
+    )
+
+
+def joined(stacks: Sequence[Any], count: int) -> Any:
+    """The first `count` rows of the stacks laid end to end, in NumPy's arrays."""
+    return jax.tree.map(lambda *leaves: np.concatenate([*map(np.asarray, leaves)])[:count], *stacks)
+
+
+def row_of(stack: Any, row: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[row], stack)
+
+
 def unstacked(tree: Any) -> Iterator[Any]:
     """A tree of NumPy's arrays for each row."""
     leaves, structure = jax.tree.flatten(tree)
@@ -36,7 +55,15 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
+def optional(*, default: None = None) -> Any:
+    """Declare a field that is left out of a record's description while it is None.
+
+    So adding one does not make a stored sweep into another.
+    """
+    return dataclasses.field(default=default, metadata={"optional": True})
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static, optional))
 class Struct:
     """A frozen, keyword-only dataclass that is a JAX pytree.
 
@@ -67,8 +94,8 @@ class Struct:
 
     def _arguments(self) -> dict[str, Any]:
         """The keywords that make it again."""
-        own = vars(self)
-        return {name: own[name] for name in _field_names(type(self))}  # type: ignore[arg-type]
+        own, fields = vars(self), _fields(type(self))  # type: ignore[arg-type]
+        return {name: own[name] for name, needed in fields if needed or own[name] is not None}
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, checked like a new one."""
@@ -76,5 +103,5 @@ class Struct:
 
 
 @functools.lru_cache(256)
-def _field_names(cls: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(cls))
+def _fields(cls: Any) -> tuple[tuple[str, bool], ...]:
+    return tuple((x.name, "optional" not in x.metadata) for x in dataclasses.fields(cls))

@@ -101,7 +101,7 @@ def repeat(
     count: Array,
     active: Array,
 ) -> Any:
-    """Take `count` steps, the same number for the whole batch.
+    """Take `count` steps, the same number for the whole batch, but stop a run that pauses.
 
     `longest` bounds `count` for differentiation. A run that is not `active` only pads its batch,
     so the engine may skip it.

@@ -12,6 +12,7 @@ from jax.custom_batching import sequential_vmap
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxrl_tabular.compiler.launch.kernel import pause_of
 from jaxrl_tabular.compiler.rules.flow import parts_ways
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.jaxprs import with_substitutes
@@ -27,9 +28,22 @@ def repeat(step: Step, fixed: Any, state: Any, count: Array, active: Array) -> A
     step = rounded_as_written(step, fixed, state)
 
     def run(step: Step, fixed: Any, state: Any, count: Array) -> Any:
-        return lax.fori_loop(0, count, lambda _, state: step(fixed, state), state)
+        if pause_of(state) is None:
+            return lax.fori_loop(0, count, lambda _, state: step(fixed, state), state)
+        return lax.while_loop(
+            lambda x: (x[0] > 0) & ~x[1].paused,
+            lambda x: (x[0] - 1, step(fixed, x[1])),
+            (count, state),
+        )[1]
+
+    def one_by_one() -> Any:
+        return sequential_vmap(functools.partial(run, step))(
+            fixed, state, jnp.where(active, count, 0)
+        )
 
     compiled_for_cpu = machine.platform() == "cpu" and not checks.is_eager()
+    if compiled_for_cpu and pause_of(state) is not None:  # Side by side, each step copies all.
+        return one_by_one()
     if not (compiled_for_cpu and parts_ways(jaxpr := jax.make_jaxpr(step)(fixed, state))):
         return run(step, fixed, state, count)
 
@@ -40,7 +54,7 @@ def repeat(step: Step, fixed: Any, state: Any, count: Array, active: Array) -> A
     if machine.size_in_bytes(state) <= _MOST_COPIED:
         with contextlib.suppress(side_by_side.Inseparable):
             return run(in_step, fixed, state, count)
-    return sequential_vmap(functools.partial(run, step))(fixed, state, jnp.where(active, count, 0))
+    return one_by_one()
 
 
 def repeat_differentiably(step: Step, fixed: Any, state: Any, count: Array, longest: int) -> Any:
@@ -50,9 +64,8 @@ def repeat_differentiably(step: Step, fixed: Any, state: Any, count: Array, long
         step = with_substitutes(step, _marking_loops, fixed, state)
 
     def maybe_step(state: Any, index: Array) -> tuple[Any, None]:
-        return lax.cond(
-            index < count, lambda state: step(fixed, state), lambda same: same, state
-        ), None
+        due = index < count if pause_of(state) is None else ~state.paused
+        return lax.cond(due, lambda state: step(fixed, state), lambda same: same, state), None
 
     return lax.scan(maybe_step, state, jnp.arange(longest))[0]
 

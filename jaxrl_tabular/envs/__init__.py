@@ -1,6 +1,8 @@
 """The classic problems. Each function returns an `MDP`."""
 
+from jaxrl_tabular.envs import features as features
 from jaxrl_tabular.envs.benchmarks import (
+    boyan_chain,
     deep_sea,
     forest,
     garnet,
@@ -11,6 +13,7 @@ from jaxrl_tabular.envs.benchmarks import (
 from jaxrl_tabular.envs.grids import (
     cliff,
     dyna_maze,
+    four_rooms,
     gridworld_4x4,
     gridworld_5x5,
     russell_norvig_4x3,
@@ -24,6 +27,7 @@ from jaxrl_tabular.envs.lecture_notes import (
 )
 from jaxrl_tabular.envs.textbook import (
     access_control,
+    baird,
     blackjack,
     gambler,
     jacks_car_rental,
@@ -34,12 +38,15 @@ from jaxrl_tabular.envs.toy_text import cliffwalking, frozenlake_4x4, frozenlake
 
 __all__ = [
     "access_control",
+    "baird",
     "blackjack",
+    "boyan_chain",
     "cliff",
     "cliffwalking",
     "deep_sea",
     "dyna_maze",
     "forest",
+    "four_rooms",
     "frozenlake_4x4",
     "frozenlake_8x8",
     "gambler",

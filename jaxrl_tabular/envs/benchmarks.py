@@ -82,6 +82,19 @@ def haddad_monmege(n: int = 20, *, p: float = 0.7, discount: Any = 1.0) -> MDP:
     return numbered(outcomes, 2 * n + 1, 1, terminal={0, 2 * n}, start=n, discount=discount)
 
 
+def boyan_chain(states: int = 13, *, discount: Any = 1.0) -> MDP:
+    """Boyan (2002). From the last state down to 0, each step goes one or two states and costs 3.
+
+    From state 1 it costs 2, so at discount 1 state s is worth -2 s.
+    """
+    states = size("states", states, 2)
+
+    def outcomes(state: int, _: int) -> Listed:
+        return [(1, 0, -2)] if state == 1 else [(0.5, state - 1, -3), (0.5, state - 2, -3)]
+
+    return numbered(outcomes, states, 1, terminal={0}, start=states - 1, discount=discount)
+
+
 def deep_sea(n: int = 10, *, cost: float = 0.01, discount: Any = 1.0) -> MDP:
     """bsuite's deterministic Deep Sea, with unshuffled actions. Only n moves to the right find the
     reward of 1, and together they cost `cost`."""

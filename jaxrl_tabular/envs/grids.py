@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_tabular.core import checks
 from jaxrl_tabular.envs.building import Listed, numbered, size
 from jaxrl_tabular.formats.grid import MOVES, from_grid
 from jaxrl_tabular.model.mdp import MDP
@@ -76,6 +77,33 @@ def dyna_maze(*, discount: Any = 0.95) -> MDP:
         .........
     """
     return from_grid(drawing, discount=discount)
+
+
+def four_rooms(*, slip: float = 1 / 3, discount: Any = 0.9) -> MDP:
+    """Sutton, Precup and Singh (1999): the east hallway pays 1, and any other cell is a start.
+
+    With chance `slip`, a move goes in one of the other three directions.
+    """
+    drawing = """
+        .....#.....
+        .....#.....
+        ...........
+        .....#.....
+        .....#.....
+        #.####.....
+        .....###G##
+        .....#.....
+        .....#.....
+        ...........
+        .....#.....
+    """
+    certain, slip = from_grid(drawing, discount=discount), checks.fraction("slip", slip)
+    columns = {
+        name: np.asarray(getattr(certain, name)).transpose(0, 2, 1).repeat(4, axis=1)
+        for name in ("next_state", "reward", "terminated")
+    }
+    chances = slip / 3 + (1 - 4 * slip / 3) * np.eye(4)
+    return certain.replace(probability=chances * np.ones((certain.num_states, 1, 1)), **columns)
 
 
 def russell_norvig_4x3(

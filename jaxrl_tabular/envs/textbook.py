@@ -39,20 +39,42 @@ def gambler(
 
 
 def random_walk(
-    states: int = 5, *, left_reward: float | None = None, right: float = 0.5, discount: Any = 1.0
+    states: int = 5,
+    *,
+    left_reward: float | None = None,
+    right: float = 0.5,
+    steered: bool = False,
+    discount: Any = 1.0,
 ) -> MDP:
     """Examples 6.2 and 7.1: `states` inner states between two ends, of which the right pays 1.
 
     As in the book, the left end pays -1 in the walk of 19 states and otherwise 0, unless
-    `left_reward` is given. `right` is the chance of a step to the right.
+    `left_reward` is given. `right` is the chance of a step to the right. If it is `steered`, the
+    actions 0 and 1 go left and right instead, so that two policies can differ.
     """
     last, right = size("states", states) + 1, checks.fraction("right", right)
     pay = {0: -(states == 19) if left_reward is None else left_reward, last: 1}
 
-    def outcomes(state: int, _: int) -> Listed:
-        return [(p, to, pay.get(to, 0)) for p, to in ((1 - right, state - 1), (right, state + 1))]
+    def outcomes(state: int, action: int) -> Listed:
+        moves = (1 - right, state - 1), (right, state + 1)
+        return [
+            (p, to, pay.get(to, 0)) for p, to in ([(1, moves[action][1])] if steered else moves)
+        ]
 
-    return numbered(outcomes, last + 1, 1, terminal=pay, start=last // 2, discount=discount)
+    actions = ("left", "right") if steered else 1
+    return numbered(outcomes, last + 1, actions, terminal=pay, start=last // 2, discount=discount)
+
+
+def baird(*, discount: Any = 0.99) -> MDP:
+    """Baird's counterexample, Figure 11.1. Nothing pays, and nothing ends.
+
+    Action 0, dashed, leads to any of the states 0 to 5, and action 1, solid, to state 6.
+    """
+
+    def outcomes(_: int, solid: int) -> Listed:
+        return [(1, 6, 0)] if solid else [(1 / 6, state, 0) for state in range(6)]
+
+    return numbered(outcomes, 7, ("dashed", "solid"), discount=discount)
 
 
 def maximization_bias(*, actions: int = 10, mean: float = -0.1, discount: Any = 1.0) -> MDP:

@@ -21,6 +21,8 @@ class TabularEnv(gymnasium.Env[int, int]):
         pairs = entries.state * mdp.num_actions + entries.action
         self._offsets = np.searchsorted(pairs, np.arange(self._legal.size + 1))
         self._limit = None if mdp.time_limit is None else int(mdp.time_limit)
+        std = 0 if mdp.reward_std is None else np.asarray(mdp.reward_std, float)
+        self._reward_std = self._legal * std
         self._state: int | None = None
         self._time = 0
         if illegal_reward is None:
@@ -58,7 +60,9 @@ class TabularEnv(gymnasium.Env[int, int]):
             (1.0, self._state, self._illegal_reward, False)
         ]
         drawn = self.np_random.choice(len(outcomes), p=[outcome[0] for outcome in outcomes])
+        std = self._reward_std[self._state, action]
         _, self._state, reward, terminated = outcomes[drawn]
+        reward += self.np_random.normal(0, std) if std else 0
         self._time += 1
         return (
             self._state,

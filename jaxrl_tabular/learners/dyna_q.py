@@ -1,6 +1,6 @@
 """Dyna-Q."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ class SampleModel(Struct):
     seen: Array | None  # [S * A, K or 4] uint32: the visits that gave outcome k or an earlier one
     discount: Array
     destination_bits: int = static()
+    averages: bool = static()  # Noisy rewards do not tell outcomes apart, so their mean is kept.
 
     @classmethod
     def empty(cls, task: Task) -> Self:
@@ -42,9 +43,12 @@ class SampleModel(Struct):
             rows=jnp.uint32(0),
             row_of=jnp.zeros(pairs, jnp.uint32),
             outcomes=jnp.zeros((pairs, slots, 2 if pairs << bits < 2**29 else 3), float_type()),
-            seen=jnp.zeros((pairs, slots + (slots == 3)), jnp.uint32) if slots > 1 else None,
+            seen=jnp.zeros((pairs, slots + (slots == 3)), jnp.uint32)
+            if slots > 1 or task.has_noise
+            else None,
             discount=task.discount,
             destination_bits=bits,
+            averages=task.has_noise,
         )
 
     @property
@@ -62,9 +66,13 @@ class SampleModel(Struct):
         outcome = jnp.stack([reward, *(bitcast_to_float(word, reward) for word in words)])
         if seen is not None:
             known, counts = self.outcomes[row], seen[row]
-            fits = (known[:, 1] == 0) | (known == outcome[None]).all(axis=1)
+            fits = (known[:, 1] == 0) | (known == outcome[None])[:, self.averages * 1 :].all(axis=1)
             slots = jnp.arange(len(counts), dtype=jnp.uint32)
             slot = jnp.where(fits, slots[: len(fits)], len(fits) - 1).min()
+            if self.averages:
+                earlier = counts[slot] - jnp.where(slot > 0, counts[jnp.maximum(slot, 1) - 1], 0)
+                old = known[slot, 0]
+                outcome = outcome.at[0].set(old + (reward - old) / (earlier.astype(old.dtype) + 1))
             seen = seen.at[row].set(jnp.where(slots >= slot, one_more(counts), counts), mode="clip")
         return self.replace(
             rows=self.rows + new,
@@ -75,10 +83,14 @@ class SampleModel(Struct):
 
     def sample(self, word: Array) -> tuple[Array, Array, Array, Array]:
         """A pair, and its reward, discount and next state."""
-        row, slot = high_word(word, self.rows), jnp.uint32(0)
+        # What choosing the row left of the word chooses the outcome.
+        return self.outcome(high_word(word, self.rows), word * self.rows)
+
+    def outcome(self, row: Array, word: Array) -> tuple[Array, Array, Array, Array]:
+        slot = jnp.uint32(0)
         if self.seen is not None:
-            counts = self.seen[row]  # What choosing the row left of the word chooses the outcome.
-            slot = (counts <= high_word(word * self.rows, counts[-1])).sum(dtype=jnp.uint32)
+            counts = self.seen[row]
+            slot = (counts <= high_word(word, counts[-1])).sum(dtype=jnp.uint32)
         reward, *words = self.outcomes[row, slot]
         first, last = (bitcast_to_int(words[i]).astype(jnp.uint32) for i in (0, -1))
         destination, bits = first & (1 << self.destination_bits) - 1, self.destination_bits
@@ -101,14 +113,21 @@ class DynaQ(OffPolicy):
             "planning_steps", self.planning_steps, least=0, most=2**31 - 1
         )
 
-    def first_extra(self, task: Task, table: Array) -> SampleModel:
+    def first_extra(self, task: Task, table: Array) -> Any:
         return SampleModel.empty(task)
 
+    def recorded(self, model: Any, transition: Transition) -> Any:
+        return model.record(self.entry(transition), transition)
+
+    def imagined(self, memory: Memory, model: Any, word: Array) -> tuple[Array, ...]:
+        """As `SampleModel.sample`."""
+        return model.sample(word)
+
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
-        model = memory.extra.record(self.entry(transition), transition)
+        model = self.recorded(memory.extra, transition)
 
         def plan(memory: Memory, word: Array) -> tuple[Memory, None]:
-            pair, reward, discount, state = model.sample(word)
+            pair, reward, discount, state = self.imagined(memory, model, word)
             following = Return(value=best_value(self.estimate(memory, state)))
             return self.moved(memory, pair, following.after(reward, discount)), None
 

@@ -1,7 +1,7 @@
 """Monte Carlo prediction and control."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -46,12 +46,22 @@ class _MonteCarlo(TableLearner):
 
     def first_extra(self, task: Task, table: Array) -> Episode:
         before = _notes(Estimates.of(table.ravel()[0], self.step_size, task)) * self.first_visit
-        return Episode.empty(self.buffer_size, task.discount, notes=len(before))
+        is_weighted = getattr(self, "behaviour", None) is not None
+        return Episode.empty(self.buffer_size, task.discount, notes=len(before) + is_weighted)
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         entry = self.entry(transition)
         before = memory.estimates.at(entry, self.step_size)
-        episode, due = memory.extra.extended(transition, entry, *_notes(before) * self.first_visit)
+        ratios = [] if (ratio := memory.ratio(transition)) is None else [ratio]
+        episode, due = memory.extra.extended(
+            transition, entry, *_notes(before) * self.first_visit, *ratios
+        )
+
+        def weighted_visit(carry: Any, total: Return, entry: Array, *notes: Array) -> Any:
+            weight = carry[1] * notes[-1]
+            return visit(
+                carry[0], jax.tree.map(lambda x: weight * x, total), entry, *notes[:-1]
+            ), weight
 
         def visit(memory: Memory, total: Return, entry: Array, *notes: Array) -> Memory:
             if not self.first_visit:
@@ -68,6 +78,10 @@ class _MonteCarlo(TableLearner):
                 lambda: Return(value=jnp.zeros_like(transition.reward)),
                 lambda: self.next_value(memory, transition),
             )
+            if ratios:
+                return episode.backward(weighted_visit, (memory, jnp.ones_like(ratios[0])), unseen)[
+                    0
+                ]
             return episode.backward(visit, memory, unseen)
 
         memory = lax.cond(due, finish, lambda same: same, memory.replace(extra=None))
@@ -80,6 +94,9 @@ class MonteCarloPrediction(_MonteCarlo, Prediction):
     Only the first visit counts, unless `first_visit` is false. `step_size=Harmonic()` gives sample
     averages. An episode that a time limit or a full buffer cuts is not complete: its returns are
     finished with the estimate of the state reached.
+
+    From a `behaviour`, a return is multiplied by the importance ratios of all its actions, which is
+    ordinary importance sampling.
     """
 
 

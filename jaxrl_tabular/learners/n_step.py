@@ -20,6 +20,7 @@ class Window(Struct):
     weights: Array  # [n], the discount since
     oldest: Array
     waiting: Array
+    ratios: Array | None = None  # [n], the product of importance ratios since
 
 
 class _NStep(TableLearner):
@@ -44,12 +45,15 @@ class _NStep(TableLearner):
         weights = jnp.where(newest, 1, window.weights)
         returns = jnp.where(newest, 0, window.returns) + weights * transition.reward
         weights *= transition.discount
-        entries = window.entries.at[slot].set(self.entry(transition))
+        entries, ratios = window.entries.at[slot].set(self.entry(transition)), window.ratios
+        if (ratio := memory.ratio(transition)) is not None:
+            ratios = jnp.where(newest, 1, ratios) * ratio
 
         def settle(carry: Any, due: Any = None) -> Any:
             memory, oldest, waiting = carry
             target = following.after(returns[oldest], weights[oldest])
-            memory = self.moved(memory, entries[oldest], target, due)
+            ratio = None if ratios is None else ratios[oldest]
+            memory = self.moved(memory, entries[oldest], target, due, ratio)
             step = jnp.asarray(True if due is None else due, jnp.uint32)
             return memory, self._wrapped(oldest + step), waiting - step
 
@@ -59,13 +63,25 @@ class _NStep(TableLearner):
             lambda carry: transition.done & (carry[2] > 0), settle, carry
         )
         window = Window(
-            entries=entries, returns=returns, weights=weights, oldest=oldest, waiting=waiting
+            entries=entries,
+            returns=returns,
+            weights=weights,
+            oldest=oldest,
+            waiting=waiting,
+            ratios=ratios,
         )
         return memory.replace(extra=window)
 
 
 class NStepTD(_NStep, Prediction):
-    """V(s) moves toward the next `n` rewards and the V that follows them."""
+    """V(s) moves toward the next `n` rewards and the V that follows them.
+
+    From a `behaviour`, the step is multiplied by the importance ratios of those `n` actions.
+    """
+
+    def first_extra(self, task: Task, table: Array) -> Window:
+        window = super().first_extra(task, table)
+        return window if self.behaviour is None else window.replace(ratios=window.weights)
 
 
 class NStepSarsa(_NStep, OnPolicy):

@@ -85,7 +85,7 @@ def _differentiate_all_entries(primals: Any, tangents: Any) -> Any:
     return _brought_up_to_date(*primals), jax.jvp(whole_table, primals[:2], tangents[:2])[1]
 
 
-class _WithTraces(TableLearner):
+class WithTraces(TableLearner):
     trace_decay: Any = 0.9
     replacing: bool = static(default=False)
 
@@ -108,8 +108,13 @@ class _WithTraces(TableLearner):
     def estimate(self, memory: Memory, *index: Array) -> Array:
         return memory.estimates.values[index] + memory.extra.weights[index] * memory.extra.errors
 
-    def keeps_traces(self, memory: Memory, transition: Transition) -> Any:
-        return True
+    def carried(self, memory: Memory, transition: Transition, decay: Array) -> Array:
+        """`decay`, less what the action just taken cuts from the earlier traces."""
+        return decay
+
+    def importance(self, memory: Memory, transition: Transition) -> Array | None:
+        """What multiplies all traces, the newest too."""
+        return memory.ratio(transition)
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         entry, traces = self.entry(transition), memory.extra
@@ -118,13 +123,21 @@ class _WithTraces(TableLearner):
         estimates, size = memory.estimates.counted(entry, self.step_size, memory.clock)
         error = estimates.error(target, read(estimates.values, entry) + pending, size)
 
-        decay = jnp.where(self.keeps_traces(memory, transition), traces.decay, 0)
-        estimates, traces = _brought_up_to_date(
-            estimates, traces.replace(decay=decay), size, decay < _LEAST_DECAY
+        decay, ratio = (
+            self.carried(memory, transition, traces.decay),
+            self.importance(memory, transition),
         )
+        due = (
+            decay < _LEAST_DECAY
+            if ratio is None
+            else (decay < _LEAST_DECAY) | (decay > 1 / _LEAST_DECAY)
+        )
+        estimates, traces = _brought_up_to_date(estimates, traces.replace(decay=decay), size, due)
         old, added = read(traces.weights, entry), size / traces.decay
         new = jnp.where((added == 0) & (old > 0), old, added) if self.replacing else old + added
         fading = jnp.where(transition.done, 0, transition.discount * self.trace_decay)
+        if ratio is not None:
+            fading, error = fading * ratio, error * ratio
         return memory.replace(
             estimates=estimates.shifted(entry, (old - new) * traces.errors, size),
             extra=Traces(
@@ -138,21 +151,22 @@ class _WithTraces(TableLearner):
         )
 
 
-class TDLambda(_WithTraces, Prediction):
+class TDLambda(WithTraces, Prediction):
     """TD(lambda) (Sutton, 1988), where lambda is `trace_decay`.
 
     trace *= discount * lambda;  trace(s) += step_size, or = step_size if `replacing`
+    trace *= the action's importance ratio, if there is a `behaviour`
     V += trace * (r + discount * V(s') - V(s))
     """
 
 
-class SarsaLambda(_WithTraces, OnPolicy):
+class SarsaLambda(WithTraces, OnPolicy):
     """SARSA with traces on pairs, as in `TDLambda`."""
 
 
-class QLambda(_WithTraces, OffPolicy):
+class QLambda(WithTraces, OffPolicy):
     """Watkins's Q(lambda): Q-learning with traces, which an action that is not greedy clears."""
 
-    def keeps_traces(self, memory: Memory, transition: Transition) -> Array:
+    def carried(self, memory: Memory, transition: Transition, decay: Array) -> Array:
         q = self.estimate(memory, transition.state)
-        return q[transition.action] == best_value(q)
+        return jnp.where(q[transition.action] == best_value(q), decay, 0)

@@ -13,10 +13,18 @@ from jaxrl_tabular.compiler.routines import Flags, Floats, ints
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.metrics.greedy_value import suits_sharing
+from jaxrl_tabular.metrics.greedy_value import start_value, suits_sharing
+from jaxrl_tabular.metrics.projection import Projection
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
-from jaxrl_tabular.model.targets import Criterion, EpsilonGreedyQ, PolicyValues, Target
+from jaxrl_tabular.model.targets import (
+    Criterion,
+    EpsilonGreedyQ,
+    LinearValues,
+    OfPolicy,
+    PolicyQ,
+    Target,
+)
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.planning.average_reward import best_gain
 from jaxrl_tabular.planning.bounds.accuracy import Goal
@@ -43,6 +51,8 @@ class Reference(Struct):
     counted: Array  # [S, A] or [S]: the entries that a run can update
     tolerance: Array  # Of a policy's value
     shares: Any  # Whether policies are valued by one elimination
+    policy_value: Array | None  # Of the policy whose Q is predicted
+    projection: Projection | None
 
 
 def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
@@ -80,25 +90,34 @@ def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
 
 
 def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
+    if not checks.is_traced(optimal):  # So that looking at it compiles nothing
+        optimal = jax.tree.map(np.asarray, optimal)
     table, converged, taken = optimal.q, optimal.determined, concrete_if_known(mdp).available
+    value = None
     match target:
         case EpsilonGreedyQ(epsilon=epsilon) if not checks.is_known(epsilon, 0):
             found = _trusted(mdp, exploring(mdp, _goal(mdp), epsilon + (epsilon == 0)))
             xp = namespace(found, epsilon == np.int32(0))
             table = xp.where(epsilon == 0, table, found.q)
             converged = xp.where(epsilon == 0, converged, found.converged)
-        case PolicyValues(policy=policy):
+        case OfPolicy(policy=policy):
             policy = checked_policy(policy, mdp)
             found = _trusted(mdp, evaluated(mdp, _goal(mdp), policy))
             table, converged = found.values, found.converged
+            if isinstance(target, PolicyQ):
+                table, policy = found.q, checked_policy(target.acting, mdp)
+                value = jnp.where(converged, start_value(mdp, found.values), np.nan)
             taken = action_probabilities(policy, mdp.num_actions) > 0
     xp, counted = namespace(optimal, table, converged), _reachable(mdp, taken)
     largest = xp.where(optimal.values == -np.inf, 0, xp.abs(optimal.values)).max()
+    is_linear = isinstance(target, LinearValues) and mdp.storage.is_listed
     return Reference(
         table=xp.where(converged, table, np.nan),
         counted=counted if table.ndim == 1 else counted[:, None] & taken,
         tolerance=xp.where(optimal.converged, 1e-4 * largest, np.nan),
         shares=suits_sharing(mdp) if mdp.storage.is_listed else np.False_,
+        policy_value=value,
+        projection=Projection.of(mdp, target) if is_linear else None,  # type: ignore[arg-type]
     )
 
 

@@ -28,13 +28,17 @@ def table_scores(
     reference: Reference,
     target: Target,
     guess: Array,
-    with_policy_value: bool,
+    metrics: tuple[str, ...],
 ) -> tuple[dict[str, Array], Array]:
     """The metrics that apply, and the greedy policy's values, which are the next `guess`."""
-    scores = {}
+    scores, with_policy_value = dict[str, Array](), "policy_value" in metrics
+    if reference.projection and {"rmspbe", "rmsve"} & set(metrics):
+        scores |= reference.projection.scores(mdp, table, reference.table)
     if target.has_error:
         scores["value_error"], scores["rms_error"] = table_errors(table, reference, target)
-    if with_policy_value and table.ndim == 1:
+    if with_policy_value and reference.policy_value is not None:
+        scores["policy_value"] = reference.policy_value
+    elif with_policy_value and table.ndim == 1:
         scores["policy_value"] = start_value(mdp, reference.table)
     elif with_policy_value and target.criterion.horizon:
         scores["policy_value"] = jnp.where(diverged, jnp.nan, _value_within_horizon(mdp, table))

@@ -11,7 +11,7 @@ from jax import Array
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.core.randomness import is_key
-from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.core.structs import Struct, optional, static
 from jaxrl_tabular.model import validation
 from jaxrl_tabular.model.storage import COLUMNS, Lists, Storage
 
@@ -33,6 +33,7 @@ class MDP(Struct):
         next_state: [S, A, K] integers.
         probability: [S, A, K], summing to 1 over K. Short lists are padded with 0.
         reward: [S, A, K], or [S, A]. A reward of -inf rules its action out.
+        reward_std: Of Gaussian noise on the rewards that are sampled: a number, or [S, A].
         terminated: [S, A, K], whether the outcome ends the episode. By default none does.
         lengths: [S, A]. With these, the four above are flat: the lists end to end, unpadded.
         legal: [S, A]. The rows of illegal actions are ignored. By default all are legal.
@@ -51,6 +52,7 @@ class MDP(Struct):
     rounded: Array  # [3]: whether storing changed probabilities and rewards; how far, the discount
     state_names: tuple[Any, ...] | None = static()
     action_names: tuple[Any, ...] | None = static()
+    reward_std: Array | None = optional(default=None)
     _origin: ClassVar[Origin | None] = None  # It is no field, so a transformed copy has none.
 
     def __init__(
@@ -60,6 +62,7 @@ class MDP(Struct):
         probability: Any,
         reward: Any,
         discount: Any,
+        reward_std: Any = None,
         terminated: Any = None,
         lengths: Any = None,
         legal: Any = None,
@@ -107,7 +110,7 @@ class MDP(Struct):
             changed = checked_mdp(**fields | {"storage": self._listed()})
         else:
             changed = unlisted_mdp(**fields)
-        is_alike = changes.keys() <= {"discount", "time_limit", "start", *_NAMES}
+        is_alike = changes.keys() <= {"discount", "time_limit", "start", "reward_std", *_NAMES}
         return changed._changed(_origin=self._origin) if is_alike else changed
 
     def listed(self) -> "MDP":

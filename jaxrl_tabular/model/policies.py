@@ -93,3 +93,16 @@ def action_probabilities(policy: Any, num_actions: int) -> Array:
     if policy.dtype.kind != "f":
         policy = policy[..., None] == np.arange(num_actions, dtype=np.int32)[(None,) * policy.ndim]
     return policy.astype(float_type())
+
+
+def checked_features(features: Any, states: int | None = None) -> Any:
+    features = checks.numeric_array("features", features)
+    if features.ndim != 2 or not features.size or states not in (None, len(features)):
+        raise ValueError(
+            f"features must have shape [{states or 'states'}, d], with a row for each state, "
+            f"terminal ones too, not {features.shape}"
+        )
+    features = features.astype(float_type())
+    if not checks.is_traced(features) and (wrong := ~np.isfinite(features)).any():
+        raise ValueError(f"features{list(checks.first_index(wrong))} must be finite")
+    return features

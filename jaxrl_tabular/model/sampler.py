@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxrl_tabular.core import elementary
 from jaxrl_tabular.core.compiling import cached_jit, numpy_if_small
 from jaxrl_tabular.core.numerics import (
     bitcast_to_int,
@@ -20,6 +21,7 @@ from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.storage.simulated import Simulated
 
 _LONGEST_TIME = 2**31 - 1
+_NOISE = 0x6E6F6973  # Folded into a step's key; a simulator is unlikely to fold in the same.
 
 
 class Observation(Struct):
@@ -63,6 +65,7 @@ class Sampler(Struct):
     legal: Array  # [S, A]
     discount: Array
     time_limit: Array | None
+    reward_std: Array | None
 
     @staticmethod
     def of(mdp: MDP) -> "Sampler":
@@ -93,9 +96,14 @@ class Sampler(Struct):
         state, action = jnp.asarray(observation.state), jnp.asarray(action, jnp.int32)
         outcome = self.outcomes.draw(key, state.astype(jnp.uint32), action.astype(jnp.uint32))
         destination = bitcast_to_int(outcome[..., 0])
-        return self._led(
-            observation, action, destination >> 1, outcome[..., 1], destination & 1 == 1
-        )
+        reward = self._noisy(outcome[..., 1], state, action, key)
+        return self._led(observation, action, destination >> 1, reward, destination & 1 == 1)
+
+    def _noisy(self, reward: Array, state: Array, action: Array, key: Array) -> Array:
+        if (std := self.reward_std) is None:
+            return reward
+        noise = elementary.normal(jax.random.fold_in(key, _NOISE), reward.shape, reward.dtype)
+        return reward + (lookup(std, state, action) if std.ndim else std) * noise
 
     def _require_model(self) -> None:
         if self.simulator:
@@ -122,7 +130,9 @@ class Sampler(Struct):
             return None, self.step(observation, action, key)
         hidden, row, reward, ends = self.simulator.step(hidden, action, key)
         inside = row.astype(jnp.uint32) < len(self.legal)
-        reward = jnp.where(inside | ends, reward, jnp.nan)
+        reward = jnp.where(
+            inside | ends, self._noisy(reward, observation.state, action, key), jnp.nan
+        )
         outcome = jnp.where(inside, row, observation.state), reward, ends | ~inside
         return hidden, self._led(observation, action, *outcome)
 
@@ -163,6 +173,7 @@ def _prepared(mdp: MDP) -> Sampler:
         legal=available | ~available.any(axis=1, keepdims=True),
         discount=mdp.discount,
         time_limit=mdp.time_limit,
+        reward_std=mdp.reward_std,
     )
 
 

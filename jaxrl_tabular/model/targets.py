@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.core.structs import Struct, optional, static
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,37 @@ class EpsilonGreedyQ(Target):
     epsilon: Any
 
 
-class PolicyValues(Target):
+class OfPolicy(Target):
+    """`policy` is [S] actions or [S, A] probabilities. So is `behaviour`, if that is what acts."""
+
+    policy: Any
+    behaviour: Any = optional(default=None)
+
+    @property
+    def acting(self) -> Any:
+        return self.policy if self.behaviour is None else self.behaviour
+
+
+class PolicyValues(OfPolicy):
     """V of `policy`, which is [S] actions or [S, A] probabilities."""
 
     name: ClassVar[str] = "V of the policy"
     table_name: ClassVar[str] = "values"
-    policy: Any
 
     def table_axes(self, states: int, actions: int) -> dict[str, int]:
         return {"state": states}
+
+
+class LinearValues(PolicyValues):
+    """V of `policy`, as weights times the [S, d] `features`. It adds `rmspbe` and `rmsve`."""
+
+    features: Any
+
+
+class PolicyQ(OfPolicy):
+    """Q of `policy`, at the pairs that `behaviour` takes."""
+
+    name: ClassVar[str] = "Q of the policy"
 
 
 class OptimalPolicy(Target):

@@ -21,6 +21,7 @@ class Task(Struct):
     reward_range: Array  # [2], the least and the greatest
     can_terminate: Array
     max_outcomes: int = static()  # Of any state and action, or 0 if a simulator has not said
+    has_noise: bool = static(default=False)  # If so, `reward_range` is that of the means.
     may_stall: bool = static(default=True)  # If not, no step size needs compensated sums.
     _model: ClassVar[MDP | None] = None  # For checks. It is no field, so a run never sees it.
 
@@ -38,6 +39,7 @@ class Task(Struct):
             reward_range=reward_range.astype(float_type()),
             can_terminate=can_terminate,
             max_outcomes=storage.shape[2],
+            has_noise=mdp.reward_std is not None,
         )
         vars(task)["_model"] = mdp if storage.has_outcomes else None
         return task

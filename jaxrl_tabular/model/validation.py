@@ -25,6 +25,7 @@ def checked_fields(
     time_limit: Any = None,
     state_names: Any = None,
     action_names: Any = None,
+    reward_std: Any = None,
     rounded: Mapping[str, Any] | None = None,
     **outcomes: Any,
 ) -> dict[str, Any]:
@@ -69,6 +70,7 @@ def checked_fields(
         "storage": storage.replace(**columns),
         "legal": _converted(legal, bool),
         "start": _converted(start, float_type()),
+        "reward_std": _reward_std(reward_std, shape[:2]),
     }
     numbers = checked_numbers(known, discount, time_limit)
     return on_device(arrays) | numbers | {"state_names": state_names, "action_names": action_names}
@@ -83,6 +85,7 @@ def unlisted_fields(
     time_limit: Any = None,
     state_names: Any = None,
     action_names: Any = None,
+    reward_std: Any = None,
     rounded: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Like `checked_fields`, for outcomes that are not in memory and were checked on their own."""
@@ -92,6 +95,7 @@ def unlisted_fields(
     return {
         **on_device({"storage": storage, "legal": legal, "start": _converted(start, float_type())}),
         **checked_numbers(known, discount, time_limit),
+        "reward_std": on_device(_reward_std(reward_std, (states, actions))),
         "state_names": _names("state_names", state_names, states),
         "action_names": _names("action_names", action_names, actions),
     }
@@ -177,6 +181,20 @@ def _storage(
 
 def _reward(reward: Any, shape: tuple[int, ...]) -> Any:
     return reward if reward.shape == shape[:2] else checks.shaped("reward", reward, shape)
+
+
+def _reward_std(given: Any, pairs: tuple[int, ...]) -> Any:
+    if given is None:
+        return None
+    std = _converted(checks.numeric_array("reward_std", given), float_type())
+    if std.shape not in ((), pairs):
+        raise ValueError(f"reward_std must be one number or have shape {pairs}, not {std.shape}")
+    if not checks.is_traced(std) and (wrong := ~((std >= 0) & (std < np.inf))).any():
+        place = checks.first_index(wrong)
+        raise ValueError(
+            f"reward_std{list(place) or ''} must be finite and at least 0, not {std[place]}"
+        )
+    return std
 
 
 def _is_rounded(given: Any, stored: Any, known: Any) -> Any:

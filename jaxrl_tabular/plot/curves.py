@@ -8,34 +8,36 @@ from matplotlib.axes import Axes
 
 from jaxrl_tabular.plot import style
 from jaxrl_tabular.plot.summaries import Statistic, failures, require_axis, shown_range, summarised
-from jaxrl_tabular.stats.samples import NOT_LABELS, final
+from jaxrl_tabular.stats.samples import NOT_LABELS, Over, final, time_axis
 
 
 def learning_curves(
     values: xr.DataArray | xr.Dataset,
     *,
     statistic: Statistic | None = None,
+    over: Over = "seed",
     optimum: bool | float = True,
     log: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """A line against steps for each setting, in its 95% band.
+    """A line against steps or episodes for each setting, in its 95% band.
 
     Args:
         values: A metric, such as `results["policy_value"]`, or a statistic of one.
         statistic: One of `jt.stats`; by default the mean, or the median if a run is not finite.
+        over: The random dimensions, as in `jt.stats`.
         optimum: Whether to mark the exact optimum of `policy_value`; or a level to mark.
         log: Whether both axes are logarithmic, as suits an error.
         ax: Where to draw; by default a new figure.
     """
-    summary, label = summarised(values, statistic)
-    require_axis(summary, "step")
+    summary, label = summarised(values, statistic, over)
+    require_axis(summary, axis := time_axis(summary))
     ax = style.axes(ax)
     if log:
         ax.set(xscale="log", yscale="log")
     else:
         ax.ticklabel_format(axis="x", scilimits=(-3, 5))
-    return _draw(ax, summary, "step", summary["step"].values, label, optimum)
+    return _draw(ax, summary, axis, summary[axis].values, label, optimum)
 
 
 def sensitivity(
@@ -43,20 +45,30 @@ def sensitivity(
     along: str,
     *,
     statistic: Statistic | None = None,
+    over: Over = "seed",
     optimum: bool | float = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """The last step's value against the axis `along`, with a line for each of the others."""
-    summary, label = summarised(final(values), statistic)  # type: ignore[arg-type]
-    require_axis(summary, along)
+    """The last step's value against the axis `along`, with a line for each of the others.
+
+    For a list of points, such as a random search's, `along` is one of their keywords. Each point is
+    then a dot with a bar.
+    """
+    summary, label = summarised(final(values), statistic, over)  # type: ignore[arg-type]
+    if not (
+        is_scatter := along in summary.coords and summary[along].dims == ("point",) != (along,)
+    ):
+        require_axis(summary, along)
     ax, x = style.axes(ax), summary[along].values
-    if x.dtype.kind in "iuf" and np.isfinite(x).all():
+    if x.dtype.kind in "iuf" and (is_scatter or np.isfinite(x).all()):
         summary, x = summary.sortby(along), np.sort(x)
-        if x[0] > 0 and x[-1] / x[0] >= 20:
+        if x[0] > 0 and np.nanmax(x) / x[0] >= 20:
             ax.set_xscale("log")
     else:
-        ax.set_xticks(np.arange(len(x)), list(map(style.literal, x.tolist())))
-        x = np.arange(len(x))
+        names = list(map(style.literal, x.tolist()))
+        kinds = list(dict.fromkeys(names)) if is_scatter else names
+        ax.set_xticks(np.arange(len(kinds)), kinds)
+        x = np.array([kinds.index(name) for name in names]) if is_scatter else np.arange(len(x))
     return _draw(ax, summary, along, x, label, optimum, marker="o", markersize=4)
 
 
@@ -69,7 +81,8 @@ def _draw(
     optimum: bool | float,
     **options: Any,
 ) -> Axes:
-    others = [name for name in summary["estimate"].dims if name != along]
+    is_scatter = along not in summary.dims
+    others = [name for name in summary["estimate"].dims if name not in summary[along].dims]
     shape = tuple(summary.sizes[name] for name in others)
     named = [name for name in others if summary.sizes[name] > 1]
     if named == ["point"]:
@@ -81,6 +94,7 @@ def _draw(
         if one["estimate"].isnull().all() and not one["diverged"].any():
             continue  # The metric does not apply.
         lone: dict[str, Any] = {"marker": "o"} if np.isfinite(one["estimate"]).sum() == 1 else {}
+        look = look | {"linestyle": "none"} if is_scatter else look
         (line,) = ax.plot(x, one["estimate"].values, **look, **lone | options)
         name, failed = ", ".join(style.plain(one[name].item()) for name in named), failures(one)
         entries.append((line, f"{name} ({failed})" if name and failed else name or failed))
@@ -110,7 +124,10 @@ def _draw(
     )
     for low, high, colour in bands:  # An infinite edge runs off the figure.
         edges = np.clip(low, bottom, top), np.clip(high, bottom, top)
-        ax.fill_between(x, *edges, color=colour, alpha=0.18, linewidth=0)
+        if is_scatter:
+            ax.vlines(x, *edges, color=colour, alpha=0.5, linewidth=1)
+        else:
+            ax.fill_between(x, *edges, color=colour, alpha=0.18, linewidth=0)
     ax.set(xlabel=style.literal(along), ylabel=style.literal(label), ylim=(bottom, top))
     ax.spines[["top", "right"]].set_visible(False)
     if entries:

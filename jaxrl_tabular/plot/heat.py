@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from jaxrl_tabular.plot import style
 from jaxrl_tabular.plot.summaries import Statistic, failures, require_axis, shown_range, summarised
-from jaxrl_tabular.stats.samples import final
+from jaxrl_tabular.stats.samples import Over, final
 
 _MOST_LABELLED_CELLS, _MOST_TICKS = 150, 20
 
@@ -18,10 +18,11 @@ def heat_map(
     y: str,
     *,
     statistic: Statistic | None = None,
+    over: Over = "seed",
     ax: Axes | None = None,
 ) -> Axes:
     """The last step's value over the axes `x` and `y`. A star marks a cell with failed runs."""
-    summary, label = summarised(final(values), statistic)  # type: ignore[arg-type]
+    summary, label = summarised(final(values), statistic, over)  # type: ignore[arg-type]
     for name in x, y:
         require_axis(summary, name)
     others = [name for name in summary["estimate"].dims if name not in (x, y)]
@@ -37,7 +38,9 @@ def heat_map(
     if np.isfinite(cells).any():
         image.set_clim(shown_range(summary, *image.get_clim()))
     bar = ax.figure.colorbar(image, ax=ax, label=style.literal(label))
-    failed = (summary["diverged"] + summary["minus_infinity"]).values > 0
+    failed = (
+        summary["diverged"] + summary["minus_infinity"] + summary.data_vars.get("capped", 0)
+    ).values > 0
     for (row, column), value in np.ndenumerate(cells):
         text = (
             f"{value:.3g}" * (cells.size <= _MOST_LABELLED_CELLS) + "*" * failed[row, column].item()

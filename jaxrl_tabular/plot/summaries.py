@@ -7,29 +7,25 @@ import numpy as np
 import xarray as xr
 
 from jaxrl_tabular import stats
-from jaxrl_tabular.stats.samples import checked, resolution
+from jaxrl_tabular.stats.samples import Over, checked, names_of, resolution, time_axis
 
-Statistic = Callable[[xr.DataArray], xr.Dataset]
+Statistic = Callable[..., xr.Dataset]
 
 
-def summarised(values: Any, statistic: Statistic | None) -> tuple[xr.Dataset, str]:
+def summarised(values: Any, statistic: Statistic | None, over: Over) -> tuple[xr.Dataset, str]:
     """The estimates, and a label for them. A run that is not finite would ruin a mean."""
     if isinstance(values, xr.Dataset) and "estimate" in values:
         return values, values.attrs.get("metric", "")
-    values = checked(values)
+    values = checked(values, *(names := names_of(over)))
     if statistic is None:
-        spoiled = (
-            np.isinf(values).any()
-            or (values.isnull().any("seed") & values.notnull().any("seed")).any()
-        )
-        statistic = stats.median if spoiled else stats.mean
-    when = (
-        f" at step {int(values['step']):,}" if "step" in {*values.coords} - {*values.dims} else ""
-    )
+        partly_missing = values.isnull().any(names) & values.notnull().any(names)
+        statistic = stats.median if np.isinf(values).any() or partly_missing.any() else stats.mean
+    axis = time_axis(values)
+    when = f" at {axis} {int(values[axis]):,}" if axis in {*values.coords} - {*values.dims} else ""
     name = getattr(statistic, "__name__", "statistic").replace("_", " ")
-    return statistic(
-        values
-    ), f"{values.name or 'value'}{when} ({name} of {values.sizes['seed']:,} seeds)"
+    runs = " x ".join(f"{values.sizes[x]:,} {x}s" for x in names)
+    found = statistic(values) if over == "seed" else statistic(values, over=over)
+    return found, f"{values.name or 'value'}{when} ({name} of {runs})"
 
 
 def shown_range(summary: xr.Dataset, low: float, high: float) -> tuple[float, float]:
@@ -47,6 +43,7 @@ def require_axis(summary: xr.Dataset, name: str) -> None:
 def failures(summary: xr.Dataset) -> str:
     """In words, the most runs that failed at any one place."""
     counts = {"diverged": summary["diverged"], "at -inf": summary["minus_infinity"]}
+    counts |= {name: summary[name] for name in ["capped"] if name in summary.data_vars}
     return ", ".join(
         f"{'up to ' * int(x.min() < x.max())}{int(x.max())} {kind}"
         for kind, x in counts.items()

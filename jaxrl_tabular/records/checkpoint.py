@@ -70,6 +70,14 @@ class Pace:
         self._next = started + max(self._seconds, self._seconds and _WAIT_PER_SECOND_WRITING * took)
 
 
+def stored_settings(folder: Any) -> dict[str, Any]:
+    """Those of the sweep that the folder holds, if it can tell."""
+    try:
+        return dict(json.loads((Path(folder) / _MANIFEST).read_bytes())["recipe"]["settings"])
+    except (OSError, *_DAMAGE):
+        return {}
+
+
 class Checkpoint:
     """Use it in a `with` block, which keeps other sweeps out and saves at the end."""
 

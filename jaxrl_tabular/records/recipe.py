@@ -47,6 +47,9 @@ class Recipe:
     If it runs a user's code, which can only be named, `code` has the `digest` of its program, and
     the `release` that traced it: another may give another digest for the same code. `versions`
     lists the releases that made runs, each a version of this library and one of JAX.
+
+    A point with an MDP for each seed names its `draw`, and its model is that of seed 0. One that
+    went on in a changed model lists its `earlier_models`, each after the step at which it ended.
     """
 
     settings: dict[str, Any]
@@ -66,6 +69,11 @@ class Recipe:
 
     def description(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if name != "arrays"}
+
+    @property
+    def axis(self) -> str:
+        """What its log points count."""
+        return "episode" if "episodes" in self.settings else "step"
 
     def place(self, point: dict[str, Any]) -> tuple[Any, ...]:
         """The point's label on each axis."""
@@ -108,21 +116,11 @@ class Recipe:
             {**point, "labels": None, "code": None, "model": recipe.models[point["model"]]}
             for recipe, point in ((self, mine), (other, theirs))
         )
-        found = difference(old, new)
-        before, now = (
-            point["code"] or {"digest": None, "release": recipe.versions}
-            for recipe, point in ((self, mine), (other, theirs))
+        return _at(
+            mine,
+            difference(old, new)
+            or _code_difference(mine, theirs, code_unchanged, self.versions, other.versions),
         )
-        if not found and before["digest"] != now["digest"]:
-            subject = f"the code of {mine['learner']['class'].split(':')[1]}, a metric or the model"
-            if before["release"] == now["release"]:
-                found = f"{subject} has changed"
-            elif not code_unchanged:
-                found = (
-                    f"{subject} has changed, unless {now['release']} only traces it otherwise "
-                    f"than {before['release']} did; {IF_UNCHANGED}"
-                )
-        return found and (f"at the point {mine['labels']}, {found}" if mine["labels"] else found)
 
     def difference(self, other: Self, code_unchanged: bool) -> str | None:
         labels = [[point["labels"] for point in recipe.points] for recipe in (self, other)]
@@ -139,3 +137,35 @@ class Recipe:
         pairs = zip(self.points, other.points, strict=False)
         found_each = (self.point_difference(x, other, y, code_unchanged) for x, y in pairs)
         return next(filter(None, found_each), None) or difference(labels[0], labels[1], "the grid")
+
+
+def learner_difference(old: Any, new: Any, code_unchanged: bool, *versions: str) -> str | None:
+    """Between two points, from recipes of these two `versions`, whose models may differ."""
+    found = difference(old["learner"], new["learner"], "learner")
+    if not found and old["model"] == new["model"]:  # The digest covers a model's code too.
+        found = _code_difference(old, new, code_unchanged, *versions)
+    return _at(new, found)
+
+
+def _at(point: Any, found: str | None) -> str | None:
+    return found and (f"at the point {point['labels']}, {found}" if point["labels"] else found)
+
+
+def _code_difference(old: Any, new: Any, code_unchanged: bool, *versions: str) -> str | None:
+    before, now = (
+        point["code"] or {"digest": None, "release": release}
+        for point, release in zip((old, new), versions, strict=True)
+    )
+    if before["digest"] == now["digest"]:
+        return None
+    subject = f"the code of {old['learner']['class'].split(':')[1]}, a metric or the model"
+    if before["release"] == now["release"]:
+        return f"{subject} has changed"
+    return (
+        None
+        if code_unchanged
+        else (
+            f"{subject} has changed, unless {now['release']} only traces it otherwise "
+            f"than {before['release']} did; {IF_UNCHANGED}"
+        )
+    )

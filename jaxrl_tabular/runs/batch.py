@@ -1,7 +1,7 @@
 """A batch of runs, driven from Python in short slices so that it can report and be stopped."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +13,13 @@ from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.numerics import Counter, float_type
 from jaxrl_tabular.core.randomness import as_numbers, like
 from jaxrl_tabular.core.slicing import Slices
-from jaxrl_tabular.core.structs import stacked
+from jaxrl_tabular.core.structs import gathered, stacked
 from jaxrl_tabular.runs import batch_programs
 from jaxrl_tabular.runs.batch_programs import Inputs, Procedure
-from jaxrl_tabular.runs.interaction import Agent
+from jaxrl_tabular.runs.interaction import Agent, RunState
 from jaxrl_tabular.runs.placement import EACH_RUN, Placement
 from jaxrl_tabular.runs.problem import Plan, Point
+from jaxrl_tabular.runs.settings import Settings
 
 _FIRST_STEPS = 64
 _MOST_COPIED = 2**18  # Bytes
@@ -55,42 +56,54 @@ class Batch:
         points: Sequence[Point],
         numbers: np.ndarray,
         seeds: np.ndarray,
+        draws: Any = None,
     ) -> None:
-        """Run i has `points[numbers[i]]` and `seeds[i]`."""
+        """Run i has `points[numbers[i]]` and `seeds[i]`, and row `draws[i]` of its `each_seed`."""
         self._positions = placement.positions(len(numbers))
         self._rows = np.zeros(placement.capacity, int)  # The padding repeats the first run.
         self._rows[self._positions] = np.arange(len(numbers))
         used, which = np.unique(numbers[self._rows], return_inverse=True)
-        problems, learners, references = (
-            [getattr(points[i], name) for i in used] for name in ("problem", "learner", "reference")
-        )
-        one_problem = all(problem is problems[0] for problem in problems)
-        # Whether targets differ must not change the program, unless copies would cost much.
-        copies = placement.width * machine.size_in_bytes(references[0])
-        one_reference = copies > _MOST_COPIED and all(x is references[0] for x in references)
-        problem = problems[0] if one_problem else stacked(problems, which)
-        learner, one_field = _with_shared_fields(learners, which)
+        points = [points[i] for i in used]
+        learner, one_field = _with_shared_fields([x.learner for x in points], which)
+        if points[0].each_seed:
+            problem, references = gathered([x.each_seed for x in points], which, draws[self._rows])
+            one_problem = one_reference = False
+        else:
+            problem, references = points[0].problem, points[0].reference
+            one_problem = all(x.problem is problem for x in points)
+            # Whether targets differ must not change the program, unless copies would cost much.
+            copies = placement.width * machine.size_in_bytes(references)
+            one_reference = copies > _MOST_COPIED and all(x.reference is references for x in points)
+            if not one_problem:
+                problem = stacked([x.problem for x in points], which)
+            if not one_reference:
+                references = stacked([x.reference for x in points], which)
         inputs = Inputs(
             problem=problem.replace(task=problem.task.replace(may_stall=plan.may_stall)),
             agent=Agent(learner=learner, seed=seeds[self._rows]),
-            references=references[0] if one_reference else stacked(references, which),
+            references=references,
             active=np.bincount(self._positions, minlength=placement.capacity) > 0,  # type: ignore[arg-type]
             shared=(one_problem, one_reference),
             shared_fields=one_field,
             metrics=plan.metrics,
+            by_episodes=plan.by_episodes,
             placement=placement,
         )
         self._inputs = inputs.on_devices()
         self._run = batch_programs.first_state(self._inputs)
-        self._guess: Any = np.zeros((placement.capacity, problems[0].mdp.num_states), float_type())
+        self._guess: Any = np.zeros((placement.capacity, problem.mdp.num_states), float_type())
         self._plan = plan
         self.steps = self.logged = 0
 
     def advance(
-        self, log_steps: Sequence[int], stride: Stride | None = None, *, tables: bool = False
+        self, settings: Settings, stride: Stride | None = None, *, tables: bool = False
     ) -> Iterator[Advance]:
-        """Run to the last log point, and pause after each slice. `tables` records those too."""
-        plan, placement = self._plan, self._inputs.placement
+        """Run to the last log point, and pause after each slice. `tables` records those too.
+
+        Where episodes are counted, they stand for steps throughout.
+        """
+        plan, placement, log_steps = self._plan, self._inputs.placement, settings.log_steps
+        cap = np.int32(settings.cap or 0)
         outputs = (*plan.own_outputs, *[plan.table] * tables)
         if not (plan.metrics or outputs):
             self.logged = len(log_steps) - 1
@@ -109,14 +122,14 @@ class Batch:
             ahead = log_steps[self.logged : self.logged + min(points.size, rows)]
             ends = [end for end in ahead if end <= self.steps + steps.size]
             started, first_step, first_point = time.perf_counter(), self.steps, self.logged
-            records = self._take(procedure, rows, ends or [self.steps + steps.size], len(ends))
+            records = self._take(procedure, cap, rows, ends or [self.steps + steps.size], len(ends))
             seconds = time.perf_counter() - started
             steps.adapt(self.steps - first_step, seconds)
             points.adapt(self.logged - first_point, seconds)
             yield Advance(self.steps - first_step, slice(first_point, self.logged), records)
 
     def _take(
-        self, procedure: Procedure, rows: int, ends: list[int], scored: int
+        self, procedure: Procedure, cap: Any, rows: int, ends: list[int], scored: int
     ) -> dict[str, Any]:
         """Go to each of `ends`, and score at the first `scored`."""
         stretches = np.zeros(rows, np.int32)
@@ -124,7 +137,7 @@ class Batch:
         counts = np.int32(len(ends)), np.int32(scored)
         guess = self._guess if "policy_value" in self._plan.metrics else None
         self._run, guess, records = batch_programs.advanced(
-            self._inputs, self._run, guess, procedure, stretches, *counts
+            self._inputs, self._run, guess, procedure, cap, stretches, *counts
         )
         jax.block_until_ready(self._run)  # With no records, nothing else waits for the slice.
         self._guess = self._guess if guess is None else guess
@@ -140,13 +153,17 @@ class Batch:
         tables, diverged = batch_programs.tables(self._inputs, self._run)
         return self._own_rows(tables) if wanted else None, self._own_rows(diverged)
 
-    def first_memory(self) -> Any:
-        return batch_programs.first_row(self._run.memory)
+    def capped(self) -> np.ndarray | None:
+        tally = self._run.tally
+        return None if tally is None else jax.tree.map(self._own_rows, tally).is_capped
+
+    def first_run(self) -> tuple[RunState, Array]:
+        """With what scoring keeps."""
+        return batch_programs.first_row((self._run, self._guess))
 
     def state(self) -> dict[str, np.ndarray]:
         """All that the runs need to go on, by name."""
-        leaves = jax.tree.leaves_with_path((self._run, self._guess))
-        return {jax.tree_util.keystr(path): self._own_rows(leaf) for path, leaf in leaves}
+        return named((self._run, self._guess), self._own_rows)
 
     def restore(self, state: Mapping[str, np.ndarray], steps: int, logged: int) -> bool:
         """Go on from another batch's `state`, unless that has another form."""
@@ -163,6 +180,10 @@ class Batch:
         self._run, self._guess = jax.tree.map_with_path(restored, (self._run, self._guess))
         self.steps, self.logged = steps, logged
         return True
+
+
+def named(state: Any, rows: Callable[[Any], np.ndarray]) -> dict[str, np.ndarray]:
+    return {jax.tree_util.keystr(path): rows(x) for path, x in jax.tree.leaves_with_path(state)}
 
 
 def _with_compensation(state: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:

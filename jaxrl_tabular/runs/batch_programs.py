@@ -22,7 +22,7 @@ from jaxrl_tabular.runs.log_points import over_log_points
 from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
 from jaxrl_tabular.runs.problem import Problem, begin
-from jaxrl_tabular.runs.scoring import built_in_scores, table_of
+from jaxrl_tabular.runs.scoring import built_in_scores, table_of, unless_capped
 
 
 class Inputs(Struct):
@@ -33,6 +33,7 @@ class Inputs(Struct):
     shared: tuple[bool, bool] = static()  # The problem, and the reference
     shared_fields: tuple[bool, ...] = static()  # Each of the learner's leaves
     metrics: tuple[str, ...] = static()
+    by_episodes: bool = static()
     placement: Placement = static()
 
     def _marked(self, each_run: Any, shared: Any) -> Any:
@@ -90,7 +91,13 @@ class Procedure:
 @cached_jit
 def first_state(inputs: Inputs) -> RunState:
     def one(inputs: Inputs) -> RunState:
-        return begin(inputs.problem.world, inputs.problem.task, inputs.agent, inputs.metrics)
+        return begin(
+            inputs.problem.world,
+            inputs.problem.task,
+            inputs.agent,
+            inputs.metrics,
+            inputs.by_episodes,
+        )
 
     return inputs.on_each_device(lambda local: local.for_each_run(one))
 
@@ -99,18 +106,19 @@ def first_state(inputs: Inputs) -> RunState:
 def advanced(inputs: Inputs, run: RunState, guess: Any, procedure: Procedure, *slice: Any) -> Any:
     """The runs, their guesses and their records.
 
-    `slice` is the last three arguments of `over_log_points`.
+    `slice` is the cap on steps, and then the last three arguments of `over_log_points`.
     """
     on_device = functools.partial(_advanced_on_device, procedure)
     return inputs.on_each_device(on_device, run, guess, common=slice)
 
 
 def _advanced_on_device(
-    procedure: Procedure, inputs: Inputs, run: RunState, guess: Array, *slice: Any
+    procedure: Procedure, inputs: Inputs, run: RunState, guess: Array, cap: Array, *slice: Any
 ) -> Any:
     def learn(run: RunState, count: Array) -> RunState:
         def one(inputs: Inputs, run: RunState) -> RunState:
             fixed, step = (inputs.problem.world, inputs.agent), interaction.step
+            run, steps = interaction.aimed(run, count, cap)
             return engines.repeat(
                 procedure.engine,
                 step,
@@ -118,7 +126,7 @@ def _advanced_on_device(
                 procedure.share,
                 fixed,
                 run,
-                count,
+                steps,
                 inputs.active,
             )
 
@@ -133,7 +141,7 @@ def _advanced_on_device(
             )
         if procedure.table_name:
             scores[procedure.table_name] = inputs.for_each_run(_table, run)[0]
-        return scores, guess
+        return jax.vmap(unless_capped)(run, scores), guess
 
     end = over_log_points(learn, score, run, guess, *slice)
     return end.run, end.guess, jax.tree.map(lambda rows: rows.swapaxes(0, 1), end.records)

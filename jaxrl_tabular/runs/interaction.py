@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -32,6 +33,32 @@ class Agent(Struct):
     seed: Any  # [2] uint32
 
 
+class Tally(Struct):
+    """For a run that pauses when it has made `goal` episodes, or `cap` steps."""
+
+    ended: Array
+    goal: Array
+    cap: Array
+    reward: RunningSum  # Of the latest episode
+    length: Array
+
+    @property
+    def is_capped(self) -> Array:
+        """At a pause."""
+        return self.ended < self.goal
+
+    def after(self, transition: Transition) -> "Tally":
+        so_far = jax.tree.map(lambda x: jnp.where(transition.time == 0, 0, x), self.reward)
+        return self.replace(
+            ended=self.ended + transition.done,
+            reward=so_far.add(transition.reward),
+            length=transition.time + 1,
+        )
+
+    def pauses(self, steps: Counter) -> Array:
+        return (self.ended >= self.goal) | (steps.low >= self.cap)
+
+
 class RunState(Struct):
     """What changes in one run. The totals that nobody asked for are None."""
 
@@ -46,6 +73,8 @@ class RunState(Struct):
     regret: RunningSum | None
     episodes: Counter | None
     hidden: Any  # A simulator's state
+    tally: Tally | None
+    paused: Array | None  # The engines look for it here, at the end.
 
 
 def first_memory(task: Task, agent: Agent) -> Any:
@@ -59,7 +88,11 @@ def updated(agent: Agent, memory: Any, transition: Transition, steps: Counter) -
     return agent.learner.update(memory, transition, key)
 
 
-def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> RunState:
+def begin(
+    world: World, task: Task, agent: Agent, metrics: tuple[str, ...], by_episodes: bool
+) -> RunState:
+    none = jnp.uint32(0)
+    tally = Tally(ended=none, goal=none, cap=none, reward=RunningSum.zero(), length=jnp.int32(0))
     learner, memory = agent.learner, first_memory(task, agent)
     words = philox(agent.seed, 0, 0, _FIRST_ACTION, 0)
     if world.sampler.simulator:
@@ -78,7 +111,18 @@ def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> R
         regret=RunningSum.zero() if "regret" in metrics else None,
         episodes=Counter.zero() if "episodes" in metrics else None,
         hidden=hidden,
+        tally=tally if by_episodes else None,
+        paused=jnp.bool_(True) if by_episodes else None,
     )
+
+
+def aimed(run: RunState, count: Array, cap: Any) -> tuple[RunState, Array]:
+    """The run made ready for `count` more steps or episodes, and the most steps that may take."""
+    if run.tally is None:
+        return run, count
+    goal = run.tally.goal + count.astype(jnp.uint32)
+    tally = run.tally.replace(goal=goal, cap=jnp.asarray(cap, jnp.uint32))
+    return run.replace(tally=tally, paused=tally.pauses(run.steps)), jnp.asarray(cap, jnp.int32)
 
 
 def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
@@ -100,7 +144,7 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
     hidden, start = _next_start(sampler, agent, run, hidden, transition.done)
     memory, observation, action = _learn_and_act(sampler, agent, run, transition, start)
 
-    regret = None
+    regret, tally = None, run.tally and run.tally.after(transition)
     if run.regret is not None and world.gap is not None:
         gap = lookup(world.gap, *(run.time, run.state, run.action)[-world.gap.ndim :])
         regret = run.regret.add(gap)
@@ -116,6 +160,8 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
         regret=regret,
         episodes=run.episodes and run.episodes.add(transition.done),
         hidden=hidden,
+        tally=tally,
+        paused=None if tally is None else tally.pauses(steps),
     )
 
 

@@ -30,9 +30,11 @@ from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.runs.user_code import Code
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def begin(world: World, task: Task, agent: Agent, metrics: tuple[str, ...]) -> RunState:
-    first = functools.partial(interaction.begin, metrics=metrics)
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def begin(
+    world: World, task: Task, agent: Agent, metrics: tuple[str, ...], by_episodes: bool
+) -> RunState:
+    first = functools.partial(interaction.begin, metrics=metrics, by_episodes=by_episodes)
     return rounded_as_written(first, world, task, agent)(world, task, agent)
 
 
@@ -60,15 +62,15 @@ class Problem(Struct):
         return cls(mdp=mdp.unnamed(), available=available, task=task, world=world, optimal=optimal)
 
     @functools.cached_property
-    def optimal_value(self) -> float:
-        """The best that `policy_value` can be."""
-        if self.optimal is None or not self.optimal.converged:
+    def optimal_value(self) -> Any:
+        """The best that `policy_value` can be, for one problem or for each of a stack."""
+        if self.optimal is None:
             return math.nan
         values, start = np.asarray(self.optimal.values, float), np.asarray(self.mdp.start, float)
-        first = np.atleast_2d(values)[0]
-        return float(
-            np.average(first[start > 0], weights=start[start > 0]) if values.ndim else values
-        )
+        if values.ndim >= start.ndim:
+            first = values[..., 0, :] if values.ndim > start.ndim else values
+            values = np.average(np.where(start > 0, first, 0), axis=-1, weights=start)
+        return np.where(self.optimal.converged, values, math.nan)
 
     @without_debugging()
     def reference(self, target: Target) -> Reference | None:
@@ -84,6 +86,7 @@ class Point:
     code: Code
     target: Target
     reference: Reference | None
+    each_seed: tuple[Problem, Reference | None] | None = None  # Stacked; those above are samples.
 
     @property
     def learner(self) -> Learner:
@@ -92,12 +95,20 @@ class Point:
 
     @property
     def may_stall(self) -> bool:
-        return self.learner._may_stall(self.problem.task)
+        task = self.problem.task
+        if self.each_seed:
+            task = task.replace(discount=self.each_seed[0].task.discount.max())
+        return self.learner._may_stall(task)
 
     @property
-    def tolerance(self) -> float:
+    def optimal_value(self) -> Any:
+        return (self.each_seed[0] if self.each_seed else self.problem).optimal_value
+
+    @property
+    def tolerance(self) -> Any:
         """That of `policy_value`."""
-        return math.nan if self.reference is None else np.asarray(self.reference.tolerance).item()
+        reference = self.each_seed[1] if self.each_seed else self.reference
+        return math.nan if reference is None else np.asarray(reference.tolerance, float)
 
 
 @dataclass(frozen=True)
@@ -124,7 +135,9 @@ class Plan:
     table: Output
     bytes_per_run: int
     scoring_bytes: int  # For each run, while it is scored
+    state_bytes: int  # Of all that a run needs to go on
     may_stall: bool  # As in `Task`
+    by_episodes: bool
 
     @classmethod
     def of(cls, point: Point, settings: Settings, may_stall: bool) -> Self:
@@ -142,25 +155,38 @@ class Plan:
         )
         agent, task = Agent(learner=learner, seed=np.zeros(2, np.uint32)), problem.task
         task = task.replace(may_stall=may_stall)
-        size, obstacle = _inspected(problem.world, task, agent, metrics, settings.engine)
+        by_episodes = settings.cap is not None
+        state, obstacle = _inspected(
+            problem.world, task, agent, metrics, settings.engine, by_episodes
+        )
+        size = state + machine.size_in_bytes((agent, point.each_seed and problem))
         machine.require_memory(4 * size, f"one run of {name} on this MDP")
         axes = tuple(point.target.table_axes(*task.legal.shape).items())
         dtype = point.code.methods.table.result.dtype if point.code.methods else float_type()
         table = Output(point.target.table_name, axes, dtype)
+
+        def shown(dtype: Any) -> np.dtype:  # A run that is capped has NaN.
+            return jax.numpy.promote_types(dtype, float_type()) if by_episodes else dtype
+
         outputs = tuple(
-            Output(key, tuple((f"{key}_axis_{i}", n) for i, n in enumerate(x.shape)), x.dtype)
+            Output(
+                key, tuple((f"{key}_axis_{i}", n) for i, n in enumerate(x.shape)), shown(x.dtype)
+            )
             for key, x in (own.result if own else {}).items()
         )
         engine = engines.choose(settings.engine, obstacle, name)
         scoring = machine.size_in_bytes(problem.mdp.storage) + 16 * task.legal.size
-        return cls(engine, metrics, own, outputs, table, size, scoring, may_stall)
+        state += task.num_states * float_type().itemsize  # What scoring keeps
+        return cls(
+            engine, metrics, own, outputs, table, size, scoring, state, may_stall, by_episodes
+        )
 
 
-@functools.partial(cached_by_shapes, static=(3, 4))
+@functools.partial(cached_by_shapes, static=(3, 4, 5))
 def _inspected(
-    world: World, task: Task, agent: Agent, metrics: tuple[str, ...], engine: str
+    world: World, task: Task, agent: Agent, metrics: tuple[str, ...], engine: str, by_episodes: bool
 ) -> tuple[int, str | None]:
     """The bytes of one run, and what keeps it from being fused."""
-    run = begin.eval_shape(world, task, agent, metrics)
+    run = begin.eval_shape(world, task, agent, metrics, by_episodes)
     obstacle = engines.obstacle(interaction.step, (world, agent), run, engine)
-    return machine.size_in_bytes((run, agent)), obstacle
+    return machine.size_in_bytes(run), obstacle

@@ -2,7 +2,7 @@
 
 import collections
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -98,14 +98,15 @@ def _trial(mdp: MDP, learner: Learner, engine: str, steps: int) -> _Trial:
     placement = Placement.of(plan, machine.local_devices()[:1], _RUNS)
     seeds = np.arange(placement.capacity)
     batch = Batch(plan, placement, [point], 0 * seeds, words_of_seeds(seeds))
-    rewards = [x.records.get("reward", 0) for x in batch.advance(settings.log_steps)]
+    rewards = [x.records.get("reward", 0) for x in batch.advance(settings)]
     first_seconds = time.perf_counter() - started
-    found = batch.first_memory(), np.isnan(rewards[-1]).any(), batch.tables()[1].any()
+    found = batch.first_run()[0].memory, np.isnan(rewards[-1]).any(), batch.tables()[1].any()
 
     more, seconds = steps, 0.0
     while seconds < _LEAST_SECONDS:
         more, started = 2 * more, time.perf_counter()
-        collections.deque(batch.advance((*[0] * batch.logged, batch.steps + more)), 0)
+        further = replace(settings, log_steps=(*[0] * batch.logged, batch.steps + more))
+        collections.deque(batch.advance(further), 0)
         seconds = time.perf_counter() - started
     compiling = max(first_seconds - seconds * steps / more, 0)
     return _Trial(*found, compiling, seconds / (more * len(seeds)))

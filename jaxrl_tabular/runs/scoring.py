@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Reference
@@ -25,7 +27,19 @@ def table_of(available: Array, learner: Learner, run: RunState) -> tuple[Array, 
 
 def totals(run: RunState) -> dict[str, Any]:
     regret = run.regret and jnp.where(run.strayed, jnp.nan, run.regret.total)
-    return {"regret": regret, "reward": run.reward and run.reward.total, "episodes": run.episodes}
+    found = {"regret": regret, "reward": run.reward and run.reward.total, "episodes": run.episodes}
+    if tally := run.tally:
+        latest = {"episode_return": tally.reward.total, "episode_length": tally.length}
+        found |= {name: jnp.where(tally.ended > 0, x, jnp.nan) for name, x in latest.items()}
+        found["steps"] = run.steps.to_float()
+    return found
+
+
+def unless_capped(run: RunState, scores: Any) -> Any:
+    """A run has no score for an episode that it did not reach."""
+    if (tally := run.tally) is None:
+        return scores
+    return jax.tree.map(lambda x: jnp.where(tally.is_capped, float_type().type("nan"), x), scores)
 
 
 def built_in_scores(
@@ -48,7 +62,7 @@ def built_in_scores(
             reference,
             learner.target(),
             guess,
-            "policy_value" in metrics,
+            metrics,
         )
         scores |= found
     return {name: scores[name] for name in metrics}, guess

@@ -6,11 +6,15 @@ from typing import Any, Self
 
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.targets import LinearValues
 
 _ERRORS, TOTALS = ("value_error", "rms_error"), ("regret", "reward", "episodes")
-METRICS = ("policy_value", *_ERRORS, *TOTALS)
-RESULT_NAMES = (
-    *METRICS,
+_COMMON, LINEAR = ("policy_value", *_ERRORS, *TOTALS), ("rmspbe", "rmsve")
+METRICS = (*_COMMON, *LINEAR)
+_OF_EPISODES = "episode_return", "episode_length", "steps"
+_WITHOUT_A_MODEL = "reward", "episodes", *_OF_EPISODES
+RESULT_NAMES = (  # Those that any result may have
+    *_COMMON,
     *("q", "values", "action_probability", "horizon_q"),
     *("diverged", "target", "optimal_value", "policy_value_tolerance"),
     *("point", "seed", "step", "episode_step", "state", "action"),
@@ -27,14 +31,18 @@ class Selection:
     by_default: bool = False  # Then what does not suit a model is left out.
 
     @classmethod
-    def checked(cls, metrics: Metrics) -> Self:
+    def checked(cls, metrics: Metrics, by_episodes: bool = False) -> Self:
+        known = (*METRICS, *_OF_EPISODES) if by_episodes else METRICS
+        recorded = tuple(name for name in known if not (by_episodes and name == "episodes"))
         if metrics is None:
-            return cls(METRICS, by_default=True)
+            return cls(recorded, by_default=True)
         one = isinstance(metrics, str | Mapping) or not isinstance(metrics, Iterable)
         items: list[Any] = [metrics] if one else list(metrics)  # type: ignore[arg-type]
         names = [item for item in items if isinstance(item, str)]
-        if unknown := [name for name in names if name not in METRICS]:
-            raise ValueError(f"there is no metric {unknown[0]!r}; choose from {', '.join(METRICS)}")
+        for name in (name for name in names if name not in known):
+            if name in _OF_EPISODES:
+                raise ValueError(f"the metric {name!r} is for runs with episodes=")
+            raise ValueError(f"there is no metric {name!r}; choose from {', '.join(known)}")
         own: dict[str, Callable[..., Any]] = {}
         for item in (item for item in items if not isinstance(item, str)):
             named = item if isinstance(item, Mapping) else {getattr(item, "__name__", "<"): item}
@@ -45,14 +53,14 @@ class Selection:
                     raise ValueError("give this metric a name, as in {'size': function}")
                 if "/" in name:
                     raise ValueError(f"a result cannot be saved with a / in the name {name!r}")
-                if name in RESULT_NAMES or name in own:
+                if name in (*RESULT_NAMES, *names, *own):
                     raise ValueError(f"the name {name!r} is taken; give the metric another")
                 own[name] = function
-        return cls(tuple(name for name in METRICS if name in names), tuple(own.items()))
+        return cls(tuple(name for name in recorded if name in names), tuple(own.items()))
 
     @property
     def needs_planning(self) -> bool:
-        return bool(set(self.built_in) - {"reward", "episodes"})
+        return bool(set(self.built_in) - set(_WITHOUT_A_MODEL))
 
     def suited_to(self, mdp: MDP) -> Self:
         if mdp.storage.is_listed:
@@ -60,15 +68,18 @@ class Selection:
         if mdp.storage.has_outcomes:  # Each of its scores would be a solve of a huge model.
             left_out = ["policy_value"] * self.by_default
         else:
-            left_out = [name for name in self.built_in if name not in ("reward", "episodes")]
+            left_out = [name for name in self.built_in if name not in _WITHOUT_A_MODEL]
         if left_out and not self.by_default:
             raise ValueError(
                 f"the metric {left_out[0]!r} needs a model, and a simulator has none; "
                 'it can have "reward", "episodes" and metrics of your own'
             )
-        return replace(self, built_in=tuple(x for x in self.built_in if x not in left_out))
+        return replace(
+            self, built_in=tuple(x for x in self.built_in if x not in (*left_out, *LINEAR))
+        )
 
     def built_in_for(self, learner: Learner) -> tuple[str, ...]:
         left_out = () if learner.target().has_error else _ERRORS
         unused = TOTALS if learner.is_synchronous else ()
-        return tuple(name for name in self.built_in if name not in (*left_out, *unused))
+        tabular = () if isinstance(learner.target(), LinearValues) else LINEAR
+        return tuple(name for name in self.built_in if name not in (*left_out, *unused, *tabular))

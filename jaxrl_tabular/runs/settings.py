@@ -1,8 +1,8 @@
 """The arguments that `train` and `sweep` share, checked."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -14,25 +14,50 @@ from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.engines import checked_engine
 from jaxrl_tabular.learners.parts.schedules import counts_used
 from jaxrl_tabular.learners.protocol import FORWARD_THE_FLAGS, Learner
-from jaxrl_tabular.model.targets import PolicyValues, Target
+from jaxrl_tabular.model.targets import OfPolicy, Target
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.selection import Selection
 
 MOST_LOG_POINTS = 10_000_000
+_LEAST_CAP, _STEPS_PER_EPISODE, _LARGEST_CAP = 1_000_000, 10_000, 2**31 - 1
 
 
 @dataclass(frozen=True)
 class Settings:
-    log_steps: tuple[int, ...]  # Increasing; the last is the length of the run.
+    log_steps: tuple[int, ...]  # Steps or episodes, increasing; the last is the length of the run.
     metrics: Selection
     engine: str
+    cap: int | None  # The most steps, if episodes are counted
 
     @classmethod
-    def checked(cls, steps: Any, log_points: Any, metrics: Any, engine: str) -> Self:
-        steps = checks.whole_number("steps", steps, least=1, most=2**63 - 1)
-        return cls(
-            _log_steps(steps, log_points), Selection.checked(metrics), checked_engine(engine)
-        )
+    def checked(
+        cls, steps: Any, log_points: Any, metrics: Any, engine: str, episodes: Any = None
+    ) -> Self:
+        if steps is None and episodes is None:
+            raise TypeError("give the length of a run, as steps= or episodes=")
+        if episodes is None:
+            length, cap = checks.whole_number("steps", steps, least=1, most=2**63 - 1), None
+        else:
+            length = checks.whole_number("episodes", episodes, least=1, most=_LARGEST_CAP)
+            usual = min(max(_LEAST_CAP, _STEPS_PER_EPISODE * length), _LARGEST_CAP)
+            cap = usual if steps is None else steps
+            cap = checks.whole_number("with episodes, steps", cap, least=1, most=_LARGEST_CAP)
+        metrics = Selection.checked(metrics, by_episodes=cap is not None)
+        return cls(_log_steps(length, log_points), metrics, checked_engine(engine), cap)
+
+    @property
+    def axis(self) -> str:
+        return "step" if self.cap is None else "episode"
+
+    def after(self, earlier: Sequence[int], axis: str) -> Self:
+        """For runs that go on, and whose `earlier` log points were along that axis."""
+        if axis != self.axis:
+            raise ValueError(f"these runs were made by {axis}s, so resume them with {axis}s=")
+        if self.log_steps[-1] <= earlier[-1]:
+            raise ValueError(
+                f"{axis}s counts those made so far too, so it must be more than {earlier[-1]:,}"
+            )
+        return replace(self, log_steps=(*earlier, *(x for x in self.log_steps if x > earlier[-1])))
 
 
 def _log_steps(steps: int, log_points: Any) -> tuple[int, ...]:
@@ -94,9 +119,24 @@ def _require_starts_forwarded(learner: Learner) -> None:
             )
 
 
+def _ends(target: Target, task: Task) -> Any:
+    return task.can_terminate or task.time_limit is not None or target.criterion.horizon
+
+
+def require_countable_episodes(learner: Learner, task: Task) -> None:
+    if learner.is_synchronous:
+        raise ValueError(
+            f"{type(learner).__name__} is synchronous, and has no episodes; give steps="
+        )
+    if task.is_known and not _ends(learner.target(), task):
+        raise ValueError(
+            "no episode of this MDP ever ends; give steps=, or give it a "
+            f"{wording.options.time_limit}"
+        )
+
+
 def _require_episodes(learner: Learner, target: Target, task: Task) -> None:
-    ends = task.can_terminate or task.time_limit is not None or target.criterion.horizon
-    if not ends and (learner.exploring_starts or "episodes" in counts_used(learner)):
+    if not _ends(target, task) and (learner.exploring_starts or "episodes" in counts_used(learner)):
         raise ValueError(
             "exploring starts and schedules over episodes need episodes that end, "
             f"so give this MDP a {wording.options.time_limit}"
@@ -106,7 +146,7 @@ def _require_episodes(learner: Learner, target: Target, task: Task) -> None:
 def _require_suitable(target: Any, task: Task) -> None:
     if not isinstance(target, Target):
         raise TypeError(f"a learner's target must be one such as OptimalQ(), not {target!r:.60}")
-    if isinstance(target, PolicyValues):
+    if isinstance(target, OfPolicy):
         task.checked_policy(target.policy)
     if not task.is_known:
         return

@@ -1,8 +1,8 @@
 """`train`: one run."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,77 +13,124 @@ from jaxrl_tabular import engines
 from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import without_debugging
-from jaxrl_tabular.core.numerics import float_type
-from jaxrl_tabular.core.randomness import seed_words
+from jaxrl_tabular.core.numerics import float_type, namespace
+from jaxrl_tabular.core.randomness import as_numbers, seed_words
+from jaxrl_tabular.core.structs import form_of
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
-from jaxrl_tabular.runs import interaction
-from jaxrl_tabular.runs.batch import Batch
+from jaxrl_tabular.runs import interaction, resuming
+from jaxrl_tabular.runs.batch import Batch, named
+from jaxrl_tabular.runs.draws import Draw, drawn
 from jaxrl_tabular.runs.interaction import Agent, RunState
 from jaxrl_tabular.runs.log_points import over_log_points
 from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan, Point, Problem, begin
-from jaxrl_tabular.runs.run import Run
-from jaxrl_tabular.runs.scoring import built_in_scores, table_of
+from jaxrl_tabular.runs.run import Progress, Run
+from jaxrl_tabular.runs.scoring import built_in_scores, table_of, unless_capped
 from jaxrl_tabular.runs.selection import Metrics
-from jaxrl_tabular.runs.settings import Settings, checked_learner
+from jaxrl_tabular.runs.settings import Settings, checked_learner, require_countable_episodes
 from jaxrl_tabular.runs.user_code import CodeReader
 
-_Outcome = tuple[Array, Array, Any, dict[str, Any]]  # Table, diverged, memory, metrics
+
+class _Outcome(NamedTuple):
+    table: Array
+    diverged: Array
+    state: RunState
+    guess: Array
+    scores: dict[str, Any]
 
 
 def train(
-    mdp: MDP,
+    mdp: MDP | Callable[[Array], MDP],
     learner: Learner,
     *,
-    seed: Any = 0,
-    steps: int,
+    seed: Any = None,
+    steps: int | None = None,
+    episodes: int | None = None,
     engine: str = "auto",
     metrics: Metrics = None,
     log_points: int | Iterable[int] = 25,
+    resume: Run | None = None,
 ) -> Run:
     """Run one learner on one MDP: the very run that a sweep makes with this seed.
 
-    It works under `jit`, `vmap` and `grad`, where the last four arguments are static.
+    It works under `jit`, `vmap` and `grad`, where `steps` to `log_points` are static.
 
     Args:
-        mdp: The model to sample from.
+        mdp: The model to sample from, or a function that draws one from the seed's key.
         learner: The learning rule.
-        seed: An integer or a JAX key.
-        steps: The number of transitions, over all episodes.
+        seed: An integer or a JAX key; by default 0.
+        steps: The number of transitions, over all episodes. With `episodes`, the most.
+        episodes: The number of episodes, which log points then count too.
         engine: "fused", "scan", or "auto" for fused where it can run.
         metrics: Names, and functions of a `Snapshot`; by default all built-in ones that apply.
         log_points: How many evenly spaced steps to record at, or the steps themselves.
+        resume: A run of this learner, to go on with until `steps` or `episodes` in all.
     """
-    settings = Settings.checked(steps, log_points, metrics, engine)
-    point, words = point_of(mdp, learner, settings), seed_words(seed)
-    problem, code = point.problem, point.code
-    plan = Plan.of(point, settings, point.may_stall)
-    agent = Agent(learner=point.learner, seed=jax.device_put(words))
-    if code.metrics and code.metrics.has_tracers:  # `jit` must not keep them for a later call.
-        outcome = _in_one_computation(plan, settings.log_steps, problem, agent, point.reference)
-    elif checks.is_eager() or checks.is_transformed(problem, agent):
-        outcome = _jitted(plan, settings.log_steps, problem, agent, point.reference)
+    settings = Settings.checked(steps, log_points, metrics, engine, episodes)
+    given = None if seed is None else seed_words(seed)
+    earlier = None if resume is None else resuming.progress_of(resume)
+    words = earlier.seed if earlier else seed_words(0) if given is None else given
+    if callable(mdp):
+        mdp = (
+            drawn(mdp, words) if checks.is_transformed(words, learner) else _drawn_alike(mdp, words)
+        )
+    point = point_of(mdp, learner, settings)
+    plan = Plan.of(point, settings, earlier.may_stall if earlier else point.may_stall)
+    agent, start, logged = Agent(learner=point.learner, seed=jax.device_put(words)), None, 0
+    if resume and earlier:
+        resuming.require_resumable(earlier, point, given)
+        axis, logged = "step" if resume.capped is None else "episode", len(resume.log_steps)
+        settings = settings.after(resume.log_steps, axis)
+        if set(resume.metrics) != {*plan.metrics, *(x.name for x in plan.own_outputs)}:
+            raise ValueError(f"{resuming.SAME_METRICS}: {', '.join(resume.metrics) or 'none'}")
+        start = earlier.state.replace(memory=resume.memory), earlier.guess
+
+    lengths = (0, *settings.log_steps)[logged:], settings.cap
+    arguments = plan, *lengths, point.problem, agent, point.reference, start
+    if point.code.metrics and point.code.metrics.has_tracers:  # `jit` must not keep them.
+        end = _in_one_computation(*arguments)
+    elif checks.is_eager() or checks.is_transformed(point.problem, agent, start):
+        end = _jitted(*arguments)
     else:
-        outcome = _in_slices(plan, settings.log_steps, point, words)
-    table, diverged, memory, scores = outcome
+        end = _in_slices(plan, settings, point, words, start, logged)
+    scores = end.scores
+    if resume:
+        scores = {x: namespace(y).concatenate([resume.metrics[x], y]) for x, y in scores.items()}
+    progress = Progress(
+        state=end.state.replace(memory=None),
+        guess=end.guess,
+        seed=agent.seed,
+        marks=jax.device_put(resuming.marks_of(point)),
+        may_stall=plan.may_stall,
+    )
     return Run.of(
-        table,
+        end.table,
         point.target,
         metrics=scores,
-        memory=memory,
-        diverged=diverged,
+        memory=end.state.memory,
+        diverged=end.diverged,
+        capped=end.state.tally and end.state.tally.is_capped,
+        _progress=progress,
         log_steps=settings.log_steps,
         engine=plan.engine.name,
     )
 
 
+def _drawn_alike(function: Callable[[Array], MDP], seed: Any) -> MDP:
+    """As a sweep draws it, unless it reads a traced value."""
+    mdp = drawn(function, seed)
+    return mdp if checks.is_traced(mdp) else Draw(function).one(seed)
+
+
 def point_of(mdp: MDP, learner: Learner, settings: Settings) -> Point:
     task = Task.of(mdp)
     learner = checked_learner(task, learner)
+    if settings.cap:
+        require_countable_episodes(learner, task)
     code = CodeReader(settings.metrics.own).read(learner, task, mdp.unnamed())
     target = learner.target()
     if checks.is_eager():  # So that a debugger sees the learner's numbers
@@ -92,32 +139,42 @@ def point_of(mdp: MDP, learner: Learner, settings: Settings) -> Point:
     return Point(problem, learner, code, target, problem.reference(target))
 
 
-def _in_slices(plan: Plan, log_steps: tuple[int, ...], point: Point, seed: Any) -> _Outcome:
+def _in_slices(
+    plan: Plan, settings: Settings, point: Point, seed: Any, start: Any, logged: int
+) -> _Outcome:
     def work() -> _Outcome:
         placement = Placement.of(plan, machine.local_devices()[:1], 1)
         batch = Batch(plan, placement, [point], np.zeros(1, int), np.asarray(seed)[None])
-        records = [advance.records for advance in batch.advance(log_steps)]
+        if start:
+            state = named(start, lambda x: np.asarray(as_numbers(x))[None])
+            if not batch.restore(state, settings.log_steps[logged - 1], logged):
+                raise ValueError(resuming.OTHER_MEMORY)
+        records = [advance.records for advance in batch.advance(settings)]
         table, diverged = (jax.device_put(array[0]) for array in batch.tables())
         curves = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[0], *records)
-        return table, diverged, batch.first_memory(), curves
+        return _Outcome(table, diverged, *batch.first_run(), curves)
 
     return machine.concurrently(work)[0]
 
 
 def _in_one_computation(
     plan: Plan,
-    log_steps: tuple[int, ...],
+    ends: tuple[int, ...],
+    cap: int | None,
     problem: Problem,
     agent: Agent,
     reference: Reference | None,
+    start: Any,
 ) -> _Outcome:
-    stretches = np.diff(log_steps, prepend=0)
-    if (longest := int(stretches.max())) >= 2**31:
+    """`ends` has where it starts, and then the log points."""
+    stretches = np.diff(ends)
+    if (longest := cap or int(stretches.max())) >= 2**31:
         raise ValueError("under a JAX transformation, log points must be under 2^31 steps apart")
 
     def learn(run: RunState, count: Array) -> RunState:
         fixed, step = (problem.world, agent), interaction.step
-        return engines.repeat(plan.engine, step, longest, CpuShare(), fixed, run, count, np.True_)
+        run, steps = interaction.aimed(run, count, cap)
+        return engines.repeat(plan.engine, step, longest, CpuShare(), fixed, run, steps, np.True_)
 
     def score(run: RunState, guess: Array) -> tuple[dict[str, Any], Array]:
         judged = problem.mdp, problem.available, reference, agent.learner, run
@@ -125,22 +182,25 @@ def _in_one_computation(
             scores, guess = built_in_scores(plan.metrics, *judged, guess)
         if plan.own_metrics:
             scores |= own_scores(plan.own_metrics, problem.mdp, agent.learner, run)
-        return scores, guess
+        return unless_capped(run, scores), guess
 
     task = problem.task.replace(may_stall=plan.may_stall)
-    first, guess = (
-        begin(problem.world, task, agent, plan.metrics),
-        jnp.zeros(problem.mdp.num_states),
+    first = (
+        begin(problem.world, task, agent, plan.metrics, plan.by_episodes),
+        jnp.zeros(task.num_states),
     )
-    end = over_log_points(learn, score, first, guess, jnp.asarray(stretches, jnp.int32))
+    if start and form_of(start) != form_of(first):
+        raise ValueError(resuming.OTHER_MEMORY)
+    run, guess = start or first
+    end = over_log_points(learn, score, run, guess, jnp.asarray(stretches, jnp.int32))
     run, scores = end.run, end.records
     if count := scores.get("episodes"):
         wide = jax.dtypes.canonicalize_dtype(np.int64)
-        if log_steps[-1] > np.iinfo(wide).max:
+        if ends[-1] > np.iinfo(wide).max:
             scores["episodes"] = count.high * jnp.asarray(2.0**32, float_type()) + count.low
         else:
             scores["episodes"] = count.high.astype(wide) << 32 | count.low.astype(wide)
-    return *table_of(problem.available, agent.learner, run), run.memory, scores
+    return _Outcome(*table_of(problem.available, agent.learner, run), run, end.guess, scores)
 
 
-_jitted = jax.jit(_in_one_computation, static_argnames=("plan", "log_steps"))
+_jitted = jax.jit(_in_one_computation, static_argnames=("plan", "ends", "cap"))

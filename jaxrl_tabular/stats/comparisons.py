@@ -1,6 +1,7 @@
 """Which setting is better, and how sure that is."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -9,13 +10,17 @@ from scipy import stats
 from jaxrl_tabular.stats import intervals
 from jaxrl_tabular.stats.location import mean
 from jaxrl_tabular.stats.samples import (
+    Over,
     checked,
     direction,
-    diverged,
+    failures,
     final,
+    names_of,
+    pooled,
     ranked,
     resolution,
     summarised,
+    unit_means,
 )
 
 
@@ -23,6 +28,7 @@ def compare(
     first: xr.DataArray,
     second: xr.DataArray,
     *,
+    over: Over = "seed",
     confidence: float = 0.95,
     higher_is_better: bool | None = None,
 ) -> xr.Dataset:
@@ -34,39 +40,41 @@ def compare(
         is better, counting a tie as half; it has `probability_low` and `probability_high`, by
         Wilson. A pair counts as `diverged`, or as `minus_infinity`, if either of its runs does.
     """
-    first, second = checked(first), checked(second)
-    shared = np.intersect1d(first["seed"], second["seed"])
-    if not len(shared):
-        raise ValueError("the two have no seed in common, so they cannot be paired")
+    names = names_of(over)
+    first, second = checked(first, *names), checked(second, *names)
+    shared = {name: np.intersect1d(first[name], second[name]) for name in names}
+    if lacking := [name for name in names if not len(shared[name])]:
+        raise ValueError(f"the two have no {lacking[0]} in common, so they cannot be paired")
     try:
-        aligned = xr.align(first.sel(seed=shared), second.sel(seed=shared), join="exact")
+        aligned = xr.align(first.sel(shared), second.sel(shared), join="exact")
     except ValueError as error:
         raise ValueError(f"the two differ in more than their seeds: {error}") from None
-    first, second = map(checked, xr.broadcast(*aligned))
-    second, sign = second.transpose(*first.dims), direction(first, higher_is_better)
+    (first, units), (second, _) = (pooled(x, over) for x in xr.broadcast(*aligned))
+    second, sign = second.transpose(*first.dims), direction(first.name, higher_is_better)
 
     with np.errstate(invalid="ignore", divide="ignore"):
         margin = np.maximum(resolution(first).values, resolution(second).values)
         tied = np.abs(first.values - second.values) <= margin
-        differences = np.where(tied, 0, first.values - second.values)
+        differences = unit_means(np.where(tied, 0, first.values - second.values), units)
         found, p_value = intervals.student(differences, confidence), np.nan * differences[..., 0]
-        if len(shared) > 1:
-            spread = differences.std(axis=-1, ddof=1) / np.sqrt(len(shared))
+        if units > 1:
+            spread = differences.std(axis=-1, ddof=1) / np.sqrt(units)
             t = np.where(found["estimate"] == 0, 0, found["estimate"] / spread)
-            p_value = 2 * stats.t.sf(np.abs(t), len(shared) - 1)
+            p_value = 2 * stats.t.sf(np.abs(t), units - 1)
     ours, theirs = (np.where(tied, 0, sign * ranked(x, sign > 0)) for x in (first, second))
     wins = np.where(
         np.isnan(ours) | np.isnan(theirs), np.nan, (ours > theirs) + (ours == theirs) / 2
     )
-    low, high = intervals.wilson(share := wins.mean(axis=-1), len(shared), confidence)
+    low, high = intervals.wilson(share := wins.mean(axis=-1), _worth(wins, units), confidence)
 
     common = [
         name for name, x in first.coords.items() if x.variable.equals(second.coords.get(name))
     ]
-    pairs = first.copy(data=np.fmin(first.values, second.values))
-    pairs = pairs.drop_vars(set(first.coords) - set(common)).assign_coords(
-        diverged=(first.dims, diverged(first) | diverged(second))
-    )
+    pairs, others = first.copy(data=np.fmin(first.values, second.values)), failures(second)
+    either = {
+        name: (first.dims, x | others.get(name, False)) for name, x in failures(first).items()
+    }
+    pairs = pairs.drop_vars(set(first.coords) - set(common)).assign_coords(either)
     chances = {
         "probability_of_improvement": share,
         "probability_low": low,
@@ -75,10 +83,26 @@ def compare(
     return summarised(pairs, **found, p_value=p_value, **chances)
 
 
+def _worth(wins: np.ndarray, units: int) -> Any:
+    """The number of independent pairs that would leave their share as uncertain (Kish)."""
+    if units in (1, wins.shape[-1]):
+        return units
+    between = unit_means(wins, units).var(axis=-1, ddof=1)
+    ratio = np.divide(wins.var(axis=-1), between, out=np.ones_like(between), where=between > 0)
+    return np.clip(units * ratio, units, wins.shape[-1])
+
+
+def merits(found: xr.Dataset, higher_is_better: bool) -> tuple[xr.DataArray, xr.DataArray]:
+    """What ranks settings: their estimates, and where those are infinitely bad, their failures."""
+    failed = found["diverged"] + found["minus_infinity"] + found.data_vars.get("capped", 0)
+    return (found["estimate"] * (1 if higher_is_better else -1)).fillna(-np.inf), failed
+
+
 def best_setting(
     values: xr.DataArray,
     over: str | Iterable[str] | None = None,
     *,
+    random: Over = "seed",
     statistic: Callable[..., xr.Dataset] = mean,
     confidence: float = 0.95,
     higher_is_better: bool | None = None,
@@ -88,6 +112,7 @@ def best_setting(
     Args:
         values: A metric, of which the last step counts.
         over: The axes to choose along; by default all. The others each get their own choice.
+        random: The random dimensions, which `over` names elsewhere. The first is the one halved.
         statistic: `mean`, `median` or `interquartile_mean`.
         confidence: Of the interval.
         higher_is_better: For a metric of your own.
@@ -96,20 +121,24 @@ def best_setting(
         The statistic of the held-out seeds, with the chosen labels as coordinates, and
         `when_chosen`, which is the flattering value that it had on the first half.
     """
-    values = final(checked(values))
-    axes = list(values.dims[:-1] if over is None else [over] if isinstance(over, str) else over)
-    if not axes or not set(axes) <= set(values.dims[:-1]):
-        raise ValueError(f"over must name some of the axes {values.dims[:-1]}, not {axes}")
-    if (count := values.sizes["seed"]) < 2:
-        raise ValueError("choosing on some seeds and scoring on others takes at least two")
-    sign = direction(values, higher_is_better)
-    options = {} if statistic is mean else {"higher_is_better": sign > 0}
-    tried = statistic(values.isel(seed=slice(count // 2)), **options)
+    names = names_of(random)
+    values = final(checked(values, *names))
+    fixed = tuple(name for name in values.dims if name not in names)
+    axes = list(fixed if over is None else [over] if isinstance(over, str) else over)
+    if not axes or not set(axes) <= set(fixed):
+        raise ValueError(
+            f"over must name some of the axes {fixed}, not {axes}; here random= names what is "
+            "random"
+        )
+    if (count := values.sizes[names[0]]) < 2:
+        raise ValueError(f"choosing on some {names[0]}s and scoring on others takes at least two")
+    is_higher = direction(values.name, higher_is_better) > 0
+    options: dict[str, Any] = {} if statistic is mean else {"higher_is_better": is_higher}
+    options |= {} if random == "seed" else {"over": random}
+    tried = statistic(values.isel({names[0]: slice(count // 2)}), **options)
 
-    # Among estimates that are all infinitely bad, the fewest failures win.
-    failures = tried["diverged"] + tried["minus_infinity"]
-    merit = (sign * tried["estimate"]).fillna(-np.inf)
-    choice = failures.where(merit == merit.max(axes), np.inf).argmin(axes)
-    held_out = checked(values.isel(choice).isel(seed=slice(count // 2, None)))
+    merit, failed = merits(tried, is_higher)
+    choice = failed.where(merit == merit.max(axes), np.inf).argmin(axes)
+    held_out = values.isel(choice).isel({names[0]: slice(count // 2, None)})
     found = statistic(held_out, confidence=confidence, **options)
     return found.assign(when_chosen=tried["estimate"].isel(choice).variable)

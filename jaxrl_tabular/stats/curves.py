@@ -5,7 +5,18 @@ import xarray as xr
 
 from jaxrl_tabular.stats import intervals
 from jaxrl_tabular.stats.location import median
-from jaxrl_tabular.stats.samples import checked, direction, final, resolution, summarised
+from jaxrl_tabular.stats.samples import (
+    Over,
+    checked,
+    direction,
+    final,
+    names_of,
+    pooled,
+    resolution,
+    summarised,
+    time_axis,
+    unit_means,
+)
 
 
 def area_under_curve(values: xr.DataArray) -> xr.DataArray:
@@ -13,20 +24,20 @@ def area_under_curve(values: xr.DataArray) -> xr.DataArray:
 
     It keeps the seeds and the name, so it can go into `mean`, `compare` or `best_setting`.
     """
-    values = checked(values, "step")
-    if values.sizes["step"] < 2:
+    values = checked(values, axis := time_axis(checked(values)))
+    if values.sizes[axis] < 2:
         raise ValueError("an area needs at least two log points")
-    steps = values["step"].astype(float)
+    steps = values[axis].astype(float)
     with np.errstate(invalid="ignore"):
-        return (values.assign_coords(step=steps).integrate("step") / np.ptp(steps.values)).rename(
-            values.name
-        )
+        area = values.assign_coords({axis: steps}).integrate(axis) / np.ptp(steps.values)
+    return area.rename(values.name)
 
 
 def steps_to_reach(
     values: xr.DataArray,
     threshold: float | xr.DataArray,
     *,
+    over: Over = "seed",
     confidence: float = 0.95,
     higher_is_better: bool | None = None,
 ) -> xr.Dataset:
@@ -36,47 +47,49 @@ def steps_to_reach(
         `steps` for each seed, which is `inf` for a run that never gets there; the count of those as
         `never`; and the median over all runs, as `estimate` with `low` and `high`.
     """
-    values = checked(values, "step")
-    sign = direction(values, higher_is_better)
+    values = checked(values, *names_of(over), axis := time_axis(checked(values)))
+    sign = direction(values.name, higher_is_better)
     there = sign * values + resolution(values) >= sign * threshold
-    steps = checked(values["step"].where(there, np.inf).min("step"))
-    last = final(values).drop_vars("step").broadcast_like(steps).transpose(*steps.dims)
-    found = median(steps, confidence=confidence, higher_is_better=False)
-    extra = {"never": np.isinf(steps.values).sum(axis=-1)}
-    found = summarised(
-        last, **{name: found[name].values for name in ("estimate", "low", "high")}, **extra
-    )
+    steps = checked(values[axis].where(there, np.inf).min(axis)).transpose(..., *names_of(over))
+    last = final(values).drop_vars(axis).broadcast_like(steps).transpose(*steps.dims)
+    found = median(steps, over=over, confidence=confidence, higher_is_better=False)
+    estimates = {name: found[name].values for name in ("estimate", "low", "high")}
+    never = np.isinf(pooled(steps, over)[0].values).sum(axis=-1)
+    found = summarised(pooled(last, over)[0], **estimates, never=never)
     return found.assign(steps=steps.reset_coords(drop=True))
 
 
-def convergence_rate(errors: xr.DataArray, *, confidence: float = 0.95) -> xr.Dataset:
+def convergence_rate(
+    errors: xr.DataArray, *, over: Over = "seed", confidence: float = 0.95
+) -> xr.Dataset:
     """The slope of log(mean error) against log(step), by least squares: -0.5 for 1 / sqrt(n).
 
     The interval resamples whole runs, since a run's errors are not independent. Select the steps
     first, to leave out those before the error starts to fall.
     """
-    errors = checked(errors, "step").transpose(..., "step", "seed")
-    errors = errors.isel(step=errors["step"].values > 0)
-    if errors.sizes["step"] < 2:
-        raise ValueError("a rate needs at least two log points after step 0")
+    axis = time_axis(checked(errors))
+    errors, count = pooled(checked(errors, axis).transpose(..., axis), over)
+    errors = errors.isel({axis: errors[axis].values > 0})
+    if errors.sizes[axis] < 2:
+        raise ValueError(f"a rate needs at least two log points after {axis} 0")
     if (errors < 0).any():
         raise ValueError("a rate is for errors, but some of these values are negative")
-    x, count = np.log(errors["step"].values), errors.shape[-1]
+    x, means = np.log(errors[axis].values), unit_means(errors.values, count)
     x = (x - x.mean()) / ((x - x.mean()) ** 2).sum()
 
     def slopes(weights: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore", divide="ignore"):
-            found = x @ np.log(errors.values @ weights)
+            found = x @ np.log(means @ weights)
         return np.where(np.isfinite(found), found, np.nan)
 
     estimate = slopes(np.full((count, 1), 1 / count))[..., 0]
     replicates = slopes(intervals.tallied(intervals.resampled(count), count))
     found = intervals.percentiles(estimate, replicates, count, confidence)
-    return summarised(final(errors).drop_vars("step"), **found)
+    return summarised(final(errors).drop_vars(axis), **found)
 
 
 def per_episode(
-    results: xr.Dataset, total: str = "reward", *, confidence: float = 0.95
+    results: xr.Dataset, total: str = "reward", *, over: Over = "seed", confidence: float = 0.95
 ) -> xr.Dataset:
     """A running `total`, or `"step"`, for each episode ended since the log point before.
 
@@ -85,10 +98,13 @@ def per_episode(
     """
     if missing := [name for name in (total, "episodes") if name not in results.variables]:
         raise ValueError(f"this needs the metric {missing[0]!r}, which the sweep did not record")
-    episodes = checked(results["episodes"], "step")
-    totals = results[total].variable.set_dims(episodes.sizes).values.astype(float)
-    axis, count = episodes.get_axis_num("step"), episodes.shape[-1]
-    gained, ended = (np.diff(x, axis=axis, prepend=0) for x in (totals, episodes.values))
+    episodes, count = pooled(checked(results["episodes"], "step"), over)
+    whole = results["episodes"].copy(
+        data=results[total].variable.set_dims(results["episodes"].sizes)
+    )
+    axis, totals = episodes.get_axis_num("step"), pooled(whole, over)[0].values
+    gained, each = (np.diff(x, axis=axis, prepend=0) for x in (totals, episodes.values))
+    gained, ended = unit_means(gained, count), unit_means(each, count)
 
     def ratios(weights: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -98,4 +114,4 @@ def per_episode(
     replicates = ratios(intervals.tallied(intervals.resampled(count), count))
     found = intervals.percentiles(estimate, replicates, count, confidence)
     name = "steps" if total == "step" else total
-    return summarised(episodes.rename(f"{name} per episode"), **found, episodes=ended.sum(axis=-1))
+    return summarised(episodes.rename(f"{name} per episode"), **found, episodes=each.sum(axis=-1))

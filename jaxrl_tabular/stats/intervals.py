@@ -1,5 +1,8 @@
 """Confidence intervals over the last axis."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from scipy import stats
 
@@ -28,6 +31,29 @@ def tallied(indices: np.ndarray, count: int) -> np.ndarray:
     return np.stack([np.bincount(row, minlength=count) / len(row) for row in indices], axis=1)
 
 
+def of_ordered(
+    statistic: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    samples: np.ndarray,
+    units: int,
+    confidence: float,
+) -> dict[str, np.ndarray]:
+    """`statistic(sorted samples, rows of sorted indices)`, with a bootstrap of whole units."""
+    ordered, count, chosen = np.sort(samples), samples.shape[-1], resampled(units)
+    estimate = np.where(
+        np.isnan(ordered[..., -1]), np.nan, statistic(ordered, np.arange(count)[None])[..., 0]
+    )
+    if units == count:
+        return percentiles(estimate, statistic(ordered, chosen), units, confidence)
+    times = np.rint(units * tallied(chosen, units).T).astype(int)
+    ranks = np.tile(np.arange(count, dtype=np.int32), RESAMPLES)
+    replicates = np.empty((*estimate.shape, RESAMPLES))
+    for place in np.ndindex(estimate.shape):  # Each ranks its units' runs in another order.
+        unit_of_rank = np.argsort(samples[place]) // (count // units)
+        indices = np.repeat(ranks, times[:, unit_of_rank].ravel()).reshape(RESAMPLES, count)
+        replicates[place] = statistic(ordered[place], indices)
+    return percentiles(estimate, replicates, units, confidence)
+
+
 def percentiles(
     estimate: np.ndarray, replicates: np.ndarray, count: int, confidence: float
 ) -> dict[str, np.ndarray]:
@@ -42,7 +68,7 @@ def percentiles(
     return {"estimate": estimate, "low": low, "high": high}
 
 
-def wilson(share: np.ndarray, count: int, confidence: float) -> tuple[np.ndarray, np.ndarray]:
+def wilson(share: np.ndarray, count: Any, confidence: float) -> tuple[np.ndarray, np.ndarray]:
     z = stats.norm.ppf((1 + confidence) / 2)
     centre, half = (
         share + z * z / (2 * count),

@@ -4,21 +4,29 @@ import pandas as pd
 import xarray as xr
 
 from jaxrl_tabular.stats.location import mean, median
-from jaxrl_tabular.stats.samples import NOT_LABELS, checked, final
+from jaxrl_tabular.stats.samples import NOT_LABELS, Over, checked, final
 
 
 def summary(
-    values: xr.DataArray, *, confidence: float = 0.95, higher_is_better: bool | None = None
+    values: xr.DataArray,
+    *,
+    over: Over = "seed",
+    confidence: float = 0.95,
+    higher_is_better: bool | None = None,
 ) -> pd.DataFrame:
     """A row for each setting, at the last step: its labels, mean, median, intervals and counts."""
     values = final(checked(values))
-    table = mean(values, confidence=confidence)
-    middle = median(values, confidence=confidence, higher_is_better=higher_is_better)
+    table = mean(values, over=over, confidence=confidence)
+    middle = median(values, over=over, confidence=confidence, higher_is_better=higher_is_better)
     columns: dict[str, xr.DataArray] = {}
     for name, statistic in ("mean", table), ("median", middle):
         columns |= {name: statistic["estimate"], f"{name}_low": statistic["low"]}
         columns[f"{name}_high"] = statistic["high"]
-    columns |= {name: table[name] for name in ("runs", "diverged", "minus_infinity")}
+    columns |= {
+        name: table[name]
+        for name in ("runs", "diverged", "capped", "minus_infinity")
+        if name in table.data_vars
+    }
     labels = {str(name): x for name, x in table.coords.items() if x.dims and name not in NOT_LABELS}
     if clash := set(labels) & set(columns):
         raise ValueError(f"the axis {clash.pop()!r} has the name of a column; rename it")

@@ -1,5 +1,6 @@
-"""A metric's values as samples over seeds, and the dataset that a statistic of them becomes."""
+"""A metric's values as samples, and the dataset that a statistic of them becomes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,26 +8,64 @@ import xarray as xr
 
 # The coordinates that describe a setting, and do not name it
 NOT_LABELS = "target", "optimal_value", "policy_value_tolerance"
+_FAILURES = "diverged", "capped"
 _HIGHER_IS_BETTER = {
     "policy_value": True,
     "reward": True,
     "value_error": False,
     "rms_error": False,
     "regret": False,
+    "rmspbe": False,
+    "rmsve": False,
+    "episode_return": True,
 }
+RUN = "_run"  # The last dimension of pooled samples
+Over = str | Sequence[str]
 
 
 def checked(values: Any, *dimensions: str) -> xr.DataArray:
-    """In float64, with the seeds last."""
+    """In float64."""
     if not isinstance(values, xr.DataArray):
         raise TypeError(
             'expected one metric of a sweep, such as results["policy_value"], '
             f"not a {type(values).__name__}"
         )
-    for dimension in ("seed", *dimensions):
+    for dimension in dimensions:
         if not values.sizes.get(dimension):
             raise ValueError(f"this needs the dimension {dimension!r}, but has {values.dims}")
-    return values.transpose(..., "seed").astype(float, copy=False)
+    return values.astype(float, copy=False)
+
+
+def names_of(over: Over) -> list[str]:
+    names = [over] if isinstance(over, str) else list(over)
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f'over must name distinct dimensions, as ["mdp", "seed"] does, not {over}')
+    return names
+
+
+def pooled(values: Any, over: Over) -> tuple[xr.DataArray, int]:
+    """With all the runs along `RUN`; and how many independent units those are, one after another.
+
+    The units are the labels of the first random dimension, each with all its runs.
+    """
+    names = names_of(over)
+    values = checked(values, *names).transpose(..., *names)
+    kept = values.dims[: -len(names)]
+    coordinates = {k: x.variable for k, x in values.coords.items() if not set(x.dims) & set(names)}
+    for name in set(values.coords) & {*_FAILURES, *NOT_LABELS[1:]} - set(coordinates):
+        whole = values.coords[name].variable.set_dims(values.sizes).values
+        coordinates[name] = xr.Variable((*kept, RUN), whole.reshape(*whole.shape[: len(kept)], -1))
+    runs = values.values.reshape(*values.shape[: len(kept)], -1)
+    return xr.DataArray(runs, coordinates, (*kept, RUN), values.name), values.sizes[names[0]]
+
+
+def unit_means(samples: np.ndarray, units: int) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return samples.reshape(*samples.shape[:-1], units, -1).mean(axis=-1)
+
+
+def time_axis(values: Any) -> str:
+    return "episode" if "episode" in values.coords and "step" not in values.coords else "step"
 
 
 def checked_confidence(confidence: float) -> float:
@@ -36,7 +75,7 @@ def checked_confidence(confidence: float) -> float:
 
 
 def final(values: xr.DataArray) -> xr.DataArray:
-    return values.isel(step=-1) if "step" in values.dims else values
+    return values.isel({time_axis(values): -1}, missing_dims="ignore")
 
 
 def resolution(values: xr.DataArray, metric: Any = None) -> Any:
@@ -52,46 +91,45 @@ def resolution(values: xr.DataArray, metric: Any = None) -> Any:
     return size.where(np.isfinite(size), 0).transpose(*values.dims)
 
 
-def direction(values: xr.DataArray, higher_is_better: bool | None) -> int:
+def direction(metric: Any, higher_is_better: bool | None) -> int:
     """1 if higher is better, and otherwise -1."""
-    higher = (
-        _HIGHER_IS_BETTER.get(str(values.name)) if higher_is_better is None else higher_is_better
-    )
+    higher = _HIGHER_IS_BETTER.get(str(metric)) if higher_is_better is None else higher_is_better
     if higher is None:
-        raise ValueError(f"say whether more {values.name or 'of it'} is better: higher_is_better=")
+        raise ValueError(f"say whether more {metric or 'of it'} is better: higher_is_better=")
     return 1 if higher else -1
 
 
 def ranked(values: xr.DataArray, higher_is_better: bool | None) -> np.ndarray:
-    """With a diverged run's NaN as the worst value. It stays NaN where no run has a value."""
+    """With a failed run's NaN as the worst value. It stays NaN where no run has a value."""
     missing = np.isnan(array := values.values)
-    if "diverged" in values.coords:  # Where none has diverged, the metric does not apply.
-        missing &= _flags(values).any(axis=-1, keepdims=True)
+    if "diverged" in values.coords:  # Where none has failed, the metric does not apply.
+        missing &= np.any(
+            [x.any(axis=-1, keepdims=True) for x in failures(values).values()], axis=0
+        )
     if not missing.any():
         return array
-    return np.where(missing, -direction(values, higher_is_better) * np.inf, array)
+    return np.where(missing, -direction(values.name, higher_is_better) * np.inf, array)
 
 
-def _flags(values: xr.DataArray) -> np.ndarray:
-    return values.coords["diverged"].variable.set_dims(values.sizes).values
-
-
-def diverged(values: xr.DataArray) -> np.ndarray:
-    return _flags(values) if "diverged" in values.coords else np.isnan(values.values)
+def failures(values: xr.DataArray) -> dict[str, np.ndarray]:
+    """Which runs diverged; and which were capped, where episodes are counted."""
+    names = (name for name in _FAILURES if name in values.coords and values[name].dtype == bool)
+    flags = {name: values.coords[name].variable.set_dims(values.sizes).values for name in names}
+    return {"diverged": np.isnan(values.values)} | flags
 
 
 def summarised(values: xr.DataArray, **statistics: Any) -> xr.Dataset:
-    """The `statistics`, which have one entry for each sample, beside the counts of its runs."""
-    lost = diverged(values)
+    """The `statistics` of `pooled` samples, beside the counts of their runs."""
+    failed = failures(values)
     counts = {
         "runs": np.full(values.shape[:-1], values.shape[-1]),
-        "diverged": lost.sum(axis=-1),
-        "minus_infinity": ((values.values == -np.inf) & ~lost).sum(axis=-1),
+        **{name: flags.sum(axis=-1) for name, flags in failed.items()},
+        "minus_infinity": ((values.values == -np.inf) & ~failed["diverged"]).sum(axis=-1),
     }
     coordinates = {
-        name: x.variable
+        name: x.variable.mean(RUN, skipna=False) if RUN in x.dims else x.variable
         for name, x in values.coords.items()
-        if "seed" not in x.dims and name not in (*statistics, *counts)
+        if name not in (*statistics, *counts)
     }
     variables = {name: (values.dims[:-1], x) for name, x in (statistics | counts).items()}
     return xr.Dataset(variables, coordinates, {"metric": str(values.name or "")})

@@ -12,6 +12,8 @@ from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Closure
 from jaxrl_tabular.records.encoding import Encoder, decoded
 from jaxrl_tabular.records.recipe import Recipe
+from jaxrl_tabular.records.states import STATE
+from jaxrl_tabular.runs.selection import LINEAR
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
 from jaxrl_tabular.sweeps.workload import Workload
@@ -21,11 +23,12 @@ if TYPE_CHECKING:
 
 
 def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool | str) -> Recipe:
+    length, used = settings.log_steps[-1], {x for plan in set(workload.plans) for x in plan.metrics}
     recipe = Recipe(
         settings={
-            "steps": settings.log_steps[-1],
+            **({"episodes": length, "steps": settings.cap} if settings.cap else {"steps": length}),
             "log_points": list(settings.log_steps),
-            "metrics": list(settings.metrics.built_in),
+            "metrics": [x for x in settings.metrics.built_in if x in used or x not in LINEAR],
             "own_metrics": [name for name, _ in settings.metrics.own],
             "tables": tables,
             "precision": float_type().name,
@@ -34,7 +37,9 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
         versions=f"jaxrl_tabular {__version__}, JAX {jax.__version__}",
     )
     names, encoded = dict[int, str](), Encoder(recipe.arrays)
-    for point, plan, labels in zip(workload.points, workload.plans, grid.labels(), strict=True):
+    for point, plan, draw, labels in zip(
+        workload.points, workload.plans, workload.draws, grid.labels(), strict=True
+    ):
         if id(point.problem) not in names:
             model = encoded(point.problem.mdp)
             recipe.models[names.setdefault(id(point.problem), digest(model))] = model
@@ -44,8 +49,11 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
         if not (storage := point.problem.mdp.storage).is_listed:
             parts = vars(storage).values()
             code = [code, *(x.program.digest for x in parts if isinstance(x, Closure))]
+        if draw and draw.program:
+            code = [code, draw.program.digest]
         recipe.points.append(
-            {
+            ({"draw": {"code": "setup:the function that draws the MDPs"}} if draw else {})
+            | {
                 "labels": labels,
                 "model": names[id(point.problem)],
                 "learner": encoded(point.given),
@@ -69,12 +77,16 @@ def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
             f"these results are in {settings['precision']}; "
             f'set jax.config.update("jax_enable_x64", {settings["precision"] == "float64"})'
         )
+    if any("earlier_models" in point for point in recipe.points):
+        raise ValueError("these runs went on in a changed MDP, so no single sweep makes them again")
     model = functools.cache(lambda name: decoded(recipe.models[name], recipe.arrays))
     points = {recipe.place(point): point for point in recipe.points}
 
     def setup(**labels: Any) -> Any:
         place = labels["_place"] if recipe.axes == ["point"] else tuple(labels.values())
-        return model(points[place]["model"]), decoded(points[place]["learner"], recipe.arrays)
+        point = points[place]
+        mdp = decoded(point["draw"], {}) if "draw" in point else model(point["model"])
+        return mdp, decoded(point["learner"], recipe.arrays)
 
     grid: Any = {axis: named(axis) for axis in recipe.axes}
     if recipe.axes == ["point"]:
@@ -87,5 +99,6 @@ def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
         "grid": grid,
         "seeds": named("seed"),
         "engine": engines.pop() if len(engines) == 1 else "auto",
-        **{name: settings[name] for name in ("steps", "log_points", "metrics", "tables")},
+        **{name: x for name, x in settings.items() if name not in ("own_metrics", "precision")},
+        **({"resumable": True} if STATE in results else {}),
     }

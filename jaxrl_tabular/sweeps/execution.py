@@ -1,7 +1,7 @@
 """Carries out this process's runs of a sweep, and keeps its checkpoint."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,17 @@ import numpy as np
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.randomness import words_of_seeds
 from jaxrl_tabular.records.checkpoint import Checkpoint, Pace, Part
+from jaxrl_tabular.records.states import STATE, packed, unpacked
 from jaxrl_tabular.runs.batch import Batch, Stride
 from jaxrl_tabular.runs.placement import Placement
+from jaxrl_tabular.runs.problem import Plan
+from jaxrl_tabular.runs.resuming import OTHER_MEMORY
+from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.results import Results, Runs
+from jaxrl_tabular.sweeps.resuming import Earlier
 from jaxrl_tabular.sweeps.workload import Workload
+
+_MOST_STATE_BYTES = 2**30  # That a checkpoint keeps unasked, so that it can be given more steps
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,12 @@ class _Job:
 class Execution:
     workload: Workload
     seeds: np.ndarray
-    log_steps: Sequence[int]
+    settings: Settings
     tables: bool | str
     results: Results
     placements: dict[Any, Placement]  # For each plan
     checkpoint: Checkpoint | None
+    earlier: Earlier | None
     report: Callable[[int], Any]  # Hears of the steps taken
 
     def run(self, mine: np.ndarray, threads: int) -> bool:
@@ -65,11 +73,13 @@ class Execution:
             if part.state:
                 running.append((-part.steps, path, part.points, seeds, asked))
                 continue
+            if STATE in self.results.schema.arrays and STATE not in part.results:
+                continue  # These runs are made again, for their last state.
             finished[part.points[asked], seeds[asked]] = True
             rows = asked & left[part.points, seeds]
             self.results.fill((part.points[rows], seeds[rows]), part.rows(rows).results)
             left[part.points[rows], seeds[rows]] = False
-            self._tell(int(rows.sum()) * self.log_steps[-1])
+            self._tell(int(rows.sum()) * self.settings.log_steps[-1])
 
         jobs, mine = [], left.copy()
         for _, path, points, seeds, asked in sorted(running, key=lambda item: item[:2]):
@@ -87,8 +97,8 @@ class Execution:
         runs, checkpoint = job.runs, self.checkpoint
         plan = self.workload.plans[runs[0][0]]
         words = words_of_seeds(self.seeds[runs[1]])
-        batch = Batch(plan, self.placements[plan], self.workload.points, runs[0], words)
-        self._resume(batch, job)
+        batch = Batch(plan, self.placements[plan], self.workload.points, runs[0], words, runs[1])
+        self._resume(batch, job, plan)
         own_file = checkpoint and checkpoint.new_path("running")
         pace = checkpoint and Pace(checkpoint.seconds)
 
@@ -97,7 +107,7 @@ class Execution:
 
         # Saving can happen only between slices.
         stride = Stride() if checkpoint and not checkpoint.seconds else self._strides[plan]
-        for advance in batch.advance(self.log_steps, stride, tables=self.tables == "all"):
+        for advance in batch.advance(self.settings, stride, tables=self.tables == "all"):
             self._tell(advance.steps * len(words))
             for name, values in advance.records.items():
                 self.results.record(runs, name, values, advance.log_points)
@@ -110,12 +120,27 @@ class Execution:
         self.results.record(runs, "diverged", diverged)
         if self.tables is True:
             self.results.record(runs, plan.table.name, final)
+        if (capped := batch.capped()) is not None:
+            self.results.record(runs, "capped", capped)
+        schema, last = self.results.schema, {}
+        all_states = len(self.workload.points) * len(self.seeds) * schema.state_bytes
+        if STATE in schema.arrays or (checkpoint and all_states <= _MOST_STATE_BYTES):
+            last[STATE] = packed(batch.state(), plan.may_stall, schema.state_bytes)
+        if STATE in schema.arrays:
+            self.results.record(runs, STATE, last[STATE])
         if checkpoint and own_file:
-            checkpoint.finish(part(), own_file)
+            finished = part()
+            finished.results |= last
+            checkpoint.finish(finished, own_file)
 
-    def _resume(self, batch: Batch, job: _Job) -> None:
+    def _resume(self, batch: Batch, job: _Job, plan: Plan) -> None:
         if job.saved and self.checkpoint and (part := self.checkpoint.read(job.saved[0])):
             part = part.rows(job.saved[1])
             if batch.restore(part.state, part.steps, part.logged):
                 self.results.fill(job.runs, part.results)
-                self._tell(part.steps * len(part.seeds))
+        if self.earlier and not batch.steps:
+            state = unpacked(self.earlier.states(job.runs), batch.state(), plan.may_stall)
+            if state is None:
+                raise ValueError(OTHER_MEMORY)
+            batch.restore(state, self.earlier.log_steps[-1], len(self.earlier.log_steps))
+        self._tell(batch.steps * len(job.runs[0]))

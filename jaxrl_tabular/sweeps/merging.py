@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxrl_tabular.records.encoding import difference
 from jaxrl_tabular.records.recipe import Recipe, joined_versions, warn_if_mixed
-from jaxrl_tabular.runs.selection import TOTALS
+from jaxrl_tabular.runs.selection import LINEAR, TOTALS
 from jaxrl_tabular.sweeps.grid import label_array, plain_labels
 
 if TYPE_CHECKING:
     import xarray
 
-_NOT_FOR_SYNCHRONOUS = set(TOTALS)  # Though such a learner has the usual target
+_NOT_FOR_ALL = {*TOTALS, *LINEAR}  # Of the learners that have one target
 
 
 def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) -> "xarray.Dataset":
@@ -36,13 +36,13 @@ def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) ->
     axes = recipes[0].axes
     for number, (part, recipe) in enumerate(zip(parts, recipes, strict=True)):
         old, new = (
-            {**x.settings, "log_points": plain_labels(data, "step"), "axes": sorted(x.axes)}
+            {**x.settings, "log_points": plain_labels(data, x.axis), "axes": sorted(x.axes)}
             for data, x in ((parts[0], recipes[0]), (part, recipe))
         )
         if found := difference(old, new):
             raise ValueError(f"part {number} disagrees with part 0: {found}")
         _require_uncut(number, part, parts, axes)
-    parts = [_whole(part, axes) for part in parts]
+    parts = [whole(part, recipes[0]) for part in parts]
     if axes == ["point"]:
         parts = _renumbered(parts, recipes)
 
@@ -81,20 +81,30 @@ def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) ->
 
 def _require_uncut(number: int, part: Any, parts: list[Any], axes: list[str]) -> None:
     """Only labels and seeds may have been selected. Anything else that is missing would be NaN."""
-    for name in {name for other in parts for name in other.indexes} - {*axes, "seed", "step"}:
+    for name in {name for other in parts for name in other.indexes} - {
+        *axes,
+        "seed",
+        "step",
+        "episode",
+    }:
         if name in part.coords and not np.array_equal(part[name], np.arange(part[name].size)):
             raise ValueError(f"part {number} has a selection of {name!r}; select after merging")
     for other in parts:
         alike = set(other["target"].values.flat) == set(part["target"].values.flat)
-        if alike and (lacking := set(other) - set(part) - _NOT_FOR_SYNCHRONOUS):
+        if alike and (lacking := set(other) - set(part) - _NOT_FOR_ALL):
             raise ValueError(f"part {number} lacks {lacking.pop()!r}, which another has")
 
 
-def _whole(part: "xarray.Dataset", axes: list[str]) -> "xarray.Dataset":
+def whole(part: "xarray.Dataset", recipe: Recipe) -> "xarray.Dataset":
     """With the dimensions that selecting one label took away."""
+    axes, is_drawn = recipe.axes, any("draw" in point for point in recipe.points)
     lost = [name for name in (*axes, "seed") if name not in part.dims]
-    spans = {"diverged": lost, "target": [x for x in lost if x != "seed"]}
-    spans["optimal_value"] = spans["policy_value_tolerance"] = spans["target"]
+    spans = {
+        "diverged": lost,
+        **({"capped": lost} if recipe.axis == "episode" else {}),
+        "target": [x for x in lost if x != "seed"],
+    }
+    spans["optimal_value"] = spans["policy_value_tolerance"] = lost if is_drawn else spans["target"]
     extra = {
         name: part[name].expand_dims(x).variable for name, x in spans.items() if name in part.coords
     }

@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.compiling import cached_jit, is_small, without_debugging
-from jaxrl_tabular.core.structs import form_of, stacked, unstacked
+from jaxrl_tabular.core.structs import form_of, joined, row_of, stacked, unstacked
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import Target
 from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs.draws import Draw, blocks
 from jaxrl_tabular.runs.problem import Problem
 from jaxrl_tabular.runs.selection import Selection
 
@@ -28,6 +29,8 @@ _WORTH_COMPILING, _AT_ONCE = 128, 64
 class Model:
     mdp: MDP
     task: Task
+    draw: Draw | None = None
+    each_seed: MDP | None = None  # Stacked. Then `mdp` is only an example.
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +43,7 @@ class Request:
 
     @functools.cached_property
     def form(self) -> Hashable:
-        return form_of((self.model.mdp, self.target))
+        return form_of((self.model.mdp, self.target)), self.model.draw is None
 
 
 def prepared(
@@ -72,6 +75,29 @@ def prepared(
     return ready
 
 
+def prepared_for_each_seed(request: Request, metrics: Selection, seeds: np.ndarray) -> Ready:
+    """Stacked. `seeds` are only for naming one in an error."""
+    mdps, target, metrics = request.model.each_seed, request.target, replace(metrics, own=())
+    rows = blocks(len(seeds), request.model.mdp)
+    targets, parts = stacked([target], np.zeros(rows.shape[1], int)), [None] * len(rows)
+
+    def prepare(number: int) -> None:
+        with without_debugging():
+            parts[number] = _prepared_batch(row_of(mdps, rows[number]), targets, metrics)
+
+    machine.run_in_parallel(prepare, range(len(rows)))
+    problems, references = joined(parts, len(seeds))
+    if references is not None:
+        for row in np.flatnonzero(np.isnan(references.table).reshape(len(seeds), -1).any(axis=1)):
+            mdp = machine.on_device(row_of(mdps, row))
+            try:  # A plain call says why planning failed.
+                Problem.of(mdp, Task.of(mdp), metrics, target.criterion).reference(target)
+            except Exception as error:
+                error.add_note(f"in the MDP of seed {seeds[row]}")
+                raise
+    return problems.replace(mdp=mdps), references
+
+
 def _in_bulk(requests: Sequence[Request], metrics: Selection) -> dict[Request, Ready]:
     """It leaves out any that planning failed on, which then raise their own errors."""
     found = {}
@@ -84,7 +110,10 @@ def _in_bulk(requests: Sequence[Request], metrics: Selection) -> dict[Request, R
             results = unstacked(_prepared_batch(mdps, targets, metrics))
         for request, (problem, reference) in zip(some, results, strict=False):
             if reference is None or not np.isnan(reference.table).any():
-                found[request] = problem.replace(**vars(request.model)), reference
+                found[request] = (
+                    problem.replace(mdp=request.model.mdp, task=request.model.task),
+                    reference,
+                )
 
     machine.run_in_parallel(prepare, range(0, len(requests), _AT_ONCE))
     return found
@@ -94,6 +123,6 @@ def _in_bulk(requests: Sequence[Request], metrics: Selection) -> dict[Request, R
 def _prepared_batch(mdps: MDP, targets: Target, metrics: Selection) -> Any:
     def one(mdp: MDP, target: Target) -> Ready:
         problem = Problem.of(mdp, Task.of(mdp), metrics, target.criterion)
-        return problem.replace(mdp=None, task=None), problem.reference(target)
+        return problem.replace(mdp=None), problem.reference(target)
 
     return jax.vmap(one)(mdps, targets)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.records.states import HEADER_BYTES, STATE, STATE_AXIS
 from jaxrl_tabular.runs.problem import Output, Plan
+from jaxrl_tabular.runs.selection import LINEAR
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid
 
@@ -20,21 +22,32 @@ Runs = tuple[np.ndarray, np.ndarray]  # The numbers of their points and of their
 class Schema:
     """The name, dimensions and type of each array, after those of the grid and the seeds."""
 
-    def __init__(self, settings: Settings, tables: bool | str, plans: Sequence[Plan]):
+    def __init__(
+        self, settings: Settings, tables: bool | str, plans: Sequence[Plan], resumable: bool = False
+    ):
         """With no `plans`, it counts on all the built-in metrics that were asked for."""
-        self.sizes = {"step": len(settings.log_steps)}
-        self.arrays: dict[str, tuple[tuple[str, ...], Any]] = {"diverged": ((), bool)}
+        self.flags, curve = (
+            ("diverged", "capped") if settings.cap else ("diverged",),
+            (settings.axis,),
+        )
+        self.sizes = {settings.axis: len(settings.log_steps)}
+        self.arrays: dict[str, tuple[tuple[str, ...], Any]] = dict.fromkeys(self.flags, ((), bool))
+        self.state_bytes = HEADER_BYTES + max((plan.state_bytes for plan in plans), default=0)
+        if resumable:
+            self.sizes[STATE_AXIS], self.arrays[STATE] = self.state_bytes, ((STATE_AXIS,), np.uint8)
+        if taken := {*self.arrays, *self.sizes} & set(dict(settings.metrics.own)):
+            raise ValueError(f"the name {taken.pop()!r} is taken; give the metric another")
         for name in settings.metrics.built_in:
             applies = [name in plan.metrics for plan in plans]
-            if any(applies) or not plans:
+            if any(applies) or not (plans or name in LINEAR):
                 count = np.int64 if all(applies) else np.float64
-                self.arrays[name] = ("step",), count if name == "episodes" else float_type()
+                self.arrays[name] = curve, count if name == "episodes" else float_type()
         for name, _ in settings.metrics.own:
             outputs = [x for plan in plans for x in plan.own_outputs if x.name == name]
-            self._add(outputs, ("step",), everywhere=len(outputs) == len(plans))
+            self._add(outputs, curve, everywhere=len(outputs) == len(plans))
         for name in dict.fromkeys(plan.table.name for plan in plans if tables):
             outputs = [plan.table for plan in plans if plan.table.name == name]
-            self._add(outputs, ("step",) if tables == "all" else (), everywhere=False)
+            self._add(outputs, curve if tables == "all" else (), everywhere=False)
 
     def _add(self, outputs: list[Output], history: tuple[str, ...], *, everywhere: bool) -> None:
         if len({len(output.axes) for output in outputs}) > 1:
@@ -79,7 +92,8 @@ class Results:
 
     def fill(self, runs: Runs, rows: Mapping[str, np.ndarray]) -> None:
         for name in self._arrays:
-            self.record(runs, name, rows[name])
+            if name != STATE or name in rows:  # A run that is under way has none yet.
+                self.record(runs, name, rows[name])
 
     def dataset(
         self,
@@ -102,10 +116,25 @@ class Results:
         coordinates = {
             **grid.coordinates,
             "seed": seeds,
-            **{name: np.arange(size) for name, size in self.schema.sizes.items()},
-            "step": np.array(settings.log_steps),
-            "diverged": variables.pop("diverged"),
-            **{name: (axes, np.reshape(x, grid.shape)) for name, x in of_points.items()},
+            **{
+                name: np.arange(size)
+                for name, size in self.schema.sizes.items()
+                if name != STATE_AXIS
+            },
+            settings.axis: np.array(settings.log_steps),
+            **{name: variables.pop(name) for name in self.schema.flags},
         }
+        for (
+            name,
+            values,
+        ) in of_points.items():  # With an MDP for each seed, they differ by seed too.
+            by_seed = any(np.ndim(x) for x in values)
+            array = np.array(
+                [np.broadcast_to(x, len(seeds)) for x in values] if by_seed else values
+            )
+            coordinates[name] = (
+                (*axes, *["seed"] * by_seed),
+                array.reshape((*grid.shape, *array.shape[1:])),
+            )
         target = ", ".join(dict.fromkeys(of_points["target"]))
         return xarray.Dataset(variables, coordinates, {"target": target, **attributes})

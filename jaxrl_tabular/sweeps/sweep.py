@@ -6,7 +6,9 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
@@ -17,7 +19,7 @@ from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.records.checkpoint import Checkpoint
+from jaxrl_tabular.records.checkpoint import Checkpoint, stored_settings
 from jaxrl_tabular.records.recipe import warn_if_mixed
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan
@@ -27,6 +29,7 @@ from jaxrl_tabular.sweeps import describing, hosts
 from jaxrl_tabular.sweeps.execution import Execution
 from jaxrl_tabular.sweeps.grid import Grid, checked_seeds
 from jaxrl_tabular.sweeps.results import Results, Schema
+from jaxrl_tabular.sweeps.resuming import Earlier
 from jaxrl_tabular.sweeps.workload import Workload
 
 if TYPE_CHECKING:
@@ -37,11 +40,12 @@ _log = logging.getLogger("jaxrl_tabular")
 
 
 def sweep(
-    setup: Callable[..., tuple[MDP, Learner]],
+    setup: Callable[..., tuple[MDP | Callable[[Any], MDP], Learner]],
     grid: Mapping[str, Any] | Iterable[Mapping[str, Any]],
     *,
     seeds: int | Iterable[int],
-    steps: int,
+    steps: int | None = None,
+    episodes: int | None = None,
     engine: str = "auto",
     metrics: Metrics = None,
     log_points: int | Iterable[int] = 25,
@@ -50,15 +54,19 @@ def sweep(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float = 2,
     code_unchanged: bool = False,
+    resumable: bool = False,
+    resume: "xarray.Dataset | None" = None,
 ) -> "xarray.Dataset":
     """Run a learner for every point of `grid` and every seed, on all cores, devices and hosts.
 
     Args:
-        setup: Called with each point's keywords; returns `(mdp, learner)`.
+        setup: Called with each point's keywords; returns `(mdp, learner)`. In place of the MDP it
+            may give a function that draws one from each seed's key.
         grid: `{name: axis}`, where an axis is a list of values or `{label: object}`; or a list of
             points, each `{name: value}`.
         seeds: How many, counting from 0, or the seeds themselves.
-        steps: The number of transitions in each run.
+        steps: The number of transitions in each run. With `episodes`, the most.
+        episodes: The number of episodes in each run, which log points then count too.
         engine: "fused", "scan", or "auto" for fused where it can run.
         metrics: Names, and functions of a `Snapshot`; by default all built-in ones that apply.
         log_points: How many evenly spaced steps to record at, or the steps themselves.
@@ -68,14 +76,14 @@ def sweep(
         checkpoint_seconds: The least time between two saves; 0 for as often as possible.
         code_unchanged: Your word that your learners and metrics are those of the checkpoint, where
             an upgrade of this library or of JAX keeps that from being checked.
+        resumable: Whether the result keeps each run's last state.
+        resume: Such a result, whose runs of these points and seeds go on until `steps` in all.
 
     Returns:
-        A variable for each metric, with dimensions (*axes, seed, step).
+        A variable for each metric, with dimensions (*axes, seed, step), or episode for step.
     """
-    from tqdm import tqdm
-
     require_own_jax()
-    settings = Settings.checked(steps, log_points, metrics, engine)
+    settings = Settings.checked(steps, log_points, metrics, engine, episodes)
     points, seeds = Grid.of(grid), checked_seeds(seeds)
     if tables not in (False, True, "all"):
         raise ValueError(f'tables must be False, True or "all", not {tables!r}')
@@ -84,6 +92,41 @@ def sweep(
     code_unchanged = checks.flag("code_unchanged", code_unchanged)
     if taken := set(points.coordinates) & set(dict(settings.metrics.own)):
         raise ValueError(f"{taken.pop()!r} names both an axis and a metric")
+    options = tables, progress, seconds, code_unchanged
+    resumable = checks.flag("resumable", resumable)
+
+    # A checkpoint of shorter runs is finished first. Their sequel has a folder within it.
+    while checkpoint is not None and (shorter := _shorter(settings, checkpoint)):
+        resume = _swept(setup, points, seeds, shorter, *options, checkpoint, True, resume)
+        checkpoint = Path(checkpoint) / "continued"
+    return _swept(setup, points, seeds, settings, *options, checkpoint, resumable, resume)
+
+
+def _shorter(settings: Settings, checkpoint: Any) -> Settings | None:
+    stored = stored_settings(checkpoint)
+    length = stored.get("episodes" if settings.cap else "steps", math.inf)
+    if length >= settings.log_steps[-1] or ("episodes" in stored) != bool(settings.cap):
+        return None
+    return replace(
+        settings, log_steps=tuple(stored["log_points"]), cap=settings.cap and stored["steps"]
+    )
+
+
+def _swept(
+    setup: Callable[..., Any],
+    points: Grid,
+    seeds: Sequence[int],
+    settings: Settings,
+    tables: bool | str,
+    progress: bool | None,
+    seconds: float,
+    code_unchanged: bool,
+    checkpoint: Any,
+    resumable: bool,
+    resume: Any,
+) -> "xarray.Dataset":
+    from tqdm import tqdm
+
     count = math.prod(points.shape)
 
     def require_memory(schema: Schema, working_bytes: int) -> None:
@@ -96,16 +139,22 @@ def sweep(
         )
 
     require_memory(Schema(settings, tables, []), 0)
-    workload = _workload(setup, points, settings)
-    owner, numbers = hosts.owners(workload, len(seeds)), np.fromiter(seeds, np.int64)
-    mine, schema = (
-        owner == jax.process_index(),
-        Schema(settings, tables, [*dict.fromkeys(workload.plans)]),
-    )
+    numbers = np.fromiter(seeds, np.int64)
+    earlier = None if resume is None else Earlier(resume, points, numbers)
+    settings = settings.after(earlier.log_steps, earlier.axis) if earlier else settings
+    workload = _workload(setup, points, settings, numbers, earlier)
+    owner = hosts.owners(workload, len(seeds))
+    mine = owner == jax.process_index()
+    schema = Schema(settings, tables, [*dict.fromkeys(workload.plans)], resumable)
+    if taken := set(points.coordinates) & {*schema.arrays, *schema.sizes}:
+        raise ValueError(f"the result uses the name {taken.pop()!r} itself; give the axis another")
     placements, threads, devices = _placed(workload, mine)
     require_memory(schema, _working_bytes(placements, min(threads, int(mine.sum()))))
     results = Results(schema, count, len(seeds))
     recipe = describing.recipe_of(workload, points, settings, tables)
+    if earlier:
+        earlier.continued_by(recipe, code_unchanged)
+        earlier.fill(results)
     hosts.require_same_sweep(recipe.description(), numbers)
 
     with contextlib.ExitStack() as stack:
@@ -115,13 +164,13 @@ def sweep(
             stack.enter_context(saved)
         bar = tqdm(
             total=int(mine.sum()) * settings.log_steps[-1],
-            unit=" steps",
+            unit=f" {settings.axis}s",
             unit_scale=True,
             disable=None if progress is None else not progress,
         )
         report = stack.enter_context(bar).update
         worked = Execution(
-            workload, numbers, settings.log_steps, tables, results, placements, saved, report
+            workload, numbers, settings, tables, results, placements, saved, earlier, report
         ).run(mine, threads)
     hosts.exchange(results, owner)
     if saved:
@@ -135,7 +184,7 @@ def sweep(
     }
     of_points: dict[str, list[Any]] = {"target": [x.target.name for x in workload.points]}
     if "policy_value" in schema.arrays:
-        of_points["optimal_value"] = [x.problem.optimal_value for x in workload.points]
+        of_points["optimal_value"] = [x.optimal_value for x in workload.points]
         of_points["policy_value_tolerance"] = [x.tolerance for x in workload.points]
     dataset = results.dataset(points, numbers, settings, of_points, attributes)
     if diverged := int(dataset["diverged"].sum()):
@@ -143,6 +192,11 @@ def sweep(
             '%d of %d runs diverged or took an illegal action; see results["diverged"]',
             diverged,
             count * len(seeds),
+        )
+    if capped := settings.cap and int(dataset["capped"].sum()):
+        _log.warning(
+            '%d of %d runs did not finish their episodes in %d steps; see results["capped"]',
+            *(capped, count * len(seeds), settings.cap),
         )
     return dataset
 
@@ -168,8 +222,14 @@ def _working_bytes(placements: Mapping[Plan, Placement], batches: int) -> int:
     return batches * max(copies * x.capacity * plan.bytes_per_run for plan, x in placements.items())
 
 
-def _workload(setup: Callable[..., Any], grid: Grid, settings: Settings) -> Workload:
-    workload, points = Workload(settings), list(grid.points())
+def _workload(
+    setup: Callable[..., Any],
+    grid: Grid,
+    settings: Settings,
+    seeds: np.ndarray,
+    earlier: Earlier | None,
+) -> Workload:
+    workload, points = Workload(settings, seeds), list(grid.points())
 
     @contextlib.contextmanager
     def explaining(number: int) -> Iterator[None]:
@@ -188,6 +248,6 @@ def _workload(setup: Callable[..., Any], grid: Grid, settings: Settings) -> Work
                 raise TypeError("sweep cannot run under jit, vmap or grad; use train there")
             if not number and "xarray" not in sys.modules:
                 machine.in_background(lambda: importlib.import_module("xarray"))  # As XLA compiles
-            workload.add(*pair)
+            workload.add(pair[0], pair[1], earlier.may_stall(number) if earlier else None)
     workload.complete(explaining)
     return workload

@@ -1,6 +1,6 @@
 """Sorts a sweep's runs into batches that share their compiled code."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,15 +9,24 @@ import numpy as np
 
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.hashing import fingerprint
+from jaxrl_tabular.core.randomness import words_of_seeds
+from jaxrl_tabular.core.sources import source_of
 from jaxrl_tabular.core.structs import form_of
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs.draws import Draw
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan, Point
-from jaxrl_tabular.runs.settings import Settings, checked_learner
+from jaxrl_tabular.runs.settings import Settings, checked_learner, require_countable_episodes
 from jaxrl_tabular.runs.user_code import Code, CodeReader
-from jaxrl_tabular.sweeps.preparation import Explaining, Model, Request, prepared
+from jaxrl_tabular.sweeps.preparation import (
+    Explaining,
+    Model,
+    Request,
+    prepared,
+    prepared_for_each_seed,
+)
 
 _LANES, _MOST_STACKED_BYTES = 64, 2**26
 
@@ -57,7 +66,9 @@ class Group:
 class Workload:
     """The points of a sweep. Equal MDPs are kept, prepared and solved once, and so are arrays."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, seeds: np.ndarray) -> None:
+        self.draws: list[Draw | None] = []  # Of each point
+        self._seeds = seeds
         self.points: list[Point] = []  # These three are filled once all points have been added.
         self.plans: list[Plan] = []
         self.groups: list[Group] = []
@@ -66,22 +77,29 @@ class Workload:
         self._requests: dict[Hashable, Request] = {}
         self._arrays: dict[Hashable, np.ndarray] = {}
         self._added: list[tuple[Request, Learner, Code]] = []
-        self._alike: dict[Hashable, list[int]] = {}
+        self._alike: dict[tuple[Any, ...], list[int]] = {}
         self._last: tuple[MDP, Model, Any] | None = None
 
-    def add(self, mdp: MDP, learner: Any) -> None:
-        require_one_mdp(mdp)
-        if self._last is None or self._last[0] is not mdp or self._last[2] is not mdp.storage:
-            self._last = mdp, self._model(mdp), mdp.storage
-        model, number = self._last[1], len(self._added)
-        learner = checked_learner(model.task, learner, kept=self._kept)
+    def add(self, mdp: Any, learner: Any, may_stall: bool | None = None) -> None:
+        """`may_stall` is given for runs that go on, whose memory must keep its form."""
+        if callable(mdp):
+            model = self._drawn_model(mdp)
+        else:
+            require_one_mdp(mdp)
+            if self._last is None or self._last[0] is not mdp or self._last[2] is not mdp.storage:
+                self._last = mdp, self._model(mdp), mdp.storage
+            model = self._last[1]
+        number, learner = len(self._added), checked_learner(model.task, learner, kept=self._kept)
+        if self._settings.cap:
+            require_countable_episodes(learner, model.task)
+        self.draws.append(model.draw)
         if (key := (id(model), fingerprint(target := learner.target()))) not in self._requests:
             target = jax.tree.map(
                 lambda x: self._kept(np.array(x)), target
             )  # `setup` may refill it.
             self._requests[key] = Request(model, target, number)
         request, code = self._requests[key], self._reader.read(learner, model.task, model.mdp)
-        form = code, request.form, form_of(code.runnable(learner))
+        form = may_stall, code, request.form, form_of(code.runnable(learner))
         self._alike.setdefault(form, []).append(number)
         self._added.append((request, learner, code))
 
@@ -93,6 +111,17 @@ class Workload:
             self._models[content] = Model(mdp.unnamed(), Task.of(mdp))
         return self._models[content]
 
+    def _drawn_model(self, function: Callable[[Any], MDP]) -> Model:
+        """`setup` may make its function anew at each point, so it is known by what it reads."""
+        if (source := source_of(function)) not in self._models:
+            draw = Draw(function)
+            same = source if draw.program is None else draw.program
+            if same not in self._models:
+                mdps = draw.stack(words_of_seeds(self._seeds))
+                self._models[same] = Model(draw.example, Task.of(draw.example), draw, mdps)
+            self._models[source] = self._models[same]
+        return self._models[source]
+
     def _kept(self, array: np.ndarray) -> np.ndarray:
         return self._arrays.setdefault(fingerprint(array), array) if array.ndim else array
 
@@ -100,15 +129,29 @@ class Workload:
         """Make the groups and their plans, each in the context for its first point."""
         self._reader.confirm()
         ready = prepared(self._requests.values(), self._settings.metrics, explaining)
+        each_seed = {}
+        for request in (x for x in self._requests.values() if x.model.draw):
+            with explaining(request.first_point):
+                each_seed[request] = prepared_for_each_seed(
+                    request, self._settings.metrics, self._seeds
+                )
         self.points = [
-            Point(ready[request][0], learner, code, request.target, ready[request][1])
+            Point(
+                ready[request][0],
+                learner,
+                code,
+                request.target,
+                ready[request][1],
+                each_seed.get(request),
+            )
             for request, learner, code in self._added
         ]
         plans = {}
-        for numbers in self._alike.values():
+        for (given, *_), numbers in self._alike.items():
             points = [self.points[number] for number in numbers]
             with explaining(numbers[0]):
-                plan = Plan.of(points[0], self._settings, any(x.may_stall for x in points))
+                may_stall = any(x.may_stall for x in points) if given is None else given
+                plan = Plan.of(points[0], self._settings, may_stall)
             self.groups.append(group := Group(plan, machine.size_in_bytes(points[0].problem)))
             for number, point in zip(numbers, points, strict=True):
                 group.points_by_mdp.setdefault(id(point.problem), []).append(number)

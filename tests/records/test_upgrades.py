@@ -56,7 +56,7 @@ def test_the_users_word_bridges_one_upgrade_and_no_later_edit(sweep, tmp_path):
     assert jt.merge([first, sweep("8.0", adding(2.0), [1])], **options).sizes["seed"] == 2
     sweep("8.0", adding(2.0), 2, checkpoint=tmp_path, **options)
     sweep("8.0", adding(2.0), 3, checkpoint=tmp_path)
-    with pytest.raises(FileExistsError, match=r"or of a metric has changed\. "):
+    with pytest.raises(FileExistsError, match=r"a metric or the model has changed\. "):
         sweep("8.0", adding(3.0), 4, checkpoint=tmp_path, **options)
 
 

@@ -11,6 +11,8 @@ The runs go in blocks of `width`. Threads of XLA's pool claim blocks until none 
 finishes the last one completes the call's future. So no thread ever waits for another.
 """
 
+from jaxrl_tabular.compiler.snippets import item, loop
+
 _SLOTS = 4096  # Of the table of kernels. Two that share one only take turns to ask `@loader`.
 _MOST_CLAIMED = 16  # Blocks at a time. Threads that write to neighbouring ones slow each other.
 
@@ -24,30 +26,6 @@ def _field(name: str, type: str, record: str, base: str, *path: int) -> str:
     )
 
 
-def _item(name: str, type: str, base: str, index: str) -> str:
-    """Likewise for an element of an array."""
-    return (
-        f"%{name}.at = getelementptr {type}, ptr %{base}, i64 {index}\n"
-        f"%{name} = load {type}, ptr %{name}.at"
-    )
-
-
-def _loop(name: str, end: str, body: str) -> str:
-    """Repeats `body` with `%name` going from 0 to below `end`."""
-    return f"""
-br label %{name}.before
-{name}.before: br label %{name}.test
-{name}.test:
-%{name} = phi i64 [0, %{name}.before], [%{name}.next, %{name}.bottom]
-%{name}.more = icmp slt i64 %{name}, {end}
-br i1 %{name}.more, label %{name}.body, label %{name}.after
-{name}.body: {body}
-br label %{name}.bottom
-{name}.bottom: %{name}.next = add i64 %{name}, 1
-br label %{name}.test
-{name}.after:"""
-
-
 def _call(name: str, number: int, *fields: str) -> str:
     """Calls entry `number` of `%api`. Its record of arguments has a size, null and `fields`."""
     values = f"i64 {16 + 8 * len(fields)}", "ptr null", *fields
@@ -59,7 +37,7 @@ def _call(name: str, number: int, *fields: str) -> str:
         [
             f"%{name}.args = alloca i64, i32 {len(values)}",
             *stores,
-            _item(f"{name}.function", "ptr", "api", str(number)),
+            item(f"{name}.function", "ptr", "api", str(number)),
             f"%{name} = call ptr %{name}.function(ptr %{name}.args)",
         ]
     )
@@ -101,8 +79,8 @@ declare void @free(ptr)
 """
 
 _ADD_AXIS = f"""
-{_item("length", "i64", "lengths", "%axis")}
-{_item("stride", "i64", "strides", "%axis")}
+{item("length", "i64", "lengths", "%axis")}
+{item("stride", "i64", "strides", "%axis")}
 %rest = load i64, ptr %left
 %index = urem i64 %rest, %length
 %outer = udiv i64 %rest, %length
@@ -119,7 +97,7 @@ _PLACE_LANE = f"""
 %run = call i64 @llvm.smin.i64(i64 %number, i64 %last)
 store i64 %run, ptr %left
 store i64 0, ptr %offset
-{_loop("axis", "%axes", _ADD_AXIS)}
+{loop("axis", "%axes", _ADD_AXIS)}
 %found = load i64, ptr %offset
 %origin = trunc i64 %found to i32
 %relative = select i1 %alone, i32 0, i32 %origin
@@ -130,12 +108,12 @@ store i32 %relative, ptr %place
 # A lane that is alone has its offset in its pointer, so that its batch can pass 2^31 elements.
 _PLACE_ARRAY = f"""
 %row = mul i64 %array, %row.length
-{_item("size", "i64", "rows", "%row")}
+{item("size", "i64", "rows", "%row")}
 %strides = getelementptr i64, ptr %size.at, i64 1
 %own.first = mul i64 %array, %width
 %own.origins = getelementptr i32, ptr %origins, i64 %own.first
-{_loop("lane", "%width", _PLACE_LANE)}
-{_item("start", "ptr", "data", "%array")}
+{loop("lane", "%width", _PLACE_LANE)}
+{item("start", "ptr", "data", "%array")}
 %elements = load i64, ptr %offset
 %bytes = mul i64 %elements, %size
 %skipped = select i1 %alone, i64 %bytes, i64 0
@@ -165,7 +143,7 @@ define internal void @run_block(ptr %job, i64 %block) noinline {{
 %first = mul i64 %block, %width
 %last = sub i64 %active, 1
 %alone = icmp eq i64 %width, 1
-{_loop("array", "%arrays", _PLACE_ARRAY)}
+{loop("array", "%arrays", _PLACE_ARRAY)}
 %remaining = sub i64 %active, %first
 %real = call i64 @llvm.smin.i64(i64 %remaining, i64 %width)
 %lanes = trunc i64 %real to i32
@@ -197,7 +175,7 @@ br i1 %exists, label %run, label %leave
 run:
 %left = sub i64 %blocks, %first
 %claimed = call i64 @llvm.smin.i64(i64 %left, i64 %most)
-{_loop("turn", "%claimed", _RUN_CLAIMED)}
+{loop("turn", "%claimed", _RUN_CLAIMED)}
 %before = atomicrmw sub ptr %unfinished, i64 %claimed seq_cst
 %was.last = icmp eq i64 %before, %claimed
 %awaited = icmp ne ptr %future, null
@@ -260,7 +238,7 @@ ret ptr %loaded
 """
 
 _COUNT_ACTIVE = f"""
-{_item("flag", "i8", "flags", "%run")}
+{item("flag", "i8", "flags", "%run")}
 %one = zext i8 %flag to i64
 %counted = load i64, ptr %tally
 %more = add i64 %counted, %one
@@ -273,7 +251,7 @@ _NOTE_ARRAY = f"""
 %result = sub i64 %array, %fixed
 %list = select i1 %is.fixed, ptr %operands, ptr %results
 %index = select i1 %is.fixed, i64 %operand, i64 %result
-{_item("buffer", "ptr", "list", "%index")}
+{item("buffer", "ptr", "list", "%index")}
 {_field("data", "ptr", "Buffer", "buffer", 3)}
 %slot = getelementptr %Job, ptr %job, i32 0, i32 10, i64 %array
 store ptr %data, ptr %slot
@@ -312,8 +290,8 @@ execute:
 {_field("operands", "ptr", "Frame", "frame", 5, 4)}
 {_field("results", "ptr", "Frame", "frame", 6, 4)}
 {_field("attributes", "ptr", "Frame", "frame", 7, 5)}
-{_item("text", "ptr", "attributes", "0")}
-{_item("numbers", "ptr", "attributes", "1")}
+{item("text", "ptr", "attributes", "0")}
+{item("numbers", "ptr", "attributes", "1")}
 {_field("layout", "ptr", "Array", "numbers", 2)}
 {_field("key", "i64", "Layout", "layout", 0)}
 {_field("most.threads", "i64", "Layout", "layout", 1)}
@@ -321,13 +299,13 @@ execute:
 {_field("arrays", "i64", "Layout", "layout", 3)}
 {_field("fixed", "i64", "Layout", "layout", 4)}
 {_field("runs", "i64", "Layout", "layout", 5)}
-{_item("count.buffer", "ptr", "operands", "0")}
+{item("count.buffer", "ptr", "operands", "0")}
 {_field("count.data", "ptr", "Buffer", "count.buffer", 3)}
 %count = load i32, ptr %count.data
-{_item("flags.buffer", "ptr", "operands", "1")}
+{item("flags.buffer", "ptr", "operands", "1")}
 {_field("flags", "ptr", "Buffer", "flags.buffer", 3)}
 store i64 0, ptr %tally
-{_loop("run", "%runs", _COUNT_ACTIVE)}
+{loop("run", "%runs", _COUNT_ACTIVE)}
 %active = load i64, ptr %tally
 %has.runs = icmp sgt i64 %active, 0
 %has.steps = icmp sgt i32 %count, 0
@@ -366,8 +344,8 @@ start:
 %job.size = ptrtoint ptr %job.end to i64
 %job = call ptr @malloc(i64 %job.size)
 {_FILL_JOB}
-{_loop("array", "%arrays", _NOTE_ARRAY)}
-{_loop("helper", "%helpers", "call void @schedule(ptr %api, ptr %context, ptr %job)")}
+{loop("array", "%arrays", _NOTE_ARRAY)}
+{loop("helper", "%helpers", "call void @schedule(ptr %api, ptr %context, ptr %job)")}
 call void @work(ptr %job)
 br label %end
 end: ret ptr null

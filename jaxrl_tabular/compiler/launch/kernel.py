@@ -40,7 +40,8 @@ class Kernel:
         Unsupported: At once, if the jaxpr cannot be lowered. Machine code is made on first use.
     """
 
-    def __init__(self, jaxpr: Any, backend: Backend) -> None:
+    def __init__(self, jaxpr: Any, backend: Backend, pause: int | None = None) -> None:
+        self._pause = pause
         self.backend, self.jaxpr, self._x64 = backend, jaxpr, jax.enable_x64.value
         self.sizes = [math.prod(aval.shape) for aval in jaxpr.in_avals]
         self.loop = functools.cache(self._lowered)
@@ -48,11 +49,10 @@ class Kernel:
 
     def _lowered(self, width: int, shared: tuple[int, ...] = ()) -> Loop:
         with jax.enable_x64(self._x64), jax.disable_jit(False):
+            options: dict[str, Any] = {"has_vectors": False}
             if isinstance(self.backend, cpu.Processor):
-                return loop_function(
-                    self.jaxpr, width, has_scatter=self.backend.has_scatter, shared=shared
-                )
-            return loop_function(self.jaxpr, width, has_vectors=False)
+                options = {"has_scatter": self.backend.has_scatter, "shared": shared}
+            return loop_function(self.jaxpr, width, pause=self._pause, **options)
 
     def __call__(
         self,
@@ -76,12 +76,17 @@ def repeat(
     active: Any = np.True_,
     share: CpuShare = CpuShare(),
 ) -> Any:
-    """`state = step(fixed, state)`, `count` times, for pytrees."""
+    """`state = step(fixed, state)`, `count` times or until `pause_of` it holds, for pytrees."""
     kernel = kernel_of(step, fixed, state, backend)
     leaves, structure = jax.tree.flatten(state)
     constants, first = ([*map(as_numbers, part)] for part in (jax.tree.leaves(fixed), leaves))
     last = kernel(constants, first, count, active, share)
     return jax.tree.unflatten(structure, map(like, last, leaves))
+
+
+def pause_of(state: Any) -> Array | None:
+    """A state may have a flag `paused` as its last leaf. While that is set, it takes no step."""
+    return getattr(state, "paused", None)
 
 
 def kernel_of(step: Any, fixed: Any, state: Any, backend: Backend) -> Kernel:
@@ -90,17 +95,18 @@ def kernel_of(step: Any, fixed: Any, state: Any, backend: Backend) -> Kernel:
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
     with jax.disable_jit(False):
         raw = (_raw_type.eval_shape(x) if is_key(x) else x for x in types)
-        found = _kernel(_flat_step.trace(step, structure, types, *raw).jaxpr, backend)
+        pause = None if pause_of(state) is None else len(leaves) - 1
+        found = _kernel(_flat_step.trace(step, structure, types, *raw).jaxpr, backend, pause)
     if isinstance(found, Unsupported):
         raise copy.copy(found)
     return found
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(jaxpr: Any, backend: Backend) -> Kernel | Unsupported:
+def _kernel(jaxpr: Any, backend: Backend, pause: int | None) -> Kernel | Unsupported:
     """Or why there is none. JAX caches the jaxpr, so this is kept as long as the trace is."""
     try:
-        return Kernel(jaxpr, backend)
+        return Kernel(jaxpr, backend, pause)
     except Unsupported as reason:
         return copy.copy(reason)  # Without its traceback
 

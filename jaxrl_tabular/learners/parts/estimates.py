@@ -152,11 +152,19 @@ class Estimates(Struct):
         return self.with_entry(entry, type(self)(values=value, lost=lost), size, where)
 
     def toward(
-        self, entry: Array | None, target: Return, step_size: Any, clock: Clock, where: Any = None
+        self,
+        entry: Array | None,
+        target: Return,
+        step_size: Any,
+        clock: Clock,
+        where: Any = None,
+        weight: Any = None,
     ) -> Self:
-        """Move by the step size times the error, but only `where`."""
+        """Move by the step size times the error, and times any `weight`, but only `where`."""
         counted, size = self.counted(entry, step_size, clock, where)
         error = self.error(target, read(self.values, entry), size)
         if where is not None:
             error = jnp.where(where, error, 0)  # Else an illegal pair's would spoil derivatives.
-        return counted.shifted(entry, size * error, size, where)
+        return counted.shifted(
+            entry, size * (error if weight is None else weight * error), size, where
+        )

@@ -3,22 +3,17 @@
 from abc import abstractmethod
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, one_more
-from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.parts.clock import Clock
 from jaxrl_tabular.learners.parts.estimates import Estimates, pair_entry
-from jaxrl_tabular.learners.parts.exploration import best_actions, pick_evenly
+from jaxrl_tabular.learners.parts.horizon import WithinHorizon
 from jaxrl_tabular.learners.parts.returns import Return
 from jaxrl_tabular.learners.parts.schedules import Harmonic
-from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.model.sampler import Observation, Transition
-from jaxrl_tabular.model.targets import HorizonPolicy, Target
+from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.task import Task
 
 _AVERAGE = Harmonic()
@@ -36,22 +31,7 @@ class Evidence(Struct):
         return jnp.asarray(self.rewards.updates, float_type())
 
 
-class Replanning(Learner):
-    """Its episodes last `horizon` steps, unless they terminate sooner."""
-
-    horizon: int = static()
-
-    def __post_init__(self) -> None:
-        vars(self)["horizon"] = checks.whole_number(
-            "horizon", self.horizon, least=1, most=2**31 - 1
-        )
-
-    def check(self, task: Task) -> None:
-        if task.is_known and not np.isfinite(task.reward_range).all():
-            raise ValueError(
-                f"{type(self).__name__} must know the range of the rewards, and so needs a model"
-            )
-
+class Replanning(WithinHorizon):
     @abstractmethod
     def plan(self, evidence: Evidence, key: Array) -> Array:
         """[H, S, A] values to be greedy for."""
@@ -74,10 +54,6 @@ class Replanning(Learner):
         )
         return evidence, self.plan(evidence, key)
 
-    def act(self, memory: tuple[Evidence, Array], observation: Observation, key: Array) -> Array:
-        q = memory[1][observation.time, observation.state]
-        return pick_evenly(best_actions(q), jax.random.bits(key, dtype=jnp.uint32))
-
     def update(
         self, memory: tuple[Evidence, Array], transition: Transition, key: Array
     ) -> tuple[Evidence, Array]:
@@ -97,6 +73,3 @@ class Replanning(Learner):
 
     def table(self, memory: tuple[Evidence, Array]) -> Array:
         return memory[1]
-
-    def target(self) -> Target:
-        return HorizonPolicy(horizon=self.horizon)

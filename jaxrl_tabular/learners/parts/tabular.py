@@ -9,7 +9,8 @@ from jax import Array
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, lookup
-from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.core.structs import Struct, optional
+from jaxrl_tabular.learners.parts.behaviour import importance_ratios, require_coverage, sampler
 from jaxrl_tabular.learners.parts.clock import Clock
 from jaxrl_tabular.learners.parts.estimates import Estimates, may_stall, pair_entry
 from jaxrl_tabular.learners.parts.exploration import EpsilonGreedy, Exploration, best_value
@@ -17,7 +18,7 @@ from jaxrl_tabular.learners.parts.returns import Return
 from jaxrl_tabular.learners.parts.schedules import scheduled
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.alias import Categorical
-from jaxrl_tabular.model.policies import action_probabilities, checked_policy
+from jaxrl_tabular.model.policies import checked_policy
 from jaxrl_tabular.model.sampler import Observation, Transition
 from jaxrl_tabular.model.targets import PolicyValues, Target
 from jaxrl_tabular.model.task import Task
@@ -28,6 +29,14 @@ class Memory(Struct):
     clock: Clock
     behaviour: Categorical | None  # [S], over the actions, if a given policy acts
     extra: Any  # The learner's own, such as traces or a model
+    ratios: Array | None = None  # [S, A], of importance sampling
+
+    def ratio(self, transition: Transition) -> Array | None:
+        return (
+            None
+            if self.ratios is None
+            else lookup(self.ratios, transition.state, transition.action)
+        )
 
 
 class TableLearner(Learner):
@@ -85,15 +94,23 @@ class TableLearner(Learner):
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         """`update` but for the clock. By default, one step of temporal difference."""
-        return self.moved(memory, self.entry(transition), self.one_step_target(memory, transition))
+        entry, target = self.entry(transition), self.one_step_target(memory, transition)
+        return self.moved(memory, entry, target, weight=memory.ratio(transition))
 
     def one_step_target(self, memory: Memory, transition: Transition) -> Return:
         return self.next_value(memory, transition).after(transition.reward, transition.discount)
 
     def moved(
-        self, memory: Memory, entry: Array | None, target: Return, where: Any = None
+        self,
+        memory: Memory,
+        entry: Array | None,
+        target: Return,
+        where: Any = None,
+        weight: Any = None,
     ) -> Memory:
-        estimates = memory.estimates.toward(entry, target, self.step_size, memory.clock, where)
+        estimates = memory.estimates.toward(
+            entry, target, self.step_size, memory.clock, where, weight
+        )
         return memory.replace(estimates=estimates)
 
     def entry(self, transition: Transition) -> Array:
@@ -112,33 +129,42 @@ class TableLearner(Learner):
         """What to bootstrap from."""
 
 
-def _sampler(policy: Array, task: Task) -> Categorical:
-    """Where a terminal state's row is empty, or it has but one action, it takes a legal one."""
-    weights, count = (
-        action_probabilities(policy, task.num_actions),
-        task.legal.sum(1, keepdims=True),
-    )
-    is_open = (count == 1) | (weights == 0).all(axis=1, keepdims=True)
-    return Categorical.of(jnp.where(is_open, task.legal / count.astype(weights.dtype), weights))
+class OfGivenPolicy(TableLearner):
+    """Learns about `policy`, which is [S] actions or [S, A] probabilities.
 
-
-class Prediction(TableLearner):
-    """Follows `policy`, which is [S] actions or [S, A] probabilities, and learns its V."""
+    That policy acts, unless a `behaviour` does.
+    """
 
     policy: Any
+    behaviour: Any = optional(default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         vars(self)["policy"] = checked_policy(self.policy)
+        if self.behaviour is not None:
+            vars(self)["behaviour"] = checked_policy(self.behaviour)
 
-    def first_table(self, task: Task) -> Array:
-        return jnp.broadcast_to(self.initial, task.num_states)
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if self.behaviour is not None:
+            require_coverage(self.policy, self.behaviour, task)
 
     def init(self, task: Task, key: Array) -> Memory:
-        return super().init(task, key).replace(behaviour=_sampler(self.policy, task))
+        memory, acting = super().init(task, key), self.behaviour
+        if acting is None:
+            return memory.replace(behaviour=sampler(self.policy, task))
+        ratios = importance_ratios(self.policy, acting, task)
+        return memory.replace(behaviour=sampler(acting, task), ratios=ratios)
 
     def act(self, memory: Any, observation: Observation, key: Array) -> Array:
         return memory.behaviour.sample(key, observation.state.astype(jnp.uint32))
+
+
+class Prediction(OfGivenPolicy):
+    """Learns V of `policy`: from a `behaviour`, by importance sampling."""
+
+    def first_table(self, task: Task) -> Array:
+        return jnp.broadcast_to(self.initial, task.num_states)
 
     def entry(self, transition: Transition) -> Array:
         return transition.state.astype(jnp.uint32)
@@ -147,7 +173,7 @@ class Prediction(TableLearner):
         return Return(value=self.estimate(memory, transition.next_state))
 
     def target(self) -> Target:
-        return PolicyValues(policy=self.policy)
+        return PolicyValues(policy=self.policy, behaviour=self.behaviour)
 
 
 class Control(TableLearner):
@@ -188,7 +214,7 @@ class OffPolicy(Control):
             task.checked_policy(self.behaviour)
 
     def init(self, task: Task, key: Array) -> Memory:
-        given = None if self.behaviour is None else _sampler(self.behaviour, task)
+        given = None if self.behaviour is None else sampler(self.behaviour, task)
         return super().init(task, key).replace(behaviour=given)
 
     def act(self, memory: Memory, observation: Observation, key: Array) -> Array:

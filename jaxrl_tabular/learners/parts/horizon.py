@@ -1,0 +1,40 @@
+"""What the learners for a finite horizon share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.structs import static
+from jaxrl_tabular.learners.parts.exploration import best_actions, pick_evenly
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.model.sampler import Observation
+from jaxrl_tabular.model.targets import HorizonPolicy, Target
+from jaxrl_tabular.model.task import Task
+
+
+class WithinHorizon(Learner):
+    """Its episodes last `horizon` steps, unless they terminate sooner."""
+
+    horizon: int = static()
+
+    def __post_init__(self) -> None:
+        vars(self)["horizon"] = checks.whole_number(
+            "horizon", self.horizon, least=1, most=2**31 - 1
+        )
+
+    def check(self, task: Task) -> None:
+        if task.is_known and not np.isfinite(task.reward_range).all():
+            raise ValueError(
+                f"{type(self).__name__} must know the range of the rewards, and so needs a model"
+            )
+
+    def act(self, memory: Any, observation: Observation, key: Array) -> Array:
+        q = self.table(memory)[observation.time, observation.state]
+        return pick_evenly(best_actions(q), jax.random.bits(key, dtype=jnp.uint32))
+
+    def target(self) -> Target:
+        return HorizonPolicy(horizon=self.horizon)

@@ -1,0 +1,36 @@
+"""A run's state as one row of bytes, so that selecting, merging and saving results carry it along.
+
+The first byte says whether the run's tables may stall, and the next seven are a digest of the
+names, shapes and types of its arrays. Their contents follow in that order.
+"""
+
+import numpy as np
+
+from jaxrl_tabular.core.hashing import digest
+from jaxrl_tabular.records.encoding import Arrays
+
+STATE, STATE_AXIS, HEADER_BYTES = "run_state", "run_state_byte", 8
+
+
+def _header(state: Arrays, may_stall: bool) -> np.ndarray:
+    form = digest([[name, x.shape[1:], x.dtype.name] for name, x in state.items()])
+    return np.array([may_stall, *bytes.fromhex(form)[: HEADER_BYTES - 1]], np.uint8)
+
+
+def packed(state: Arrays, may_stall: bool, width: int) -> np.ndarray:
+    """[runs, width]"""
+    parts = [np.ascontiguousarray(x).reshape(len(x), -1).view(np.uint8) for x in state.values()]
+    rows = np.hstack([np.tile(_header(state, may_stall), (len(parts[0]), 1)), *parts])
+    return np.pad(rows, [(0, 0), (0, width - rows.shape[1])])
+
+
+def unpacked(rows: np.ndarray, like: Arrays, may_stall: bool) -> Arrays | None:
+    """None if they have another form."""
+    if (rows[:, :HEADER_BYTES] != _header(like, may_stall)).any():
+        return None
+    ends = HEADER_BYTES + np.cumsum([x.nbytes // len(x) for x in like.values()])
+    parts = np.split(rows, [HEADER_BYTES, *ends], axis=1)[1:-1]
+    return {
+        name: part.copy().view(x.dtype).reshape(x.shape)
+        for (name, x), part in zip(like.items(), parts, strict=True)
+    }

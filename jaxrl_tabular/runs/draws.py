@@ -1,0 +1,119 @@
+"""An MDP for each seed, from a user's function of a key."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular.chains.rows import Table, read, table_of
+from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.compiler.routines import Floats
+from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.compiling import cached_jit, is_small
+from jaxrl_tabular.core.hashing import fingerprint
+from jaxrl_tabular.core.jax_internals import trace_key
+from jaxrl_tabular.core.programs import Program
+from jaxrl_tabular.core.rounding import rounded_as_written
+from jaxrl_tabular.core.sources import source_of
+from jaxrl_tabular.core.structs import form_of, joined, row_of, stacked
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+
+_AT_ONCE = 64
+_SEED_0 = np.zeros(2, np.uint32)
+
+
+def drawn(function: Callable[[Array], MDP], seed: Any) -> MDP:
+    """For the two words of seed n, the key is `jax.random.key(n)`."""
+    mdp = function(jax.random.wrap_key_data(seed, impl="threefry2x32"))
+    require_one_mdp(mdp)
+    if not mdp.storage.is_listed:
+        raise TypeError("an MDP that is drawn for each seed must be stored; return mdp.listed()")
+    return mdp.unnamed()
+
+
+def blocks(count: int, example: Any) -> np.ndarray:
+    """Rows of indices that cover `count`.
+
+    XLA rounds by the width, so that depends on the model alone.
+    """
+    width = _AT_ONCE if is_small(example) else 1
+    return np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
+
+
+class Draw:
+    """A function that JAX can trace draws a batch at a time. Any other is called for each seed.
+
+    Attributes:
+        example: The MDP of seed 0.
+        program: The function as it was traced, or None.
+    """
+
+    def __init__(self, function: Callable[[Array], MDP]) -> None:
+        self._function, self.example = function, drawn(function, _SEED_0)
+        self.name = getattr(function, "__qualname__", type(function).__qualname__)
+        if fingerprint(self.example) != fingerprint(drawn(function, _SEED_0)):
+            raise ValueError(
+                f"{self.name} gave two MDPs for one key; take all its random numbers from the key"
+            )
+        self.program: Program | None
+        try:
+            with trace_key(source_of(function).digest):
+                self.program = Program(functools.partial(drawn, function), _SEED_0)
+        except (TypeError, ValueError):  # It has just worked on a plain key.
+            self.program = None
+        self.example = self.one(_SEED_0)
+
+    def one(self, seed: Any) -> MDP:
+        return machine.on_device(row_of(self.stack(np.asarray(seed)[None]), 0))
+
+    def stack(self, seeds: np.ndarray) -> MDP:
+        """With a row for each of the [n, 2] words."""
+        size = 8 * len(seeds) * machine.size_in_bytes(self.example)
+        machine.require_memory(size, f"drawing {len(seeds):,} MDPs", "use fewer seeds")
+        if self.program is None:
+            mdps = [self._checked(seed) for seed in seeds]
+            return stacked(mdps, np.arange(len(seeds)))
+        parts = [_batch(self.program, seeds[rows]) for rows in blocks(len(seeds), self.example)]
+        stack, valid = joined(parts, len(seeds))
+        if not valid.all():
+            self._checked(seed := seeds[valid.argmin()])  # Its error names the entry.
+            raise ValueError(f"the MDP of seed {_number(seed)} is not valid")
+        return stack
+
+    def _checked(self, seed: np.ndarray) -> MDP:
+        try:
+            mdp = drawn(self._function, seed)
+        except Exception as error:
+            error.add_note(f"in the MDP of seed {_number(seed)}")
+            raise
+        if form_of(mdp) != form_of(self.example):
+            raise ValueError(
+                f"the MDPs of seeds 0 and {_number(seed)} differ in their shapes or storage; make "
+                "them with MDP, from lists that are padded to one length"
+            )
+        return mdp
+
+
+def _number(seed: np.ndarray) -> int:
+    return int(seed[0]) << 32 | int(seed[1])
+
+
+@functools.partial(cached_jit, static=(0,))
+def _batch(program: Program, seeds: Array) -> tuple[MDP, Array]:
+    def one(seed: Array) -> tuple[MDP, Array]:
+        mdp = rounded_as_written(lambda seed: program(seed), seed)(seed)
+        valid = run(_is_valid, table_of(mdp), mdp.start)[0] == 1
+        return mdp, valid & (True if mdp.reward_std is None else (mdp.reward_std >= 0).all())
+
+    return jax.vmap(one)(seeds)
+
+
+def _is_valid(table: Table, start: Floats) -> int:
+    rows, total = read(table), 0.0
+    for state in range(rows.states):
+        total += start[state] if start[state] >= 0 else math.inf
+    return 0 + (rows.valid and abs(total - 1) < 1e-4)

@@ -1,0 +1,108 @@
+"""The runs of an earlier result that a sweep goes on with."""
+
+import itertools
+import json
+from typing import Any
+
+import numpy as np
+
+from jaxrl_tabular.records.recipe import Recipe, joined_versions, learner_difference
+from jaxrl_tabular.records.states import STATE
+from jaxrl_tabular.runs import resuming
+from jaxrl_tabular.runs.selection import TOTALS
+from jaxrl_tabular.sweeps.grid import Grid, plain_labels
+from jaxrl_tabular.sweeps.merging import whole
+from jaxrl_tabular.sweeps.results import Results, Runs
+
+
+class Earlier:
+    """It finds each point by its labels, in a grid or in a list, and each seed by its number."""
+
+    def __init__(self, results: Any, grid: Grid, seeds: np.ndarray) -> None:
+        self._recipe = recipe = Recipe.of(results)
+        if STATE not in results:
+            raise ValueError(
+                "these results hold no state to go on from; make them with resumable=True"
+            )
+        self.axis, self._results = recipe.axis, whole(results, recipe)
+        self.log_steps = plain_labels(results, self.axis)
+        if self.axis not in results.dims or self.log_steps[-1] != recipe.settings["log_points"][-1]:
+            raise ValueError(f"to resume, select among points and seeds, but not along {self.axis}")
+
+        described = {recipe.place(point): point for point in recipe.points}
+        places = itertools.product(*(plain_labels(results, axis) for axis in recipe.axes))
+        present: dict[str, list[tuple[int, Any]]] = {}
+        for row, point in enumerate(described.get(place) for place in places):
+            if point:
+                present.setdefault(_key(point["labels"]), []).append((row, point))
+        found = [_match(labels, present.get(_key(labels), [])) for labels in grid.labels()]
+        self._rows, self._points = np.array([row for row, _ in found]), [x for _, x in found]
+
+        columns = {seed: i for i, seed in enumerate(plain_labels(results, "seed"))}
+        if missing := [seed for seed in seeds.tolist() if seed not in columns]:
+            raise ValueError(f"the results to resume lack the seed {missing[0]}")
+        self._columns = np.array([columns[seed] for seed in seeds.tolist()])
+        self._states = self._array(STATE)
+
+    def _array(self, name: str) -> np.ndarray:
+        """[points, seeds, ...]"""
+        array = self._results[name].values
+        return array.reshape(-1, *array.shape[len(self._recipe.axes) :])
+
+    def may_stall(self, point: int) -> bool:
+        return bool(self._states[self._rows[point], self._columns[0], 0])
+
+    def states(self, runs: Runs) -> np.ndarray:
+        return self._states[self._rows[runs[0]], self._columns[runs[1]]]
+
+    def continued_by(self, recipe: Recipe, code_unchanged: bool) -> None:
+        """Check the new sweep, and note in its recipe where the model changes."""
+        old, new = self._recipe.settings, recipe.settings
+        if old["precision"] != new["precision"]:
+            raise ValueError(f"the results to resume are in {old['precision']}")
+        if set(TOTALS) & (set(old["metrics"]) ^ set(new["metrics"])):
+            raise ValueError(f"{resuming.SAME_METRICS}: {', '.join(old['metrics']) or 'none'}")
+        for before, now in zip(self._points, recipe.points, strict=True):
+            tasks = (
+                [source.models[x["model"]]["fields"].get(name) for name in ("legal", "discount")]
+                for source, x in ((self._recipe, before), (recipe, now))
+            )
+            if next(tasks) != next(tasks):
+                raise ValueError(f"at the point {now['labels']}, {resuming.OTHER_TASK}")
+            if found := learner_difference(
+                before, now, code_unchanged, self._recipe.versions, recipe.versions
+            ):
+                raise ValueError(f"the results to resume are from another learner: {found}")
+            change = [[self.log_steps[-1], before["model"]]] * (before["model"] != now["model"])
+            if changes := before.get("earlier_models", []) + change:
+                now["earlier_models"] = changes
+        recipe.versions = joined_versions(self._recipe.versions, recipe.versions)
+
+    def fill(self, results: Results) -> None:
+        """With the scores so far."""
+        runs: Any = tuple(np.indices((len(self._rows), len(self._columns))).reshape(2, -1))
+        for name, (dimensions, _) in results.schema.arrays.items():
+            if self.axis not in dimensions:
+                continue
+            if name not in self._results or self.axis not in self._results[name].dims:
+                raise ValueError(f"{resuming.SAME_METRICS}, and the curve of {name!r} is new")
+            rows = self._array(name)[self._rows[runs[0]], self._columns[runs[1]]]
+            own = (slice(results.schema.sizes[x]) for x in dimensions[1:])  # Others were larger.
+            results.record(runs, name, rows[:, :, *own], slice(len(self.log_steps)))
+
+
+def _key(labels: dict[str, Any]) -> str:
+    """A list of points shows NaN for a keyword that one lacks, and may turn 1 into 1.0."""
+    named = {
+        x: float(y) if type(y) is int else y for x, y in labels.items() if x != "point" and y == y
+    }
+    return json.dumps(named, sort_keys=True)
+
+
+def _match(labels: dict[str, Any], candidates: list[tuple[int, Any]]) -> tuple[int, Any]:
+    """Where the labels do not tell points apart, their places in the list do."""
+    if len(candidates) > 1:
+        candidates = [x for x in candidates if x[1]["labels"].get("point") == labels.get("point")]
+    if not candidates:
+        raise ValueError(f"the results to resume lack the point {labels}")
+    return candidates[0]
