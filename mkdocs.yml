@@ -11,8 +11,8 @@ nav:
   - choosing.md
   - migrating.md
   - Models: [models.md, formats.md, functions.md, problems.md, planning.md, estimation.md]
-  - Learning: [learners.md, own-learners.md, experience.md, transformations.md]
-  - Studies: [sweeps.md, metrics.md, statistics.md, plots.md, long-sweeps.md]
+  - Learning: [learners.md, off-policy.md, own-learners.md, experience.md, transformations.md]
+  - Studies: [sweeps.md, studies.md, metrics.md, statistics.md, plots.md, long-sweeps.md]
   - Inside: [engines.md, performance.md, architecture.md, api.md]
 plugins:
   - search

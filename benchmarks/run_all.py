@@ -18,6 +18,7 @@ NAMES = (
     "traced_planning",
     "functions",
     "estimation",
+    "studies",
     "learners",
     "cliffs",
     "long_sweeps",

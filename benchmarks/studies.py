@@ -1,4 +1,4 @@
-"""Episodes, an MDP for each seed and resuming beside a plain sweep; linear learners beside Numba."""
+"""Episodes, drawn MDPs and resuming beside a plain sweep; linear learners beside Numba."""
 
 import numpy as np
 from numba import prange

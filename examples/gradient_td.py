@@ -33,7 +33,7 @@ def figure(results):
     ax = jt.plot.sensitivity(
         jt.stats.area_under_curve(results["rmspbe"]).sel(features="dependent"), "alpha"
     )
-    ax.set(ylim=(0, 0.2), ylabel="RMSPBE with dependent features, averaged over the run")
+    ax.set(ylim=(0, 0.2), ylabel="mean RMSPBE, dependent features")
     return ax
 
 

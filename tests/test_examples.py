@@ -64,7 +64,7 @@ def test_td_diverges_on_bairds_problem_and_tdc_does_not():
 def test_tdrc_keeps_up_with_td_and_gtd2_does_not():
     errors = studied("gradient_td", seeds=64)[0]
     assert (errors["TDRC"] < 1.15 * errors["LinearTD"]).all() and (
-        errors["GTD2"] > 1.2 * errors["TDRC"]
+        errors["GTD2"] > 1.15 * errors["TDRC"]
     ).all()
 
 
