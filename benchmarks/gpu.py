@@ -123,7 +123,7 @@ def main():
     parser.add_argument("--states", type=int, default=4_000_000)
     options = parser.parse_args()
     if (device := jax.devices()[0]).platform != "gpu":
-        sys.exit("JAX sees no GPU; install the package's cuda extra")
+        sys.exit("JAX sees no GPU; install the package's cuda12 or cuda13 extra")
     print(f"JAX {jax.__version__}, {device.device_kind}")
     with jax.default_device(device):
         for problem in options.problems:

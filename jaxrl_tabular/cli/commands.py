@@ -72,7 +72,9 @@ def _sweep(options: Namespace) -> None:
 
 
 def _metric(results: Any, name: str | None) -> Any:
-    axes = {*results["diverged"].dims, "episode" if "capped" in results.coords else "step"}
+    from jaxrl_tabular.stats.samples import time_axis
+
+    axes = {*results["diverged"].dims, time_axis(results)}
     names = [str(key) for key, x in results.items() if set(x.dims) == axes]
     if not names:
         raise ValueError("no metric of one number was recorded for these learners")

@@ -42,7 +42,8 @@ def trial_fault(backend: kernel.Backend) -> str | None:
     try:
         found, _, tiny = jax.device_get(jax.jit(jax.vmap(run))(rates, tables))
     except Exception as error:  # Whatever went wrong, `scan` may still work.
-        return f"a trial kernel failed (is the package's cuda extra installed?): {error}"
+        hint = "; install the package's cuda12 or cuda13 extra" * ("named 'cuda" in str(error))
+        return f"a trial kernel failed: {error}{hint}"
     for step in range(_STEPS):
         entry = 7 * step % _ENTRIES
         tables[:, entry] = tables[:, entry] * rates + rates / np.float32(3)

@@ -14,12 +14,12 @@ from jax import Array
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, lookup, pairwise_sum
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.learners.parts.behaviour import importance_ratios, require_coverage, sampler
 from jaxrl_tabular.learners.parts.clock import Clock
 from jaxrl_tabular.learners.parts.estimates import Estimates, may_stall
 from jaxrl_tabular.learners.parts.schedules import counts_used, scheduled
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.alias import Categorical
+from jaxrl_tabular.model.behaviour import acting, require_coverage
 from jaxrl_tabular.model.policies import checked_features, checked_policy
 from jaxrl_tabular.model.sampler import Observation, Transition
 from jaxrl_tabular.model.targets import LinearValues, Target
@@ -84,8 +84,7 @@ class LinearLearner(Learner):
     def check(self, task: Task) -> None:
         if len(self.features) != task.num_states:
             checked_features(self.features, task.num_states)
-        if self.behaviour is not None:
-            require_coverage(self.policy, self.behaviour, task)
+        require_coverage(self.policy, self.behaviour, task)
 
     def _may_stall(self, task: Task) -> bool:
         return may_stall(self.step_size, task.discount)
@@ -94,12 +93,13 @@ class LinearLearner(Learner):
         return None
 
     def init(self, task: Task, key: Array) -> LinearMemory:
-        zeros, given = jnp.zeros(self.features.shape[1], float_type()), self.behaviour
+        zeros = jnp.zeros(self.features.shape[1], float_type())
+        behaviour, ratios = acting(self.policy, self.behaviour, task)
         return LinearMemory(
             estimates=Estimates.of(self.initial + zeros, self.step_size, task),
             clock=Clock.start(task, self),
-            behaviour=sampler(self.policy if given is None else given, task),
-            ratios=None if given is None else importance_ratios(self.policy, given, task),
+            behaviour=behaviour,
+            ratios=ratios,
             trace=None if self.trace_decay is None else zeros,
             extra=self.first_extra(zeros),
         )

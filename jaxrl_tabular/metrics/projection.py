@@ -10,9 +10,11 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.model.behaviour import require_coverage
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_features, checked_policy
 from jaxrl_tabular.model.targets import LinearValues
+from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.planning.distributions import stationary_distribution
 
 # Of a feature that the others explain to within so many roundings, nothing is left.
@@ -97,8 +99,9 @@ def td_fixed_point(
     if checks.is_traced(mdp, policy, features, behaviour, trace_decay):
         raise TypeError("td_fixed_point needs plain numbers, so call it outside jit, vmap and grad")
     states, decay = mdp.num_states, checks.fraction("trace_decay (lambda)", trace_decay)
-    features = checked_features(features, states).astype(float)
-    weights = np.asarray(action_probabilities(checked_policy(policy, mdp), mdp.num_actions), float)
+    features, policy = checked_features(features, states).astype(float), checked_policy(policy, mdp)
+    require_coverage(policy, None if behaviour is None else checked_policy(behaviour), Task.of(mdp))
+    weights = np.asarray(action_probabilities(policy, mdp.num_actions), float)
     root, basis = _weighted_basis(
         stationary_distribution(mdp, policy if behaviour is None else behaviour), features
     )

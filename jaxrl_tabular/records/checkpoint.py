@@ -138,7 +138,7 @@ class Checkpoint:
             self.earlier_versions = self._versions_in_parts()
             return None
         if found:
-            self._refuse(found)
+            self.refuse(found)
         self.earlier_versions = stored.versions
         return stored
 
@@ -148,12 +148,12 @@ class Checkpoint:
         for path in self._files("*"):
             with contextlib.suppress(*_DAMAGE, FileNotFoundError), checked_npz(path) as archive:
                 if archive["sweep"] != self._name:
-                    self._refuse(f"its {_MANIFEST} is lost or damaged, so how is not known")
+                    self.refuse(f"its {_MANIFEST} is lost or damaged, so how is not known")
                 codes.add(str(archive.get("code", "")))
                 versions.append(str(archive.get("versions", "jaxrl_tabular 0.2.0 or earlier")))
         # Whoever wrote a part with this code had accepted all the others.
         if codes and self._code not in codes and not self._code_unchanged:
-            self._refuse(
+            self.refuse(
                 f"its {_MANIFEST} is lost or damaged, and the code of a learner or a metric may "
                 f"have changed; {IF_UNCHANGED}"
             )
@@ -167,7 +167,7 @@ class Checkpoint:
             file.write(json.dumps(manifest).encode())
         self._manifest_is_older = False
 
-    def _refuse(self, reason: str) -> None:
+    def refuse(self, reason: str) -> None:
         raise FileExistsError(
             f"the checkpoint {self.folder} is from another sweep: {reason}. "
             "For a new sweep, give another folder, or delete this one"
@@ -203,7 +203,7 @@ class Checkpoint:
             return None
         require_format(version, path)
         if sweep != self._name:
-            self._refuse(f"{path.name} does not belong to its {_MANIFEST}")
+            self.refuse(f"{path.name} does not belong to its {_MANIFEST}")
         return part
 
     def new_path(self, kind: str) -> Path:

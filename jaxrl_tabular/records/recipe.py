@@ -142,8 +142,17 @@ class Recipe:
 def learner_difference(old: Any, new: Any, code_unchanged: bool, *versions: str) -> str | None:
     """Between two points, from recipes of these two `versions`, whose models may differ."""
     found = difference(old["learner"], new["learner"], "learner")
-    if not found and old["model"] == new["model"]:  # The digest covers a model's code too.
-        found = _code_difference(old, new, code_unchanged, *versions)
+    own = [
+        point | {"code": code and code | {"digest": code.get("without_model", code["digest"])}}
+        for point, code in ((old, old["code"]), (new, new["code"]))
+    ]
+    if not found and old["model"] == new["model"]:
+        found = _code_difference(own[0], own[1], code_unchanged, *versions)
+    elif not found and not code_unchanged and _code_difference(own[0], own[1], False, *versions):
+        found = (
+            "the code of the learner or a metric has changed, unless the new model only makes it "
+            f"trace otherwise; {IF_UNCHANGED}"
+        )
     return _at(new, found)
 
 

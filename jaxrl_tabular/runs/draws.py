@@ -28,7 +28,11 @@ _SEED_0 = np.zeros(2, np.uint32)
 
 def drawn(function: Callable[[Array], MDP], seed: Any) -> MDP:
     """For the two words of seed n, the key is `jax.random.key(n)`."""
-    mdp = function(jax.random.wrap_key_data(seed, impl="threefry2x32"))
+    try:
+        mdp = function(jax.random.wrap_key_data(seed, impl="threefry2x32"))
+    except TypeError as error:
+        error.add_note("A function in place of an MDP is called with a key, to draw one.")
+        raise
     require_one_mdp(mdp)
     if not mdp.storage.is_listed:
         raise TypeError("an MDP that is drawn for each seed must be stored; return mdp.listed()")

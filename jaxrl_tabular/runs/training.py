@@ -97,9 +97,13 @@ def train(
         end = _jitted(*arguments)
     else:
         end = _in_slices(plan, settings, point, words, start, logged)
-    scores = end.scores
+    scores: Any = end.scores
+    capped: Any = end.state.tally and end.state.tally.is_capped
     if resume:
         scores = {x: namespace(y).concatenate([resume.metrics[x], y]) for x, y in scores.items()}
+    if resume and capped is not None:  # Its curve keeps the gap.
+        flags: Any = capped, resume.capped
+        capped = capped | flags[1] if checks.is_traced(flags) else jax.device_put(np.any(flags))
     progress = Progress(
         state=end.state.replace(memory=None),
         guess=end.guess,
@@ -113,7 +117,7 @@ def train(
         metrics=scores,
         memory=end.state.memory,
         diverged=end.diverged,
-        capped=end.state.tally and end.state.tally.is_capped,
+        capped=capped,
         _progress=progress,
         log_steps=settings.log_steps,
         engine=plan.engine.name,

@@ -64,8 +64,15 @@ def unit_means(samples: np.ndarray, units: int) -> np.ndarray:
         return samples.reshape(*samples.shape[:-1], units, -1).mean(axis=-1)
 
 
+def _counts_episodes(values: Any) -> bool:
+    """An axis may be called `capped` or `episode` too, but it is no flag of each run."""
+    if "capped" not in values.coords:
+        return "capped" in getattr(values, "data_vars", ())
+    return "diverged" in values.coords and values["capped"].dims == values["diverged"].dims
+
+
 def time_axis(values: Any) -> str:
-    return "episode" if "episode" in values.coords and "step" not in values.coords else "step"
+    return "episode" if _counts_episodes(values) else "step"
 
 
 def checked_confidence(confidence: float) -> float:
@@ -113,7 +120,7 @@ def ranked(values: xr.DataArray, higher_is_better: bool | None) -> np.ndarray:
 
 def failures(values: xr.DataArray) -> dict[str, np.ndarray]:
     """Which runs diverged; and which were capped, where episodes are counted."""
-    names = (name for name in _FAILURES if name in values.coords and values[name].dtype == bool)
+    names = _FAILURES if _counts_episodes(values) else {"diverged"} & set(values.coords)
     flags = {name: values.coords[name].variable.set_dims(values.sizes).values for name in names}
     return {"diverged": np.isnan(values.values)} | flags
 

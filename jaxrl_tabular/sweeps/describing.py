@@ -45,7 +45,7 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
             recipe.models[names.setdefault(id(point.problem), digest(model))] = model
         # Only `fused` gives the same bits on every platform.
         engine = "fused" if plan.engine.name == "fused" else f"scan on {machine.platform()}"
-        code = point.code.description()
+        code = own = point.code.description()
         if not (storage := point.problem.mdp.storage).is_listed:
             parts = vars(storage).values()
             code = [code, *(x.program.digest for x in parts if isinstance(x, Closure))]
@@ -59,7 +59,9 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
                 "learner": encoded(point.given),
                 "target": encoded(point.target),
                 "engine": engine,
-                "code": code and {"digest": digest(code), "release": recipe.versions},
+                "code": code
+                and {"digest": digest(code), "release": recipe.versions}
+                | ({} if code is own else {"without_model": own and digest(own)}),
             }
         )
     return recipe

@@ -70,6 +70,13 @@ class Execution:
         for path, part in checkpoint.parts():
             seeds = order[np.searchsorted(self.seeds, part.seeds, sorter=order) % len(order)]
             asked = self.seeds[seeds] == part.seeds
+            for name, now in self.workload.drawn_digests(
+                (part.points[asked], seeds[asked])
+            ).items():
+                if (changed := part.results[name][asked] != now).any():
+                    checkpoint.refuse(
+                        f"the MDP of seed {part.seeds[asked][changed][0]} has changed"
+                    )
             if part.state:
                 running.append((-part.steps, path, part.points, seeds, asked))
                 continue
@@ -103,7 +110,8 @@ class Execution:
         pace = checkpoint and Pace(checkpoint.seconds)
 
         def part(**progress: Any) -> Part:
-            return Part(runs[0], self.seeds[runs[1]], self.results.rows(runs), **progress)
+            rows = self.results.rows(runs) | self.workload.drawn_digests(runs)
+            return Part(runs[0], self.seeds[runs[1]], rows, **progress)
 
         # Saving can happen only between slices.
         stride = Stride() if checkpoint and not checkpoint.seconds else self._strides[plan]
@@ -121,7 +129,9 @@ class Execution:
         if self.tables is True:
             self.results.record(runs, plan.table.name, final)
         if (capped := batch.capped()) is not None:
-            self.results.record(runs, "capped", capped)
+            self.results.record(
+                runs, "capped", capped | self.results.rows(runs, "capped")["capped"]
+            )
         schema, last = self.results.schema, {}
         all_states = len(self.workload.points) * len(self.seeds) * schema.state_bytes
         if STATE in schema.arrays or (checkpoint and all_states <= _MOST_STATE_BYTES):

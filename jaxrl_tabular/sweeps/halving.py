@@ -1,5 +1,6 @@
 """Successive halving: a search that spends its steps on the points that do well."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import xarray
 
 _NUMBER = "candidate"
+_log = logging.getLogger("jaxrl_tabular")
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,11 @@ def successive_halving(
         history.append(results.drop_vars(STATE, errors="ignore"))
         merit, failures = merits(found, is_higher)
         kept = math.ceil(len(left) / factor) if length < lengths[-1] else 1
-        left = np.sort(left[np.lexsort((failures.values, -merit.values))[:kept]])
+        ranks = list(zip(-merit.values, failures.values, strict=True))
+        cut = sorted(ranks)[kept - 1]  # A tie is no reason to drop a point.
+        left = left[[rank <= cut for rank in ranks]]
+    if len(left) > 1:
+        _log.warning("%d points tie for the best %s, and the first is taken", len(left), names[0])
     first = max(seeds) + 1
-    results, score = swept(left, range(first, first + len(seeds)), lengths[-1])
+    results, score = swept(left[:1], range(first, first + len(seeds)), lengths[-1])
     return Search(keywords[left[0]], score.squeeze("point"), results, history)

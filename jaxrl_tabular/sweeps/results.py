@@ -87,8 +87,9 @@ class Results:
         place: Any = (*runs, *log_points, *map(slice, values.shape[1 + len(log_points) :]))
         self._arrays[name][place] = values
 
-    def rows(self, runs: Runs) -> dict[str, np.ndarray]:
-        return {name: array[runs] for name, array in self._arrays.items()}
+    def rows(self, runs: Runs, *names: str) -> dict[str, np.ndarray]:
+        """By default of every array."""
+        return {name: self._arrays[name][runs] for name in names or self._arrays}
 
     def fill(self, runs: Runs, rows: Mapping[str, np.ndarray]) -> None:
         for name in self._arrays:

@@ -14,6 +14,11 @@ from jaxrl_tabular.sweeps.grid import Grid, plain_labels
 from jaxrl_tabular.sweeps.merging import whole
 from jaxrl_tabular.sweeps.results import Results, Runs
 
+_UNCLEAR = (
+    "the labels do not tell which run each point goes on with; give the whole list in its order, "
+    "or give each point a keyword of its own that is a number or text"
+)
+
 
 class Earlier:
     """It finds each point by its labels, in a grid or in a list, and each seed by its number."""
@@ -35,14 +40,19 @@ class Earlier:
         for row, point in enumerate(described.get(place) for place in places):
             if point:
                 present.setdefault(_key(point["labels"]), []).append((row, point))
-        found = [_match(labels, present.get(_key(labels), [])) for labels in grid.labels()]
+        asked = [(labels, present.get(_key(labels), [])) for labels in grid.labels()]
+        found = [_match(*pair, by_place=len(asked) == len(recipe.points)) for pair in asked]
+        if len({row for row, _ in found}) < len(found):
+            raise ValueError(_UNCLEAR)
+        self._alike = [{x["model"] for _, x in candidates} for _, candidates in asked]
         self._rows, self._points = np.array([row for row, _ in found]), [x for _, x in found]
 
         columns = {seed: i for i, seed in enumerate(plain_labels(results, "seed"))}
         if missing := [seed for seed in seeds.tolist() if seed not in columns]:
             raise ValueError(f"the results to resume lack the seed {missing[0]}")
         self._columns = np.array([columns[seed] for seed in seeds.tolist()])
-        self._states = self._array(STATE)
+        # Selecting by `where` makes floats of it.
+        self._states = np.nan_to_num(self._array(STATE)).astype(np.uint8, copy=False)
 
     def _array(self, name: str) -> np.ndarray:
         """[points, seeds, ...]"""
@@ -62,7 +72,9 @@ class Earlier:
             raise ValueError(f"the results to resume are in {old['precision']}")
         if set(TOTALS) & (set(old["metrics"]) ^ set(new["metrics"])):
             raise ValueError(f"{resuming.SAME_METRICS}: {', '.join(old['metrics']) or 'none'}")
-        for before, now in zip(self._points, recipe.points, strict=True):
+        for before, now, alike in zip(self._points, recipe.points, self._alike, strict=True):
+            if now["model"] in alike - {before["model"]}:  # The list is in another order.
+                raise ValueError(_UNCLEAR)
             tasks = (
                 [source.models[x["model"]]["fields"].get(name) for name in ("legal", "discount")]
                 for source, x in ((self._recipe, before), (recipe, now))
@@ -82,6 +94,10 @@ class Earlier:
         """With the scores so far."""
         runs: Any = tuple(np.indices((len(self._rows), len(self._columns))).reshape(2, -1))
         for name, (dimensions, _) in results.schema.arrays.items():
+            if name == "capped" and self.axis == "episode":  # Its curve keeps the gap.
+                results.record(
+                    runs, name, self._array(name)[self._rows[runs[0]], self._columns[runs[1]]]
+                )
             if self.axis not in dimensions:
                 continue
             if name not in self._results or self.axis not in self._results[name].dims:
@@ -99,9 +115,11 @@ def _key(labels: dict[str, Any]) -> str:
     return json.dumps(named, sort_keys=True)
 
 
-def _match(labels: dict[str, Any], candidates: list[tuple[int, Any]]) -> tuple[int, Any]:
-    """Where the labels do not tell points apart, their places in the list do."""
+def _match(labels: dict[str, Any], candidates: list[Any], by_place: bool) -> tuple[int, Any]:
+    """Where the labels do not tell points apart, their places in a whole list do."""
     if len(candidates) > 1:
+        if not by_place:
+            raise ValueError(_UNCLEAR)
         candidates = [x for x in candidates if x[1]["labels"].get("point") == labels.get("point")]
     if not candidates:
         raise ValueError(f"the results to resume lack the point {labels}")

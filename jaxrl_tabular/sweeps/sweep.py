@@ -20,7 +20,7 @@ from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.records.checkpoint import Checkpoint, stored_settings
-from jaxrl_tabular.records.recipe import warn_if_mixed
+from jaxrl_tabular.records.recipe import Recipe, warn_if_mixed
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan
 from jaxrl_tabular.runs.selection import Metrics
@@ -97,7 +97,8 @@ def sweep(
 
     # A checkpoint of shorter runs is finished first. Their sequel has a folder within it.
     while checkpoint is not None and (shorter := _shorter(settings, checkpoint)):
-        resume = _swept(setup, points, seeds, shorter, *options, checkpoint, True, resume)
+        if resume is None or Recipe.of(resume).settings["log_points"][-1] < shorter.log_steps[-1]:
+            resume = _swept(setup, points, seeds, shorter, *options, checkpoint, True, resume)
         checkpoint = Path(checkpoint) / "continued"
     return _swept(setup, points, seeds, settings, *options, checkpoint, resumable, resume)
 

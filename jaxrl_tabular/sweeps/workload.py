@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.core.hashing import fingerprint
+from jaxrl_tabular.core.hashing import digest, fingerprint
 from jaxrl_tabular.core.randomness import words_of_seeds
 from jaxrl_tabular.core.sources import source_of
-from jaxrl_tabular.core.structs import form_of
+from jaxrl_tabular.core.structs import form_of, row_of
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.task import Task
@@ -121,6 +121,14 @@ class Workload:
                 self._models[same] = Model(draw.example, Task.of(draw.example), draw, mdps)
             self._models[source] = self._models[same]
         return self._models[source]
+
+    def drawn_digests(self, runs: tuple[np.ndarray, np.ndarray]) -> dict[str, np.ndarray]:
+        """What a checkpoint knows MDPs by, if some come from a function that has no program."""
+        if all(x.draw is None or x.draw.program for x in self._models.values()):
+            return {}
+        stacks = (self._added[point][0].model.each_seed for point in runs[0])
+        leaves = (jax.tree.leaves(row_of(*pair)) for pair in zip(stacks, runs[1], strict=True))
+        return {"drawn/digest": np.array([*map(digest, leaves)], "S32")}
 
     def _kept(self, array: np.ndarray) -> np.ndarray:
         return self._arrays.setdefault(fingerprint(array), array) if array.ndim else array

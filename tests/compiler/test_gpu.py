@@ -1,4 +1,4 @@
-"""These need an NVIDIA GPU and the cuda extra: pytest -m gpu."""
+"""These need an NVIDIA GPU and a CUDA extra: pytest -m gpu."""
 
 import jax
 import numpy as np

@@ -305,6 +305,10 @@ def test_retrace_is_scored_against_q_of_the_policy():
         (lambda: jt.TDC(**OFF, features=FEATURES * np.nan), r"features\[0, 0\] must be finite"),
         (lambda: jt.TDC(**OFF, features=FEATURES, initial=np.zeros(12)), "one number or 5 weights"),
         (lambda: jt.TDC(**OFF, features=FEATURES, step_size=jt.Harmonic()), 'over="steps"'),
+        (
+            lambda: jt.td_fixed_point(MODEL.mdp(), UNIFORM, FEATURES, behaviour=UNIFORM.argmax(1)),
+            "does not cover",
+        ),
         (lambda: jt.PolyakAveraging(inner=jt.Reinforce()), "estimates no values"),
     ],
 )

@@ -236,7 +236,12 @@ def test_a_selection_of_a_saved_sweep_goes_on(tmp_path, monkeypatch, steps_taken
     assert_same(rest, whole.sel(alpha=[0.2, 0.3], seed=seeds))
     assert_same(rest, jt.sweep(**jt.sweep_arguments(rest)))
     listed = jt.sweep(
-        on_the_lake, [{"alpha": 0.3}], seeds=[7], steps=1000, resume=half.sel(seed=7), **options
+        on_the_lake,
+        [{"alpha": 0.3}],
+        seeds=[7],
+        steps=1000,
+        resume=half.where(half.seed == 7, drop=True).sel(seed=7),
+        **options,
     )
     assert_same(listed, whole.sel(alpha=[0.3], seed=[7]))
 
@@ -307,6 +312,65 @@ def test_a_checkpoint_is_given_more_steps(tmp_path, steps_taken, monkeypatch, ke
         assert sum(steps_taken) == 80 * new
 
 
+def test_points_without_labels_are_never_confused():
+    def study(mdps, steps, **options):
+        points = [{"mdp": mdp} for mdp in mdps]
+        return jt.sweep(
+            lambda mdp: (mdp, LEARNER), points, seeds=1, steps=steps, metrics="reward", **options
+        )
+
+    one, two = loop(0.5), loop(0.5, 2)
+    first = study([one, two], 1, resumable=True)
+    assert study([two], 2, resume=first.sel(point=[1]))["reward"][0, 0, -1] == 4
+    for mdps, resume in ([two], first), ([two, one], first), ([one, two], first.sel(point=[1])):
+        with pytest.raises(ValueError, match="do not tell which run"):
+            study(mdps, 2, resume=resume)
+
+
+def test_an_edit_is_noticed_in_a_changed_mdp_and_in_a_plain_draw(tmp_path):
+    def study(mdp, steps, number=0, **options):
+        metrics = {"x": lambda run: run.table.max() + number}
+        return jt.sweep(
+            lambda: (mdp, LEARNER), {}, seeds=2, steps=steps, metrics=metrics, **options
+        )
+
+    first = study(loop(0.5), 1, resumable=True)
+    assert study(loop(0.5, 2), 2, resume=first).sizes["step"] == 2
+    with pytest.raises(ValueError, match="a metric has changed"):
+        study(loop(0.5, 2), 2, 1000, resume=first)
+
+    def listed(*rewards):
+        return lambda key: loop(0.5, rewards[int(jax.random.key_data(key)[1])])
+
+    assert study(listed(1, 2), 1, checkpoint=tmp_path).equals(
+        study(listed(1, 2), 1, checkpoint=tmp_path)
+    )
+    with pytest.raises(FileExistsError, match="MDP of seed 1 has changed"):
+        study(listed(1, 3), 1, checkpoint=tmp_path)
+
+
+def test_a_capped_run_stays_marked_when_it_goes_on(tmp_path):
+    short, options = {"episodes": 4, "steps": 2}, {"metrics": "steps", "log_points": 4}
+    run = jt.train(mdp := bandit([1.0]), LEARNER, **short, **options)
+    assert jt.train(mdp, LEARNER, episodes=8, resume=run, **options).capped
+    options |= {"seeds": 1, "checkpoint": tmp_path}
+    first = jt.sweep(lambda: (mdp, LEARNER), {}, resumable=True, **short, **options)
+    second = jt.sweep(lambda: (mdp, LEARNER), {}, episodes=8, resume=first, **options)
+    np.testing.assert_array_equal(second["steps"], [[1, 2, np.nan, np.nan, 6, 8]])
+    assert second["capped"].all()
+
+
+def test_axes_may_have_the_names_that_episodes_use():
+    grid = {"capped": [False, True], "episode": [10, 20]}
+    results = jt.sweep(lambda **_: (loop(0.5), LEARNER), grid, seeds=2, steps=2, metrics="reward")
+    table = jt.stats.summary(jt.stats.area_under_curve(results["reward"]))
+    assert table[["capped", "episode"]].values.tolist() == [
+        [x, y] for x in (0, 1) for y in (10, 20)
+    ]
+    with pytest.raises(ValueError, match="uses the name"):
+        jt.sweep(lambda **_: (LAKE, LEARNER), grid, seeds=2, episodes=2, metrics="reward")
+
+
 # Halving
 
 
@@ -327,6 +391,14 @@ def test_halving_finds_the_best_arm_in_few_steps(steps_taken):
     ]
     assert sum(steps_taken) == 8 * (800 + 400 + 400 + 400)
     assert search.score["low"] < 700 < search.score["high"] and search.results["seed"].min() == 8
+
+
+def test_halving_drops_no_point_for_a_tie(caplog):
+    grid = {"mean": [1.0, 1.0 + 2**-30, 1.0 + 2**-29, 0.0]}
+    search = jt.successive_halving(
+        lambda mean: (bandit([mean]), LEARNER), grid, seeds=2, steps=4, metric="reward"
+    )
+    assert search.rounds[-1].sizes["point"] == 3 and "3 points tie" in caplog.text
 
 
 @pytest.mark.thorough

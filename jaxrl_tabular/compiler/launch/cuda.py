@@ -32,10 +32,12 @@ class Stream:
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[int]:
+        from cuda.bindings.utils import get_cuda_native_handle
+
         context = _call("cuStreamGetCtx", self._handle)
         _call("cuCtxPushCurrent", context)
         try:
-            yield int(context)
+            yield get_cuda_native_handle(context)
             _call("cuStreamSynchronize", self._handle)
         finally:
             _call("cuCtxPopCurrent")

@@ -10,7 +10,6 @@ from jax import Array
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, lookup
 from jaxrl_tabular.core.structs import Struct, optional
-from jaxrl_tabular.learners.parts.behaviour import importance_ratios, require_coverage, sampler
 from jaxrl_tabular.learners.parts.clock import Clock
 from jaxrl_tabular.learners.parts.estimates import Estimates, may_stall, pair_entry
 from jaxrl_tabular.learners.parts.exploration import EpsilonGreedy, Exploration, best_value
@@ -18,6 +17,7 @@ from jaxrl_tabular.learners.parts.returns import Return
 from jaxrl_tabular.learners.parts.schedules import scheduled
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.alias import Categorical
+from jaxrl_tabular.model.behaviour import acting, require_coverage, sampler
 from jaxrl_tabular.model.policies import checked_policy
 from jaxrl_tabular.model.sampler import Observation, Transition
 from jaxrl_tabular.model.targets import PolicyValues, Target
@@ -146,15 +146,11 @@ class OfGivenPolicy(TableLearner):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        if self.behaviour is not None:
-            require_coverage(self.policy, self.behaviour, task)
+        require_coverage(self.policy, self.behaviour, task)
 
     def init(self, task: Task, key: Array) -> Memory:
-        memory, acting = super().init(task, key), self.behaviour
-        if acting is None:
-            return memory.replace(behaviour=sampler(self.policy, task))
-        ratios = importance_ratios(self.policy, acting, task)
-        return memory.replace(behaviour=sampler(acting, task), ratios=ratios)
+        behaviour, ratios = acting(self.policy, self.behaviour, task)
+        return super().init(task, key).replace(behaviour=behaviour, ratios=ratios)
 
     def act(self, memory: Any, observation: Observation, key: Array) -> Array:
         return memory.behaviour.sample(key, observation.state.astype(jnp.uint32))

@@ -32,14 +32,22 @@ def sampler(policy: Any, task: Task) -> Categorical:
     return Categorical.of(chances(policy, task))
 
 
-def importance_ratios(policy: Any, behaviour: Any, task: Task) -> Array:
-    """[S, A]. They are all NaN if the behaviour does not cover the policy."""
+def acting(policy: Any, behaviour: Any, task: Task) -> tuple[Categorical, Array | None]:
+    """What draws the actions, and with a behaviour its [S, A] importance ratios.
+
+    Those are all NaN if it does not cover the policy.
+    """
+    if behaviour is None:
+        return sampler(policy, task), None
     wanted, taken = chances(policy, task), chances(behaviour, task)
     is_covered = ((taken > 0) | (wanted == 0)).all()
-    return jnp.where(is_covered, wanted / jnp.where(taken > 0, taken, 1), jnp.nan)
+    ratios = jnp.where(is_covered, wanted / jnp.where(taken > 0, taken, 1), jnp.nan)
+    return Categorical.of(taken), ratios
 
 
 def require_coverage(policy: Any, behaviour: Any, task: Task) -> None:
+    if behaviour is None:
+        return
     task.checked_policy(behaviour)
     if checks.is_transformed(policy, behaviour, task):
         return
