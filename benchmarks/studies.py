@@ -1,5 +1,7 @@
 """Episodes, drawn MDPs and resuming beside a plain sweep; linear learners beside Numba."""
 
+import functools
+
 import numpy as np
 from numba import prange
 from numba_peers import inline, parallel, splitmix_uniform
@@ -110,6 +112,24 @@ def linear(make, count, steps=50_000):
     return ratio(times["numba"] / times["ours"])
 
 
+def baselines(states, steps=20_000):
+    """Million steps a second."""
+    mdp = jt.envs.garnet(0, states, 4, 5, discount=0.95)
+    off = {
+        "policy": np.tile([0.1, 0.2, 0.3, 0.4], (states, 1)),
+        "behaviour": np.full((states, 4), 0.25),
+    }
+    learners = [LEARNER, jt.PolyakAveraging(inner=LEARNER), jt.MaxminQLearning(), jt.DynaQPlus()]
+    learners += [jt.OptimisticQLearning(horizon=5), jt.TD(**off), jt.Retrace(**off)]
+    calls = {
+        type(x).__name__: functools.partial(swept, mdp, x, steps=steps, metrics=())
+        for x in learners
+    }
+    return {
+        name: f"{SEEDS * steps / np.median(x) / 1e6:.0f}" for name, x in in_turns(calls, 3).items()
+    }
+
+
 if __name__ == "__main__":
     columns = {}
     for steps in 20_000, 200_000:
@@ -121,3 +141,9 @@ if __name__ == "__main__":
     counts = 4, 8, 16, 32
     rows = ([x.__name__, *(linear(x, count) for count in counts)] for x in (jt.LinearTD, jt.TDC))
     print_table("Numba's time over ours", ["Features", *map(str, counts)], rows)
+    small, large = baselines(50), baselines(1000)
+    print_table(
+        "Million steps a second",
+        ["States", "50", "1,000"],
+        ([x, small[x], large[x]] for x in small),
+    )

@@ -53,13 +53,13 @@ class Counted:
         updated: Sequence[Value] = (),
         until: Value | None = None,
     ) -> list[Value]:
-        """It also ends once any lane of `until` holds. Then `turns` says how many there were."""
+        """It also ends once any lane of `until` holds."""
         following = self.block.emit(INDEX, f"add {self.index}, {self._stride}", type="i32")
         again = self.block.emit(BOOL, f"icmp ult {following}, {self._end}", type="i1")
         if until is not None:
             stops = _bits(self.block, until)[1]
             again = self.block.emit(BOOL, f"select {stops}, i1 false, {again}", type="i1")
-        self.turns, *last = repeat(
+        return repeat(
             self._outer,
             self.block,
             [self.index, *carried],
@@ -67,8 +67,7 @@ class Counted:
             [following, *updated],
             again,
             self._hint(),
-        )
-        return last
+        )[1:]
 
     def _hint(self) -> str:
         """A short pass is unrolled, so that its masks become constants."""

@@ -49,11 +49,13 @@ def loop_function(
     has_scatter: bool = False,
     shared: Container[int] = (),
     pause: int | None = None,
+    runs: int = 0,
 ) -> Loop:
     """`state = jaxpr(fixed, state)`, where the state is the last inputs, as many as the outputs.
 
     All lanes have the same array for the inputs that are `shared`. A run takes no step while
-    input number `pause`, a flag of its state, is set.
+    input number `pause`, a flag of its state, is set, which it must be within `count` steps.
+    Then up to `runs` take turns in the lanes.
     """
     avals = [variable.aval for variable in jaxpr.invars]
     state = range(len(avals) - len(jaxpr.outvars), len(avals))
@@ -79,12 +81,18 @@ def loop_function(
     buffers = b.program.buffers
     if (largest := max(buffer.size for buffer in buffers)) > LARGEST_ARRAY:
         raise Unsupported(f"an array of {largest} elements, which is past 2^31")
-    head = "void @loop" if pause is None else "i32 @steps"
-    lines = [*b.program.globals, f"define internal {head}({PARAMETERS}) #0 {{", *b.text(), "}"]
+    name, runs = "loop" if pause is None else "steps", max(runs, width)
+    lines = [
+        *b.program.globals,
+        f"define internal void @{name}({PARAMETERS}) #0 {{",
+        *b.text(),
+        "ret void",
+        "}",
+    ]
     if pause is not None:
-        lines.append(without_paused_runs(PARAMETERS, len(buffers), width, pause))
+        lines.append(without_paused_runs(PARAMETERS, len(buffers), width, runs, pause))
     scratch = tuple((x.dtype, x.size) for x in buffers[len(avals) :])
-    return Loop("\n".join(lines), width, tuple(x.dtype for x in buffers), scratch)
+    return Loop("\n".join(lines), runs, tuple(x.dtype for x in buffers), scratch)
 
 
 def _build(
@@ -120,5 +128,4 @@ def _build(
     until = None if pause is None else element_at(step, outputs[pause - state.start], ())
     last = carry.arrays(loop.close(values, carry.initial, carry.leave(step, outputs), until))
     tables.assign(b, [(last[i], own[i]) for i in small])
-    b.lines.append("ret void" if pause is None else f"ret {loop.turns}")
     return set()

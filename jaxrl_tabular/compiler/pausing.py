@@ -1,19 +1,21 @@
 """Runs that pause, each at its own step.
 
-The lanes go on in step until any run pauses. That run then leaves its lane, which repeats another
-run as a spare lane does. So no step is masked, and none costs more than in a plain loop.
+The lanes go on in step until any run pauses. That run then leaves its lane to one that is waiting,
+or else the lane repeats another run, as a spare one does. So no step is masked, and none costs more
+than in a plain loop.
 """
 
 from jaxrl_tabular.compiler.snippets import item, loop
 
 
-def without_paused_runs(parameters: str, arrays: int, width: int, flag: int) -> str:
-    """The IR of `@loop`, where array number `flag` says whether a run has paused.
+def without_paused_runs(parameters: str, arrays: int, width: int, runs: int, flag: int) -> str:
+    """The IR of `@loop` for up to `runs`, where array number `flag` says whether one has paused.
 
-    It calls `@steps`, which ends when any lane's has, and gives the number of steps that it took.
+    It calls `@steps`, which has `width` lanes and ends when any has paused, until all have. A lone
+    run also stops after `count` steps, so that a GPU can take it in slices.
     """
     keep_lane = f"""
-%flag.place = add i64 %lane, {flag * width}
+%flag.place = add i64 %lane, {flag * runs}
 {item("flag.origin", "i32", "origins", "%flag.place")}
 %flag.index = zext i32 %flag.origin to i64
 {item("flag", "i8", "flags", "%flag.index")}
@@ -26,9 +28,10 @@ store i64 %lane, ptr %slot
 store i64 %more, ptr %kept.at
 """
     move_origin = f"""
-%row = mul i64 %array, {width}
+%row = mul i64 %array, {runs}
 %from = add i64 %row, %source
-%to = add i64 %row, %place
+%own.row = mul i64 %array, {width}
+%to = add i64 %own.row, %place
 {item("origin", "i32", "origins", "%from")}
 %target = getelementptr i32, ptr %own, i64 %to
 store i32 %origin, ptr %target
@@ -42,26 +45,22 @@ store i32 %origin, ptr %target
 define internal void @loop({parameters}) #0 {{
 entry:
 %own = alloca [{arrays * width} x i32]
-%order = alloca [{width} x i64]
+%order = alloca [{runs} x i64]
 %kept.at = alloca i64
 %given = zext i32 %lanes to i64
 {item("flags", "ptr", "pointers", str(flag))}
 br label %again
 again:
-%left = phi i32 [%count, %entry], [%rest, %work]
 store i64 0, ptr %kept.at
 {loop("lane", "%given", keep_lane)}
-%kept = load i64, ptr %kept.at
+%waiting = load i64, ptr %kept.at
+%kept = call i64 @llvm.smin.i64(i64 %waiting, i64 {width})
 %last = sub i64 %kept, 1
 %any = icmp sgt i64 %kept, 0
 br i1 %any, label %fill, label %end
 fill: {loop("place", str(width), fill_lane)}
-br label %work
-work:
 %real = trunc i64 %kept to i32
-%taken = call i32 @steps(ptr %pointers, ptr %own, i32 %left, i32 %real)
-%rest = sub i32 %left, %taken
-%unfinished = icmp sgt i32 %rest, 0
-br i1 %unfinished, label %again, label %end
+call void @steps(ptr %pointers, ptr %own, i32 %count, i32 %real)
+br label %{"end" if runs == 1 else "again"}
 end: ret void
 }}"""

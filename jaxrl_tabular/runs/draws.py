@@ -13,7 +13,7 @@ from jaxrl_tabular.chains.rows import Table, read, table_of
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.compiler.routines import Floats
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.core.compiling import cached_jit, is_small
+from jaxrl_tabular.core.compiling import cached_jit, is_small, without_debugging
 from jaxrl_tabular.core.hashing import fingerprint
 from jaxrl_tabular.core.jax_internals import trace_key
 from jaxrl_tabular.core.programs import Program
@@ -39,13 +39,21 @@ def drawn(function: Callable[[Array], MDP], seed: Any) -> MDP:
     return mdp.unnamed()
 
 
-def blocks(count: int, example: Any) -> np.ndarray:
-    """Rows of indices that cover `count`.
+def in_blocks(function: Callable[[np.ndarray], Any], count: int, example: MDP) -> Any:
+    """`function` of `count` indices, a block at a time on each thread.
 
-    XLA rounds by the width, so that depends on the model alone.
+    XLA rounds by the width of a block, so that depends on the model alone.
     """
     width = _AT_ONCE if is_small(example) else 1
-    return np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
+    blocks = np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
+    parts = [None] * len(blocks)
+
+    def work(number: int) -> None:
+        with without_debugging():
+            parts[number] = jax.block_until_ready(function(blocks[number]))
+
+    machine.run_in_parallel(work, range(len(blocks)))
+    return joined(parts, count)
 
 
 class Draw:
@@ -78,11 +86,12 @@ class Draw:
         """With a row for each of the [n, 2] words."""
         size = 8 * len(seeds) * machine.size_in_bytes(self.example)
         machine.require_memory(size, f"drawing {len(seeds):,} MDPs", "use fewer seeds")
-        if self.program is None:
+        if (program := self.program) is None:
             mdps = [self._checked(seed) for seed in seeds]
             return stacked(mdps, np.arange(len(seeds)))
-        parts = [_batch(self.program, seeds[rows]) for rows in blocks(len(seeds), self.example)]
-        stack, valid = joined(parts, len(seeds))
+        stack, valid = in_blocks(
+            lambda rows: _batch(program, seeds[rows]), len(seeds), self.example
+        )
         if not valid.all():
             self._checked(seed := seeds[valid.argmin()])  # Its error names the entry.
             raise ValueError(f"the MDP of seed {_number(seed)} is not valid")

@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.compiling import cached_jit, is_small, without_debugging
-from jaxrl_tabular.core.structs import form_of, joined, row_of, stacked, unstacked
+from jaxrl_tabular.core.structs import form_of, row_of, stacked, unstacked
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import Target
 from jaxrl_tabular.model.task import Task
-from jaxrl_tabular.runs.draws import Draw, blocks
+from jaxrl_tabular.runs.draws import Draw, in_blocks
 from jaxrl_tabular.runs.problem import Problem
 from jaxrl_tabular.runs.selection import Selection
 
@@ -78,15 +78,11 @@ def prepared(
 def prepared_for_each_seed(request: Request, metrics: Selection, seeds: np.ndarray) -> Ready:
     """Stacked. `seeds` are only for naming one in an error."""
     mdps, target, metrics = request.model.each_seed, request.target, replace(metrics, own=())
-    rows = blocks(len(seeds), request.model.mdp)
-    targets, parts = stacked([target], np.zeros(rows.shape[1], int)), [None] * len(rows)
 
-    def prepare(number: int) -> None:
-        with without_debugging():
-            parts[number] = _prepared_batch(row_of(mdps, rows[number]), targets, metrics)
+    def prepare(rows: np.ndarray) -> Any:
+        return _prepared_batch(row_of(mdps, rows), stacked([target], 0 * rows), metrics)
 
-    machine.run_in_parallel(prepare, range(len(rows)))
-    problems, references = joined(parts, len(seeds))
+    problems, references = in_blocks(prepare, len(seeds), request.model.mdp)
     if references is not None:
         for row in np.flatnonzero(np.isnan(references.table).reshape(len(seeds), -1).any(axis=1)):
             mdp = machine.on_device(row_of(mdps, row))

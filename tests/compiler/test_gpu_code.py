@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import optax
 import pytest
-from family import ENDLESS, FAMILY, MODEL
+from family import ENDLESS, FAMILY, MODEL, UNIFORM
 from oracles import Model, PlainQ, control
 
 import jaxrl_tabular as jt
@@ -34,16 +34,25 @@ LEARNERS = {
     "actor-critic": jt.ActorCritic(optimizer=optax.adam),
     "ucbvi": jt.UCBVI(horizon=5),
     "psrl": jt.PSRL(horizon=5),
+    "optimistic": jt.OptimisticQLearning(horizon=5),
+    "maxmin": jt.MaxminQLearning(),
+    "speedy": jt.SpeedyQLearning(),
+    "dyna-q+": jt.DynaQPlus(),
+    "retrace": jt.Retrace(policy=UNIFORM, behaviour=UNIFORM),
+    "averaged tdrc": jt.PolyakAveraging(inner=jt.TDRC(policy=UNIFORM, features=np.ones((12, 3)))),
 }
 
 
-def ptx_of(learner):
+def ptx_of(learner, by_episodes=False):
     mdp = (ENDLESS if isinstance(learner, jt.DifferentialQLearning) else MODEL).mdp()
     task = jt.Task.of(mdp)
     world = Problem.of(mdp, task, Selection(()), learner.target().criterion).world
     agent = interaction.Agent(learner=checked_learner(task, learner), seed=np.zeros(2, np.uint32))
     run = jax.eval_shape(
-        functools.partial(interaction.begin, metrics=("reward",)), world, task, agent
+        functools.partial(interaction.begin, metrics=("reward",), by_episodes=by_episodes),
+        world,
+        task,
+        agent,
     )
     lowered = kernel.kernel_of(interaction.step, (world, agent), run, "cuda")
     loop, shared = lowered.loop(1), len(jax.tree.leaves(world))
@@ -70,6 +79,11 @@ def test_every_learner_assembles_with_arithmetic_that_rounds_as_on_a_cpu(name, t
     assert arithmetic and all(re.fullmatch(r"(?!fma|mad)\w+\.rn\.ftz\.f32", x) for x in arithmetic)
     assert "call" not in code
     assemble(code, tmp_path)
+
+
+def test_runs_that_pause_assemble(tmp_path):
+    assemble(code := ptx_of(jt.QLearning(), by_episodes=True), tmp_path)
+    assert "call" not in code
 
 
 def test_float64_assembles_too(x64, tmp_path):

@@ -94,12 +94,13 @@ def test_a_bad_draw_is_named():
 @pytest.mark.parametrize(
     "make", [jt.QLearning, pytest.param(jt.SarsaLambda, marks=pytest.mark.thorough)]
 )
-def test_a_run_of_episodes_is_the_run_of_as_many_steps(make, engine):
+def test_a_run_of_episodes_is_the_run_of_as_many_steps(make, engine, monkeypatch):
     options = {"engine": engine, "tables": True, "metrics": ["reward", "steps", "episode_length"]}
 
     def setup():
         return LAKE, make(initial=1)
 
+    monkeypatch.setenv("JAXRL_TABULAR_THREADS", "1")  # So that runs wait for a lane
     results = jt.sweep(setup, {}, seeds=45, episodes=30, log_points=30, **options)
     assert results["steps"].dims == ("seed", "episode") and not results["capped"].any()
     np.testing.assert_array_equal(results["episode_length"].cumsum("episode"), results["steps"])

@@ -22,6 +22,7 @@ from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.randomness import as_numbers, is_key, like
 
 Backend = cpu.Processor | Literal["cuda"]
+_MOST_IN_TURNS = 256  # Runs that share a vector's lanes, as they pause one by one
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,18 @@ class Kernel:
     """
 
     def __init__(self, jaxpr: Any, backend: Backend, pause: int | None = None) -> None:
-        self._pause = pause
+        self.pause = pause
         self.backend, self.jaxpr, self._x64 = backend, jaxpr, jax.enable_x64.value
         self.sizes = [math.prod(aval.shape) for aval in jaxpr.in_avals]
         self.loop = functools.cache(self._lowered)
         self.loop(backend.width if isinstance(backend, cpu.Processor) else 1)
 
-    def _lowered(self, width: int, shared: tuple[int, ...] = ()) -> Loop:
+    def _lowered(self, width: int, shared: tuple[int, ...] = (), runs: int = 0) -> Loop:
         with jax.enable_x64(self._x64), jax.disable_jit(False):
             options: dict[str, Any] = {"has_vectors": False}
             if isinstance(self.backend, cpu.Processor):
-                options = {"has_scatter": self.backend.has_scatter, "shared": shared}
-            return loop_function(self.jaxpr, width, pause=self._pause, **options)
+                options = {"has_scatter": self.backend.has_scatter, "shared": shared, "runs": runs}
+            return loop_function(self.jaxpr, width, pause=self.pause, **options)
 
     def __call__(
         self,
@@ -85,7 +86,10 @@ def repeat(
 
 
 def pause_of(state: Any) -> Array | None:
-    """A state may have a flag `paused` as its last leaf. While that is set, it takes no step."""
+    """A state may have a flag `paused` as its last leaf. While that is set, it takes no step.
+
+    It must set the flag within the steps that it is given.
+    """
     return getattr(state, "paused", None)
 
 
@@ -137,14 +141,17 @@ def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> 
     batch, state, backend = operands[1].shape, operands[2 + fixed :], kernel.backend
     if not (runs := math.prod(batch)):
         return state
-    threads, width = share.threads or machine.thread_count(), 1
+    threads, width, in_turns = share.threads or machine.thread_count(), 1, 0
     if isinstance(backend, cpu.Processor):
         scratch = (size for _, size in kernel.loop(backend.width).scratch)
         largest = max([*(x.size for x in operands), *(runs * size for size in scratch)])
         each = -(-(share.most_active or runs) // threads)
         width = min(1 << (each - 1).bit_length(), backend.width if largest <= LARGEST_ARRAY else 1)
+        if kernel.pause is not None and width == backend.width > 1:
+            in_turns = min(-(-runs // threads), _MOST_IN_TURNS)
     common = (i for i, x in enumerate(operands[2 : 2 + fixed]) if x.size == kernel.sizes[i])
-    loop = kernel.loop(width, tuple(common)) if share.tailored else kernel.loop(width)
+    options = (tuple(common) * share.tailored, in_turns) if share.tailored or in_turns else ()
+    loop = kernel.loop(width, *options)
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in state]
     results += [jax.ShapeDtypeStruct((*batch, n, x.itemsize), np.uint8) for x, n in loop.scratch]
     sizes = *kernel.sizes, *(size for _, size in loop.scratch)
