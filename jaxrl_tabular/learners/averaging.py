@@ -13,6 +13,7 @@ from jaxrl_tabular.learners.parts.estimates import pair_entry, read, write
 from jaxrl_tabular.learners.parts.tabular import TableLearner
 from jaxrl_tabular.learners.wrapper import Wrapper
 from jaxrl_tabular.model.sampler import Transition
+from jaxrl_tabular.model.targets import LinearValues
 from jaxrl_tabular.model.task import Task
 
 
@@ -56,6 +57,12 @@ class PolyakAveraging(Wrapper):
         if not self.inner.target().has_error:
             raise TypeError(
                 f"{type(self.inner).__name__} estimates no values that could be averaged"
+            )
+        if isinstance(self.inner.target(), LinearValues) and not isinstance(
+            self.inner, LinearLearner
+        ):
+            raise TypeError(
+                "to average weights, put PolyakAveraging directly around a linear learner"
             )
 
     def _may_stall(self, task: Task) -> bool:

@@ -309,6 +309,7 @@ def test_retrace_is_scored_against_q_of_the_policy():
             lambda: jt.td_fixed_point(MODEL.mdp(), UNIFORM, FEATURES, behaviour=UNIFORM.argmax(1)),
             "does not cover",
         ),
+        (lambda: jt.PolyakAveraging(inner=jt.Wrapper(inner=jt.TDC(**TABULAR))), "directly around"),
         (lambda: jt.PolyakAveraging(inner=jt.Reinforce()), "estimates no values"),
     ],
 )
