@@ -53,7 +53,7 @@ def _plain_jax(model, step_size, epsilon, runs, steps):
 
 def plain_jax(mdp, runs, steps):
     """`vmap` of `scan`, with keys split at each step."""
-    return np.asarray(_plain_jax(model_arrays(mdp), STEP_SIZE, EPSILON, runs, steps))
+    return _plain_jax(model_arrays(mdp), STEP_SIZE, EPSILON, runs, steps).block_until_ready()
 
 
 def from_numba(loop):

@@ -56,7 +56,9 @@ def rates(contenders, runs, steps=None):
 
 def require_alike(tables):
     """The mean entry of each contender's tables must be the first one's, within sampling noise."""
-    means = {name: table.mean(axis=(1, 2), dtype=float) for name, table in tables.items()}
+    means = {
+        name: np.asarray(table).mean(axis=(1, 2), dtype=float) for name, table in tables.items()
+    }
     own = next(iter(means.values()))
     for name, other in means.items():
         noise = 4 * ((other.var() + own.var()) / len(own)) ** 0.5 + 1e-5 * abs(own.mean())

@@ -29,6 +29,7 @@ class Placement:
     devices: tuple[Any, ...]
     width: int  # To which each device's runs are padded
     scored_together: int
+    model_bytes: int  # The most that a batch's copies of MDPs may take
 
     @classmethod
     def of(cls, plan: Plan, devices: Sequence[Any], runs: int) -> Self:
@@ -45,7 +46,8 @@ class Placement:
         elif plan.engine.name == "fused" and plan.bytes_per_run > _LARGE_RUN:
             most = min(most, 2 * runs - 1)
         width = _power_of_two(min(most, most_bytes // plan.bytes_per_run))
-        return cls(tuple(devices), width, min(width, _power_of_two(spare // plan.scoring_bytes)))
+        together = min(width, _power_of_two(spare // plan.scoring_bytes))
+        return cls(tuple(devices), width, together, most_bytes if on_cpu else spare * len(devices))
 
     @property
     def capacity(self) -> int:

@@ -28,7 +28,7 @@ from jaxrl_tabular.sweeps.preparation import (
     prepared_for_each_seed,
 )
 
-_LANES, _MOST_STACKED_BYTES = 64, 2**26
+_LANES = 64
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Group:
         # A batch holds one MDP once. Where that would leave lanes empty, each run gets a copy.
         if (
             runs / len(lists) < max(_LANES, width / 4)
-            and width * self.problem_bytes <= _MOST_STACKED_BYTES
+            and width * self.problem_bytes <= placement.model_bytes
         ):
             lists = [self.points]
         size = min(width, max(-(-runs // threads), len(placement.devices)))

@@ -22,11 +22,13 @@ import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.backends import cpu, optimiser, ptx
 from jaxrl_tabular.compiler.launch import cuda, gpu, kernel
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.engines import backends
+from jaxrl_tabular.engines import Engine, backends
 from jaxrl_tabular.runs import interaction
+from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Problem
 from jaxrl_tabular.runs.selection import Selection
 from jaxrl_tabular.runs.settings import checked_learner
+from jaxrl_tabular.sweeps.workload import Group
 
 LEARNERS = {
     **{name: learner for name, (learner, _) in FAMILY.items()},
@@ -198,3 +200,12 @@ class Wrapping(PlainQ):
 def test_what_a_card_would_round_otherwise_is_refused():
     with pytest.raises(jt.Unsupported, match="remainder of floats"):
         ptx_of(Wrapping())
+
+
+def test_a_card_takes_many_mdps_in_one_launch(monkeypatch):
+    monkeypatch.setattr(machine, "platform", lambda: "gpu")
+    monkeypatch.setattr(machine, "device_memory", lambda _: 80 * 2**30)
+    plan = SimpleNamespace(engine=Engine("cuda"), bytes_per_run=2**14, scoring_bytes=2**18)
+    group = Group(plan, problem_bytes=2**19, points_by_mdp={i: [i] for i in range(100)})
+    placement = Placement.of(plan, [None], 3200)
+    assert [len(x) for x, _ in group.batches(np.ones((100, 32), bool), placement, 1)] == [3200]
