@@ -20,6 +20,8 @@ LEARNERS = {
     "n-step-td": "NStepTD",
     "td-lambda": "TDLambda",
     "monte-carlo-prediction": "MonteCarloPrediction",
+    "tree-backup": "TreeBackup",
+    "retrace": "Retrace",
     "reinforce": "Reinforce",
     "actor-critic": "ActorCritic",
     "ucbvi": "UCBVI",

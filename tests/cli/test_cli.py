@@ -117,10 +117,10 @@ def test_everything_that_is_listed_can_be_made(run):
     mdp = jt.from_csv("model.csv", discount=0.9)
     made = {type(studies.learner_of(mdp, name, horizon=3)) for name in choices.LEARNERS}
     exported = {x for name in jt.__all__ if isinstance(x := getattr(jt, name), type)}
-    assert made == {x for x in exported if issubclass(x, jt.Learner)} - {
-        jt.Learner,
-        jt.SynchronousLearner,
-        jt.Wrapper,
+    bases = {jt.SynchronousLearner, jt.TableLearner, jt.Prediction, jt.OnPolicy, jt.OffPolicy}
+    learners = {x for x in exported if issubclass(x, jt.Learner)} - {jt.Learner, *bases}
+    assert made == {
+        x for x in learners if not {"inner", "features"} & x.__dataclass_fields__.keys()
     }
 
 

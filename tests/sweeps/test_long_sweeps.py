@@ -173,7 +173,7 @@ def snapshot(folder):
         ),
         ({"grid": GRID | {"learner": {"MonteCarloControl": jt.Sarsa}}}, "learner.* is now .*Sarsa"),
         ({"engine": "scan"}, 'engine was "fused", and is now "scan on'),
-        ({"steps": 4000}, "steps was 3000, and is now 4000"),
+        ({"steps": 2000}, "steps was 3000, and is now 2000"),
     ],
 )
 def test_another_sweeps_checkpoint_is_refused_and_left_alone(change, message, tmp_path):

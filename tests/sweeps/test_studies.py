@@ -56,6 +56,7 @@ def test_each_seed_has_the_mdp_of_its_key_at_every_point():
         jt.sweep(**jt.sweep_arguments(results))
 
 
+@pytest.mark.thorough
 def test_a_draw_may_use_numpy_and_may_be_traced():
     def draw(key):
         return loop(
@@ -142,6 +143,7 @@ def test_a_run_that_cannot_finish_is_capped_and_counted(caplog, tmp_path):
     assert jt.plot.learning_curves(results["episode_return"]).get_xlabel() == "episode"
 
 
+@pytest.mark.thorough
 def test_a_derivative_passes_through_episodes():
     def q(alpha):
         learner = jt.QLearning(step_size=alpha)
@@ -187,6 +189,7 @@ def test_noise_is_normal_and_leaves_the_means_to_the_planner(tmp_path):
             mdp.replace(reward_std=wrong)
 
 
+@pytest.mark.thorough
 def test_noise_has_the_same_bits_on_both_engines_and_misleads_no_model():
     model = Model.random(3, discount=0.7, time_limit=None)
     mdp = model.mdp().replace(reward_std=1)
@@ -328,6 +331,7 @@ def test_points_without_labels_are_never_confused():
             study(mdps, 2, resume=resume)
 
 
+@pytest.mark.thorough
 def test_an_edit_is_noticed_in_a_changed_mdp_and_in_a_plain_draw(tmp_path):
     def study(mdp, steps, number=0, **options):
         metrics = {"x": lambda run: run.table.max() + number}
