@@ -116,7 +116,8 @@ class Batch:
             own_metrics=plan.own_metrics,
             table_name=plan.table.name if tables else None,
         )
-        steps, points = vars(stride or Stride()).values()
+        stride = stride or Stride()
+        steps, points = stride.steps, stride.log_points
         while self.logged < len(log_steps):
             machine.require_not_cancelled()
             ahead = log_steps[self.logged : self.logged + min(points.size, rows)]

@@ -14,7 +14,7 @@ from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.slicing import LARGEST_SLICE
-from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.core.structs import Struct, row_of, static
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.interaction import Agent, RunState
@@ -170,4 +170,4 @@ def tables(inputs: Inputs, run: RunState) -> tuple[Array, Array]:
 
 @cached_jit
 def first_row(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf[0], tree)
+    return row_of(tree, 0)

@@ -39,10 +39,10 @@ def drawn(function: Callable[[Array], MDP], seed: Any) -> MDP:
     return mdp.unnamed()
 
 
-def in_blocks(function: Callable[[np.ndarray], Any], count: int, example: MDP) -> Any:
+def in_blocks(function: Callable[[np.ndarray], Any], count: int, example: MDP) -> list[Any]:
     """`function` of `count` indices, a block at a time on each thread.
 
-    XLA rounds by the width of a block, so that depends on the model alone.
+    XLA rounds by the width of a block, so that depends on the model alone. The last is padded.
     """
     width = _AT_ONCE if is_small(example) else 1
     blocks = np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
@@ -53,7 +53,7 @@ def in_blocks(function: Callable[[np.ndarray], Any], count: int, example: MDP) -
             parts[number] = jax.block_until_ready(function(blocks[number]))
 
     machine.run_in_parallel(work, range(len(blocks)))
-    return joined(parts, count)
+    return parts
 
 
 class Draw:
@@ -66,10 +66,10 @@ class Draw:
 
     def __init__(self, function: Callable[[Array], MDP]) -> None:
         self._function, self.example = function, drawn(function, _SEED_0)
-        self.name = getattr(function, "__qualname__", type(function).__qualname__)
         if fingerprint(self.example) != fingerprint(drawn(function, _SEED_0)):
+            name = getattr(function, "__qualname__", type(function).__qualname__)
             raise ValueError(
-                f"{self.name} gave two MDPs for one key; take all its random numbers from the key"
+                f"{name} gave two MDPs for one key; take all its random numbers from the key"
             )
         self.program: Program | None
         try:
@@ -89,9 +89,8 @@ class Draw:
         if (program := self.program) is None:
             mdps = [self._checked(seed) for seed in seeds]
             return stacked(mdps, np.arange(len(seeds)))
-        stack, valid = in_blocks(
-            lambda rows: _batch(program, seeds[rows]), len(seeds), self.example
-        )
+        parts = in_blocks(lambda rows: _batch(program, seeds[rows]), len(seeds), self.example)
+        stack, valid = joined(parts, len(seeds))
         if not valid.all():
             self._checked(seed := seeds[valid.argmin()])  # Its error names the entry.
             raise ValueError(f"the MDP of seed {_number(seed)} is not valid")

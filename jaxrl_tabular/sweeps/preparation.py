@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.core.compiling import cached_jit, is_small, without_debugging
-from jaxrl_tabular.core.structs import form_of, row_of, stacked, unstacked
+from jaxrl_tabular.core.compiling import cached_jit, is_small
+from jaxrl_tabular.core.structs import form_of, joined, row_of, stacked, unstacked
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import Target
@@ -22,7 +22,7 @@ from jaxrl_tabular.runs.selection import Selection
 
 Explaining = Callable[[int], AbstractContextManager[None]]  # Names a point in an error
 Ready = tuple[Problem, Reference | None]
-_WORTH_COMPILING, _AT_ONCE = 128, 64
+_WORTH_COMPILING = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ def prepared_for_each_seed(request: Request, metrics: Selection, seeds: np.ndarr
     def prepare(rows: np.ndarray) -> Any:
         return _prepared_batch(row_of(mdps, rows), stacked([target], 0 * rows), metrics)
 
-    problems, references = in_blocks(prepare, len(seeds), request.model.mdp)
+    problems, references = joined(in_blocks(prepare, len(seeds), request.model.mdp), len(seeds))
     if references is not None:
         for row in np.flatnonzero(np.isnan(references.table).reshape(len(seeds), -1).any(axis=1)):
             mdp = machine.on_device(row_of(mdps, row))
@@ -96,23 +96,19 @@ def prepared_for_each_seed(request: Request, metrics: Selection, seeds: np.ndarr
 
 def _in_bulk(requests: Sequence[Request], metrics: Selection) -> dict[Request, Ready]:
     """It leaves out any that planning failed on, which then raise their own errors."""
-    found = {}
 
-    def prepare(first: int) -> None:
-        some = requests[first : first + _AT_ONCE]
-        rows = np.arange(_AT_ONCE) % len(some)
-        mdps, targets = stacked([(x.model.mdp, x.target) for x in some], rows)
-        with without_debugging():
-            results = unstacked(_prepared_batch(mdps, targets, metrics))
-        for request, (problem, reference) in zip(some, results, strict=False):
-            if reference is None or not np.isnan(reference.table).any():
-                found[request] = (
-                    problem.replace(mdp=request.model.mdp, task=request.model.task),
-                    reference,
-                )
+    def prepare(rows: np.ndarray) -> Any:
+        pairs = [(requests[row].model.mdp, requests[row].target) for row in rows]
+        mdps, targets = stacked(pairs, np.arange(len(rows)))
+        return _prepared_batch(mdps, targets, metrics)
 
-    machine.run_in_parallel(prepare, range(0, len(requests), _AT_ONCE))
-    return found
+    blocks = in_blocks(prepare, len(requests), requests[0].model.mdp)
+    results = (ready for block in blocks for ready in unstacked(block))
+    return {
+        request: (problem.replace(mdp=request.model.mdp, task=request.model.task), reference)
+        for request, (problem, reference) in zip(requests, results, strict=False)
+        if reference is None or not np.isnan(reference.table).any()
+    }
 
 
 @functools.partial(cached_jit, static=(2,))

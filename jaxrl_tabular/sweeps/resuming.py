@@ -59,11 +59,14 @@ class Earlier:
         array = self._results[name].values
         return array.reshape(-1, *array.shape[len(self._recipe.axes) :])
 
+    def _of_runs(self, array: np.ndarray, runs: Runs) -> np.ndarray:
+        return array[self._rows[runs[0]], self._columns[runs[1]]]
+
     def may_stall(self, point: int) -> bool:
         return bool(self._states[self._rows[point], self._columns[0], 0])
 
     def states(self, runs: Runs) -> np.ndarray:
-        return self._states[self._rows[runs[0]], self._columns[runs[1]]]
+        return self._of_runs(self._states, runs)
 
     def continued_by(self, recipe: Recipe, code_unchanged: bool) -> None:
         """Check the new sweep, and note in its recipe where the model changes."""
@@ -95,14 +98,12 @@ class Earlier:
         runs: Any = tuple(np.indices((len(self._rows), len(self._columns))).reshape(2, -1))
         for name, (dimensions, _) in results.schema.arrays.items():
             if name == "capped" and self.axis == "episode":  # Its curve keeps the gap.
-                results.record(
-                    runs, name, self._array(name)[self._rows[runs[0]], self._columns[runs[1]]]
-                )
+                results.record(runs, name, self._of_runs(self._array(name), runs))
             if self.axis not in dimensions:
                 continue
             if name not in self._results or self.axis not in self._results[name].dims:
                 raise ValueError(f"{resuming.SAME_METRICS}, and the curve of {name!r} is new")
-            rows = self._array(name)[self._rows[runs[0]], self._columns[runs[1]]]
+            rows = self._of_runs(self._array(name), runs)
             own = (slice(results.schema.sizes[x]) for x in dimensions[1:])  # Others were larger.
             results.record(runs, name, rows[:, :, *own], slice(len(self.log_steps)))
 

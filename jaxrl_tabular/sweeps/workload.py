@@ -67,7 +67,6 @@ class Workload:
     """The points of a sweep. Equal MDPs are kept, prepared and solved once, and so are arrays."""
 
     def __init__(self, settings: Settings, seeds: np.ndarray) -> None:
-        self.draws: list[Draw | None] = []  # Of each point
         self._seeds = seeds
         self.points: list[Point] = []  # These three are filled once all points have been added.
         self.plans: list[Plan] = []
@@ -79,6 +78,11 @@ class Workload:
         self._added: list[tuple[Request, Learner, Code]] = []
         self._alike: dict[tuple[Any, ...], list[int]] = {}
         self._last: tuple[MDP, Model, Any] | None = None
+
+    @property
+    def draws(self) -> list[Draw | None]:
+        """Of each point."""
+        return [request.model.draw for request, *_ in self._added]
 
     def add(self, mdp: Any, learner: Any, may_stall: bool | None = None) -> None:
         """`may_stall` is given for runs that go on, whose memory must keep its form."""
@@ -92,7 +96,6 @@ class Workload:
         number, learner = len(self._added), checked_learner(model.task, learner, kept=self._kept)
         if self._settings.cap:
             require_countable_episodes(learner, model.task)
-        self.draws.append(model.draw)
         if (key := (id(model), fingerprint(target := learner.target()))) not in self._requests:
             target = jax.tree.map(
                 lambda x: self._kept(np.array(x)), target
