@@ -5,6 +5,7 @@ Where its fill is too large, the chains mostly mix fast, and a few backups serve
 """
 
 import math
+from dataclasses import replace
 
 from jaxrl_tabular.chains.chain import Chain, geometry
 from jaxrl_tabular.chains.elimination import Factors, eliminate, room_for_factors, substitute
@@ -25,7 +26,7 @@ from jaxrl_tabular.compiler.routines import (
 )
 
 # In sweeps of all moves. One policy's chain is soon solved alone if it mixes fast or is certain.
-_SWEEPS_IF_EASY, _SWEEPS = 16, 128
+_SWEEPS_IF_EASY, SWEEPS = 16, 128
 _FAST_MIXING = 0.85  # The most that a backup may leave of the range of the changes
 
 
@@ -43,9 +44,15 @@ class Shared(Record):
 
 def sharing_budget(union: Chain, deterministic: bool) -> float:
     return (
-        float(_SWEEPS_IF_EASY if deterministic or geometry(union)[0] else _SWEEPS)
+        float(_SWEEPS_IF_EASY if deterministic or geometry(union)[0] else SWEEPS)
         * union.sweep_work()
     )
+
+
+def in_lanes(union: Chain) -> Chain:
+    """Room for a chain with these edges in each lane."""
+    leak = filled(lanes(union.size), 1, 0.0)
+    return replace(union, weight=lanes(union.end[union.size - 1]), leak=leak, diagonal=leak)
 
 
 def shared_by(rows: Rows, union: Chain, members: Ints, place: Ints) -> Shared:
@@ -72,16 +79,7 @@ def shared_by(rows: Rows, union: Chain, members: Ints, place: Ints) -> Shared:
                         moves + 1,
                     )
     first[size * rows.actions] = moves
-    leak = filled(lanes(size), 1, 0.0)
-    chain = Chain(
-        size=size,
-        begin=union.begin,
-        end=union.end,
-        target=union.target,
-        weight=lanes(edges),
-        leak=leak,
-        diagonal=leak,
-    )
+    chain = in_lanes(union)
     factors = room_for_factors(chain, ordered(union, math.inf))
     return Shared(
         members=members,

@@ -1,6 +1,7 @@
-"""The routines of `greedy_value`."""
+"""The routines of `greedy_value`, for runs on one model."""
 
 import math
+from dataclasses import replace
 
 from jaxrl_tabular.chains.elimination import eliminate, room_for_factors, substitute
 from jaxrl_tabular.chains.iteration import ROUNDING_FLOOR, Target
@@ -22,14 +23,17 @@ from jaxrl_tabular.compiler.routines import (
     Ints,
     Lanes,
     Record,
+    column,
     copied,
     filled,
+    flags,
     flat,
     floats,
     ints,
     lanes,
     like,
     scratch,
+    unordered,
 )
 
 _ACCURACY = 1e-6  # At discount 1, as a share of a state's scale
@@ -48,8 +52,26 @@ class Runs(Record):
     value: Floats
     values: Floats
 
+    def part(self, table: Table, first: int, most: int) -> "Runs":
+        """The results stay where they are, since each part has its own."""
+        return replace(
+            self,
+            count=min(most, self.count - first),
+            shares=self.shares[first:],
+            q=self.q[first * table.states * table.actions :],
+            guess=self.guess[first * table.states :],
+            tolerance=self.tolerance[first:],
+        )
 
-class _Reached(Record):
+    def has_value(self, table: Table, run: int) -> bool:
+        pairs, legal, wrong = table.states * table.actions, table.legal, 0
+        q = self.q[run * pairs :]
+        for pair in unordered(0, pairs if self.tolerance[run] >= 0 else 0):
+            wrong += legal[pair] * (not abs(q[pair]) < math.inf)
+        return self.tolerance[run] >= 0 and wrong == 0
+
+
+class Reached(Record):
     """The states that a policy reaches, in order."""
 
     size: int
@@ -57,27 +79,37 @@ class _Reached(Record):
     place: Ints
     weights: Floats
 
+    def followed(self, rows: Rows) -> Followed:
+        return follow_within(rows, self.weights, self.members, self.size, self.place)
+
 
 def is_cheap_to_share(table: Table, start: Floats) -> int:
     rows, pairs = unread(table), table.states * table.actions
-    reached = _reached(table, rows, start, filled(floats(pairs), pairs, 0.0))
+    reached = reached_by(table, rows, start, filled(floats(pairs), pairs, 0.0))
     if not rows.valid:
         return 0
-    chain = _followed(rows, reached).chain
+    chain = reached.followed(rows).chain
     return 0 + (ordered(chain, sharing_budget(chain, table.longest == 1)).sparse >= 0)
 
 
-def score(table: Table, average: bool, start: Floats, runs: Runs) -> int:
-    states, pairs, wanted, count = table.states, table.states * table.actions, ints(runs.count), 0
+def score_part(
+    table: Table, start: Floats, average: bool, runs: Runs, first: int, most: int
+) -> int:
     table.discount = 1.0 if average else table.discount
+    score(table, average, start, runs.part(table, first, most))
+    return 1
+
+
+def score(table: Table, average: bool, start: Floats, runs: Runs) -> None:
+    states, pairs, wanted, count = table.states, table.states * table.actions, ints(runs.count), 0
     for run in range(runs.count):
         runs.value[run], wanted[count] = math.nan, run
-        count += runs.tolerance[run] >= 0
+        count += runs.has_value(table, run)
     copied(runs.values, runs.count * states, runs.guess)
     exact = count > 0 and runs.shares[wanted[0]] > 0
     if exact and (count > 1 or average or table.discount == 1):
         _score_together(table, average, start, runs, wanted, count)
-        return 1
+        return
     if count > 0 and not exact and table.discount < 1 and table.actions <= LANES:
         if count > 2:
             count = _iterate(table, start, runs, wanted, count, lanes(1), LANES)
@@ -92,16 +124,15 @@ def score(table: Table, average: bool, start: Floats, runs: Runs) -> int:
             )
             tolerance = -1.0 if exact else runs.tolerance[run]
             runs.value[run] = _score_one(table, average, start, q, values, tolerance)
-    return 1
 
 
 def _score_together(
     table: Table, average: bool, start: Floats, runs: Runs, wanted: Ints, count: int
 ) -> None:
     rows, actions, pairs = unread(table), table.actions, table.states * table.actions
-    reached = _reached(table, rows, start, filled(floats(pairs), pairs, 0.0))
+    reached = reached_by(table, rows, start, filled(floats(pairs), pairs, 0.0))
     size, members = reached.size, reached.members
-    shared = shared_by(rows, _followed(rows, reached).chain, members, reached.place)
+    shared = shared_by(rows, reached.followed(rows).chain, members, reached.place)
     weights, x, total = lanes(size * actions), lanes(size), lanes(1)
     for group in range((count + LANES - 1) // LANES):
         _greedy_weights(
@@ -120,9 +151,16 @@ def _score_together(
         for i in range(size):
             total[0] += start[members[i]] * x[i]
         for lane in range(min(LANES, count - group * LANES)):
-            value = flat(total)[lane] * (NEGLIGIBLE if average else 1.0)
-            endless = rows.discount == 1 and not average and abs(value) > _ENDLESS
-            runs.value[wanted[group * LANES + lane]] = value * math.inf if endless else value
+            runs.value[wanted[group * LANES + lane]] = earned(
+                flat(total)[lane], rows.discount, average
+            )
+
+
+def earned(total: float, discount: float, average: bool) -> float:
+    """The value or the gain, from the `total` of a chain that has the faint leak of `shared`."""
+    if average:
+        return total * NEGLIGIBLE
+    return total * math.inf if discount == 1 and abs(total) > _ENDLESS else total
 
 
 def _iterate(
@@ -171,16 +209,14 @@ def _greedy_weights(
     width: int,
 ) -> None:
     """The first runs of `which` get a lane each. Spare lanes repeat the last."""
-    actions = rows.actions
+    actions, pairs, q, own = rows.actions, rows.states * rows.actions, runs.q, ints(width)
     for lane in range(width):
-        q = runs.q[which[min(lane, count - 1)] * rows.states * actions :]
-        for i in range(size):
-            for action in range(actions):
-                flat(weights)[(i * actions + action) * width + lane] = q[
-                    members[i] * actions + action
-                ]
+        own[lane] = which[min(lane, count - 1)]
     for i in range(size):
-        _share_ties(rows, members[i] * actions, weights[i * actions :])
+        first, state = members[i] * actions, weights[i * actions :]
+        for action in range(actions):
+            state[action] = column(state[0], q[first + action :], own, pairs)
+        _share_ties(rows, first, state)
 
 
 def _share_ties(rows: Rows, first: int, q: Floats) -> None:
@@ -203,11 +239,11 @@ def _score_one(
 ) -> float:
     """`values` are a guess, and are updated. A `tolerance` below 0 asks for elimination."""
     rows = unread(table)
-    reached = _reached(table, rows, start, q)
+    reached = reached_by(table, rows, start, q)
     if not rows.valid:
         return math.nan
     size, members = reached.size, reached.members
-    followed, x = _followed(rows, reached), floats(size)
+    followed, x = reached.followed(rows), floats(size)
     if average:
         found = long_run(followed.chain, inflow(followed.chain), no_experience())
         x = gains(found, followed.reward)
@@ -233,12 +269,9 @@ def _score_one(
     return total if solved else math.nan
 
 
-def _followed(rows: Rows, reached: _Reached) -> Followed:
-    return follow_within(rows, reached.weights, reached.members, reached.size, reached.place)
-
-
-def _reached(table: Table, rows: Rows, start: Floats, q: Floats) -> _Reached:
-    """Only these states of `rows` are read."""
+def reached_by(table: Table, rows: Rows, start: Floats, q: Floats) -> Reached:
+    """Of `rows`, only these states are read, and of those only the greedy actions."""
+    greedy = replace(table, legal=flags(table.states * table.actions))
     states, found, done = rows.states, 0, 0
     members, place, weights = ints(states + 1), ints(states + 1), floats(states * rows.actions)
     for state in range(states):
@@ -247,14 +280,17 @@ def _reached(table: Table, rows: Rows, start: Floats, q: Floats) -> _Reached:
     place[states] = 0
     while done < found:
         state, done = members[done], done + 1
-        read_states(table, rows, state, state + 1)
         first, best, ties = state * rows.actions, -math.inf, 0
         for pair in range(first, first + rows.actions):
-            if rows.reward[pair] > -math.inf and q[pair] >= best:
-                best, ties = q[pair], 1 + ties * (q[pair] == best)
+            best = max(best, q[pair] if table.legal[pair] else -math.inf)
+        for pair in range(first, first + rows.actions):
+            greedy.legal[pair] = table.legal[pair] * (q[pair] == best) > 0
+        read_states(greedy, rows, state, state + 1)
+        for pair in range(first, first + rows.actions):
+            ties += rows.reward[pair] > -math.inf
         for pair in range(first, first + rows.actions):
             weights[pair] = 0.0
-            if rows.reward[pair] > -math.inf and q[pair] == best:
+            if rows.reward[pair] > -math.inf:
                 weights[pair] = 1 / ties
                 successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
                 for k in range(rows.end[pair] - rows.begin[pair]):
@@ -266,7 +302,7 @@ def _reached(table: Table, rows: Rows, start: Floats, q: Floats) -> _Reached:
             members[size], place[state], size = state, size, size + 1
         else:
             place[state] = found
-    return _Reached(size=size, members=members, place=place, weights=weights)
+    return Reached(size=size, members=members, place=place, weights=weights)
 
 
 def _total(followed: Followed, x: Floats) -> bool:

@@ -1,11 +1,14 @@
 """What the policy that is greedy for a Q table earns from the start, with ties shared evenly.
 
-Where it is cheap, several runs are valued at once, by an elimination whose pattern all policies
-share, or else by backups. If those crawl, the run's own chain is solved, on the states that it
-reaches. The model and the run alone decide which, so no run's score depends on the others.
+Where it is cheap, several runs are valued at once, a run to a lane: by an elimination whose pattern
+all their policies share, or else by backups. If those crawl, the run's own chain is solved, on the
+states that it reaches. The model and the run alone decide whether a value is exact or iterated, so
+no run's score depends on the others.
 """
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,9 +17,12 @@ import numpy as np
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-from jaxrl_tabular.chains.rows import table_of
+from jaxrl_tabular.chains.rows import Table, table_of
 from jaxrl_tabular.compiler.launch.routine import run
-from jaxrl_tabular.metrics.greedy_chains import Runs, is_cheap_to_share, score
+from jaxrl_tabular.compiler.routines import LANES
+from jaxrl_tabular.core import machine
+from jaxrl_tabular.metrics.distinct_chains import OWN_ARRAYS, Models, Steps, score_distinct
+from jaxrl_tabular.metrics.greedy_chains import Runs, is_cheap_to_share, score_part
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.planning.estimate import checked_goal
 from jaxrl_tabular.planning.operators import greedy_policy
@@ -42,54 +48,78 @@ def suits_sharing(mdp: MDP) -> Any:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def greedy_value(
-    average: bool, mdp: MDP, shares: Array, q: Array, guess: Array, tolerance: Array
+    average: bool,
+    mdp: MDP,
+    available: Array,
+    shares: Array,
+    q: Array,
+    guess: Array,
+    tolerance: Array,
 ) -> tuple[Array, Array]:
     """The start value or the gain, within `tolerance`; and [S] values to `guess` next time.
 
-    A tolerance of NaN gives NaN at once. At discount 1 the optimum must be known to be below +inf,
-    which proves that every loop either pays nothing or loses.
+    It is NaN if the tolerance is, or if Q is not finite where `available`. At discount 1 the
+    optimum must be known to be below +inf, which proves that every loop either pays nothing or
+    loses.
     """
+    fields = vars(table_of(mdp)) | {"legal": available, "start": mdp.start}
+    sizes = tuple((name, x) for name, x in fields.items() if isinstance(x, int))
+    arrays = {name: x for name, x in fields.items() if not isinstance(x, int)}
     runs = (jnp.asarray(x, guess.dtype)[None] for x in (shares, q, guess, tolerance))
-    value, values = _of_runs(average)(mdp, *runs)
+    value, values = _of_runs(average, sizes)(arrays, *runs)
     return value[0], values[0]
 
 
-@functools.cache
-def _of_runs(average: bool) -> Any:
-    """It takes arrays with an axis of runs in front. Under `vmap`, one model's runs join it."""
+def _in_parts(routine: Any, model: tuple[Any, ...], runs: Sequence[Array]) -> tuple[Array, Array]:
+    """Each thread takes a part of the runs."""
+    count = len(runs[0])
+    most = min(count, _MOST_TOGETHER if machine.platform() == "cpu" else LANES)
+    types = (jax.ShapeDtypeStruct((most, *x.shape[1:]), x.dtype) for x in (runs[3], runs[2]))
+    all_runs = Runs(count=count, **dict(zip(_ARRAYS, (*runs, *types), strict=True)))
 
-    def together(mdp: MDP, *runs: Array) -> tuple[Array, Array]:
-        if (count := len(runs[0])) > _MOST_TOGETHER:  # In parts, which threads can share
-            spare = -count % _MOST_TOGETHER
-            padded = (
-                jnp.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1), constant_values=np.nan)
-                for x in runs
-            )
-            parts = (x.reshape(-1, _MOST_TOGETHER, *x.shape[1:]) for x in padded)
-            found = jax.vmap(functools.partial(together, mdp))(*parts)
-            return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], found)
-        types = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (runs[3], runs[2]))
-        status, (value, values) = run(
-            score,
-            table_of(mdp),
-            average,
-            mdp.start,
-            Runs(count=count, **dict(zip(_ARRAYS, (*runs, *types), strict=True))),
-        )
+    def part(first: Array) -> tuple[Array, Array]:
+        status, (value, values) = run(routine, *model, all_runs, first, most)
         return jnp.where(status == 1, value, jnp.nan), values
+
+    found = jax.vmap(part)(jnp.arange(0, count, most, jnp.int32))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], found)
+
+
+@functools.lru_cache(maxsize=256)
+def _of_runs(average: bool, sizes: tuple[tuple[str, int], ...]) -> Any:
+    """It takes a model's arrays, and arrays with an axis of runs in front, which `vmap` joins."""
+
+    def table_and_start(arrays: dict[str, Array]) -> tuple[Table, Array]:
+        fields: dict[str, Any] = dict(sizes) | arrays
+        start = fields.pop("start")
+        return Table(**fields), start
+
+    def together(arrays: dict[str, Array], *runs: Array) -> tuple[Array, Array]:
+        return _in_parts(score_part, (*table_and_start(arrays), average), runs)
+
+    def distinct(arrays: dict[str, Array], mapped: dict[str, bool], *runs: Array) -> Any:
+        steps = {name: math.prod(arrays[name].shape[1:]) * mapped[name] for name in OWN_ARRAYS}
+        discounts = jnp.broadcast_to(arrays["discount"], len(runs[0]))
+        table, start = table_and_start(arrays | {"discount": discounts[0]})
+        models = Models(tables=table, starts=start, discounts=discounts, steps=Steps(**steps))
+        return _in_parts(score_distinct, (models, average), runs)
 
     function = custom_vmap(together)
 
     @function.def_vmap
-    def joined(size: int, batched: Any, mdp: MDP, *runs: Array) -> Any:
-        if any(jax.tree.leaves(batched[0])):
-            axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
-            return jax.vmap(together, axes)(mdp, *runs), (True, True)
-        whole = (
+    def joined(size: int, batched: Any, arrays: dict[str, Array], *runs: Array) -> Any:
+        whole = [
             x if mapped else jnp.broadcast_to(x, (size, *x.shape))
             for x, mapped in zip(runs, batched[1:], strict=True)
-        )
-        found = function(mdp, *(x.reshape(-1, *x.shape[2:]) for x in whole))
+        ]
+        rows = (x.reshape(-1, *x.shape[2:]) for x in whole)
+        if not any(batched[0].values()):
+            found = function(arrays, *rows)
+        elif whole[0].shape[1] == 1:
+            found = distinct(arrays, batched[0], *rows)
+        else:
+            axes = {name: 0 if mapped else None for name, mapped in batched[0].items()}
+            return jax.vmap(together, (axes, *[0] * len(runs)))(arrays, *whole), (True, True)
         return jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), found), (True, True)
 
     return function
@@ -98,7 +128,7 @@ def _of_runs(average: bool) -> Any:
 @greedy_value.defjvp
 def _differentiate(average: bool, primals: Any, tangents: Any) -> Any:
     def earned(mdp: MDP) -> Array:
-        policy = greedy_choice(mdp, jax.lax.stop_gradient(primals[2]))
+        policy = greedy_choice(mdp, jax.lax.stop_gradient(primals[3]))
         return start_value(mdp, evaluated(mdp, checked_goal(mdp, None), policy).values)
 
     value, values = greedy_value(average, *primals)

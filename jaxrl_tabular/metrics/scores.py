@@ -3,8 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.metrics.greedy_value import greedy_choice, greedy_value, start_value
 from jaxrl_tabular.metrics.references import Reference
+from jaxrl_tabular.metrics.table_errors import table_errors
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import OptimalPolicy, Target
 from jaxrl_tabular.planning.estimate import checked_goal
@@ -23,34 +25,42 @@ def shown_table(table: Array, available: Array, target: Target) -> tuple[Array, 
 
 def table_scores(
     table: Array,
-    diverged: Array,
+    strayed: Array,
     mdp: MDP,
+    available: Array,
     reference: Reference,
     target: Target,
     guess: Array,
     metrics: tuple[str, ...],
 ) -> tuple[dict[str, Array], Array]:
-    """The metrics that apply, and the greedy policy's values, which are the next `guess`."""
+    """The metrics that apply, and the greedy policy's values, which are the next `guess`.
+
+    `table` is the learner's own. `strayed` says whether the run has taken an illegal action.
+    """
+    table, average = table.astype(float_type()), target.criterion.average
+    shown, diverged = shown_table(table, available, target)  # The routines need neither.
+    diverged |= strayed
     scores, with_policy_value = dict[str, Array](), "policy_value" in metrics
     if reference.projection and {"rmspbe", "rmsve"} & set(metrics):
         scores |= reference.projection.scores(mdp, table, reference.table)
     if target.has_error:
-        scores["value_error"], scores["rms_error"] = table_errors(table, reference, target)
+        scores["value_error"], scores["rms_error"] = table_errors(
+            average, table, reference.table, reference.counted
+        )
     if with_policy_value and reference.policy_value is not None:
         scores["policy_value"] = reference.policy_value
     elif with_policy_value and table.ndim == 1:
         scores["policy_value"] = start_value(mdp, reference.table)
     elif with_policy_value and target.criterion.horizon:
-        scores["policy_value"] = jnp.where(diverged, jnp.nan, _value_within_horizon(mdp, table))
-    elif with_policy_value and not (mdp.storage.is_listed or target.criterion.average):
+        scores["policy_value"] = jnp.where(diverged, jnp.nan, _value_within_horizon(mdp, shown))
+    elif with_policy_value and not (mdp.storage.is_listed or average):
         found = evaluated(mdp, checked_goal(mdp, None), greedy_choice(mdp, table))
         trusted = found.converged & ~diverged
         scores["policy_value"] = jnp.where(trusted, start_value(mdp, found.values), jnp.nan)
     elif with_policy_value:
-        tolerance = jnp.where(diverged, jnp.nan, reference.tolerance)
-        average = target.criterion.average
+        tolerance = jnp.where(strayed, jnp.nan, reference.tolerance)
         scores["policy_value"], guess = greedy_value(
-            average, mdp, reference.shares, table, guess, tolerance
+            average, mdp, available, reference.shares, table, guess, tolerance
         )
     return scores, guess
 
@@ -62,16 +72,3 @@ def _value_within_horizon(mdp: MDP, table: Array) -> Array:
         return (greedy_choice(mdp, q) * backup.q(values)).sum(axis=1), None
 
     return start_value(mdp, lax.scan(step_back, jnp.zeros_like(mdp.start), table, reverse=True)[0])
-
-
-def table_errors(table: Array, reference: Reference, target: Target) -> tuple[Array, Array]:
-    counted, count = reference.counted, reference.counted.sum(dtype=table.dtype)
-    difference = jnp.where(counted, table, 0) - jnp.where(counted, reference.table, 0)
-    if target.criterion.average:
-        difference -= counted * (difference.sum() / count)
-    error = jnp.abs(difference)
-    largest = jnp.where(jnp.isnan(error).any(), jnp.nan, error.max())
-    # Scaled, so that the squares neither overflow nor vanish.
-    scalable = (largest > 0) & jnp.isfinite(largest)
-    scaled = jnp.where(scalable, error, 1) / jnp.where(scalable, largest, 1)
-    return largest, largest * jnp.sqrt(jnp.where(counted, scaled**2, 0).sum() / count)

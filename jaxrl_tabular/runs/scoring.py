@@ -54,15 +54,9 @@ def built_in_scores(
     """The metrics, and the greedy policy's values, which are the next log point's `guess`."""
     scores = totals(run)
     if reference is not None:
-        table, diverged = table_of(available, learner, run)
+        table, target = own_table(learner, run.memory), learner.target()
         found, guess = table_scores(
-            table,
-            diverged,
-            mdp,
-            reference,
-            learner.target(),
-            guess,
-            metrics,
+            table, run.strayed, mdp, available, reference, target, guess, metrics
         )
         scores |= found
     return {name: scores[name] for name in metrics}, guess

@@ -154,14 +154,18 @@ def test_a_long_cycle_is_scored_exactly():
     states, discount = 1500, 0.999
     ring = [[[(1, (s + 1) % states, float(s == 0), False)]] for s in range(states)]
     mdp = jt.from_outcomes(ring, discount=discount)
-    values = greedy_value(False, mdp, False, jnp.zeros((states, 1)), jnp.zeros(states), 1e-4)[1]
+    values = greedy_value(
+        False, mdp, mdp.available, False, jnp.zeros((states, 1)), jnp.zeros(states), 1e-4
+    )[1]
     expected = discount ** (-np.arange(states) % states) / (1 - discount**states)
     np.testing.assert_allclose(values, expected, atol=1e-4)
 
 
 def test_a_far_worse_earlier_policy_costs_no_accuracy():
     bandit = jt.from_outcomes([[[(1, 0, 0.3, True)], [(1, 0, -1e6, True)]]], discount=0)
-    value = greedy_value(False, bandit, False, jnp.array([[1.0, 0]]), jnp.array([-1e6]), 3e-5)[0]
+    value = greedy_value(
+        False, bandit, bandit.available, False, jnp.array([[1.0, 0]]), jnp.array([-1e6]), 3e-5
+    )[0]
     np.testing.assert_allclose(value, 0.3, atol=3e-5)
 
 

@@ -68,6 +68,11 @@ def flat(array: Lanes) -> Floats:
     return array
 
 
+def column(example: Any, array: Floats, rows: Ints, length: int) -> Any:
+    """A float or lanes, like `example`, whose lane j is `array[rows[j] * length]`."""
+    return array[rows[0] * length]
+
+
 def filled(array: Any, count: int, value: Any) -> Any:
     for i in range(count):
         array[i] = value

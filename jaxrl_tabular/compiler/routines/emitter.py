@@ -157,6 +157,18 @@ class Emitter:
         address = self.emit("ptr", f"getelementptr inbounds {type}, {array}, {index}")
         return Place(address.name, type, f", !tbaa !{_TAGS_OF.get(type, _TAGS[_FIELD])}")
 
+    def column(self, type: Any, array: Value, rows: Value, length: Value) -> Value:
+        found = self.converted(constant(0.0), type)
+        for lane in range(LANES if type == VECTOR else 1):
+            row = self.load(self.element(rows, constant(lane)))
+            item = self.load(self.element(array, self.emit(INT, f"mul {row}, {length.name}")))
+            found = (
+                self.emit(type, f"insertelement {found}, {item}, i32 {lane}")
+                if type == VECTOR
+                else item
+            )
+        return found
+
     def word(self, address: str, number: int, type: Any) -> Place:
         address = self.emit("ptr", f"getelementptr inbounds i64, ptr {address}, i64 {number}").name
         return Place(address, type, f", !tbaa !{_TAGS[_FIELD]}")

@@ -362,7 +362,7 @@ class _Function:
             for other in [f", {y}" for y in others] or [""]:
                 # Telling the signs of zeros apart would take longer than the rest of a maximum.
                 x = code.emit(
-                    x.type, f"call{' nsz' * (x.type == FLOAT)} {x.type} @llvm.{name}({x}{other})"
+                    x.type, f"call{' nsz' * (x.type != INT)} {x.type} @llvm.{name}({x}{other})"
                 )
             return x
         if function is routines.like:
@@ -372,6 +372,8 @@ class _Function:
             )
         if function in _ARRAYS:
             return self._array(*_ARRAYS[function], *arguments)
+        if function is routines.column:
+            return code.column(arguments[0].type, *arguments[1:])
         if function is routines.flat:
             return Value(ArrayType(FLOAT), arguments[0].name)
         if function is float:
