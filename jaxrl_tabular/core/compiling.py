@@ -166,7 +166,7 @@ class _Stored:
         self._finding_slot = threading.Lock()
 
     def __call__(self, structure: Any, leaves: list[Any]) -> Any:
-        types = tuple(map(jax.typeof, leaves))
+        types = tuple(getattr(x, "aval", None) or jax.typeof(x) for x in leaves)
         with self._finding_slot:
             making, slot = self._slots(structure, types, jax_internals.trace_context())
         with making:  # Threads that need the same wait for the first.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax.custom_batching import custom_vmap
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
@@ -63,3 +64,17 @@ def with_substitutes(function: Callable[..., Any], substitute: Any, *example: An
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*example)
     flat, structure = jaxpr_as_fun(rewritten(jaxpr, substitute)), jax.tree.structure(result)
     return lambda *arguments: jax.tree.unflatten(structure, flat(*jax.tree.leaves(arguments)))
+
+
+def mapped_leaves(tree: Any, mapped: Any) -> list[bool]:
+    """Directly under `vmap`, which leaves differ within the batch. `mapped` is one that does."""
+    found: list[bool] = []
+    probe = custom_vmap(lambda *_: ())
+
+    @probe.def_vmap
+    def record(_: int, flags: Any, *__: Any) -> Any:
+        found.extend(jax.tree.leaves(flags[0]))
+        return (), ()
+
+    probe(tree, mapped)
+    return found

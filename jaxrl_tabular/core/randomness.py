@@ -68,7 +68,8 @@ def key_type() -> jax.ShapeDtypeStruct:
 
 
 def is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    dtype = getattr(value, "dtype", None)
+    return not isinstance(dtype, np.dtype | None) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def as_numbers(leaf: Array) -> Array:

@@ -15,10 +15,10 @@ from jaxrl_tabular.compiler.rules.reductions import multiplies_matrices
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.engines import backends, scan
+from jaxrl_tabular.engines.constants import hoisted, traced_once
 from jaxrl_tabular.engines.scan import Step
 
 _ENGINES = ("auto", "scan", "fused")
-_jitted = functools.cache(jax.jit)
 _log = logging.getLogger("jaxrl_tabular")
 
 
@@ -62,7 +62,7 @@ def _wants_fused(engine: str) -> bool:
 def obstacle(step: Step, fixed: Any, state: Any, engine: str) -> str | None:
     """What keeps the step from being fused, if that is asked. It needs only shapes and types."""
     if not outside_any_trace():
-        jaxpr = _jitted(step).trace(fixed, state).jaxpr
+        jaxpr = traced_once(step).trace(fixed, state).jaxpr
         if checks.is_traced(jaxpr.consts) or len(jaxpr.in_avals) > len(
             jax.tree.leaves((fixed, state))
         ):
@@ -72,7 +72,7 @@ def obstacle(step: Step, fixed: Any, state: Any, engine: str) -> str | None:
             )
     try:
         if _wants_fused(engine):
-            found = kernel.kernel_of(step, fixed, state, backends.current())
+            found = kernel.kernel_of(*hoisted(step, fixed, state), backends.current())
             if engine == "auto" and multiplies_matrices(found.jaxpr):
                 return "products of large matrices, except far more slowly than scan"
     except Unsupported as reason:
@@ -90,8 +90,29 @@ def choose(engine: str, obstacle: str | None, subject: str) -> Engine:
     return Engine(None)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
 def repeat(
+    engine: Engine,
+    step: Step,
+    longest: int,
+    share: kernel.CpuShare,
+    fixed: Any,
+    state: Any,
+    count: Array,
+    active: Any,
+) -> Any:
+    """Take `count` steps, the same number for the whole batch, but stop a run that pauses.
+
+    `longest` bounds `count` for differentiation. A run that is not `active` only pads its batch,
+    so the engine may skip it.
+    """
+    inner, given, rest = hoisted(step, fixed, state)
+    return inner.joined(
+        given[1], _repeat(engine, inner, longest, share, given, rest, count, active)
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
+def _repeat(
     engine: Engine,
     step: Step,
     longest: int,
@@ -101,17 +122,12 @@ def repeat(
     count: Array,
     active: Array,
 ) -> Any:
-    """Take `count` steps, the same number for the whole batch, but stop a run that pauses.
-
-    `longest` bounds `count` for differentiation. A run that is not `active` only pads its batch,
-    so the engine may skip it.
-    """
     if engine.backend is None:
         return scan.repeat(step, fixed, state, count, active)
     return kernel.repeat(step, fixed, state, count, engine.backend, active, share)
 
 
-@repeat.defjvp
+@_repeat.defjvp
 def _repeat_jvp(_: Any, step: Step, longest: int, __: Any, primals: Any, tangents: Any) -> Any:
     def run(fixed: Any, state: Any) -> Any:
         return scan.repeat_differentiably(step, fixed, state, primals[2], longest)

@@ -147,7 +147,7 @@ class Batch:
 
     def _own_rows(self, array: Any) -> np.ndarray:
         rows = array.to_numpy() if isinstance(array, Counter) else np.asarray(as_numbers(array))
-        return rows[self._positions]
+        return rows[self._positions * len(rows) // len(self._rows)]  # It may be one to a device.
 
     def tables(self, *, wanted: bool = True) -> tuple[Any, np.ndarray]:
         """The learner's table, if it is wanted off the device, and whether it has diverged."""
@@ -176,6 +176,8 @@ class Batch:
 
         def restored(path: Any, leaf: Array) -> Array:
             rows = state[jax.tree_util.keystr(path)][self._rows]
+            if len(leaf) < len(rows) and (rows == rows[0]).all():
+                rows = rows[: len(leaf)]
             return like(self._inputs.placement.put(rows, EACH_RUN), leaf)
 
         self._run, self._guess = jax.tree.map_with_path(restored, (self._run, self._guess))

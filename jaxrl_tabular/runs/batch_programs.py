@@ -1,8 +1,13 @@
-"""What a batch of runs computes, on each of its devices. Every array has a row for each run."""
+"""What a batch of runs computes, on each of its devices.
+
+Every array has a row for each run. A table of the state that no step changes, and that all the runs
+begin with, has one row for each device instead.
+"""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -12,9 +17,11 @@ from jax import Array, lax
 from jaxrl_tabular import engines
 from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core.compiling import cached_jit
+from jaxrl_tabular.core.jaxprs import mapped_leaves
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.slicing import LARGEST_SLICE
 from jaxrl_tabular.core.structs import Struct, row_of, static
+from jaxrl_tabular.engines.constants import constant_leaves
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.interaction import Agent, RunState
@@ -55,20 +62,22 @@ class Inputs(Struct):
 
     def for_each_run(self, function: Callable[..., Any], *rows: Any, chunk: int = 0) -> Any:
         """On one device, `function(inputs, *rows)` for each run, at most `chunk` at a time."""
-        mapped = jax.vmap(function, (self._marked(0, None), *[0] * len(rows)))
+        axes = jax.tree.map(lambda x: 0 if len(x) == self.placement.width else None, rows)
+        rows = jax.tree.map(lambda x: x if len(x) == self.placement.width else x[0], rows)
+        axes = self._marked(0, None), *axes
         if chunk in (0, self.placement.width):
-            return mapped(self, *rows)
+            return jax.vmap(function, axes)(self, *rows)
 
         @jax.jit
         def piece(start: Array) -> Any:
-            def cut(own: bool, part: Any) -> Any:
+            def cut(axis: int | None, part: Any) -> Any:
                 some = functools.partial(
                     lax.dynamic_slice_in_dim, start_index=start, slice_size=chunk
                 )
-                return jax.tree.map(some, part) if own else part
+                return part if axis is None else jax.tree.map(some, part)
 
-            owned = self._marked(True, False), *[True] * len(rows)
-            return mapped(*jax.tree.map(cut, owned, (self, *rows)))
+            own = jax.tree.map(cut, axes, (self, *rows), is_leaf=lambda x: x is None)
+            return jax.vmap(function, axes)(*own)
 
         def unless_padding(start: Array) -> Any:
             nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(piece, start))
@@ -90,16 +99,24 @@ class Procedure:
 
 @cached_jit
 def first_state(inputs: Inputs) -> RunState:
-    def one(inputs: Inputs) -> RunState:
-        return begin(
-            inputs.problem.world,
-            inputs.problem.task,
-            inputs.agent,
-            inputs.metrics,
-            inputs.by_episodes,
+    def on_device(local: Inputs) -> RunState:
+        common: list[bool] = []
+
+        def one(inputs: Inputs) -> RunState:
+            world, task, agent = inputs.problem.world, inputs.problem.task, inputs.agent
+            run = begin(world, task, agent, inputs.metrics, inputs.by_episodes)
+            constant = constant_leaves(interaction.step, (world, agent), run)
+            if any(constant):
+                mapped = mapped_leaves(run, agent.seed)
+                common.extend(x and not y for x, y in zip(constant, mapped, strict=True))
+            return run
+
+        leaves, structure = jax.tree.flatten(local.for_each_run(one))
+        return jax.tree.unflatten(
+            structure, (x[:1] if once else x for x, once in zip_longest(leaves, common))
         )
 
-    return inputs.on_each_device(lambda local: local.for_each_run(one))
+    return inputs.on_each_device(on_device)
 
 
 @functools.partial(cached_jit, static=(3,), donated=(1, 2))
@@ -130,7 +147,8 @@ def _advanced_on_device(
                 inputs.active,
             )
 
-        return inputs.for_each_run(one, run)
+        after = inputs.for_each_run(one, run)
+        return jax.tree.map(lambda new, old: new if len(new) == len(old) else old, after, run)
 
     def score(run: RunState, guess: Array) -> Any:
         chunk = inputs.placement.scored_together
@@ -141,7 +159,7 @@ def _advanced_on_device(
             )
         if procedure.table_name:
             scores[procedure.table_name] = inputs.for_each_run(_table, run)[0]
-        return jax.vmap(unless_capped)(run, scores), guess
+        return inputs.for_each_run(lambda _, *own: unless_capped(*own), run, scores), guess
 
     end = over_log_points(learn, score, run, guess, *slice)
     return end.run, end.guess, jax.tree.map(lambda rows: rows.swapaxes(0, 1), end.records)

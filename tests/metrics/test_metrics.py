@@ -7,6 +7,7 @@ from recording import record
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.metrics.greedy_value import greedy_value
+from jaxrl_tabular.metrics.table_errors import table_errors
 
 
 def assert_errors(at, table, target, counted, atol=1e-4):
@@ -111,6 +112,71 @@ def test_a_model_too_tangled_to_eliminate_is_scored_within_its_tolerance(staying
         assert abs(found[-1] - right) <= results["policy_value_tolerance"]
     alone = jt.train(mdp, jt.QLearning(), seed=10, **options)
     np.testing.assert_array_equal(alone.metrics["policy_value"], found)
+
+
+def scored_in_own_models(mdps, tables, learner=jt.QLearning):
+    """With one run on each model, so that the lanes hold different ones."""
+    results = jt.sweep(
+        lambda number: (mdps[number], learner(initial=tables[number])),
+        {"number": range(len(mdps))},
+        seeds=1,
+        steps=1,
+        log_points=[0],
+        metrics="policy_value",
+    )
+    return results["policy_value"].sel(seed=0, step=0).values
+
+
+@pytest.mark.parametrize("states", [7, pytest.param(60, marks=pytest.mark.thorough)])
+def test_each_lane_scores_its_own_model(states):
+    discounts = [0, 0.9, 1 - 2**-10, 1]
+    models = [Model.random(i, discounts[i % 4], (states, 3, 3), 0.2) for i in range(21)]
+    for model in models:
+        model.reward = -np.abs(model.reward)
+        model.terminated[np.arange(states), model.legal.argmax(1)] = True
+    rng = np.random.default_rng(0)
+    tables = [np.where(x.legal, rng.integers(3, size=(states, 3)), -np.inf) for x in models]
+    expected = []
+    for model, q in zip(models, tables, strict=True):
+        solve = model.total_values_of if model.discount == 1 else model.values_of
+        expected += [model.start[model.start > 0] @ solve(model.greedy_policy(q))[model.start > 0]]
+    found = scored_in_own_models([x.mdp() for x in models], tables)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("states", [12, 900])
+def test_gains_are_right_in_models_whose_union_fills_in_or_not(states):
+    """Each model is one cycle, through its states in an order of its own, or else a rest."""
+    rng, mdps, expected = np.random.default_rng(0), [], []
+    for _ in range(40):
+        order, pay = rng.permutation(states), rng.random(states)
+        onward = order[(np.argsort(order) + 1) % states]
+        outcomes = [[[(1, onward[s], pay[s], False)], [(1, s, 0, False)]] for s in range(states)]
+        mdps.append(jt.from_outcomes(outcomes, discount=0.5))
+        expected.append(pay.mean())
+    tables = [np.tile([1.0, 0], (states, 1))] * 40
+    found = scored_in_own_models(mdps, tables, jt.DifferentialQLearning)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [1e-250, 1, 1e250])
+@pytest.mark.parametrize("centred", [False, True])
+def test_errors_and_their_derivatives_hold_at_any_size(size, centred, x64):
+    table, exact, change = np.random.default_rng(0).normal(size=(3, 37))
+    counted = np.arange(37) % 5 > 0
+
+    def expected(table):
+        errors = (table - exact)[counted] - centred * (table - exact)[counted].mean()
+        return np.array([np.abs(errors).max(), np.sqrt(np.mean(errors**2))])
+
+    def found(table):
+        return table_errors(centred, table, np.where(counted, size * exact, -np.inf), counted)
+
+    errors, slopes = jax.jvp(found, (size * table,), (change,))
+    np.testing.assert_allclose(errors, size * expected(table), rtol=1e-12)
+    steps = expected(table + 1e-6 * change) - expected(table - 1e-6 * change)
+    np.testing.assert_allclose(slopes, steps / 2e-6, rtol=1e-6)
 
 
 def test_a_chain_with_a_bottleneck_is_scored_exactly():

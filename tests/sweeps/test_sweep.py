@@ -148,11 +148,13 @@ def test_one_unbounded_model_among_many_is_named():
 
 def test_a_large_field_that_points_share_is_stored_once(monkeypatch):
     mdp, shapes, begin = jt.envs.garnet(0, 600, 4, 2), [], batch_programs.first_state
-    monkeypatch.setattr(
-        batch_programs,
-        "first_state",
-        lambda x: shapes.append(x.agent.learner.policy.shape) or begin(x),
-    )
+
+    def recorded(inputs):
+        memory = (run := begin(inputs)).memory
+        shapes.append((inputs.agent.learner.policy.shape, memory.behaviour.columns.shape))
+        return run
+
+    monkeypatch.setattr(batch_programs, "first_state", recorded)
 
     def own(alpha, first=0.25):
         policy = np.tile([first, 0.5 - first, 0.25, 0.25], (600, 1))
@@ -160,7 +162,7 @@ def test_a_large_field_that_points_share_is_stored_once(monkeypatch):
 
     options = {"seeds": 3, "steps": 500, "metrics": (), "tables": True}
     shared = jt.sweep(own, {"alpha": [0.1, 0.2]}, **options)
-    assert set(shapes) == {(600, 4)}
+    assert set(shapes) == {((600, 4), (1, 600, 4))}
     mixed = jt.sweep(own, {"alpha": [0.1, 0.2], "first": [0.25, 0.4]}, **options)
     np.testing.assert_array_equal(mixed["values"].sel(first=0.25), shared["values"])
     assert (mixed["values"].sel(first=0.4) != shared["values"]).any()

@@ -1,5 +1,6 @@
 """A table whose entries move toward targets."""
 
+import functools
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -69,7 +70,13 @@ def may_stall(step_size: Any, discount: Any) -> bool:
     """False only if the numbers are known, and a run will find them safe however it rounds."""
     if is_schedule(step_size) or checks.is_traced(step_size, discount):
         return True
-    return bool(step_size < 1.001 * _least_plain_step(float(discount), np))
+    return float(step_size) < _least_safe_step(float(discount), float_type())
+
+
+@functools.lru_cache(maxsize=256)
+def _least_safe_step(discount: float, _: np.dtype) -> float:
+    """A sweep asks at every point. The answer depends on the precision too."""
+    return 1.001 * float(_least_plain_step(discount, np))
 
 
 class Estimates(Struct):
