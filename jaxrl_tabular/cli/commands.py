@@ -72,6 +72,7 @@ def _sweep(options: Namespace) -> None:
 
 
 def _metric(results: Any, name: str | None) -> Any:
+    from jaxrl_tabular.model.targets import PolicyQ, PolicyValues
     from jaxrl_tabular.stats.samples import time_axis
 
     axes = {*results["diverged"].dims, time_axis(results)}
@@ -81,25 +82,21 @@ def _metric(results: Any, name: str | None) -> Any:
     if name is not None:
         return results[chosen("recorded metric", name, names)]
     # A prediction's policy is given, so its value tells nothing.
-    predicts = (results["target"] == "V of the policy").any()
+    predicts = results["target"].isin([PolicyValues.name, PolicyQ.name]).any()
     return results["rms_error" if predicts and "rms_error" in names else names[0]]
 
 
 def _show_summary(results: Any, options: Namespace) -> None:
+    from jaxrl_tabular.stats.samples import RANKED_METRICS
+
     values = _metric(results, options.metric)
     axis = values.dims[-1]
     facts = {"metric": values.name, axis: int(values[axis][-1]), "confidence": 0.95}
     if values.name == "policy_value" and len(best := np.unique(values["optimal_value"])) == 1:
         facts["optimal_value"] = float(best[0])
-    known = values.name in (
-        "value_error",
-        "rms_error",
-        "regret",
-        "rmspbe",
-        "rmsve",
-        "episode_length",
+    table = jt.stats.summary(
+        values, higher_is_better=None if values.name in RANKED_METRICS else True
     )
-    table = jt.stats.summary(values, higher_is_better=not known)
     if len(set(discounts := _discounts(results))) == 1:
         facts = {"discount": discounts[0], **facts}
     else:

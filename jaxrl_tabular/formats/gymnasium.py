@@ -24,7 +24,15 @@ def from_gymnasium(env: Any, *, discount: Any, **options: Any) -> MDP:
     import gymnasium
 
     if isinstance(env, str):
-        with gymnasium.make(env, **options) as made:
+        try:
+            made = gymnasium.make(env, **options)
+        except TypeError as error:
+            error.add_note(
+                "These keywords go to gymnasium.make. To change the time limit or the start, "
+                "use mdp.replace(time_limit=..., start=...) afterward."
+            )
+            raise
+        with made:
             return from_gymnasium(made, discount=discount)
     if not isinstance(env, gymnasium.Env):
         raise TypeError(f"expected one Gymnasium environment or an id, not {type(env).__name__}")

@@ -180,7 +180,11 @@ def _storage(
 
 
 def _reward(reward: Any, shape: tuple[int, ...]) -> Any:
-    return reward if reward.shape == shape[:2] else checks.shaped("reward", reward, shape)
+    if reward.shape not in (shape[:2], shape):
+        raise ValueError(
+            f"reward must have shape {shape}, or {shape[:2]} for each pair, not {reward.shape}"
+        )
+    return reward
 
 
 def _reward_std(given: Any, pairs: tuple[int, ...]) -> Any:

@@ -50,7 +50,8 @@ def require(goal: Goal, converged: Any, bound: Any, iterations: Any = 0, remedy:
         cure = "raise max_iterations or the tolerance"
     else:
         cause = f"and {bound.dtype} allows no better"
-        cure = "give a larger tolerance, or shorten the horizon or scale the rewards"
+        cure = "give a larger tolerance, or " * bool(bound < np.inf)
+        cure += "shorten the horizon or scale the rewards"
         if bound.dtype == jnp.float32:
             cure += f", or {wording.options.float64}"
     raise ConvergenceError(

@@ -19,6 +19,9 @@ _HIGHER_IS_BETTER = {
     "rmsve": False,
     "episode_return": True,
 }
+# A capped run would have taken longest, though the name does not say whether longer is better.
+_LENGTHS = "steps", "episode_length"
+RANKED_METRICS = *_HIGHER_IS_BETTER, *_LENGTHS
 RUN = "_run"  # The last dimension of pooled samples
 Over = str | Sequence[str]
 
@@ -115,6 +118,8 @@ def ranked(values: xr.DataArray, higher_is_better: bool | None) -> np.ndarray:
         )
     if not missing.any():
         return array
+    if higher_is_better is None and values.name in _LENGTHS:
+        return np.where(missing, np.inf, array)
     return np.where(missing, -direction(values.name, higher_is_better) * np.inf, array)
 
 

@@ -76,6 +76,20 @@ def test_a_report_shows_the_discount_of_each_setting_where_they_differ(run):
     assert "discount: 0.5" in run("report r.nc --select far=False").out
 
 
+def test_a_capped_run_counts_as_the_longest(run):
+    line = "sweep frozenlake_4x4 --episodes 20 --steps 160 --seeds 15 --out r.nc --format json"
+    (row,) = json.loads(run(f"{line} --metric steps").out)["rows"]
+    steps = jt.load_results("r.nc")["steps"].isel(episode=-1).values
+    assert row["capped"] and row["median"] == np.median(np.nan_to_num(steps, nan=np.inf))
+    run("plot r.nc --metric episode_length --out r.png")
+    assert Path("r.png").stat().st_size
+
+
+def test_a_learner_that_evaluates_a_policy_shows_its_error(run):
+    line = "sweep frozenlake_4x4 --learner tree-backup --steps 100 --seeds 2 --format json"
+    assert json.loads(run(line).out)["metric"] == "rms_error"
+
+
 def test_a_sweep_is_the_librarys_and_goes_on_to_a_report_and_figures(run):
     streams = run(f"{SWEEP} --epsilon 0.1,0.2 --out r.nc --checkpoint saved --format json")
     assert "100%" in streams.err
