@@ -1,4 +1,7 @@
-"""`for_each`: a function of a state's number, for every state. On a CPU each lane has a state."""
+"""`for_each`: a function of a state's number, for every state.
+
+A lane or a GPU thread takes each.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,11 +13,11 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.launch import kernel
-from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import stored
+from jaxrl_tabular.engines import backends
 
 Devices = tuple[Any, ...]
 _WORK_FOR_A_LANE, _MOST_TURNS = 2048, 16  # Setting a lane up takes as long as some 50 outcomes.
@@ -53,7 +56,7 @@ def for_each(
 def _range(
     function: Any, count: int, length: int, work: int, fuses: bool, fixed: Any, first: Any
 ) -> Any:
-    if fuses and machine.platform() == "cpu" and not checks.is_eager():
+    if fuses and not checks.is_eager():
         try:
             return _in_lanes(function, count, length, work, fixed, first)
         except Unsupported:
@@ -65,14 +68,15 @@ def _range(
 
 
 def _in_lanes(function: Any, count: int, length: int, work: int, fixed: Any, first: Any) -> Any:
-    turns, processor = min(max(_WORK_FOR_A_LANE // work, 1), _MOST_TURNS), cpu.host_processor()
+    backend = backends.current()
+    turns = 1 if backend == "cuda" else min(max(_WORK_FOR_A_LANE // work, 1), _MOST_TURNS)
     results = jax.eval_shape(function, fixed, np.int32(0))
     room = jax.tree.map(lambda x: jnp.zeros((turns, *x.shape), x.dtype), results)
 
     def lane(start: Array) -> Any:
         given, state = (fixed, jnp.int32(count - 1)), (start, jnp.int32(0), room)
         share = kernel.CpuShare(tailored=True)
-        return kernel.repeat(_step_of(function), given, state, turns, processor, share=share)[2]
+        return kernel.repeat(_step_of(function), given, state, turns, backend, share=share)[2]
 
     return _joined(jax.vmap(lane)(first + jnp.arange(0, length, turns, jnp.int32)), length)
 

@@ -23,7 +23,7 @@ Step = Callable[[Any, Any], Any]
 _MOST_COPIED = 2**18  # Bytes. Side by side, a run's state is copied for each of its loops.
 
 
-def repeat(step: Step, fixed: Any, state: Any, count: Array, active: Array) -> Any:
+def repeat(step: Step, fixed: Any, state: Any, count: Any, active: Any) -> Any:
     """A loop of traced length, so that one compilation serves every number of steps."""
     step = rounded_as_written(step, fixed, state)
 

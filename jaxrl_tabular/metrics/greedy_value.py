@@ -18,7 +18,7 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 
 from jaxrl_tabular.chains.rows import Table, table_of
-from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.compiler.launch.routine import FEWEST_ON_A_GPU, run
 from jaxrl_tabular.compiler.routines import LANES
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.metrics.distinct_chains import OWN_ARRAYS, Models, Steps, score_distinct
@@ -29,6 +29,9 @@ from jaxrl_tabular.planning.operators import greedy_policy
 from jaxrl_tabular.planning.optimise import evaluated
 
 _MOST_TOGETHER = 256
+# The bytes of a GPU's thread. The worst of some grids and Garnets took two thirds of them or less.
+_LEAST_ROOM = 2**15
+_ROOM_FOR_AN_ENTRY = {score_part: 384, score_distinct: 1536}  # For each pair and each outcome
 _ARRAYS = "shares", "q", "guess", "tolerance", "value", "values"
 
 
@@ -70,15 +73,22 @@ def greedy_value(
     return value[0], values[0]
 
 
-def _in_parts(routine: Any, model: tuple[Any, ...], runs: Sequence[Array]) -> tuple[Array, Array]:
-    """Each thread takes a part of the runs."""
-    count = len(runs[0])
-    most = min(count, _MOST_TOGETHER if machine.platform() == "cpu" else LANES)
+def _in_parts(
+    routine: Any, model: tuple[Any, ...], outcomes: int, runs: Sequence[Array]
+) -> tuple[Array, Array]:
+    """Each thread takes a part of the runs. `outcomes` are those of one model.
+
+    A GPU's thread is slow on a large model, so such a one needs more runs to be worth it.
+    """
+    count, pairs = len(runs[0]), math.prod(runs[1].shape[1:])
+    on_gpu = machine.platform() == "gpu" and count >= max(FEWEST_ON_A_GPU * LANES, pairs)
+    most = LANES if on_gpu else min(count, _MOST_TOGETHER)
+    room = on_gpu * (_LEAST_ROOM + _ROOM_FOR_AN_ENTRY[routine] * (pairs + outcomes))
     types = (jax.ShapeDtypeStruct((most, *x.shape[1:]), x.dtype) for x in (runs[3], runs[2]))
     all_runs = Runs(count=count, **dict(zip(_ARRAYS, (*runs, *types), strict=True)))
 
     def part(first: Array) -> tuple[Array, Array]:
-        status, (value, values) = run(routine, *model, all_runs, first, most)
+        status, (value, values) = run(routine, *model, all_runs, first, most, room=room)
         return jnp.where(status == 1, value, jnp.nan), values
 
     found = jax.vmap(part)(jnp.arange(0, count, most, jnp.int32))
@@ -95,14 +105,18 @@ def _of_runs(average: bool, sizes: tuple[tuple[str, int], ...]) -> Any:
         return Table(**fields), start
 
     def together(arrays: dict[str, Array], *runs: Array) -> tuple[Array, Array]:
-        return _in_parts(score_part, (*table_and_start(arrays), average), runs)
+        return _in_parts(
+            score_part, (*table_and_start(arrays), average), arrays["probability"].size, runs
+        )
 
     def distinct(arrays: dict[str, Array], mapped: dict[str, bool], *runs: Array) -> Any:
         steps = {name: math.prod(arrays[name].shape[1:]) * mapped[name] for name in OWN_ARRAYS}
         discounts = jnp.broadcast_to(arrays["discount"], len(runs[0]))
         table, start = table_and_start(arrays | {"discount": discounts[0]})
         models = Models(tables=table, starts=start, discounts=discounts, steps=Steps(**steps))
-        return _in_parts(score_distinct, (models, average), runs)
+        return _in_parts(
+            score_distinct, (models, average), steps["probability"] or table.probability.size, runs
+        )
 
     function = custom_vmap(together)
 

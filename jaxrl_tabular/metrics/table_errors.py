@@ -58,7 +58,9 @@ def _measure(tables: _Tables, centred: bool, errors: Floats) -> int:
 def table_errors(centred: bool, table: Array, exact: Array, counted: Array) -> tuple[Array, Array]:
     """Over the `counted` entries. If `centred`, the mean difference is removed first."""
     tables = _Tables(size=table.size, table=table, exact=exact, counted=counted)
-    errors = run(_measure, tables, centred, jax.ShapeDtypeStruct((2,), table.dtype))[1][0]
+    errors = run(_measure, tables, centred, jax.ShapeDtypeStruct((2,), table.dtype), room=2**8)[1][
+        0
+    ]
     return errors[0], errors[1]
 
 

@@ -14,6 +14,7 @@ from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.core.numerics import Counter
 from jaxrl_tabular.core.randomness import seed_words
+from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.slicing import Slices
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.scores import shown_table
@@ -29,7 +30,11 @@ from jaxrl_tabular.runs.settings import checked_learner
 from jaxrl_tabular.runs.user_code import CodeReader
 
 _FIRST_STEPS = 1024
-_first_memory = cached_jit(interaction.first_memory)
+
+
+@cached_jit
+def _first_memory(task: Task, agent: Agent) -> Any:
+    return rounded_as_written(interaction.first_memory, task, agent)(task, agent)
 
 
 def replay(

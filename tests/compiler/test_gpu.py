@@ -8,6 +8,9 @@ from oracles import control
 from test_gpu_code import LEARNERS
 
 import jaxrl_tabular as jt
+from jaxrl_tabular.compiler.launch import routine
+from jaxrl_tabular.engines import backends
+from jaxrl_tabular.formats import dynamics
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +39,32 @@ def test_the_card_gives_the_cpus_bits(name, precision):
     assert on_cpu == on_gpu
 
 
+def test_the_trials_pass():
+    assert [backends.trial_fault(None), backends.trial_fault("cuda"), routine.trial_fault()] == [
+        None
+    ] * 3
+
+
+@pytest.mark.parametrize("name", ["ucb", "softmax sarsa", "td(lambda)", "reinforce"])
+def test_scan_gives_the_bits_of_fused(name):
+    def table(engine):
+        options = {"seeds": 100, "steps": 500, "metrics": (), "tables": True, "engine": engine}
+        (found,) = jt.sweep(lambda: (MODEL.mdp(), LEARNERS[name]), {}, **options).data_vars.values()
+        return found.values
+
+    np.testing.assert_array_equal(table("scan"), table("fused"))
+
+
+def test_a_model_that_is_a_function_is_solved(monkeypatch):
+    def outcome(state, action, event):
+        return 0.5, jax.numpy.clip(state + action * event, 0, 99), (state == 99) * 1.0, False
+
+    monkeypatch.setattr(dynamics, "MOST_LISTED", 0)
+    mdp = jt.from_dynamics(outcome, states=100, actions=2, events=2, discount=0.9)
+    expected = (0.45 / 0.55) ** np.arange(99, -1, -1) * 10
+    np.testing.assert_allclose(jt.solve(mdp, tolerance=1e-4).values, expected, atol=1e-4)
+
+
 def test_values_that_decay_past_the_smallest_float_do_so_alike(precision):
     def q():
         ends = jt.from_outcomes([[[(1, 0, 0, True)]]], discount=0.9)
@@ -46,9 +75,12 @@ def test_values_that_decay_past_the_smallest_float_do_so_alike(precision):
     np.testing.assert_array_equal(*on_both(q))
 
 
-def test_auto_fuses_and_the_metrics_are_the_cpus():
+@pytest.mark.parametrize(
+    "mdp", [MODEL.mdp, lambda: lambda key: jt.envs.garnet(key, 20, 3, 3)], ids=["one", "drawn"]
+)
+def test_auto_fuses_and_the_metrics_are_the_cpus(mdp):
     on_cpu, on_gpu = on_both(
-        lambda: jt.sweep(lambda: (MODEL.mdp(), control()), {}, seeds=5000, steps=2000)
+        lambda: jt.sweep(lambda: (mdp(), control()), {}, seeds=5000, steps=2000)
     )
     assert on_gpu.attrs["engine"] == "fused"
     for name in on_cpu:

@@ -11,18 +11,25 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import llvmlite.binding as llvm
 import numpy as np
 import optax
 import pytest
 from family import ENDLESS, FAMILY, MODEL, UNIFORM
+from jax.interpreters import mlir
 from oracles import Model, PlainQ, control
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.backends import cpu, optimiser, ptx
-from jaxrl_tabular.compiler.launch import cuda, gpu, kernel
+from jaxrl_tabular.compiler.launch import cuda, gpu, kernel, routine
 from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.jaxprs import called, equations
+from jaxrl_tabular.core.rounding import rounded_as_written
+from jaxrl_tabular.core.structs import stacked
 from jaxrl_tabular.engines import Engine, backends
+from jaxrl_tabular.formats import dynamics
+from jaxrl_tabular.metrics import greedy_value
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Problem
@@ -97,7 +104,7 @@ def test_float64_assembles_too(x64, tmp_path):
 @pytest.fixture
 def emulated_card(monkeypatch):
     """Runs each thread's very IR on this CPU, which is left to keep its denormals."""
-    launches, host, callback = [], cpu.host_processor(), gpu.buffer_callback
+    launches, kernels, host, callback = [], [], cpu.host_processor(), gpu.buffer_callback
 
     @functools.cache
     def compiled(text):
@@ -137,17 +144,29 @@ def emulated_card(monkeypatch):
 
         return callback(call, *arguments, **options)
 
+    def thread_function(*arguments):
+        kernels.append(arguments)
+        return ptx.thread_function(*arguments)
+
+    def plug_in():
+        monkeypatch.setattr(gpu, "buffer_callback", with_stream)
+        monkeypatch.setattr(backends, "current", lambda: "cuda")
+        monkeypatch.setattr(machine, "device_memory", lambda _: 80 * 2**30)
+        monkeypatch.setattr(gpu, "is_present", lambda: True)
+        monkeypatch.setattr(routine, "_gpu_works", routine._gpu_works.__wrapped__)
+        monkeypatch.setattr(greedy_value, "machine", SimpleNamespace(platform=lambda: "gpu"))
+        lowering = mlir.lower_fun(routine._elsewhere)
+        mlir.register_lowering(routine._routine_p, lowering, platform="cpu")
+        jax.clear_caches()
+
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         monkeypatch.setattr(cuda, "Stream", Stream)
-        monkeypatch.setattr(gpu, "_kernel_ptx", ptx.thread_function)
-        yield SimpleNamespace(
-            launches=launches,
-            plug_in=lambda: [
-                monkeypatch.setattr(gpu, "buffer_callback", with_stream),
-                monkeypatch.setattr(backends, "current", lambda: "cuda"),
-            ],
-        )
+        monkeypatch.setattr(gpu, "_kernel_ptx", thread_function)
+        yield SimpleNamespace(launches=launches, kernels=kernels, plug_in=plug_in)
+    monkeypatch.undo()
+    mlir.register_lowering(routine._routine_p, mlir.lower_fun(routine._on_cpu), platform="cpu")
+    jax.clear_caches()
 
 
 @pytest.mark.thorough
@@ -176,8 +195,126 @@ def test_threads_give_the_bits_of_lanes_even_among_denormals(emulated_card, x64)
 
 def test_the_trial_passes_a_right_kernel_and_fails_one_that_keeps_denormals(emulated_card):
     assert backends.trial_fault(cpu.host_processor()) is None
+    assert backends.trial_fault(None) is None
     emulated_card.plug_in()
     assert backends.trial_fault("cuda") == "a trial kernel gave wrong numbers"
+    assert routine.trial_fault() is None
+
+
+def scores_of_first_tables(mdps, tables):
+    """`mdps` is one model, or a stack with one for each table."""
+
+    def scores(mdp, table):
+        options = {"steps": 1, "log_points": [0], "metrics": ("policy_value", "rms_error")}
+        return jt.train(mdp, jt.QLearning(initial=table), engine="scan", **options).metrics
+
+    return jax.jit(jax.vmap(scores, (0 if np.ndim(mdps.discount) else None, 0)))(mdps, tables)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["one model", "distinct models", "iterated", "too little room"])
+def test_threads_score_policies(kind, emulated_card, monkeypatch, tmp_path):
+    shape, distinct = (300 if kind == "iterated" else 40, 3, 3), kind == "distinct models"
+    models = [Model.random(seed * distinct, shape=shape) for seed in range(5)]
+    which, on_host = np.arange(1029) % 5, []
+    tables = np.random.default_rng(0).integers(3, size=(5, *shape[:2])).astype(np.float32)
+    mdps = stacked([x.mdp() for x in models], which) if distinct else models[0].mdp()
+    emulated_card.plug_in()
+    host = routine._on_host
+    monkeypatch.setattr(routine, "_on_host", lambda *x: on_host.append(x[0].text) or host(*x))
+    if kind == "too little room":
+        monkeypatch.setitem(greedy_value._ROOM_FOR_AN_ENTRY, greedy_value.score_part, 0)
+
+    found = scores_of_first_tables(mdps, tables[which])
+
+    values, errors = [], []
+    for model, q in zip(models, tables, strict=True):
+        values.append(model.start @ model.values_of(model.greedy_policy(q)))
+        counted = model.reachable(model.legal)[:, None] & model.legal
+        errors.append(np.sqrt(np.mean((q - model.q_of(model.optimal_values()))[counted] ** 2)))
+    np.testing.assert_allclose(found["policy_value"][:, 0], np.take(values, which), atol=1e-3)
+    np.testing.assert_allclose(found["rms_error"][:, 0], np.take(errors, which), rtol=1e-5)
+    assert any("@score" in text for text in on_host) == (kind == "too little room")
+    assert not any(re.search(r"@_measure\d", text) for text in on_host)
+    for arguments in emulated_card.kernels * (kind in ("one model", "distinct models")):
+        assemble(ptx.kernel_ptx(*arguments), tmp_path)
+
+
+@pytest.mark.thorough
+def test_threads_back_up_the_states_of_a_model_that_is_a_function(
+    emulated_card, tmp_path, monkeypatch
+):
+    def outcome(state, action, event):
+        return 0.5, jnp.clip(state + action * event, 0, 99), (state == 99) * 1.0, False
+
+    monkeypatch.setattr(dynamics, "MOST_LISTED", 0)
+    emulated_card.plug_in()
+    mdp = jt.from_dynamics(outcome, states=100, actions=2, events=2, discount=0.9)
+    expected = (0.45 / 0.55) ** np.arange(99, -1, -1) * 10
+    np.testing.assert_allclose(jt.solve(mdp, tolerance=1e-4).values, expected, atol=1e-4)
+    assert emulated_card.launches
+    for arguments in emulated_card.kernels:
+        assemble(ptx.kernel_ptx(*arguments), tmp_path)
+
+
+def as_on_a_card(jaxpr, *arguments):
+    """By NumPy, which keeps denormals, and with XLA's rough quotients and roots in float32."""
+    rules = {
+        **{x: getattr(np, x) for x in ("add", "abs")},
+        **{"mul": np.multiply, "and": np.logical_and, "lt": np.less, "ne": np.not_equal},
+        "div": lambda x, y: x * (1 / y) if x.dtype == np.float32 else x / y,
+        "sqrt": lambda x: 1 / (1 / np.sqrt(x)) if x.dtype == np.float32 else np.sqrt(x),
+        "integer_pow": lambda x: x,  # Only a first power is left.
+        "select_n": lambda flag, no, yes: np.where(flag, yes, no),
+    }
+    known = dict(zip(jaxpr.invars, arguments, strict=True))
+
+    def value(x):
+        return np.asarray(x.val if hasattr(x, "val") else known[x], x.aval.dtype)
+
+    for equation in jaxpr.eqns:
+        operands, name = map(value, equation.invars), equation.primitive.name
+        if inner := called(equation):
+            results = as_on_a_card(inner.jaxpr, *operands)
+        else:
+            moves = name in ("convert_element_type", "broadcast_in_dim")
+            results = [next(operands) if moves else rules[name](*operands)]
+        known.update(zip(equation.outvars, results, strict=True))
+    return [*map(value, jaxpr.outvars)]
+
+
+def test_xla_is_made_to_round_on_a_card_as_on_a_cpu(monkeypatch):
+    def function(x, y):
+        return x / y, jnp.sqrt(x), x * y + x, x * 1e-30 * y, x**-1, x * 1e-38 * 0.3 != 0
+
+    x, y = np.exp(np.random.default_rng(0).uniform(-20, 20, (2, 3000))).astype(np.float32)
+    on_cpu = jax.jit(rounded_as_written(function, x, y))(x, y)
+    plain = as_on_a_card(jax.make_jaxpr(lambda x, y: function(x, y)[:4])(x, y).jaxpr, x, y)
+    monkeypatch.setattr(machine, "platform", lambda: "gpu")
+    mended = as_on_a_card(jax.make_jaxpr(rounded_as_written(function, x, y))(x, y).jaxpr, x, y)
+    assert [*map(np.array_equal, plain, on_cpu)] == [False, False, True, False]
+    assert all(map(np.array_equal, mended, on_cpu))
+
+
+def test_on_a_card_scattered_terms_are_added_in_order_and_derivatives_pass(monkeypatch):
+    def function(table, places, terms):
+        return table.at[places].add(terms) / jnp.sqrt(table + 1)
+
+    rng = np.random.default_rng(0)
+    table, places = np.zeros((3, 2), np.float32), rng.integers(3, size=(4, 10))
+    terms = np.exp(rng.uniform(-9, 9, (4, 10, 2))).astype(np.float32)
+    monkeypatch.setattr(machine, "platform", lambda: "gpu")
+    mended = rounded_as_written(function, table, places, terms)
+    scatters = (
+        x
+        for x in equations(jax.make_jaxpr(mended)(table, places, terms).jaxpr)
+        if x.primitive.name == "scatter-add"
+    )
+    assert [x.invars[2].aval.shape for x in scatters] == [(1, 1, 2)]
+    np.add.at(sums := table.copy(), places, terms)
+    np.testing.assert_array_equal(jax.jit(mended)(table, places, terms), sums)
+    slopes = jax.grad(lambda table: mended(table, places, terms).sum())(table)
+    np.testing.assert_allclose(slopes, 1 - sums / 2, rtol=1e-5)
 
 
 def test_a_card_that_fails_the_trial_gets_scan_and_the_log_says_why(monkeypatch, caplog):
@@ -186,6 +323,7 @@ def test_a_card_that_fails_the_trial_gets_scan_and_the_log_says_why(monkeypatch,
         platform=lambda: "gpu", local_devices=lambda: [card], concurrently=machine.concurrently
     )
     monkeypatch.setattr(backends, "machine", pretend)
+    monkeypatch.setattr(gpu, "machine", pretend)
     monkeypatch.setattr(backends, "_gpu_fault", backends._gpu_fault.__wrapped__)
     with caplog.at_level(logging.WARNING, "jaxrl_tabular"), jax.default_device("cpu"):
         assert jt.train(MODEL.mdp(), control(), steps=1, metrics=()).engine == "scan"

@@ -179,6 +179,16 @@ def test_errors_and_their_derivatives_hold_at_any_size(size, centred, x64):
     np.testing.assert_allclose(slopes, steps / 2e-6, rtol=1e-6)
 
 
+def test_scoring_many_distinct_models_reserves_less_than_twice_their_tables():
+    def score(mdp, q):
+        return greedy_value(False, mdp, mdp.legal, False, q, q[:, 0], 1e-4)[0]
+
+    one = jt.envs.garnet(0, 1000, 4, 5), np.zeros((1000, 4), np.float32)
+    many = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1024, *x.shape), x.dtype), one)
+    reserved = jax.jit(jax.vmap(score)).lower(*many).compile().memory_analysis()
+    assert reserved.temp_size_in_bytes < 2 * 1024 * one[1].nbytes
+
+
 def test_a_chain_with_a_bottleneck_is_scored_exactly():
     """Two well-mixed halves, between which moves are rare, defeat plain sweeps."""
     model = Model.random(1, 1 - 2**-10, (600, 2, 5), 0, None)

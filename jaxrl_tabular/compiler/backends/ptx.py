@@ -36,14 +36,43 @@ def _flushing(match: re.Match[str]) -> str:
     return "\n".join([*lines, f"{name}.raw = {instruction}", *_flushed(name, f"{name}.raw", type)])
 
 
-def thread_function(loop: str, batch: Sequence[int], strides: Sequence[Sequence[int]]) -> str:
-    """The IR of `@thread(run, count, active, *arrays)`, which does nothing for a run not active.
+def with_denormals_flushed(loop: str) -> str:
+    return _ARITHMETIC.sub(_flushing, loop)
+
+
+def thread_function(
+    loop: str, batch: Sequence[int], strides: Sequence[Sequence[int]], threads: int = 0
+) -> str:
+    """The IR of `@thread(number, count, active, *arrays)`, which does the active runs that it has.
 
     `strides` has, for `active` and each array, the bytes from run to run along each batch axis.
+    A thread has one run. If there are only so many `threads`, it has every so many runs instead,
+    and gives the loop its own number for `count`.
     """
+    arrays, runs = _arrays(len(strides) - 1), math.prod(batch)
+    return f"""{loop}
+{_one_run(batch, strides)}
+define internal void @thread(i64 %number, i32 %count, {arrays}) alwaysinline {{
+%own = trunc i64 %number to i32
+%exists = icmp ult i64 %number, {threads or runs}
+br i1 %exists, label %work, label %end
+work:
+%run = phi i64 [%number, %0], [%next, %work]
+call void @run(i64 %run, i32 {"%own" if threads else "%count"}, {arrays})
+%next = add nuw i64 %run, {threads or runs}
+%more = icmp ult i64 %next, {runs}
+br i1 %more, label %work, label %end
+end: ret void
+}}
+attributes #0 = {{ alwaysinline nounwind }}
+attributes #1 = {{ "denormal-fp-math-f32"="preserve-sign" }}
+"""
+
+
+def _one_run(batch: Sequence[int], strides: Sequence[Sequence[int]]) -> str:
     count = len(strides) - 1
     lines = [
-        f"define internal void @thread(i64 %run, i32 %count, {_arrays(count)}) alwaysinline {{",
+        f"define internal void @run(i64 %run, i32 %count, {_arrays(count)}) alwaysinline {{",
         f"%pointers = alloca ptr, i32 {count}",
         f"%origins = alloca [{count} x i32]",
         f"store [{count} x i32] zeroinitializer, ptr %origins",
@@ -64,29 +93,28 @@ def thread_function(loop: str, batch: Sequence[int], strides: Sequence[Sequence[
             f"store ptr {address}, ptr %slot{i}" if i else f"%flag = load i8, ptr {address}"
         )
     lines += [
-        f"%exists = icmp ult i64 %run, {math.prod(batch)}",
         "%active = icmp ne i8 %flag, 0",
-        "%wanted = and i1 %exists, %active",
-        "br i1 %wanted, label %work, label %end",
+        "br i1 %active, label %work, label %end",
         "work:",
         "call void @loop(ptr %pointers, ptr %origins, i32 %count, i32 1)",
         "br label %end",
         "end:",
         "ret void",
         "}",
-        "attributes #0 = { alwaysinline nounwind }",
     ]
-    return "\n".join([_ARITHMETIC.sub(_flushing, loop), *lines])
+    return "\n".join(lines)
 
 
 def _arrays(count: int, attributes: str = "") -> str:
     return ", ".join(f"ptr {attributes}%array{i}" for i in range(count + 1))
 
 
-def kernel_ptx(loop: str, batch: Sequence[int], strides: Sequence[Sequence[int]]) -> str:
+def kernel_ptx(
+    loop: str, batch: Sequence[int], strides: Sequence[Sequence[int]], threads: int = 0
+) -> str:
     """The PTX of `kernel(count, active, *arrays)`, for a grid of one dimension."""
     count = len(strides) - 1
-    text = f"""{thread_function(loop, batch, strides)}
+    text = f"""{thread_function(loop, batch, strides, threads)}
 define ptx_kernel void @kernel(i32 %count, {_arrays(count, f"align {_ALIGNMENT} ")}) #1 {{
 %block = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 %size = call i32 @llvm.nvvm.read.ptx.sreg.ntid.x()
@@ -97,7 +125,6 @@ define ptx_kernel void @kernel(i32 %count, {_arrays(count, f"align {_ALIGNMENT} 
 call void @thread(i64 %run, i32 %count, {_arrays(count)})
 ret void
 }}
-attributes #1 = {{ "denormal-fp-math-f32"="preserve-sign" }}
 """
     with optimiser.LOCK:
         module, machine = optimiser.optimised(

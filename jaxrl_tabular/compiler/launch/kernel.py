@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jaxrl_tabular.compiler.backends import cpu
+from jaxrl_tabular.compiler.backends import cpu, ptx
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.launch import ffi, gpu
 from jaxrl_tabular.compiler.loop import LARGEST_ARRAY, Loop, loop_function
@@ -50,10 +50,15 @@ class Kernel:
 
     def _lowered(self, width: int, shared: tuple[int, ...] = (), runs: int = 0) -> Loop:
         with jax.enable_x64(self._x64), jax.disable_jit(False):
-            options: dict[str, Any] = {"has_vectors": False}
             if isinstance(self.backend, cpu.Processor):
-                options = {"has_scatter": self.backend.has_scatter, "shared": shared, "runs": runs}
-            return loop_function(self.jaxpr, width, pause=self.pause, **options)
+                options: Any = {
+                    "has_scatter": self.backend.has_scatter,
+                    "shared": shared,
+                    "runs": runs,
+                }
+                return loop_function(self.jaxpr, width, pause=self.pause, **options)
+            loop = loop_function(self.jaxpr, width, pause=self.pause, has_vectors=False)
+            return replace(loop, text=ptx.with_denormals_flushed(loop.text))
 
     def __call__(
         self,

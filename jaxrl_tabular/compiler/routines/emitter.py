@@ -21,15 +21,18 @@ _FIELD = "field"
 _TAGS = {name: number for number, name in enumerate([*_ELEMENTS.values(), _FIELD], 10)}
 _TAGS_OF = _TAGS | {VECTOR: _TAGS[FLOAT]}
 ONCE, IN_VECTORS = "!1", "!1, !2, !3"  # Hints for loops. Unrolling would only slow the compiler.
-METADATA = """
-!0 = !{!"memory"}
-!1 = !{!"llvm.loop.unroll.disable"}
-!2 = !{!"llvm.loop.vectorize.enable", i1 true}
-!3 = !{!"llvm.loop.interleave.count", i32 2}
+
+
+def metadata(*, has_vectors: bool) -> str:
+    return f"""
+!0 = !{{!"memory"}}
+!1 = !{{!"llvm.loop.unroll.disable"}}
+!2 = !{{!"llvm.loop.vectorize.enable", i1 {has_vectors:d}}}
+!3 = !{{!"llvm.loop.interleave.count", i32 {1 + has_vectors}}}
 """ + "".join(
-    f'!{n + 10} = !{{!"{name}", !0, i64 0}}\n!{n} = !{{!{n + 10}, !{n + 10}, i64 0}}\n'
-    for name, n in _TAGS.items()
-)
+        f'!{n + 10} = !{{!"{name}", !0, i64 0}}\n!{n} = !{{!{n + 10}, !{n + 10}, i64 0}}\n'
+        for name, n in _TAGS.items()
+    )
 
 
 @dataclass(frozen=True)
