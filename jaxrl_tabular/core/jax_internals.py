@@ -62,7 +62,7 @@ def placed_on(device: Any, array: Any) -> jax.Array:
 
 @functools.lru_cache(256)
 def _form_and_sharding(shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
-    return core.ShapedArray(shape, dtype), jax.sharding.SingleDeviceSharding(device)
+    return core.ShapedArray(shape, dtype), jax.sharding.make_single_device_sharding(device)
 
 
 def coordinator() -> Any:

@@ -48,7 +48,11 @@ def _on_cpu(equation: JaxprEqn) -> Callable[..., Array] | None:
 def _on_gpu(equation: JaxprEqn) -> Callable[..., Array] | None:
     name = equation.primitive.name
     if name == "scatter-add" and _takes_floats(equation):
-        return functools.partial(_scattered_in_order, equation)
+        # A GPU's atomic sums flush denormals in float32 only.
+        flushed = _flushed if equation.outvars[0].aval.dtype == np.float64 else lambda x: x  # type: ignore[attr-defined]
+        return lambda table, places, terms: flushed(
+            _scattered_in_order(equation, table, places, _flushed(terms))
+        )
     if name == "integer_pow" and (power := equation.params["y"]) < 0 and _takes_floats(equation):
         return lambda x: rounded_as_written(lambda x: 1 / x**-power, x)(x)
     if name not in _ARITHMETIC | _READS_DENORMALS_AS_ZERO or not _takes_floats(equation):

@@ -12,7 +12,7 @@ from jaxrl_tabular.compiler.backends.cpu import Processor
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.launch import kernel
 from jaxrl_tabular.compiler.rules.reductions import multiplies_matrices
-from jaxrl_tabular.core import checks
+from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.engines import backends, scan
 from jaxrl_tabular.engines.constants import hoisted, traced_once
@@ -81,6 +81,8 @@ def obstacle(step: Step, fixed: Any, state: Any, engine: str) -> str | None:
 
 
 def choose(engine: str, obstacle: str | None, subject: str) -> Engine:
+    if machine.platform() == "gpu" and not checks.is_eager():
+        backends.warn_if_xla_rounds_otherwise()
     if obstacle is None:
         return Engine(backends.current() if _wants_fused(engine) else None)
     reason = f"the fused engine cannot run {subject}: it does not support {obstacle}"

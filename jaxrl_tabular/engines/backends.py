@@ -29,11 +29,15 @@ def current() -> kernel.Backend:
 
 @functools.cache
 def _gpu_fault() -> str | None:
+    return gpu.outcome_of(lambda: trial_fault("cuda"))
+
+
+@functools.cache
+def warn_if_xla_rounds_otherwise() -> None:
     if fault := gpu.outcome_of(lambda: trial_fault(None)):
         logging.getLogger("jaxrl_tabular").warning(
             "On this GPU, runs may differ from a CPU's in their last bits, since in XLA %s", fault
         )
-    return gpu.outcome_of(lambda: trial_fault("cuda"))
 
 
 def trial_fault(backend: kernel.Backend | None) -> str | None:

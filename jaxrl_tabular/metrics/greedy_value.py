@@ -18,9 +18,9 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 
 from jaxrl_tabular.chains.rows import Table, table_of
-from jaxrl_tabular.compiler.launch.routine import FEWEST_ON_A_GPU, run
+from jaxrl_tabular.compiler.launch.gpu_routine import threads_for
+from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.compiler.routines import LANES
-from jaxrl_tabular.core import machine
 from jaxrl_tabular.metrics.distinct_chains import OWN_ARRAYS, Models, Steps, score_distinct
 from jaxrl_tabular.metrics.greedy_chains import Runs, is_cheap_to_share, score_part
 from jaxrl_tabular.model.mdp import MDP
@@ -81,14 +81,14 @@ def _in_parts(
     A GPU's thread is slow on a large model, so such a one needs more runs to be worth it.
     """
     count, pairs = len(runs[0]), math.prod(runs[1].shape[1:])
-    on_gpu = machine.platform() == "gpu" and count >= max(FEWEST_ON_A_GPU * LANES, pairs)
+    room = _LEAST_ROOM + _ROOM_FOR_AN_ENTRY[routine] * (pairs + outcomes)
+    on_gpu = count >= pairs and threads_for(-(-count // LANES), room) > 0
     most = LANES if on_gpu else min(count, _MOST_TOGETHER)
-    room = on_gpu * (_LEAST_ROOM + _ROOM_FOR_AN_ENTRY[routine] * (pairs + outcomes))
     types = (jax.ShapeDtypeStruct((most, *x.shape[1:]), x.dtype) for x in (runs[3], runs[2]))
     all_runs = Runs(count=count, **dict(zip(_ARRAYS, (*runs, *types), strict=True)))
 
     def part(first: Array) -> tuple[Array, Array]:
-        status, (value, values) = run(routine, *model, all_runs, first, most, room=room)
+        status, (value, values) = run(routine, *model, all_runs, first, most, room=on_gpu * room)
         return jnp.where(status == 1, value, jnp.nan), values
 
     found = jax.vmap(part)(jnp.arange(0, count, most, jnp.int32))

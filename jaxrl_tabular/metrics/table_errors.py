@@ -14,6 +14,7 @@ from jax import Array
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.compiler.routines import Flags, Floats, Record, unordered
 
+_ROOM = 256  # Bytes, for its one record
 _SAFE_TO_SQUARE = 1e100  # And its inverse
 
 
@@ -58,9 +59,8 @@ def _measure(tables: _Tables, centred: bool, errors: Floats) -> int:
 def table_errors(centred: bool, table: Array, exact: Array, counted: Array) -> tuple[Array, Array]:
     """Over the `counted` entries. If `centred`, the mean difference is removed first."""
     tables = _Tables(size=table.size, table=table, exact=exact, counted=counted)
-    errors = run(_measure, tables, centred, jax.ShapeDtypeStruct((2,), table.dtype), room=2**8)[1][
-        0
-    ]
+    wanted = jax.ShapeDtypeStruct((2,), table.dtype)
+    _, (errors,) = run(_measure, tables, centred, wanted, room=_ROOM)
     return errors[0], errors[1]
 
 

@@ -1,7 +1,7 @@
 """What a batch of runs computes, on each of its devices.
 
-Every array has a row for each run. A table of the state that no step changes, and that all the runs
-begin with, has one row for each device instead.
+Every array has a row for each run. A table in a built-in learner's memory that no step changes, and
+that all the runs begin with, has one row for each device instead.
 """
 
 import functools
@@ -22,6 +22,7 @@ from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.slicing import LARGEST_SLICE
 from jaxrl_tabular.core.structs import Struct, row_of, static
 from jaxrl_tabular.engines.constants import constant_leaves
+from jaxrl_tabular.learners.traced import TracedLearner
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.interaction import Agent, RunState
@@ -48,6 +49,26 @@ class Inputs(Struct):
         fields = (shared if flag else each_run for flag in self.shared_fields)
         agent = jax.tree.unflatten(jax.tree.structure(self.agent), [*fields, each_run])
         return self.replace(problem=problem, agent=agent, references=references, active=each_run)
+
+    @property
+    def has_users_learner(self) -> bool:
+        return isinstance(self.agent.learner, TracedLearner)
+
+    def for_xla(self) -> "Inputs":
+        """On one device, with a copy of a user's learner for each run.
+
+        XLA rounds a product with a shared array otherwise, and what is shared depends on the grid.
+        The library's own learners sum in a fixed order, as all do in a kernel.
+        """
+        if not (self.has_users_learner and any(self.shared_fields)):
+            return self
+        leaves, structure = jax.tree.flatten(self.agent.learner)
+        copies = [
+            lax.optimization_barrier(lax.broadcast(x, [self.placement.width])) if shared else x
+            for x, shared in zip(leaves, self.shared_fields, strict=True)
+        ]
+        agent = self.agent.replace(learner=jax.tree.unflatten(structure, copies))
+        return self.replace(agent=agent, shared_fields=(False,) * len(copies))
 
     def on_devices(self) -> "Inputs":
         if len(self.placement.devices) == 1:
@@ -106,12 +127,12 @@ def first_state(inputs: Inputs) -> RunState:
             world, task, agent = inputs.problem.world, inputs.problem.task, inputs.agent
             run = begin(world, task, agent, inputs.metrics, inputs.by_episodes)
             constant = constant_leaves(interaction.step, (world, agent), run)
-            if any(constant):
+            if any(constant) and not inputs.has_users_learner:  # See `for_xla`.
                 mapped = mapped_leaves(run, agent.seed)
                 common.extend(x and not y for x, y in zip(constant, mapped, strict=True))
             return run
 
-        leaves, structure = jax.tree.flatten(local.for_each_run(one))
+        leaves, structure = jax.tree.flatten(local.for_xla().for_each_run(one))
         return jax.tree.unflatten(
             structure, (x[:1] if once else x for x, once in zip_longest(leaves, common))
         )
@@ -132,6 +153,8 @@ def advanced(inputs: Inputs, run: RunState, guess: Any, procedure: Procedure, *s
 def _advanced_on_device(
     procedure: Procedure, inputs: Inputs, run: RunState, guess: Array, cap: Array, *slice: Any
 ) -> Any:
+    given, inputs = inputs, inputs.for_xla()
+
     def learn(run: RunState, count: Array) -> RunState:
         def one(inputs: Inputs, run: RunState) -> RunState:
             fixed, step = (inputs.problem.world, inputs.agent), interaction.step
@@ -147,7 +170,7 @@ def _advanced_on_device(
                 inputs.active,
             )
 
-        after = inputs.for_each_run(one, run)
+        after = (given if procedure.engine.backend else inputs).for_each_run(one, run)
         return jax.tree.map(lambda new, old: new if len(new) == len(old) else old, after, run)
 
     def score(run: RunState, guess: Array) -> Any:
@@ -183,7 +206,7 @@ def _table(inputs: Inputs, run: RunState) -> tuple[Array, Array]:
 
 @cached_jit
 def tables(inputs: Inputs, run: RunState) -> tuple[Array, Array]:
-    return inputs.on_each_device(lambda local, run: local.for_each_run(_table, run), run)
+    return inputs.on_each_device(lambda local, run: local.for_xla().for_each_run(_table, run), run)
 
 
 @cached_jit

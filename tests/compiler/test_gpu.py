@@ -8,7 +8,7 @@ from oracles import control
 from test_gpu_code import LEARNERS
 
 import jaxrl_tabular as jt
-from jaxrl_tabular.compiler.launch import routine
+from jaxrl_tabular.compiler.launch import gpu_routine
 from jaxrl_tabular.engines import backends
 from jaxrl_tabular.formats import dynamics
 
@@ -40,9 +40,11 @@ def test_the_card_gives_the_cpus_bits(name, precision):
 
 
 def test_the_trials_pass():
-    assert [backends.trial_fault(None), backends.trial_fault("cuda"), routine.trial_fault()] == [
-        None
-    ] * 3
+    assert [
+        backends.trial_fault(None),
+        backends.trial_fault("cuda"),
+        gpu_routine.trial_fault(),
+    ] == [None] * 3
 
 
 @pytest.mark.parametrize("name", ["ucb", "softmax sarsa", "td(lambda)", "reinforce"])

@@ -22,7 +22,7 @@ from oracles import Model, PlainQ, control
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.backends import cpu, optimiser, ptx
-from jaxrl_tabular.compiler.launch import cuda, gpu, kernel, routine
+from jaxrl_tabular.compiler.launch import cuda, gpu, gpu_routine, kernel, routine
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.jaxprs import called, equations
 from jaxrl_tabular.core.rounding import rounded_as_written
@@ -153,8 +153,7 @@ def emulated_card(monkeypatch):
         monkeypatch.setattr(backends, "current", lambda: "cuda")
         monkeypatch.setattr(machine, "device_memory", lambda _: 80 * 2**30)
         monkeypatch.setattr(gpu, "is_present", lambda: True)
-        monkeypatch.setattr(routine, "_gpu_works", routine._gpu_works.__wrapped__)
-        monkeypatch.setattr(greedy_value, "machine", SimpleNamespace(platform=lambda: "gpu"))
+        monkeypatch.setattr(gpu_routine, "_works", gpu_routine._works.__wrapped__)
         lowering = mlir.lower_fun(routine._elsewhere)
         mlir.register_lowering(routine._routine_p, lowering, platform="cpu")
         jax.clear_caches()
@@ -198,7 +197,7 @@ def test_the_trial_passes_a_right_kernel_and_fails_one_that_keeps_denormals(emul
     assert backends.trial_fault(None) is None
     emulated_card.plug_in()
     assert backends.trial_fault("cuda") == "a trial kernel gave wrong numbers"
-    assert routine.trial_fault() is None
+    assert gpu_routine.trial_fault() is None
 
 
 def scores_of_first_tables(mdps, tables):

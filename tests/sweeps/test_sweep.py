@@ -3,6 +3,8 @@ import subprocess
 import sys
 import time
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray
@@ -166,6 +168,44 @@ def test_a_large_field_that_points_share_is_stored_once(monkeypatch):
     mixed = jt.sweep(own, {"alpha": [0.1, 0.2], "first": [0.25, 0.4]}, **options)
     np.testing.assert_array_equal(mixed["values"].sel(first=0.25), shared["values"])
     assert (mixed["values"].sel(first=0.4) != shared["values"]).any()
+    begun = jt.sweep(own, {"alpha": [0.1, 0.2]}, **options | {"steps": 200}, resumable=True)
+    resumed = jt.sweep(own, {"alpha": [0.1, 0.2]}, **options, resume=begun)
+    np.testing.assert_array_equal(resumed["values"], shared["values"])
+
+
+class Projected(PlainQ):
+    """It multiplies by a large field, and by a table that it only reads."""
+
+    features: jax.Array
+
+    def init(self, task, key):
+        return jnp.zeros(100), self.features * task.discount
+
+    def act(self, memory, observation, key):
+        return super().act(self.table(memory), observation, key)
+
+    def update(self, memory, transition, key):
+        q = self.table(memory)
+        change = super().update(q, transition, key) - 1.001 * q
+        return memory[0] + change.ravel() @ memory[1], memory[1]
+
+    def table(self, memory):
+        return (self.features @ memory[0]).reshape(20, 3)
+
+
+@pytest.mark.thorough
+def test_a_users_products_round_alike_whatever_the_points_share(engine, monkeypatch):
+    monkeypatch.setenv("JAXRL_TABULAR_THREADS", "1")
+    features = np.random.default_rng(0).normal(size=(2, 60, 100)) / 10
+
+    def first_tables(points):
+        def own(number):
+            return jt.envs.garnet(number, 20, 3, 3), Projected(features=features[number])
+
+        options = {"seeds": 8, "steps": 300, "metrics": (), "tables": True, "engine": engine}
+        return jt.sweep(own, {"number": points}, **options)["q"].sel(number=0)
+
+    np.testing.assert_array_equal(first_tables([0]), first_tables([0, 1]))
 
 
 @pytest.mark.thorough

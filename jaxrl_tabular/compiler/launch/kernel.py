@@ -134,6 +134,11 @@ def strides_of(batch: Sequence[int], size: int) -> tuple[int, ...]:
     return tuple(math.prod(batch[i + 1 :]) * size * (length > 1) for i, length in enumerate(batch))
 
 
+def strides_in(arrays: Sequence[Any], batch: Sequence[int]) -> list[tuple[int, ...]]:
+    """Those of arrays that have the batch's axes in front."""
+    return [strides_of(x.shape[: len(batch)], math.prod(x.shape[len(batch) :])) for x in arrays]
+
+
 def batch_in_front(operands: Any, axes: Any) -> tuple[int, list[Array]]:
     """The batch's size, and the operands with a first axis of that length, or of 1 if shared."""
     pairs = list(zip(operands, axes, strict=True))

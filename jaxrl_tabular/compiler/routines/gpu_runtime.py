@@ -6,8 +6,9 @@ it does when memory runs out.
 
 from jaxrl_tabular.compiler.routines.runtime import FAILED, LIMIT, USED, WORK, field
 
+# Memory is reused for other types, so LLVM must not move an access across these calls.
 MODULE = f"""
-define internal noalias ptr @allocate(ptr %context, i64 %bytes) {{
+define internal noalias ptr @allocate(ptr %context, i64 %bytes) noinline {{
 %padded = add i64 %bytes, 63
 %size = and i64 %padded, -64
 %free = load ptr, ptr %context
@@ -25,7 +26,7 @@ store i64 1, ptr %failed.at
 ret ptr null
 }}
 
-define internal void @release(ptr %context, ptr %free, ptr %kept, i64 %used) {{
+define internal void @release(ptr %context, ptr %free, ptr %kept, i64 %used) noinline {{
 store ptr %free, ptr %context
 ret void
 }}

@@ -1,0 +1,74 @@
+"""Runs a batch of calls of a routine on an NVIDIA card, a call to a thread."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular.compiler.launch import gpu
+from jaxrl_tabular.compiler.launch.kernel import strides_in
+from jaxrl_tabular.compiler.loop import PARAMETERS, Loop
+from jaxrl_tabular.compiler.routines import LANES, Floats, copied, flat, gpu_runtime, lanes
+from jaxrl_tabular.compiler.routines.arguments import main_of
+from jaxrl_tabular.compiler.routines.emitter import metadata
+from jaxrl_tabular.core import machine
+
+_FEWEST_THREADS = 128  # One thread of a GPU is far slower than one of the host.
+_SHARE_OF_MEMORY = 16  # The rooms of all threads take at most one in so many of the card's bytes.
+
+
+def threads_for(calls: int, room: int) -> int:
+    """How many to use if each has `room` bytes, or 0 if the host should make the calls."""
+    if not (room and gpu.is_present()):
+        return 0
+    spare = machine.device_memory(machine.local_devices()[0]) // _SHARE_OF_MEMORY
+    threads = min(calls, spare // room)
+    return threads if threads >= _FEWEST_THREADS and _works() else 0
+
+
+def call(
+    loop: Loop, operands: Sequence[Any], results: Sequence[Any], threads: int, room: int
+) -> list[Array]:
+    """The last result is the status, whose shape is the batch's."""
+    if "@llvm.exp" in loop.text or "@llvm.log" in loop.text:  # LLVM would end the process.
+        raise TypeError("a routine for a GPU can use neither math.exp nor math.log")
+    batch, dtypes = results[-1].shape, (*loop.dtypes, np.dtype(np.uint8))
+    strides = [*strides_in([*operands, *results], batch), (0,) * len(batch)]
+    rooms = jax.ShapeDtypeStruct((threads, room), np.uint8)
+    entry = gpu_runtime.entry(PARAMETERS, len(dtypes), room)
+    text = "\n".join([gpu_runtime.MODULE, metadata(has_vectors=False), entry, loop.text])
+    operands = jnp.int32(1), jnp.ones(batch, bool), *operands
+    whole = replace(loop, text=text, dtypes=dtypes)
+    return list(gpu.call(whole, strides, [*results, rooms], {}, operands, threads)[:-1])
+
+
+@functools.cache
+def _works() -> bool:
+    if fault := gpu.outcome_of(trial_fault):
+        logging.getLogger("jaxrl_tabular").warning("Scoring on the host, since %s", fault)
+    return not fault
+
+
+def trial_fault() -> str | None:
+    """Why a small routine does not give NumPy's numbers, or None if it does."""
+    terms = np.arange(70 * LANES, dtype=np.float32).reshape(70, LANES)
+    loop = main_of(_trial_routine, (("array", terms.dtype), ("wanted", terms.dtype)))
+    results = jax.ShapeDtypeStruct(terms.shape, np.float32), jax.ShapeDtypeStruct((70,), np.int32)
+    launch = jax.jit(lambda *operands: call(loop, operands, results, threads=33, room=2**10))
+    found, status = jax.device_get(launch(np.zeros((1, 1), np.int32), terms))
+    right = (status == 1).all() and np.array_equal(found, terms * terms)
+    return None if right else "a trial kernel gave wrong numbers"
+
+
+def _trial_routine(terms: Floats, squares: Floats) -> int:
+    vector = lanes(1)
+    copied(flat(vector), LANES, terms)
+    vector[0] *= vector[0]
+    copied(squares, LANES, flat(vector))
+    return 1
