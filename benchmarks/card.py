@@ -27,6 +27,8 @@ STAGES = {  # Each with its most seconds
             "65536",
             "--problems",
             "FrozenLake8x8-v1",
+            "--shelf-lives",
+            "5",
         ],
         150,
     ),

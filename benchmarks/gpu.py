@@ -1,6 +1,6 @@
-"""Q-learning on one NVIDIA GPU beside plain JAX and a hand-written kernel, and value iteration.
+"""One NVIDIA GPU: Q-learning beside plain JAX and a hand-written kernel, metrics, and planning.
 
-python benchmarks/gpu.py [--runs N ...] [--problems ID ...] [--states N]
+python benchmarks/gpu.py [--runs N ...] [--problems ID ...] [--states N] [--shelf-lives N ...]
 """
 
 import argparse
@@ -8,17 +8,20 @@ import functools
 import statistics
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import sweeps
 from jax.experimental.buffer_callback import buffer_callback
 from learning_peers import model_arrays, plain_jax
 from problems import CLASSICS, DISCOUNT, EPSILON, STEP_SIZE, classic, q_learning, q_tables
-from reporting import print_table, rates, require_alike, seconds
+from reporting import in_turns, print_table, rates, ratio, require_alike, seconds, spread
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.launch.cuda import Stream
+from jaxrl_tabular.engines import mapping
 
 SHARED_BYTES = 48 * 1024
 
@@ -101,6 +104,37 @@ def median_seconds(function):
     return statistics.median(seconds(lambda: jax.block_until_ready(function())) for _ in range(5))
 
 
+def compare_metrics(problem):
+    sweep = functools.partial(q_learning, classic(problem), 4096, 10**6)
+    times = in_turns({"scored": sweep, "alone": functools.partial(sweep, metrics=())}, 2)
+    cells = [spread(times["scored"]), ratio(times["scored"] / times["alone"])]
+    rows = [[f"4,096 runs of a million steps on {problem}", *cells], sweeps.row("200 Garnets")]
+    print_table(
+        "Sweeps with the default metrics", ["work", "seconds", "over the steps alone"], rows
+    )
+
+
+def compare_functions(lives):
+    """`solve` with its backups in our kernel, and in XLA's `vmap`."""
+
+    def solving(life):
+        mdp = jt.envs.perishable_stock(life)
+        jax.clear_caches()
+        return [
+            seconds(lambda: jax.block_until_ready(jt.solve(mdp, tolerance=0.01))) for _ in range(2)
+        ][1]
+
+    def row(life):
+        ours = solving(life)
+        with mock.patch.object(mapping, "_in_lanes", side_effect=jt.Unsupported("this benchmark")):
+            theirs = solving(life)
+        return [str(life), f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}"]
+
+    print_table(
+        "Perishable stock", ["shelf life", "ours, s", "vmap, s", "over ours"], map(row, lives)
+    )
+
+
 def compare_bandwidth(states):
     """A sweep must read each outcome's next state, probability and next value, and each reward."""
     mdp, block = jt.envs.garnet(0, states, 4, 2, discount=0.999), jnp.zeros(64 * states)
@@ -123,6 +157,7 @@ def main():
     parser.add_argument("--runs", type=int, nargs="*", default=[4**n for n in range(5, 10)])
     parser.add_argument("--problems", nargs="*", default=CLASSICS)
     parser.add_argument("--states", type=int, default=4_000_000)
+    parser.add_argument("--shelf-lives", type=int, nargs="*", default=[5, 6])
     options = parser.parse_args()
     if (device := jax.devices()[0]).platform != "gpu":
         sys.exit("JAX sees no GPU; install the package's cuda12 or cuda13 extra")
@@ -130,6 +165,8 @@ def main():
     with jax.default_device(device):
         for problem in options.problems:
             compare_learning(problem, options.runs)
+            compare_metrics(problem)
+        compare_functions(options.shelf_lives)
         compare_bandwidth(options.states)
 
 
