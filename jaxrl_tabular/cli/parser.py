@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 from jaxrl_tabular.cli.choices import HYPERPARAMETERS, chosen, nearest
 
+_USUAL_NAMES = {"--alpha": "--step-size", "--gamma": "--discount", "--lambda": "--trace-decay"}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -143,6 +145,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     for option in (word.split("=")[0] for word in rest if word.startswith("--") and word != "--"):
         if option not in known:
             raise ValueError(
-                f"{command} has no option {option}; the nearest is {nearest(option, known)}"
+                f"{command} has no option {option}; the nearest is "
+                f"{nearest(_USUAL_NAMES.get(option, option), known)}"
             )
     return top.parse_args([command, *rest])

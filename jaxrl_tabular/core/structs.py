@@ -76,6 +76,8 @@ class Struct:
         fixed = tuple(field.name for field in fields if field.metadata.get("static"))
         leaves = tuple(field.name for field in fields if field.name not in fixed)
 
+        cls.__init__ = _listing_keywords(cls.__init__, [x.name for x in fields])  # type: ignore[method-assign]
+
         def flatten(record: Struct) -> tuple[list[Any], tuple[Any, ...]]:
             own = vars(record)
             return [own[name] for name in leaves], tuple([own[name] for name in fixed])
@@ -105,3 +107,18 @@ class Struct:
 @functools.lru_cache(256)
 def _fields(cls: Any) -> tuple[tuple[str, bool], ...]:
     return tuple((x.name, "optional" not in x.metadata) for x in dataclasses.fields(cls))
+
+
+def _listing_keywords(init: Any, names: Sequence[str]) -> Any:
+    """Python's own error does not say that `step_size` is there when `alpha` is not."""
+
+    @functools.wraps(init)
+    def checked(self: Struct, /, *arguments: Any, **keywords: Any) -> None:
+        try:
+            init(self, *arguments, **keywords)
+        except TypeError as error:
+            if arguments or keywords.keys() - names:
+                error.add_note(f"{type(self).__name__} takes these keywords: {', '.join(names)}")
+            raise
+
+    return checked

@@ -94,10 +94,14 @@ def from_csv(
         if abs(total - 1) <= slack + 1e-12:
             listed[:] = [(x[0] / total, *x[1:]) for x in listed]
         elif not checks.sums_to_one(total, len(listed)):
+            hint = (
+                "a third may be written 1/3 or 0.333"
+                if "probability" in rows[own[0]]
+                else "no column is headed 'probability', so each row counts as certain"
+            )
             raise ValueError(
                 f"line {', '.join(map(str, own[:20]))}: the probabilities of "
-                f"state {state!r}, action {action!r} sum to {total:.9g}, not 1; "
-                "a third may be written 1/3 or 0.333"
+                f"state {state!r}, action {action!r} sum to {total:.9g}, not 1; {hint}"
             )
 
     if start is None:

@@ -46,7 +46,12 @@ def _checked_rows(policy: np.ndarray, mdp: MDP | None, legal: Any) -> np.ndarray
         fill = legal | ~legal.any(axis=1, keepdims=True)
         ended = ~used & _terminal_states(mdp)
         policy, used = np.where(ended[:, None], fill / fill.sum(1, keepdims=True), policy), True
-    return checks.distributions(policy, "the policy in state {}".format, used)
+    try:
+        return checks.distributions(policy, "the policy in state {}".format, used)
+    except ValueError as error:
+        if np.allclose(policy.sum(axis=0), 1):
+            error.add_note("Its columns sum to 1. A policy is [states, actions], so transpose it.")
+        raise
 
 
 def _terminal_states(mdp: MDP) -> np.ndarray:

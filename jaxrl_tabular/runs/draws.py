@@ -104,8 +104,9 @@ class Draw:
             raise
         if form_of(mdp) != form_of(self.example):
             raise ValueError(
-                f"the MDPs of seeds 0 and {_number(seed)} differ in their shapes or storage; make "
-                "them with MDP, from lists that are padded to one length"
+                f"the MDPs of seeds 0 and {_number(seed)} differ in their shapes or storage, as "
+                "when their longest lists of outcomes do; make them with MDP, from lists that are "
+                "padded to one length, or put them on an axis of the grid"
             )
         return mdp
 

@@ -4,6 +4,8 @@ Runs use only the programs, so all that is compiled belongs to them, and to no c
 """
 
 import contextlib
+import pickle
+import random
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -62,7 +64,15 @@ class CodeReader:
         if code := self._traced.get((form, source)):
             self._unconfirmed = code, (learner, task, mdp, source)
             return code
-        code = self._trace(learner, task, mdp, source)
+        before, code = _global_generators(), self._trace(learner, task, mdp, source)
+        if (after := _global_generators()) != before:
+            self._trace(learner, task, mdp, source)  # Code that seeds them first ends as before.
+            if _global_generators() != after:
+                raise TypeError(
+                    f"{type(learner).__name__} or a metric draws from numpy.random or random. It "
+                    "is traced once, so every step and seed would get the same number; draw from "
+                    "the key with jax.random"
+                )
         # Tracing may itself change what the code reads, as by counting its calls.
         self._traced[form, source] = self._traced[
             form, source_of(without_leaves, self._metrics)
@@ -103,3 +113,7 @@ def _explaining_traced_fields(learner: Learner) -> Iterator[None]:
         if isinstance(error, jax.errors.JAXTypeError) or has_whole_numbers:
             error.add_note("A learner's fields are traced, unless declared with jt.static().")
         raise
+
+
+def _global_generators() -> bytes:
+    return pickle.dumps((np.random.get_state(legacy=False), random.getstate()))

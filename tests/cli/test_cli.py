@@ -147,6 +147,7 @@ def test_everything_that_is_listed_can_be_made(run):
         ("sweep CartPole-v1", "does not publish its transition table"),
         ("sweep model.csv --learner sarsaa", "the nearest is 'sarsa'"),
         ("sweep model.csv --stepsize 0.1", "the nearest is --step-size"),
+        ("sweep model.csv --alpha 0.1", "the nearest is --step-size"),
         ("sweep model.csv --step-size fast", "--step-size takes numbers"),
         ("sweep model.csv --step-size 2", "step_size must be between 0 and 1"),
         ("sweep model.csv --step-size 0.1,0.10", "repeats a value"),

@@ -77,6 +77,10 @@ def test_a_number_that_reads_two_ways_needs_its_decimal_mark(read):
             CLEAN.replace("0.25", "0.2"),
             "line 2, 3: the probabilities of state 'new', action 'run' sum",
         ),
+        (
+            "s,a,next_state,reward\nx,go,x,1\nx,go,y,2\ny,go,y,0",
+            "no column is headed 'probability'",
+        ),
         (CLEAN.replace("0.25", "25"), "line 3: the probability '25' is not from 0 to 1"),
         (CLEAN.replace("-30", "cheap"), "line 5: the reward 'cheap' is not a number"),
         (CLEAN.replace("-30", "nan"), "line 5: the reward 'nan' is not a number"),

@@ -109,3 +109,16 @@ def test_a_row_of_numpy_numbers_gets_no_illegal_action():
         jax.vmap(lambda key: rule.select(np.array([1, -np.inf, 0]), key))(keys).tolist()
     ) == {0, 2}
     assert jt.EpsilonGreedy(epsilon=0).select(np.array([1, 3, 0]), keys[0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: jt.QLearning(alpha=0.1), "takes these keywords: step_size, initial, exploration"),
+        (lambda: jt.EpsilonGreedy(0.1), "takes these keywords: epsilon"),
+        (lambda: jt.TD(policy=np.full((4, 50), 0.25)), "so transpose it"),
+    ],
+)
+def test_a_newcomers_mistake_gets_a_hint(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()

@@ -1,6 +1,7 @@
 """A run uses the code as it stands, and unchanged code compiles nothing."""
 
 import gc
+import random
 import sys
 import types
 import weakref
@@ -223,3 +224,20 @@ def test_new_lambdas_with_the_same_code_compile_nothing_and_are_not_kept(engine,
         references += sweep()
     gc.collect()
     assert events == [] and [reference() for reference in references] == [None] * 4
+
+
+@pytest.mark.parametrize("draw", [lambda: np.random.rand(), lambda: random.random()])
+def test_a_learner_that_draws_from_a_global_generator_is_refused_unless_it_seeds_that(draw):
+    class Drawing(PlainQ):
+        def act(self, memory, observation, key):
+            return int(draw() < 1e-9)
+
+    class Seeded(PlainQ):
+        def init(self, task, key):
+            np.random.seed(0)
+            return task.q_table(np.random.rand())
+
+    mdp, options = jt.envs.forest(), {"steps": 1, "metrics": (), "engine": "scan"}
+    with pytest.raises(TypeError, match="Drawing or a metric draws from numpy"):
+        jt.train(mdp, Drawing(), **options)
+    assert jt.train(mdp, Seeded(), **options).q[2, 0] == np.float32(np.random.RandomState(0).rand())
