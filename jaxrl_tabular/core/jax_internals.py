@@ -17,6 +17,7 @@ __all__ = [
     "coordinator",
     "current_settings",
     "deserialize_and_load",
+    "expansion",
     "generator_of",
     "has_started",
     "outside_any_trace",
@@ -73,3 +74,17 @@ def coordinator() -> Any:
 def generator_of(key_type: Any) -> Any:
     """The functions behind a type of random key."""
     return key_type._impl
+
+
+def expansion(equation: Any) -> Any:
+    """The jaxpr of an operation that JAX spells out late, as 0.12 does `einsum`; or None."""
+    if equation.primitive.name != "call_hi_primitive":
+        return None
+    return _expanded(equation.primitive, equation.params["_prim"], trace_context())
+
+
+@functools.lru_cache(1024)
+def _expanded(primitive: Any, operation: Any, _settings: Any) -> Any:
+    """It is kept, since lowering again must meet the very same equations."""
+    spelled_out = functools.partial(primitive.to_lojax, _prim=operation)
+    return jax.make_jaxpr(spelled_out)(*operation.in_avals_flat)

@@ -7,22 +7,23 @@ import jax
 from jax.custom_batching import custom_vmap
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
+from jaxrl_tabular.core.jax_internals import expansion
+
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
 
 
 def called(equation: JaxprEqn) -> Any:
     """The jaxpr that the equation does nothing but call, or None."""
-    params = equation.params
-    return (
-        params.get("jaxpr") or params["call_jaxpr"] if equation.primitive.name in _CALLS else None
-    )
+    if equation.primitive.name not in _CALLS:
+        return expansion(equation)
+    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Of a jaxpr, or from a list of them."""
     for equation in getattr(jaxpr, "eqns", jaxpr):
         yield equation
-        for inner in jaxprs_in_params(equation.params):
+        for inner in filter(None, [*jaxprs_in_params(equation.params), expansion(equation)]):
             yield from equations(inner)
 
 

@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxrl_tabular.core import checks, jaxprs, machine
 from jaxrl_tabular.core.hashing import digest
-from jaxrl_tabular.core.jax_internals import trace_key
+from jaxrl_tabular.core.jax_internals import expansion, trace_key
 from jaxrl_tabular.core.lapack import one_matrix_at_a_time
 from jaxrl_tabular.core.randomness import as_numbers
 from jaxrl_tabular.core.sources import source_of
@@ -47,16 +47,15 @@ class Program:
         objects: list[Any] = []
         self.digest = digest(_described(jaxpr, objects))
         self.is_portable = all(map(_is_the_same_in_any_process, objects))
-        has_rules = any(x.primitive in _CUSTOM_DERIVATIVES for x in jaxprs.equations(jaxpr))
+        has_rules = any(map(_has_own_derivative, jaxprs.equations(jaxpr)))
         self._structure: Any = jax.tree.structure(self.result)
         self._key = self.digest, self._structure, tuple(objects), source if has_rules else None
         self.has_tracers = checks.is_traced(jaxpr.consts)
 
     def __call__(self, *arguments: Any) -> Any:
         given, types = jax.tree.leaves(arguments), self._jaxpr.in_avals
-        if (shapes := [*map(jnp.shape, given)]) != [
-            x.shape for x in types
-        ]:  # A jaxpr would not check.
+        # A jaxpr would not check.
+        if (shapes := [*map(jnp.shape, given)]) != [x.shape for x in types]:
             raise TypeError(f"a function that was traced for {types} was given shapes {shapes}")
         pairs = zip(given, types, strict=True)
         leaves = (
@@ -74,6 +73,10 @@ class Program:
 
     def __hash__(self) -> int:
         return hash(self.digest)
+
+
+def _has_own_derivative(equation: Any) -> bool:
+    return equation.primitive in _CUSTOM_DERIVATIVES or expansion(equation) is not None
 
 
 def _substitute(equation: Any) -> Any:
@@ -126,8 +129,9 @@ def _described_jaxpr(jaxpr: Any, objects: list[Any]) -> Any:
     parts = [defined(jaxpr.constvars), getattr(jaxpr, "consts", ()), defined(jaxpr.invars)]
     for equation in jaxpr.eqns:
         primitive, params = equation.primitive, equation.params
-        names = ["call_jaxpr"] if primitive in _CUSTOM_DERIVATIVES else sorted(params)
-        settings = [(name, params[name]) for name in names if name != "name"]
+        if _has_own_derivative(equation):
+            params = {"call_jaxpr": jaxprs.called(equation)}
+        settings = [(name, params[name]) for name in sorted(params) if name != "name"]
         parts.append((primitive.name, settings, used(equation.invars), defined(equation.outvars)))
     return _described([*parts, used(jaxpr.outvars)], objects)
 

@@ -173,6 +173,6 @@ class _Reader(pickle.Pickler):
 def _can_matter(name: str, member: Any) -> bool:
     """Not what Python, `abc` and `dataclasses` put in a class."""
     if isinstance(member, (FunctionType, *_WRAPPERS)):
-        return name not in ("__repr__", "__setattr__", "__delattr__")
+        return name not in ("__repr__", "__setattr__", "__delattr__", "__annotate_func__")
     is_slot = inspect.isgetsetdescriptor(member) or inspect.ismemberdescriptor(member)
     return not (name.startswith(("__", "_abc_")) or is_slot)

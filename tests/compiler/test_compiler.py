@@ -248,6 +248,17 @@ def choices(words, weights):
     ]
 
 
+def spelled_out_late(x):
+    """Newer releases of JAX trace each of these as one operation."""
+    small = jnp.float32(x % 8)
+    return [
+        jnp.einsum("ij,kj->ik", small, small),
+        jnp.ldexp(small, x % 5),
+        *jnp.frexp(small),
+        *jnp.nonzero(small[0], size=2),
+    ]
+
+
 def whole_powers(x):
     return [jnp.float32(2) ** jnp.float32(x % 30), jnp.float64(x % 9) ** jnp.float64(x % 13)]
 
@@ -379,6 +390,7 @@ CASES = [
     *(case(function, ("int32", (40, 5)), INDICES) for function in (all_pairs, many_writes)),
     *(case(sorting, spec) for spec in (("float32", (3, 4)), ("int8", (3, 50)))),
     case(choices, ("uint32", (2,)), ("uint32", (6,))),
+    case(spelled_out_late, ("int32", (3, 4))),
     case(whole_powers, "int32"),
     case(calls, "float32", INDICES),
     case(random_numbers, ("uint32", (2,))),

@@ -15,6 +15,7 @@ from compiling import compilations
 from oracles import PlainQ, loop
 
 import jaxrl_tabular as jt
+from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.runs.user_code import CodeReader
 
 MDP, THIS = loop(0.5), sys.modules[__name__]
@@ -241,3 +242,11 @@ def test_a_learner_that_draws_from_a_global_generator_is_refused_unless_it_seeds
     with pytest.raises(TypeError, match="Drawing or a metric draws from numpy"):
         jt.train(mdp, Drawing(), **options)
     assert jt.train(mdp, Seeded(), **options).q[2, 0] == np.float32(np.random.RandomState(0).rand())
+
+
+def test_a_program_with_einsum_is_known_by_what_it_computes():
+    def program(subscripts):
+        return Program(lambda x: jnp.einsum(subscripts, x, x), np.ones((2, 2), np.float32))
+
+    first, again, other = map(program, ["ij,jk->ik", "ij,jk->ik", "ij,kj->ik"])
+    assert first.is_portable and first == again and first.digest != other.digest
