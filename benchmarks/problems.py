@@ -9,7 +9,7 @@ import jaxrl_tabular as jt
 
 CLASSICS = "FrozenLake8x8-v1", "Taxi-v4", "CliffWalking-v1"
 STEP_SIZE, EPSILON, DISCOUNT = 0.1, 0.1, 0.99
-SEED = int(os.environ.get("BENCHMARK_SEED", 2028))
+SEED = int(os.environ.get("BENCHMARK_SEED", 3141))
 
 
 def classic(name, discount=DISCOUNT, **options):

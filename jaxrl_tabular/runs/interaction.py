@@ -1,9 +1,10 @@
 """One step of a learner in a sampled MDP. Both engines repeat this very function."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core.numerics import Counter, RunningSum, lookup, strongly_typed
@@ -12,18 +13,41 @@ from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.core.wide_product import high_word
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.sampler import Observation, Sampler, Transition
+from jaxrl_tabular.model.storage.padded import AliasDraws
 from jaxrl_tabular.model.task import Task
 
 # The third word of Philox's counter, after the two of the step number. A block of four random
 # words that nothing uses is never computed, so Q-learning pays for one.
 _MAIN, _EXTRA, _FIRST_ACTION, _FIRST_MEMORY, _RESET = range(5)
+_MOST_WIDENED = 2**20  # Bytes of outcomes
 
 
 class World(Struct):
     """What the runs on one MDP share."""
 
     sampler: Sampler
-    gap: Array | None  # V*(s) - Q*(s, a), if regret is recorded: [S, A], or [H, S, A]
+    # V*(s) - Q*(s, a) for the regret, as [S, A] or [H, S, A], unless the outcomes carry it
+    gap: Array | None
+
+    @classmethod
+    def of(cls, sampler: Sampler, gap: Array | None) -> Self:
+        """A gap beside an outcome comes in the same load, which pays while the rows stay cached."""
+        draws = sampler.outcomes
+        if (
+            gap is not None
+            and isinstance(draws, AliasDraws)
+            and (gap.ndim, gap.dtype) == (2, np.float32)
+            and draws.rows.nbytes <= _MOST_WIDENED
+        ):
+            return cls(sampler=sampler.replace(outcomes=draws.carrying(gap)), gap=None)
+        return cls(sampler=sampler, gap=gap)
+
+    def gap_of(self, now: Observation, action: Array, key: Array) -> Array:
+        """`key` is the step's own, so that the compiler merges this draw with the step's."""
+        if self.gap is None:
+            pair = now.state.astype(jnp.uint32), action.astype(jnp.uint32)
+            return self.sampler.outcomes.draw(key, *pair)[2]
+        return lookup(self.gap, *(now.time, now.state, action)[-self.gap.ndim :])
 
 
 class Agent(Struct):
@@ -144,10 +168,7 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
     hidden, start = _next_start(sampler, agent, run, hidden, transition.done)
     memory, observation, action = _learn_and_act(sampler, agent, run, transition, start)
 
-    regret, tally = None, run.tally and run.tally.after(transition)
-    if run.regret is not None and world.gap is not None:
-        gap = lookup(world.gap, *(run.time, run.state, run.action)[-world.gap.ndim :])
-        regret = run.regret.add(gap)
+    tally = run.tally and run.tally.after(transition)
     return RunState(
         memory=memory,
         state=observation.state,
@@ -157,7 +178,7 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
         steps=steps,
         words=words,
         reward=run.reward and run.reward.add(transition.reward),
-        regret=regret,
+        regret=run.regret and run.regret.add(world.gap_of(now, run.action, key)),
         episodes=run.episodes and run.episodes.add(transition.done),
         hidden=hidden,
         tally=tally,

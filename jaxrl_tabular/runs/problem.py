@@ -57,7 +57,7 @@ class Problem(Struct):
         parts: Any = solved, lambda: Sampler.of(mdp.unnamed())
         in_turn = checks.is_traced(mdp) or (is_small(mdp) and outside_any_trace())
         optimal, sampler = [f() for f in parts] if in_turn else machine.concurrently(*parts)
-        world = World(sampler=sampler, gap=optimal.gaps if "regret" in metrics.built_in else None)
+        world = World.of(sampler, optimal.gaps if "regret" in metrics.built_in else None)
         available = concrete_if_known(mdp).available
         return cls(mdp=mdp.unnamed(), available=available, task=task, world=world, optimal=optimal)
 

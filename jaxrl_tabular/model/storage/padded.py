@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import along_last, lookup, namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical, alias_columns
@@ -18,6 +19,12 @@ class AliasDraws(Struct):
 
     def draw(self, key: Array, state: Array, action: Array) -> Array:
         return lookup(self.rows, state, action, self.choice.sample(key, state, action))
+
+    def carrying(self, table: Array) -> Self:
+        """With its pair's entry of an [S, A] table as the third and fourth word of each row."""
+        xp: Any = jnp if checks.is_traced((self.rows, table)) else np  # NumPy compiles nothing.
+        words = xp.broadcast_to(xp.asarray(table)[:, :, None, None], self.rows.shape)
+        return self.replace(rows=xp.concatenate([self.rows, words], axis=-1))
 
 
 class Padded(Lists):
