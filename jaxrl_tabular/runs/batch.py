@@ -68,9 +68,11 @@ class Batch:
         if points[0].each_seed:
             problem, references = gathered([x.each_seed for x in points], which, draws[self._rows])
             one_problem = one_reference = False
+            problems = np.arange(len(which))
         else:
             problem, references = points[0].problem, points[0].reference
-            one_problem = all(x.problem is problem for x in points)
+            problems = np.array([id(x.problem) for x in points])[which]
+            one_problem = bool((problems == id(problem)).all())
             # Whether targets differ must not change the program, unless copies would cost much.
             copies = placement.width * machine.size_in_bytes(references)
             one_reference = copies > _MOST_COPIED and all(x.reference is references for x in points)
@@ -83,6 +85,7 @@ class Batch:
             agent=Agent(learner=learner, seed=seeds[self._rows]),
             references=references,
             active=np.bincount(self._positions, minlength=placement.capacity) > 0,  # type: ignore[arg-type]
+            alike=np.concatenate([*map(_first_alike, problems.reshape(-1, placement.width))]),  # type: ignore[arg-type]
             shared=(one_problem, one_reference),
             shared_fields=one_field,
             metrics=plan.metrics,
@@ -209,3 +212,8 @@ def _with_shared_fields(learners: Sequence[Any], rows: np.ndarray) -> tuple[Any,
     )
     leaves = (x[0] if one else stacked(x, rows) for x, one in zip(fields, shared, strict=True))
     return jax.tree.unflatten(structure, leaves), shared
+
+
+def _first_alike(labels: np.ndarray) -> np.ndarray:
+    _, first, which = np.unique(labels, return_index=True, return_inverse=True)
+    return first[which].astype(np.uint32)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular import engines
+from jaxrl_tabular.compiler.backends.cpu import Processor
 from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.jaxprs import mapped_leaves
@@ -38,6 +39,7 @@ class Inputs(Struct):
     agent: Agent
     references: Reference | None  # One for each run, unless all share one
     active: Array
+    alike: Array  # The first run on its device that has its problem
     shared: tuple[bool, bool] = static()  # The problem, and the reference
     shared_fields: tuple[bool, ...] = static()  # Each of the learner's leaves
     metrics: tuple[str, ...] = static()
@@ -48,7 +50,9 @@ class Inputs(Struct):
         problem, references = (shared if flag else each_run for flag in self.shared)
         fields = (shared if flag else each_run for flag in self.shared_fields)
         agent = jax.tree.unflatten(jax.tree.structure(self.agent), [*fields, each_run])
-        return self.replace(problem=problem, agent=agent, references=references, active=each_run)
+        return self.replace(
+            problem=problem, agent=agent, references=references, active=each_run, alike=each_run
+        )
 
     @property
     def has_users_learner(self) -> bool:
@@ -154,10 +158,16 @@ def _advanced_on_device(
     procedure: Procedure, inputs: Inputs, run: RunState, guess: Array, cap: Array, *slice: Any
 ) -> Any:
     given, inputs = inputs, inputs.for_xla()
+    copies = given.problem.world.sampler.outcomes
+    in_cpu_kernel = isinstance(procedure.engine.backend, Processor)
+    has_copies = in_cpu_kernel and not given.shared[0] and given.problem.mdp.storage.is_listed
 
     def learn(run: RunState, count: Array) -> RunState:
         def one(inputs: Inputs, run: RunState) -> RunState:
-            fixed, step = (inputs.problem.world, inputs.agent), interaction.step
+            fixed: Any = inputs.problem.world, inputs.agent
+            step: Any = interaction.step
+            if has_copies:
+                fixed, step = (fixed, copies, inputs.alike), _step_in_first_copy
             run, steps = interaction.aimed(run, count, cap)
             return engines.repeat(
                 procedure.engine,
@@ -186,6 +196,14 @@ def _advanced_on_device(
 
     end = over_log_points(learn, score, run, guess, *slice)
     return end.run, end.guess, jax.tree.map(lambda rows: rows.swapaxes(0, 1), end.records)
+
+
+def _step_in_first_copy(fixed: Any, run: RunState) -> RunState:
+    """Runs on one MDP draw from one copy of its outcomes, so that fewer crowd the cache."""
+    (world, agent), copies, first = fixed
+    own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, first, keepdims=False), copies)
+    world = world.replace(sampler=world.sampler.replace(outcomes=own))
+    return interaction.step((world, agent), run)
 
 
 def _built_in(inputs: Inputs, run: RunState, guess: Array) -> Any:

@@ -10,8 +10,10 @@ import pytest
 import xarray
 from compiling import compilations
 from oracles import Model, PlainQ, control, loop
+from scipy import sparse
 
 import jaxrl_tabular as jt
+from jaxrl_tabular.model.storage import choice
 from jaxrl_tabular.runs import batch_programs
 from jaxrl_tabular.runs.problem import Problem
 
@@ -138,6 +140,26 @@ def test_many_models_prepared_in_bulk_give_the_runs_of_each_alone(learner):
             np.testing.assert_allclose(results[name].sel(model=model, seed=5), curve, rtol=1e-6)
         best = jt.solve(mdp := own(model)[0]).values @ mdp.start
         np.testing.assert_allclose(results["optimal_value"].sel(model=model), best, rtol=1e-5)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("learner", [jt.QLearning(), jt.SynchronousQLearning()])
+@pytest.mark.parametrize("storage", ["Padded", "Ragged"])
+def test_runs_that_share_a_batch_draw_from_their_own_models(storage, learner, monkeypatch):
+    def mdp(model):
+        rng = np.random.default_rng(model)
+        P = np.tril(rng.random((2, 20, 20)))
+        P = map(sparse.csr_array, P / P.sum(-1, keepdims=True))
+        return jt.from_sparse(list(P), rng.random((20, 2)), layout="ASS", discount=0.9)
+
+    monkeypatch.setattr(choice, "_FEW_OUTCOMES", np.inf if storage == "Padded" else 0)
+    monkeypatch.setattr(choice, "_MOST_PADDING", 0)
+    assert type(mdp(0).storage).__name__ == storage
+    options = {"steps": 200, "metrics": (), "engine": "fused"}
+    found = jt.sweep(lambda i: (mdp(i), learner), {"i": range(5)}, seeds=3, tables=True, **options)
+    for i in range(5):
+        alone = jt.train(mdp(i), learner, seed=2, **options)
+        np.testing.assert_array_equal(found["q"].sel(i=i, seed=2), alone.q)
 
 
 def test_one_unbounded_model_among_many_is_named():
