@@ -79,13 +79,17 @@ def best_settings(solver, *truth):
 
 def on_larger(problem, peer, method, repeats):
     """Our milliseconds and the peer's, by the same method if it still has that."""
+
+    def milliseconds(solver, settings):
+        return statistics.median(1e3 * attempt(solver, settings, *truth)[0] for _ in range(repeats))
+
     truth = exact_and_allowed(problem)
-    own, other = Ours(problem), peer(problem, truth[1])
+    ours, other = milliseconds(Ours(problem), {}), peer(problem, truth[1])
     other.settings = [x for x in other.settings if method_of(x) == method] or other.settings
-    return [
-        statistics.median(1e3 * attempt(solver, settings, *truth)[0] for _ in range(repeats))
-        for solver, settings in ((own, {}), (other, best_settings(other, *truth)))
-    ]
+    if (settings := best_settings(other, *truth)) is None:
+        return f"{ours:.0f}, gave up"
+    theirs = milliseconds(other, settings)
+    return f"{ours:.0f}, {theirs:.0f}: {theirs / ours:.1f}"
 
 
 def compare(name, larger, repeats, ratios):
@@ -110,8 +114,7 @@ def compare(name, larger, repeats, ratios):
     row = [name, *cells, " ".join([best.name, *shown]), f"{ratios[-1]:.1f}"]
     if not larger:
         return row
-    ours, theirs = on_larger(MODELS[name](larger), type(best), method_of(chosen[best]), 3)
-    return [*row, f"{ours:.0f}, {theirs:.0f}: {theirs / ours:.1f}"]
+    return [*row, on_larger(MODELS[name](larger), type(best), method_of(chosen[best]), 3)]
 
 
 def batch(repeats):

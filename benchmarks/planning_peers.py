@@ -4,12 +4,14 @@
 """
 
 import itertools
+import time
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
 SMALL = 3000  # States, up to which a dense matrix is worth trying
+PATIENCE = 20  # Seconds, after which policy iteration gives what it has
 
 
 class PolicyIteration:
@@ -50,7 +52,8 @@ class PolicyIteration:
         P, R, discount = self.problem.P, self.problem.R, self.problem.discount
         states = np.arange(len(R))
         policy, values = R.argmax(1), np.zeros(len(R))
-        for _ in range(1000):
+        deadline = time.perf_counter() + PATIENCE
+        while time.perf_counter() < deadline:
             values = self.solved(
                 P[states * R.shape[1] + policy], R[states, policy], values, **settings
             )

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -31,7 +32,7 @@ if __name__ == "__main__":
     )
     for name in NAMES:
         script = Path(__file__).with_name(f"{name}.py")
-        # So that no time for compiling depends on what ran before
-        subprocess.run(
-            [sys.executable, script], env=os.environ | {"JAXRL_TABULAR_CACHE": "off"}, check=True
-        )
+        # An empty cache, so that no time for compiling depends on what ran before
+        with tempfile.TemporaryDirectory() as cache:
+            environment = os.environ | {"JAXRL_TABULAR_CACHE": cache}
+            subprocess.run([sys.executable, script], env=environment, check=True)
