@@ -122,3 +122,15 @@ def test_a_row_of_numpy_numbers_gets_no_illegal_action():
 def test_a_newcomers_mistake_gets_a_hint(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("make", [jt.TD, jt.NStepTD, jt.TDLambda, jt.MonteCarloPrediction])
+def test_a_learner_made_before_x64_mode_began_predicts_in_float64(make):
+    def values(learner):
+        return jt.train(MODEL.mdp(), learner, steps=300, metrics=()).values
+
+    early = make(policy=MODEL.uniform_policy(), step_size=0.5)
+    with jax.enable_x64(True):
+        found = values(early)
+        assert found.dtype == np.float64
+        np.testing.assert_array_equal(found, values(make(policy=early.policy, step_size=0.5)))

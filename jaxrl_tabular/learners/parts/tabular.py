@@ -160,7 +160,7 @@ class Prediction(OfGivenPolicy):
     """Learns V of `policy`: from a `behaviour`, by importance sampling."""
 
     def first_table(self, task: Task) -> Array:
-        return jnp.broadcast_to(self.initial, task.num_states)
+        return jnp.full(task.num_states, self.initial, float_type())
 
     def entry(self, transition: Transition) -> Array:
         return transition.state.astype(jnp.uint32)
