@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import sweeps
-from jax.experimental.buffer_callback import buffer_callback
 from learning_peers import model_arrays, plain_jax
 from problems import CLASSICS, DISCOUNT, EPSILON, STEP_SIZE, classic, q_learning, q_tables
 from reporting import in_turns, print_table, rates, ratio, require_alike, seconds, spread
 
 import jaxrl_tabular as jt
-from jaxrl_tabular.compiler.launch.cuda import Stream
+from jaxrl_tabular.compiler.launch.cuda import Grid
+from jaxrl_tabular.compiler.launch.gpu import on_stream
 from jaxrl_tabular.engines import mapping
 
 SHARED_BYTES = 48 * 1024
@@ -52,7 +52,7 @@ def hand_written_kernels(mdp, runs):
     constants |= {"ALPHA": f"{STEP_SIZE}f", "EPSILON": f"{EPSILON}f"}
     return (cumulative, outcomes, starts), {
         (block, shared): compiled(**constants, BLOCK=block, IN_SHARED_MEMORY=int(shared))
-        for block in (32, 64, 128, 256)
+        for block in (4, 8, 16, 32, 128)
         for shared in (False, True)
         if not shared or 4 * mdp.legal.size * block <= SHARED_BYTES
     }
@@ -67,12 +67,11 @@ def hand_written(mdp, runs):
     )
 
     def variant(code, block):
-        def launch(context, result, *inputs):
-            count, *addresses = (x.__cuda_array_interface__["data"][0] for x in (*inputs, result))
-            stream = Stream(context.stream)
-            stream.launch(code, runs, block, stream.read_int32(count), addresses)
+        def launch(stream, outputs, inputs):
+            grid = Grid(-(-runs // block), block)
+            stream.launch(code, grid, stream.read_int32(inputs[0]), inputs[1:] + outputs)
 
-        call = jax.jit(buffer_callback(launch, tables))
+        call = jax.jit(lambda *operands: on_stream(launch, [tables], {}, operands)[0])
         return lambda steps: call(np.int32(steps), *arrays).block_until_ready()
 
     variants = {key: variant(code, key[0]) for key, code in kernels.items()}

@@ -6,7 +6,6 @@ python benchmarks/sweeps.py [--only WORK ...]
 import argparse
 import functools
 
-import numba_peers
 import numpy as np
 from learning_peers import from_numba
 from problems import CLASSICS, SEED, classic, garnet, q_learning, slippery_grid
@@ -69,6 +68,8 @@ def row(name):
 
 
 def beside_numba(name):
+    import numba_peers  # The GPU benchmark uses this file, and needs no Numba.
+
     mdp = classic(name)
     peer = from_numba(numba_peers.q_learning())
     times = in_turns(

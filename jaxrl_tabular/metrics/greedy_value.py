@@ -21,6 +21,7 @@ from jaxrl_tabular.chains.rows import Table, table_of
 from jaxrl_tabular.compiler.launch.gpu_routine import threads_for
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.compiler.routines import LANES
+from jaxrl_tabular.core import machine
 from jaxrl_tabular.metrics.distinct_chains import OWN_ARRAYS, Models, Steps, score_distinct
 from jaxrl_tabular.metrics.greedy_chains import Runs, is_cheap_to_share, score_part
 from jaxrl_tabular.model.mdp import MDP
@@ -29,6 +30,7 @@ from jaxrl_tabular.planning.operators import greedy_policy
 from jaxrl_tabular.planning.optimise import evaluated
 
 _MOST_TOGETHER = 256
+_WORTH_A_GPU = 4096  # Runs for each of the host's threads
 # The bytes of a GPU's thread. The worst of some grids and Garnets took two thirds of them or less.
 _LEAST_ROOM = 2**15
 _ROOM_FOR_AN_ENTRY = {score_part: 384, score_distinct: 1536}  # For each pair and each outcome
@@ -78,12 +80,13 @@ def _in_parts(
 ) -> tuple[Array, Array]:
     """Each thread takes a part of the runs. `outcomes` are those of one model.
 
-    A GPU's thread is slow on a large model, so such a one needs more runs to be worth it.
+    A GPU's thread takes as long over its part as one of the host's over thousands of runs.
     """
     count, pairs = len(runs[0]), math.prod(runs[1].shape[1:])
     room = _LEAST_ROOM + _ROOM_FOR_AN_ENTRY[routine] * (pairs + outcomes)
-    on_gpu = count >= pairs and threads_for(-(-count // LANES), room) > 0
-    most = LANES if on_gpu else min(count, _MOST_TOGETHER)
+    cores = 1 if machine.platform() == "cpu" else machine.thread_count()
+    on_gpu = count >= _WORTH_A_GPU * cores and threads_for(-(-count // LANES), room) > 0
+    most = LANES if on_gpu else min(count, LANES * -(-count // (LANES * cores)), _MOST_TOGETHER)
     types = (jax.ShapeDtypeStruct((most, *x.shape[1:]), x.dtype) for x in (runs[3], runs[2]))
     all_runs = Runs(count=count, **dict(zip(_ARRAYS, (*runs, *types), strict=True)))
 

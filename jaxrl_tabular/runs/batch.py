@@ -24,6 +24,7 @@ from jaxrl_tabular.runs.settings import Settings
 _FIRST_STEPS = 64
 _MOST_COPIED = 2**18  # Bytes
 _MOST_STRETCHES, _MOST_RECORD_BYTES = 64, 2**22  # Of one slice
+_MOST_SCORES = 2**15  # Of one metric in a slice. Unused rows too are copied from a GPU.
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,8 @@ class Batch:
         if not (plan.metrics or outputs):
             self.logged = len(log_steps) - 1
         record_bytes = placement.capacity * sum(output.bytes for output in outputs) + 1
-        rows = min(max(_MOST_RECORD_BYTES // record_bytes, 1), _MOST_STRETCHES)
+        fitting = min(_MOST_RECORD_BYTES // record_bytes, _MOST_SCORES // placement.capacity)
+        rows = min(max(fitting, 1), _MOST_STRETCHES)
         runs_on_a_device = -(-len(self._positions) // len(placement.devices))
         procedure = Procedure(
             engine=plan.engine,
@@ -143,6 +145,7 @@ class Batch:
         self._run, guess, records = batch_programs.advanced(
             self._inputs, self._run, guess, procedure, cap, stretches, *counts
         )
+        jax.copy_to_host_async(records)
         jax.block_until_ready(self._run)  # With no records, nothing else waits for the slice.
         self._guess = self._guess if guess is None else guess
         self.steps, self.logged = ends[-1], self.logged + scored

@@ -11,6 +11,7 @@ import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.launch import gpu_routine
 from jaxrl_tabular.engines import backends
 from jaxrl_tabular.formats import dynamics
+from jaxrl_tabular.metrics import greedy_value
 
 pytestmark = pytest.mark.gpu
 
@@ -37,6 +38,16 @@ def test_the_card_gives_the_cpus_bits(name, precision):
 
     on_cpu, on_gpu = on_both(tables)
     assert on_cpu == on_gpu
+
+
+@pytest.mark.parametrize("states", [30, 200], ids=["in shared memory", "in turns"])
+def test_a_full_card_gives_the_cpus_bits(states):
+    def tables():
+        pair = jt.envs.garnet(0, states, 3, 3), jt.QLearning()
+        options = {"seeds": 100_000, "steps": 300, "metrics": (), "tables": True}
+        return jt.sweep(lambda: pair, {}, **options)["q"].values
+
+    np.testing.assert_array_equal(*on_both(tables))
 
 
 def test_the_trials_pass():
@@ -80,13 +91,25 @@ def test_values_that_decay_past_the_smallest_float_do_so_alike(precision):
 @pytest.mark.parametrize(
     "mdp", [MODEL.mdp, lambda: lambda key: jt.envs.garnet(key, 20, 3, 3)], ids=["one", "drawn"]
 )
-def test_auto_fuses_and_the_metrics_are_the_cpus(mdp):
+@pytest.mark.parametrize("scored", ["host", "card"])
+def test_auto_fuses_and_the_metrics_are_the_cpus(mdp, scored, monkeypatch):
+    if scored == "card":
+        monkeypatch.setattr(greedy_value, "_WORTH_A_GPU", 1)
+    jax.clear_caches()
     on_cpu, on_gpu = on_both(
-        lambda: jt.sweep(lambda: (mdp(), control()), {}, seeds=5000, steps=2000)
+        lambda: jt.sweep(lambda: (mdp(), control()), {}, seeds=2000, steps=2000, log_points=5)
     )
     assert on_gpu.attrs["engine"] == "fused"
     for name in on_cpu:
         np.testing.assert_allclose(on_gpu[name], on_cpu[name], rtol=1e-3, atol=1e-3)
+
+
+def test_a_batch_is_solved_on_the_host_with_all_its_digits(precision):
+    mdp, scales = MODEL.mdp(), np.linspace(1, 2, 50)
+    scaled = jax.vmap(lambda scale: jt.solve(mdp.replace(reward=scale * mdp.reward)).values)
+    expected = np.outer(scales, MODEL.optimal_values())
+    tolerance = 1e-5 if precision == "float32" else 1e-10
+    np.testing.assert_allclose(jax.jit(scaled)(scales), expected, atol=tolerance * expected.max())
 
 
 @pytest.mark.parametrize("states", [3, 1536])

@@ -64,9 +64,8 @@ def ptx_of(learner, by_episodes=False):
         agent,
     )
     lowered = kernel.kernel_of(interaction.step, (world, agent), run, "cuda")
-    loop, shared = lowered.loop(1), len(jax.tree.leaves(world))
-    sizes = [*lowered.sizes[shared:], *(size for _, size in loop.scratch)]
-    return gpu.kernel_ptx(loop, [100], [(0,)] * shared + [(size,) for size in sizes])
+    loop = lowered.loop(1)
+    return ptx.kernel_ptx(loop.text, 1, [ptx.Argument(1)] * (1 + len(loop.dtypes)))
 
 
 def assemble(code, folder):
@@ -105,6 +104,7 @@ def test_float64_assembles_too(x64, tmp_path):
 def emulated_card(monkeypatch):
     """Runs each thread's very IR on this CPU, which is left to keep its denormals."""
     launches, kernels, host, callback = [], [], cpu.host_processor(), gpu.buffer_callback
+    for_card = ptx.kernel_ptx
 
     @functools.cache
     def compiled(text):
@@ -116,19 +116,24 @@ def emulated_card(monkeypatch):
             engine.finalize_object()
         return engine
 
-    class Stream:
+    class Stream(cuda.Stream):
         def __init__(self, handle):
             assert handle == 77
 
-        def read_int32(self, address):
-            return ctypes.c_int32.from_address(address).value
+        def copy(self, pieces):
+            for piece in pieces:
+                ctypes.memmove(*piece)
 
-        def launch(self, text, threads, block, count, arrays):
-            types = ctypes.c_int64, ctypes.c_int32, *[ctypes.c_void_p] * len(arrays)
+        def pinned(self, size):
+            return np.zeros(size, np.uint8)
+
+        def launch(self, text, grid, count, arrays):
+            slab = np.zeros(grid.shared_bytes, np.uint8)
+            types = [ctypes.c_int64] * 3 + [ctypes.c_int32] + [ctypes.c_void_p] * len(arrays)
             thread = ctypes.CFUNCTYPE(None, *types)(compiled(text).get_function_address("thread"))
-            launches.append(count)
-            for run in range(-(-threads // block) * block):
-                thread(run, count, *arrays)
+            launches.append(SimpleNamespace(count=count, grid=grid))
+            for number in range(grid.threads):
+                thread(number, grid.threads, slab.ctypes.data, count, *arrays)
 
     def on_card(buffer):
         array = np.asarray(buffer)
@@ -145,7 +150,7 @@ def emulated_card(monkeypatch):
         return callback(call, *arguments, **options)
 
     def thread_function(*arguments):
-        kernels.append(arguments)
+        kernels.append(functools.partial(for_card, *arguments))
         return ptx.thread_function(*arguments)
 
     def plug_in():
@@ -153,7 +158,7 @@ def emulated_card(monkeypatch):
         monkeypatch.setattr(backends, "current", lambda: "cuda")
         monkeypatch.setattr(machine, "device_memory", lambda _: 80 * 2**30)
         monkeypatch.setattr(gpu, "is_present", lambda: True)
-        monkeypatch.setattr(gpu_routine, "_works", gpu_routine._works.__wrapped__)
+        monkeypatch.setattr(gpu_routine, "_passes_trial", gpu_routine._passes_trial.__wrapped__)
         lowering = mlir.lower_fun(routine._elsewhere)
         mlir.register_lowering(routine._routine_p, lowering, platform="cpu")
         jax.clear_caches()
@@ -161,7 +166,8 @@ def emulated_card(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         monkeypatch.setattr(cuda, "Stream", Stream)
-        monkeypatch.setattr(gpu, "_kernel_ptx", thread_function)
+        monkeypatch.setattr(cuda, "card", lambda _: cuda.Card(1, 100 * 1024))
+        monkeypatch.setattr(ptx, "kernel_ptx", thread_function)
         yield SimpleNamespace(launches=launches, kernels=kernels, plug_in=plug_in)
     monkeypatch.undo()
     mlir.register_lowering(routine._routine_p, mlir.lower_fun(routine._on_cpu), platform="cpu")
@@ -189,7 +195,27 @@ def test_threads_give_the_bits_of_lanes_even_among_denormals(emulated_card, x64)
     on_cpu = tables()
     emulated_card.plug_in()
     assert tables() == on_cpu
-    assert sum(emulated_card.launches) == 600 and max(emulated_card.launches) < 300
+    counts = [launch.count for launch in emulated_card.launches]
+    assert sum(counts) == 600 and max(counts) < 300
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("states", "is_staged"), [(11, True), (100, False)])
+def test_many_runs_work_in_shared_memory_or_take_turns(states, is_staged, emulated_card, tmp_path):
+    mdp, learner = jt.envs.garnet(0, states, 3, 3), jt.QLearning(exploration=jt.UCB())
+
+    def tables():
+        return jax.jit(
+            jax.vmap(lambda seed: jt.train(mdp, learner, seed=seed, steps=200, metrics=()).q)
+        )(np.arange(700))
+
+    on_cpu = tables()
+    emulated_card.plug_in()
+    np.testing.assert_array_equal(tables(), on_cpu)
+    (grid,) = {launch.grid for launch in emulated_card.launches}
+    assert (grid.shared_bytes > 0, grid.threads >= 700) == (is_staged, is_staged)
+    assemble(code := emulated_card.kernels[-1](), tmp_path)
+    assert ("st.shared" in code) == is_staged
 
 
 def test_the_trial_passes_a_right_kernel_and_fails_one_that_keeps_denormals(emulated_card):
@@ -211,7 +237,9 @@ def scores_of_first_tables(mdps, tables):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("kind", ["one model", "distinct models", "iterated", "too little room"])
+@pytest.mark.parametrize(
+    "kind", ["one model", "distinct models", "iterated", "too little room", "too few runs"]
+)
 def test_threads_score_policies(kind, emulated_card, monkeypatch, tmp_path):
     shape, distinct = (300 if kind == "iterated" else 40, 3, 3), kind == "distinct models"
     models = [Model.random(seed * distinct, shape=shape) for seed in range(5)]
@@ -221,6 +249,8 @@ def test_threads_score_policies(kind, emulated_card, monkeypatch, tmp_path):
     emulated_card.plug_in()
     host = routine._on_host
     monkeypatch.setattr(routine, "_on_host", lambda *x: on_host.append(x[0].text) or host(*x))
+    if kind != "too few runs":
+        monkeypatch.setattr(greedy_value, "_WORTH_A_GPU", 1)
     if kind == "too little room":
         monkeypatch.setitem(greedy_value._ROOM_FOR_AN_ENTRY, greedy_value.score_part, 0)
 
@@ -233,10 +263,10 @@ def test_threads_score_policies(kind, emulated_card, monkeypatch, tmp_path):
         errors.append(np.sqrt(np.mean((q - model.q_of(model.optimal_values()))[counted] ** 2)))
     np.testing.assert_allclose(found["policy_value"][:, 0], np.take(values, which), atol=1e-3)
     np.testing.assert_allclose(found["rms_error"][:, 0], np.take(errors, which), rtol=1e-5)
-    assert any("@score" in text for text in on_host) == (kind == "too little room")
+    assert any("@score" in text for text in on_host) == kind.startswith("too")
     assert not any(re.search(r"@_measure\d", text) for text in on_host)
-    for arguments in emulated_card.kernels * (kind in ("one model", "distinct models")):
-        assemble(ptx.kernel_ptx(*arguments), tmp_path)
+    for code in emulated_card.kernels * (kind in ("one model", "distinct models")):
+        assemble(code(), tmp_path)
 
 
 @pytest.mark.thorough
@@ -252,8 +282,8 @@ def test_threads_back_up_the_states_of_a_model_that_is_a_function(
     expected = (0.45 / 0.55) ** np.arange(99, -1, -1) * 10
     np.testing.assert_allclose(jt.solve(mdp, tolerance=1e-4).values, expected, atol=1e-4)
     assert emulated_card.launches
-    for arguments in emulated_card.kernels:
-        assemble(ptx.kernel_ptx(*arguments), tmp_path)
+    for code in emulated_card.kernels:
+        assemble(code(), tmp_path)
 
 
 def as_on_a_card(jaxpr, *arguments):

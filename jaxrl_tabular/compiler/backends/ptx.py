@@ -1,13 +1,17 @@
 """Turns a loop of one lane into an NVIDIA kernel with a run in each thread."""
 
-import math
+import itertools
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jaxrl_tabular.compiler.backends import optimiser
+from jaxrl_tabular.compiler.snippets import item, loop
+from jaxrl_tabular.core.compiling import cached_on_disk
 
 ARCHITECTURE = "sm_70"  # The driver compiles this for any later card.
-_ALIGNMENT = 16  # Of XLA's buffers, at least. Knowing it lets LLVM load a row at once.
+ALIGNMENT = 16  # Of XLA's buffers, at least. Knowing it lets LLVM load a row at once.
+WARP = 32
 
 _ARITHMETIC = re.compile(
     r"(%v\d+) = ((?:fadd|fsub|fmul|fdiv|fcmp \w+|call(?=.*@llvm.(?:sqrt|floor|ceil|m..imum)))"
@@ -36,32 +40,88 @@ def _flushing(match: re.Match[str]) -> str:
     return "\n".join([*lines, f"{name}.raw = {instruction}", *_flushed(name, f"{name}.raw", type)])
 
 
-def with_denormals_flushed(loop: str) -> str:
-    return _ARITHMETIC.sub(_flushing, loop)
+def with_denormals_flushed(text: str) -> str:
+    return _ARITHMETIC.sub(_flushing, text)
 
 
-def thread_function(
-    loop: str, batch: Sequence[int], strides: Sequence[Sequence[int]], threads: int = 0
-) -> str:
-    """The IR of `@thread(number, count, active, *arrays)`, which does the active runs that it has.
+class Argument(NamedTuple):
+    """What the code knows of an array. Its strides come later, so one kernel serves any batch."""
 
-    `strides` has, for `active` and each array, the bytes from run to run along each batch axis.
-    A thread has one run. If there are only so many `threads`, it has every so many runs instead,
-    and gives the loop its own number for `count`.
+    unit: int  # The bytes in which its strides are counted
+    staged: int = 0  # Its bytes, if a run works on a copy in the multiprocessor's shared memory
+
+
+def _places_in_slab(arguments: Sequence[Argument]) -> list[int]:
+    """In steps of `ALIGNMENT`, and then the end."""
+    return [0, *itertools.accumulate(-(-x.staged // ALIGNMENT) for x in arguments)]
+
+
+def slab_bytes(arguments: Sequence[Argument]) -> int:
+    """A thread's share of shared memory. An odd length spreads the threads over the banks."""
+    length = _places_in_slab(arguments)[-1]
+    return ALIGNMENT * (length and length | 1)
+
+
+def thread_function(text: str, axes: int, arguments: Sequence[Argument]) -> str:
+    """The IR of `@thread(number, threads, slab, count, layout, *arrays)`, around that of `@loop`.
+
+    It does the active runs among `number`, `number + threads` and so on. The first array says
+    which are active. `layout` has int64s: the runs, the length of each batch axis, and for each
+    array its stride along each axis and then from thread to thread.
     """
-    arrays, runs = _arrays(len(strides) - 1), math.prod(batch)
-    return f"""{loop}
-{_one_run(batch, strides)}
-define internal void @thread(i64 %number, i32 %count, {arrays}) alwaysinline {{
-%own = trunc i64 %number to i32
-%exists = icmp ult i64 %number, {threads or runs}
-br i1 %exists, label %work, label %end
+    count, head, staging, unstaging = len(arguments), list[str](), list[str](), list[str]()
+    rest = "%run"
+    for axis in reversed(range(axes)):
+        head += [
+            item(f"length{axis}", "i64", "layout", str(1 + axis)),
+            f"%rest{axis} = udiv i64 {rest}, %length{axis}",
+            f"%index{axis} = urem i64 {rest}, %length{axis}",
+        ]
+        rest = f"%rest{axis}"
+    indices = [*(f"%index{axis}" for axis in range(axes)), "%number"]
+    for i, (x, place) in enumerate(zip(arguments, _places_in_slab(arguments), strict=False)):
+        address = f"%array{i}"
+        for axis, index in enumerate(indices):
+            name = f"a{i}.{axis}"
+            head += [
+                item(f"{name}.stride", "i64", "layout", str((1 + i) * (1 + axes) + axis)),
+                f"%{name}.units = mul i64 %{name}.stride, {index}",
+                f"%{name} = getelementptr [{x.unit} x i8], ptr {address}, i64 %{name}.units",
+            ]
+            address = f"%{name}"
+        if x.staged:
+            head.append(f"%copy{i} = getelementptr [{ALIGNMENT} x i8], ptr %slab, i64 {place}")
+            staging.append(_copy(f"in{i}", f"%copy{i}", address, x))
+            unstaging.append(_copy(f"out{i}", address, f"%copy{i}", x))
+            address = f"%copy{i}"
+        head.append(f"%slot{i} = getelementptr ptr, ptr %pointers, i32 {i}")
+        head.append(f"store ptr {address}, ptr %slot{i}")
+    addresses, before, after = ("\n".join(lines) for lines in (head, staging, unstaging))
+    return f"""{text}
+define internal void @thread(i64 %number, i64 %threads, ptr %slab, {_parameters(count)}) #0 {{
+entry:
+%pointers = alloca ptr, i32 {count}
+%origins = alloca [{count} x i32]
+store [{count} x i32] zeroinitializer, ptr %origins
+%runs = load i64, ptr %layout
+br label %test
+test:
+%run = phi i64 [%number, %entry], [%following, %done]
+%exists = icmp ult i64 %run, %runs
+br i1 %exists, label %find, label %end
+find:
+{addresses}
+%flag = load i8, ptr %a0.{axes}
+%active = icmp ne i8 %flag, 0
+br i1 %active, label %work, label %done
 work:
-%run = phi i64 [%number, %0], [%next, %work]
-call void @run(i64 %run, i32 {"%own" if threads else "%count"}, {arrays})
-%next = add nuw i64 %run, {threads or runs}
-%more = icmp ult i64 %next, {runs}
-br i1 %more, label %work, label %end
+{before}
+call void @loop(ptr %slot1, ptr %origins, i32 %count, i32 1)
+{after}
+br label %done
+done:
+%following = add nuw i64 %run, %threads
+br label %test
 end: ret void
 }}
 attributes #0 = {{ alwaysinline nounwind }}
@@ -69,63 +129,50 @@ attributes #1 = {{ "denormal-fp-math-f32"="preserve-sign" }}
 """
 
 
-def _one_run(batch: Sequence[int], strides: Sequence[Sequence[int]]) -> str:
-    count = len(strides) - 1
-    lines = [
-        f"define internal void @run(i64 %run, i32 %count, {_arrays(count)}) alwaysinline {{",
-        f"%pointers = alloca ptr, i32 {count}",
-        f"%origins = alloca [{count} x i32]",
-        f"store [{count} x i32] zeroinitializer, ptr %origins",
-    ]
-    for axis, length in enumerate(batch):
-        lines.append(f"%whole{axis} = udiv i64 %run, {math.prod(batch[axis + 1 :])}")
-        lines.append(f"%index{axis} = urem i64 %whole{axis}, {length}")
-    for i, steps in enumerate(strides):
-        address = f"%array{i}"
-        for axis, stride in enumerate(steps):
-            lines.append(
-                f"%a{i}.{axis} = getelementptr [{stride} x i8], ptr {address}, i64 %index{axis}"
-            )
-            address = f"%a{i}.{axis}"
-        if i:
-            lines.append(f"%slot{i} = getelementptr ptr, ptr %pointers, i32 {i - 1}")
-        lines.append(
-            f"store ptr {address}, ptr %slot{i}" if i else f"%flag = load i8, ptr {address}"
-        )
-    lines += [
-        "%active = icmp ne i8 %flag, 0",
-        "br i1 %active, label %work, label %end",
-        "work:",
-        "call void @loop(ptr %pointers, ptr %origins, i32 %count, i32 1)",
-        "br label %end",
-        "end:",
-        "ret void",
-        "}",
-    ]
-    return "\n".join(lines)
+def _copy(name: str, destination: str, source: str, x: Argument) -> str:
+    type = f"<{x.unit // 4} x i32>" if x.unit >= 4 else f"i{8 * x.unit}"
+    body = f"""
+%{name}.from = getelementptr {type}, ptr {source}, i64 %{name}
+%{name}.to = getelementptr {type}, ptr {destination}, i64 %{name}
+%{name}.value = load {type}, ptr %{name}.from
+store {type} %{name}.value, ptr %{name}.to
+"""
+    return loop(name, str(x.staged // x.unit), body)
 
 
-def _arrays(count: int, attributes: str = "") -> str:
-    return ", ".join(f"ptr {attributes}%array{i}" for i in range(count + 1))
+def _parameters(arrays: int, attributes: str = "") -> str:
+    names = ["layout", *(f"array{i}" for i in range(arrays))]
+    return ", ".join(["i32 %count", *(f"ptr {attributes}%{name}" for name in names)])
 
 
-def kernel_ptx(
-    loop: str, batch: Sequence[int], strides: Sequence[Sequence[int]], threads: int = 0
-) -> str:
-    """The PTX of `kernel(count, active, *arrays)`, for a grid of one dimension."""
-    count = len(strides) - 1
-    text = f"""{thread_function(loop, batch, strides, threads)}
-define ptx_kernel void @kernel(i32 %count, {_arrays(count, f"align {_ALIGNMENT} ")}) #1 {{
+def kernel_ptx(text: str, axes: int, arguments: Sequence[Argument]) -> str:
+    """The PTX of `kernel(count, layout, *arrays)`, for a row of blocks of up to one warp."""
+    # Told that one warp may have a multiprocessor to itself, the assembler spends registers on
+    # overlapping the random draw with the rest of the step.
+    return _assembled(f"""{thread_function(text, axes, arguments)}
+@shared = external addrspace(3) global [0 x i8], align {ALIGNMENT}
+
+define ptx_kernel void @kernel({_parameters(len(arguments), f"align {ALIGNMENT} ")})
+#1 "nvvm.maxntid"="{WARP}" "nvvm.minctasm"="1" {{
+%blocks = call i32 @llvm.nvvm.read.ptx.sreg.nctaid.x()
 %block = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 %size = call i32 @llvm.nvvm.read.ptx.sreg.ntid.x()
 %thread = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
 %first = mul i32 %block, %size
-%number = add i32 %first, %thread
-%run = zext i32 %number to i64
-call void @thread(i64 %run, i32 %count, {_arrays(count)})
+%own = add i32 %first, %thread
+%number = zext i32 %own to i64
+%all = mul i32 %blocks, %size
+%threads = zext i32 %all to i64
+%part = getelementptr [{slab_bytes(arguments)} x i8], ptr addrspace(3) @shared, i32 %thread
+%slab = addrspacecast ptr addrspace(3) %part to ptr
+call void @thread(i64 %number, i64 %threads, ptr %slab, {_parameters(len(arguments))})
 ret void
 }}
-"""
+""")
+
+
+@cached_on_disk
+def _assembled(text: str) -> str:
     with optimiser.LOCK:
         module, machine = optimiser.optimised(
             text, "nvptx64-nvidia-cuda", ARCHITECTURE, "", jit=False

@@ -3,8 +3,8 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,31 @@ def _call(name: str, *arguments: Any) -> Any:
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"{name} failed with {status.name}")
     return results[0] if results else None
+
+
+class Card(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # Of each
+
+
+class Grid(NamedTuple):
+    blocks: int
+    block: int  # The threads in each
+    shared_bytes: int = 0  # Of each thread
+
+    @property
+    def threads(self) -> int:
+        return self.blocks * self.block
+
+
+@functools.cache
+def card(ordinal: int) -> Card:
+    from cuda.bindings.driver import CUdevice_attribute
+
+    device = _call("cuDeviceGet", ordinal)
+    names = "MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"
+    attributes = (getattr(CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}") for name in names)
+    return Card(*(_call("cuDeviceGetAttribute", x, device) for x in attributes))
 
 
 @functools.cache
@@ -42,15 +67,28 @@ class Stream:
         finally:
             _call("cuCtxPopCurrent")
 
+    def copy(self, pieces: Iterable[tuple[int, int, int]]) -> None:
+        """Each is a destination, a source and the bytes. Either may be on the host."""
+        with self._current():
+            for piece in pieces:
+                _call("cuMemcpyAsync", *piece, self._handle)
+
     def read_int32(self, address: int) -> int:
         number = np.zeros(1, np.int32)
-        with self._current():
-            _call("cuMemcpyDtoHAsync", number.ctypes.data, address, number.nbytes, self._handle)
+        self.copy([(number.ctypes.data, address, number.nbytes)])
         return int(number[0])
 
-    def launch(self, ptx: str, threads: int, block: int, count: int, arrays: Sequence[int]) -> None:
+    def pinned(self, size: int) -> np.ndarray:
+        """Bytes on the host that any card can reach at full speed. They are never freed."""
+        from cuda.bindings.driver import CU_MEMHOSTALLOC_PORTABLE
+
+        with self._current():
+            address = _call("cuMemHostAlloc", size, CU_MEMHOSTALLOC_PORTABLE)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    def launch(self, ptx: str, grid: Grid, count: int, arrays: Sequence[int]) -> None:
         """Run `kernel(count, *arrays)`, where the arrays are addresses on the device."""
         parameters = (count, *arrays), (ctypes.c_int32, *[ctypes.c_void_p] * len(arrays))
-        shape = -(-threads // block), 1, 1, block, 1, 1
+        shape = grid.blocks, 1, 1, grid.block, 1, 1, grid.block * grid.shared_bytes
         with self._current() as context:
-            _call("cuLaunchKernel", _function(context, ptx), *shape, 0, self._handle, parameters, 0)
+            _call("cuLaunchKernel", _function(context, ptx), *shape, self._handle, parameters, 0)

@@ -1,10 +1,10 @@
 """Calls a kernel on an NVIDIA card, from Python, on XLA's own stream and buffers."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from jaxrl_tabular.compiler.backends import ptx
@@ -15,7 +15,10 @@ from jaxrl_tabular.core.jax_internals import buffer_callback
 from jaxrl_tabular.core.slicing import Slices
 
 _FIRST_STEPS = 64
-_kernel_ptx = functools.lru_cache(maxsize=256)(ptx.kernel_ptx)
+_SCHEDULERS = 4  # Of a multiprocessor. Each issues the instructions of its own warps.
+_FEWEST_STAGED_WARPS = 5  # On a multiprocessor. Fewer would be slower than many in global memory.
+_MOST_UNSTAGED_WARPS = 16  # The tables of more would crowd each other out of the caches.
+_LARGEST_SLAB = 48 * 1024 // ptx.WARP
 
 
 def is_present() -> bool:
@@ -35,13 +38,18 @@ def outcome_of(trial: Callable[[], str | None]) -> str | None:
         return f"a trial kernel failed: {error}{hint}"
 
 
-def kernel_ptx(
-    loop: Loop, batch: Sequence[int], strides: Sequence[Sequence[int]], threads: int = 0
-) -> str:
-    of_flags = tuple(math.prod(batch[axis + 1 :]) for axis in range(len(batch)))
-    pairs = zip(loop.dtypes, strides, strict=True)
-    in_bytes = (tuple(step * dtype.itemsize for step in steps) for dtype, steps in pairs)
-    return _kernel_ptx(loop.text, tuple(batch), (of_flags, *in_bytes), threads)
+def _card() -> cuda.Card:
+    return cuda.card(machine.local_devices()[0].local_hardware_id)
+
+
+def grid_for(threads: int, warps: int = _SCHEDULERS) -> cuda.Grid:
+    """A warp waits for its slowest thread, so few threads are spread thinly over many warps.
+
+    Each multiprocessor gets up to that many `warps` before any is filled further.
+    """
+    each = -(-threads // (warps * _card().multiprocessors))
+    block = min(1 << (each - 1).bit_length(), ptx.WARP)
+    return cuda.Grid(-(-threads // block), block)
 
 
 def call(
@@ -50,19 +58,65 @@ def call(
     results: Sequence[Any],
     aliases: dict[int, int],
     operands: Sequence[Array],
-    threads: int = 0,
 ) -> Sequence[Array]:
-    """As `ffi.call`. `threads` is as for `ptx.thread_function`."""
+    """As `ffi.call`."""
+    runs, card = operands[1].size, _card()
+    pairs = zip(loop.dtypes, strides, strict=True)
+    in_bytes = [[*(step * dtype.itemsize for step in steps), 0] for dtype, steps in pairs]
+    arguments = [ptx.Argument(math.gcd(ptx.ALIGNMENT, *steps)) for steps in in_bytes]
+
+    # Each store to global memory goes on to the second cache, which limits a full card.
+    staged = arguments.copy()
+    for i, x in enumerate(results, len(arguments) - len(results)):
+        if (size := x.size // runs * x.dtype.itemsize) > x.dtype.itemsize:
+            staged[i] = ptx.Argument(math.gcd(ptx.ALIGNMENT, size), size)
+    slab = ptx.slab_bytes(staged)
+    if slab <= min(card.shared_bytes // (_FEWEST_STAGED_WARPS * ptx.WARP), _LARGEST_SLAB):
+        grid, arguments = grid_for(runs)._replace(shared_bytes=slab), staged
+    else:
+        grid = grid_for(runs, 2 * _SCHEDULERS)  # One warp works while another waits for memory.
+        turns = -(-grid.blocks // (_MOST_UNSTAGED_WARPS * card.multiprocessors))
+        grid = grid._replace(blocks=-(-grid.blocks // turns))
+    return launch(loop.text, arguments, in_bytes, grid, results, aliases, operands, _FIRST_STEPS)
+
+
+def launch(
+    text: str,
+    arguments: Sequence[ptx.Argument],
+    strides: Sequence[Sequence[int]],
+    grid: cuda.Grid,
+    results: Sequence[Any],
+    aliases: dict[int, int],
+    operands: Sequence[Array],
+    first_slice: int,
+) -> Sequence[Array]:
+    """`strides` are in bytes: along each batch axis, and then from thread to thread."""
     batch, fixed = operands[1].shape, len(strides) - len(results)
-    code, runs = kernel_ptx(loop, batch, strides, threads), threads or math.prod(batch)
-    block = 32 if runs <= 2**14 else 128  # Small blocks spread few runs over the whole card.
+    code = ptx.kernel_ptx(text, len(batch), [ptx.Argument(1), *arguments])
+    of_flags = [*(math.prod(batch[axis + 1 :]) for axis in range(len(batch))), 0]
+    units = (np.array(steps) // x.unit for steps, x in zip(strides, arguments, strict=True))
+    layout = np.array([[math.prod(batch), *batch], of_flags, *units], np.int64).view(np.int32)
 
-    def run(context: Any, outputs: list[Any], *inputs: Any) -> None:
-        count, *addresses = (
-            x.__cuda_array_interface__["data"][0] for x in (*inputs[: 2 + fixed], *outputs)
-        )
-        stream = cuda.Stream(context.stream)
-        for steps in Slices(_FIRST_STEPS).of(stream.read_int32(count)):
-            stream.launch(code, runs, block, steps, addresses)
+    def run(stream: cuda.Stream, outputs: list[int], inputs: list[int]) -> None:
+        for steps in Slices(first_slice).of(stream.read_int32(inputs[0])):
+            stream.launch(code, grid, steps, [inputs[-1], *inputs[1 : 2 + fixed], *outputs])
 
-    return buffer_callback(run, list(results), input_output_aliases=aliases)(*operands)
+    return on_stream(run, results, aliases, [*operands, layout])
+
+
+def on_stream(
+    run: Callable[[cuda.Stream, list[int], list[int]], None],
+    results: Sequence[Any],
+    aliases: dict[int, int],
+    operands: Sequence[Any],
+) -> Sequence[Array]:
+    """Has XLA call `run` with its stream, and the addresses of the results and of the operands."""
+
+    def called(context: Any, outputs: list[Any], *inputs: Any) -> None:
+        run(cuda.Stream(context.stream), [*map(_address, outputs)], [*map(_address, inputs)])
+
+    return buffer_callback(called, list(results), input_output_aliases=aliases)(*operands)
+
+
+def _address(buffer: Any) -> int:
+    return buffer.__cuda_array_interface__["data"][0]

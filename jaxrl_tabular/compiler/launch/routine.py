@@ -20,7 +20,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxrl_tabular.compiler.backends import cpu
-from jaxrl_tabular.compiler.launch import ffi, gpu_routine
+from jaxrl_tabular.compiler.launch import ffi, gpu_routine, host_trip
 from jaxrl_tabular.compiler.launch.kernel import batch_in_front, strides_in
 from jaxrl_tabular.compiler.loop import PARAMETERS, Loop
 from jaxrl_tabular.compiler.routines import (
@@ -33,6 +33,7 @@ from jaxrl_tabular.compiler.routines.emitter import (
     metadata,
 )
 from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.compiling import without_debugging
 
 _WORTH_ALIGNING = 2**15  # Bytes
 _Function = ctypes.PYFUNCTYPE(
@@ -72,7 +73,7 @@ def run(function: Callable[..., int], *arguments: Any, room: int = 0) -> tuple[A
     if checks.is_transformed(given):
         *results, status = _routine_p.bind(*operands, loop=loop, types=types, batch=(), room=room)
         return status, results
-    *results, status = _on_host(loop, types, (), *operands)
+    *results, status = _called(loop, types, *operands)
     if status == OUT_OF_MEMORY:
         raise MemoryError("planning needs more memory than is free")
     return int(status), results
@@ -89,18 +90,12 @@ def _machine_code(loop: Loop, processor: str) -> Any:
     return _Function(ffi.address_of(_for_cpu(loop), processor))
 
 
-def _on_host(loop: Loop, types: Any, batch: tuple[int, ...], *operands: Any) -> list[np.ndarray]:
-    """Each operand has the axes of `batch` in front, with length 1 where its members share it."""
-    function, threads = _machine_code(loop, cpu.host_processor().name), machine.thread_count()
-    results = [_aligned(batch + x.shape, x.dtype) for x in types]
+def _called(loop: Loop, types: Any, *operands: Any) -> list[np.ndarray]:
+    function = _machine_code(loop, cpu.host_processor().name)
+    results = [_aligned(x.shape, x.dtype) for x in types]
     arrays = [*(np.asarray(x, order="C") for x in operands), *results]
     pointers = np.array([x.ctypes.data for x in arrays], np.intp)
-    if batch:
-        steps = np.multiply(strides_in(arrays, batch), [[x.itemsize] for x in arrays])
-        pointers = pointers + np.indices(batch).reshape(len(batch), -1).T @ steps.T
-    first = pointers.ctypes.data
-    for member in range(first, first + pointers.nbytes, len(arrays) * pointers.itemsize):
-        function(member, None, threads, 0)
+    function(pointers.ctypes.data, None, machine.thread_count(), 0)
     return results
 
 
@@ -124,13 +119,26 @@ def _on_cpu(*operands: Array, loop: Loop, types: Any, batch: tuple[int, ...], ro
     return ffi.call(_for_cpu(loop), cpu.host_processor(), threads, strides, results, {}, operands)
 
 
-def _elsewhere(*operands: Array, loop: Loop, types: Any, batch: tuple[int, ...], room: int) -> Any:
-    def on_host() -> list[Array]:
-        return jax.pure_callback(
-            functools.partial(_on_host, loop, types, batch), results, *operands
-        )
+_jitted_on_cpu = jax.jit(_on_cpu, static_argnames=("loop", "types", "batch", "room"))
 
-    results = _results(types, batch)
+
+def _on_host(loop: Loop, types: Any, batch: tuple[int, ...], *operands: Any) -> Any:
+    """Each operand has the axes of `batch` in front, with length 1 where its members share it."""
+    if not batch:
+        return _called(loop, types, *operands)
+    # This thread may lack the caller's settings, and no operand may be narrowed.
+    with jax.default_device("cpu"), jax.enable_x64(True), without_debugging():
+        return _jitted_on_cpu(*operands, loop=loop, types=types, batch=batch, room=0)
+
+
+def _elsewhere(*operands: Array, loop: Loop, types: Any, batch: tuple[int, ...], room: int) -> Any:
+    results, function = _results(types, batch), functools.partial(_on_host, loop, types, batch)
+
+    def on_host() -> Any:
+        if gpu_routine.works():
+            return host_trip.call(function, results, operands)
+        return jax.pure_callback(function, results, *operands)
+
     if not (threads := gpu_routine.threads_for(math.prod(batch), room)):
         return on_host()
     found = gpu_routine.call(loop, operands, results, threads, room)

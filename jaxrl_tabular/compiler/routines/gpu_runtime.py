@@ -47,16 +47,15 @@ ret double %only
 """
 
 
-def entry(parameters: str, arrays: int, room: int) -> str:
-    """`@loop`, which calls `@main`. `%count` is the thread's number, and `room` is in bytes."""
+def entry(parameters: str, arrays: int) -> str:
+    """`@loop`, which calls `@main`. `%count` is the bytes of the room."""
     return f"""
 define internal void @loop({parameters}) #0 {{
-%rooms.at = getelementptr ptr, ptr %pointers, i64 {arrays - 1}
-%rooms = load ptr, ptr %rooms.at
-%own = getelementptr [{room} x i8], ptr %rooms, i32 %count
+%own.at = getelementptr ptr, ptr %pointers, i64 {arrays - 1}
+%own = load ptr, ptr %own.at
 %beyond = getelementptr i8, ptr %own, i64 63
 %first = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
-%limit = getelementptr i8, ptr %own, i64 {room}
+%limit = getelementptr i8, ptr %own, i32 %count
 %context = alloca [{USED + 1} x i64]
 store [{USED + 1} x i64] zeroinitializer, ptr %context
 store ptr %first, ptr %context
