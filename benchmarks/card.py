@@ -1,9 +1,11 @@
 """Tries an NVIDIA card: the tests, the sanitizer and the benchmark, in under eight minutes.
 
-It needs the dependencies and pytest, but the package need not be installed.
+It needs the dependencies and pytest-xdist, but the package need not be installed.
 """
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,13 +13,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 TESTS = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "tests/compiler/test_gpu.py"]
+TESTS += ["-p", "xdist", "-n", "auto", "--dist=worksteal", "--maxprocesses"]
+SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--target-processes", "all"]
+# XLA makes calls that it expects to fail, and its own kernels are not on trial.
+SANITIZER += ["--report-api-errors", "no", "--kernel-name", "kne=kernel", "--show-backtrace", "no"]
+# Others' plugins may break pytest, and the tests' processes must share the card's memory.
+VARIABLES = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 STAGES = {  # Each with its most seconds
     "The card": (
         [sys.executable, "-c", "import jax; print(jax.__version__, jax.devices('gpu'))"],
         30,
     ),
-    "Tests": (TESTS, 220),
-    "Sanitizer": (["compute-sanitizer", "--error-exitcode", "1", *TESTS, "-k", "auto_fuses"], 70),
+    "Tests": ([*TESTS, "12"], 200),
+    "Sanitizer": ([*SANITIZER, *TESTS, "6", "-k", "auto_fuses or full_card"], 120),
     "Benchmark": (
         [
             sys.executable,
@@ -30,7 +38,7 @@ STAGES = {  # Each with its most seconds
             "--shelf-lives",
             "5",
         ],
-        150,
+        120,
     ),
 }
 
@@ -38,21 +46,24 @@ STAGES = {  # Each with its most seconds
 def tried(command, seconds):
     """The verdict, and what it printed."""
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}}
+    variables = VARIABLES | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}
+    if command[0] == SANITIZER[0]:  # A pool of memory would hide stray accesses.
+        variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+    options = {"cwd": ROOT, "env": os.environ | variables, "start_new_session": True}
     try:
-        done = subprocess.run(
-            command,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=seconds,
-            check=False,
-            **options,
+        process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
         )
-    except subprocess.TimeoutExpired as late:
-        return "ran out of time", late.stdout or b""
     except FileNotFoundError:
         return f"needs {command[0]}", b""
-    return "failed" if done.returncode else "passed", done.stdout
+    try:
+        output = process.communicate(timeout=seconds)[0]
+        return "failed" if process.returncode else "passed", output
+    except subprocess.TimeoutExpired as late:
+        return "ran out of time", late.stdout or b""
+    finally:  # Workers that lived on would slow the next stage.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.launch.cuda import Grid
 from jaxrl_tabular.compiler.launch.gpu import on_stream
 from jaxrl_tabular.engines import mapping
+from jaxrl_tabular.planning.methods.value_iteration import back_up
 
 SHARED_BYTES = 48 * 1024
 
@@ -43,14 +44,14 @@ def compiled(**constants):
     return code.rstrip(b"\0").decode()
 
 
-def hand_written_kernels(mdp, runs):
+def hand_written_kernels(mdp):
     """The arrays that they take, and the PTX for each block size and place of the table."""
     cumulative, successor, reward, ends, starts, _, limit = model_arrays(mdp)
     outcomes = np.stack([2 * successor + ends, reward.view(np.int32)], axis=-1, dtype=np.int32)
     constants = dict(zip("SAK", reward.shape, strict=True))
-    constants |= {"STARTS": len(starts), "RUNS": runs, "LIMIT": limit, "DISCOUNT": f"{DISCOUNT}f"}
+    constants |= {"STARTS": len(starts), "LIMIT": limit, "DISCOUNT": f"{DISCOUNT}f"}
     constants |= {"ALPHA": f"{STEP_SIZE}f", "EPSILON": f"{EPSILON}f"}
-    return (cumulative, outcomes, starts), {
+    return jax.device_put((cumulative, outcomes, starts)), {
         (block, shared): compiled(**constants, BLOCK=block, IN_SHARED_MEMORY=int(shared))
         for block in (4, 8, 16, 32, 128)
         for shared in (False, True)
@@ -58,40 +59,38 @@ def hand_written_kernels(mdp, runs):
     }
 
 
-def hand_written(mdp, runs):
+def hand_written(mdp, runs, arrays, kernels):
     """The fastest of its variants."""
-    arrays, kernels = hand_written_kernels(mdp, runs)
-    arrays, tables = (
-        jax.device_put(arrays),
-        jax.ShapeDtypeStruct((runs, *mdp.legal.shape), "float32"),
-    )
 
     def variant(code, block):
+        grid = Grid(-(-runs // block), block)
+        tables = jax.ShapeDtypeStruct((grid.threads, *mdp.legal.shape), "float32")
+
         def launch(stream, outputs, inputs):
-            grid = Grid(-(-runs // block), block)
             stream.launch(code, grid, stream.read_int32(inputs[0]), inputs[1:] + outputs)
 
         call = jax.jit(lambda *operands: on_stream(launch, [tables], {}, operands)[0])
+        call(np.int32(1), *arrays).block_until_ready()
         return lambda steps: call(np.int32(steps), *arrays).block_until_ready()
 
-    variants = {key: variant(code, key[0]) for key, code in kernels.items()}
-    found = rates(variants, runs, steps=20_000)
-    return variants[max(found, key=found.get)]
+    variants = (variant(code, block) for (block, _), code in kernels.items())
+    return min(variants, key=lambda run: seconds(run, min(2**31 // runs, 50_000)))
 
 
 def compare_learning(problem, sizes):
     mdp, rows = classic(problem), []
+    kernels, expected = hand_written_kernels(mdp), q_tables(mdp, 4096, 2000, engine="fused")
     for runs in sizes:
-        contenders = {
-            "fused": functools.partial(q_tables, mdp, runs, engine="fused"),
+        peers = {
             "plain JAX": functools.partial(plain_jax, mdp, runs),
-            "by hand": hand_written(mdp, runs),
+            "by hand": hand_written(mdp, runs, *kernels),
         }
-        require_alike({name: run(5000) for name, run in contenders.items()})
+        require_alike({"fused": expected} | {name: run(2000)[:4096] for name, run in peers.items()})
+        plain = runs * 2000 / median_seconds(functools.partial(peers["plain JAX"], 2000)) / 1e6
         # What is timed leaves its tables on the card.
-        contenders["fused"] = functools.partial(q_learning, mdp, runs, engine="fused", metrics=())
-        plain = rates({"plain JAX": contenders.pop("plain JAX")}, runs, steps=5000)["plain JAX"]
-        fused, by_hand = rates(contenders, runs, steps=min(2**33 // runs, 10**6)).values()
+        ours = functools.partial(q_learning, mdp, runs, engine="fused", metrics=())
+        contenders = {"fused": ours, "by hand": peers["by hand"]}
+        fused, by_hand = rates(contenders, runs, steps=min(2**34 // runs, 10**6)).values()
         speeds = (f"{rate:,.0f}" for rate in (fused, plain, by_hand))
         rows.append([f"{runs:,}", *speeds, f"{fused / plain:.1f}", f"{fused / by_hand:.2f}"])
     header = ["Runs", "fused", "plain JAX", "by hand", "fused / plain", "fused / by hand"]
@@ -103,35 +102,48 @@ def median_seconds(function):
     return statistics.median(seconds(lambda: jax.block_until_ready(function())) for _ in range(5))
 
 
-def compare_metrics(problem):
-    sweep = functools.partial(q_learning, classic(problem), 4096, 10**6)
-    times = in_turns({"scored": sweep, "alone": functools.partial(sweep, metrics=())}, 2)
-    cells = [spread(times["scored"]), ratio(times["scored"] / times["alone"])]
-    rows = [[f"4,096 runs of a million steps on {problem}", *cells], sweeps.row("200 Garnets")]
+def compare_metrics(problems):
+    def row(problem):
+        sweep = functools.partial(q_learning, classic(problem), 4096, 10**6)
+        times = in_turns({"scored": sweep, "alone": functools.partial(sweep, metrics=())}, 3)
+        return [problem, spread(times["scored"]), ratio(times["scored"] / times["alone"])]
+
+    header = ["problem", "seconds", "over the steps alone"]
     print_table(
-        "Sweeps with the default metrics", ["work", "seconds", "over the steps alone"], rows
+        "4,096 runs of a million steps, with the default metrics", header, map(row, problems)
     )
 
 
+def compare_many_models():
+    """Its unit is as many runs on one of the models: a few long runs would leave the card idle."""
+    sweep, mdp, steps = sweeps.many_models()
+    alone = functools.partial(q_learning, mdp, 1000, steps // 1000, metrics=())
+    times = in_turns({"sweep": sweep, "alone": alone})
+    row = [spread(times["sweep"]), ratio(times["sweep"] / times["alone"])]
+    print_table("200 Garnets by 5 seeds", ["seconds", "over the steps alone"], [row])
+
+
 def compare_functions(lives):
-    """`solve` with its backups in our kernel, and in XLA's `vmap`."""
+    """`solve` with its backups in our kernel, and in XLA's `vmap` at its best size of block."""
 
     def solving(life):
         mdp = jt.envs.perishable_stock(life)
         jax.clear_caches()
-        return [
-            seconds(lambda: jax.block_until_ready(jt.solve(mdp, tolerance=0.01))) for _ in range(2)
-        ][1]
+        return in_turns({"": lambda: jax.block_until_ready(jt.solve(mdp, tolerance=0.01))}, 3)[""]
+
+    def by_vmap(life, work):
+        with (
+            mock.patch.object(mapping, "_in_lanes", side_effect=jt.Unsupported("this benchmark")),
+            mock.patch.object(mapping, "_WORK_FOR_A_GPU", work),
+        ):
+            return solving(life)
 
     def row(life):
-        ours = solving(life)
-        with mock.patch.object(mapping, "_in_lanes", side_effect=jt.Unsupported("this benchmark")):
-            theirs = solving(life)
-        return [str(life), f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}"]
+        ours, theirs = solving(life), min((by_vmap(life, 2**n) for n in (26, 30)), key=np.median)
+        return [str(life), spread(ours), spread(theirs), f"{np.median(theirs / ours):.1f}"]
 
-    print_table(
-        "Perishable stock", ["shelf life", "ours, s", "vmap, s", "over ours"], map(row, lives)
-    )
+    header = ["shelf life", "ours, s", "vmap, s", "over ours"]
+    print_table("Perishable stock", header, map(row, lives))
 
 
 def compare_bandwidth(states):
@@ -139,16 +151,14 @@ def compare_bandwidth(states):
     mdp, block = jt.envs.garnet(0, states, 4, 2, discount=0.999), jnp.zeros(64 * states)
     copy = 2 * block.nbytes / median_seconds(functools.partial(jax.jit(jnp.negative), block))
 
-    def timed(sweeps):
-        solve = jax.jit(lambda mdp: jt.value_iteration(mdp, tolerance=1e-9, max_iterations=sweeps))
-        return median_seconds(functools.partial(solve, mdp)), int(solve(mdp).iterations)
-
-    (short, few), (long, many) = timed(4), timed(24)
-    sweep = (long - short) / (many - few)
+    limits = np.float32(1e-9), np.float32(0), np.int32(24)
+    backups = functools.partial(back_up, mdp, jnp.zeros(states), *limits)
+    sweep = median_seconds(backups) / int(backups().count)
+    whole = in_turns({"": lambda: jax.block_until_ready(jt.solve(mdp))}, 2)[""]
     rate = 4 * (3 * mdp.reward.size + mdp.legal.size + states) / sweep
     row = [f"{1e3 * sweep:.2f}", f"{rate / 1e9:.0f}", f"{copy / 1e9:.0f}", f"{rate / copy:.0%}"]
-    header = ["ms a sweep", "GB/s", "GB/s of a copy", "Share"]
-    print_table(f"Value iteration on a Garnet of {states:,} states", header, [row])
+    header = ["ms a sweep", "GB/s", "GB/s of a copy", "Share", "solve, s"]
+    print_table(f"Backups of a Garnet of {states:,} states", header, [[*row, spread(whole)]])
 
 
 def main():
@@ -164,7 +174,8 @@ def main():
     with jax.default_device(device):
         for problem in options.problems:
             compare_learning(problem, options.runs)
-            compare_metrics(problem)
+        compare_metrics(options.problems)
+        compare_many_models()
         compare_functions(options.shelf_lives)
         compare_bandwidth(options.states)
 

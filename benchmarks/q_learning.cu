@@ -1,5 +1,5 @@
 // Epsilon-greedy Q-learning, written by hand with a run in each thread.
-// The benchmark defines the sizes S, A, K, STARTS, RUNS and BLOCK; LIMIT, DISCOUNT, ALPHA and
+// The benchmark defines the sizes S, A, K, STARTS and BLOCK; LIMIT, DISCOUNT, ALPHA and
 // EPSILON; and IN_SHARED_MEMORY.
 
 __device__ inline void philox(unsigned seed, unsigned step, unsigned out[4]) {
@@ -33,7 +33,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK)
 kernel(int steps, const float* __restrict__ cumulative, const Outcome* __restrict__ outcomes,
        const int* __restrict__ starts, Row* __restrict__ tables) {
     unsigned run = blockIdx.x * BLOCK + threadIdx.x, words[4];
-    if (run >= RUNS) return;
     Row* result = tables + (size_t)run * S;
 #if IN_SHARED_MEMORY
     __shared__ Row shared[S][BLOCK];

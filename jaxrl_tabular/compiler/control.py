@@ -37,9 +37,13 @@ def repeat(
 class Counted:
     """A block that every lane runs with `index` going from 0 to below `end`, which is above 0."""
 
-    def __init__(self, b: Builder, end: int | str, stride: int = 1) -> None:
+    def __init__(
+        self, b: Builder, end: int | str, stride: int = 1, *, serial: bool = False
+    ) -> None:
+        """The turns of a `serial` one follow each other in XLA too, so they are no `work`."""
         self._outer, self._end, self._stride = b, end, stride
         self.block = b.block()
+        self.block.turns = 1 if serial else int(end)
         self.index = self.block.declare(INDEX, "i32")
 
     @property
@@ -114,6 +118,7 @@ def for_each_lane(
         view.lines.append(f"store {value}, {view.emit(INDEX, place, type='ptr')}")
 
     start, end = b.label("start"), b.label("end")
+    view.turns = int(mask.constant is not None)  # Few steps take a costly branch.
     if b.width == 1:
         b.lines += [f"br {b.first(mask)}, label %{start}, label %{end}", f"{start}:", view]
     else:

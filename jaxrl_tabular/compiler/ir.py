@@ -74,6 +74,7 @@ class Builder:
         self.loop: Builder = parent.loop if parent else self  # The innermost that carries tables
         self.depth: int = parent.depth + 1 if parent else 0
         self.lines: list[Value | str | Builder] = []
+        self.turns = 1  # How often it counts in the `work` of its parent
         self.known: dict[Any, Any] = {}
         self.lane = "0" if not parent or parent.width == 1 else self.label("%lane")
 
@@ -93,6 +94,10 @@ class Builder:
             pending += [definitions.get(name, "") for name in names]
         kept = (line for line in lines if isinstance(line, str) or line.name in needed)
         return [line if isinstance(line, str) else definitions[line.name] for line in kept]
+
+    def work(self) -> int:
+        """Roughly, the instructions for one run, with those for each element of whole arrays."""
+        return sum(x.turns * x.work() if isinstance(x, Builder) else 1 for x in self.lines)
 
     def _flattened(self) -> Iterator[Value | str]:
         for line in self.lines:

@@ -39,6 +39,7 @@ class Loop:
     width: int
     dtypes: tuple[np.dtype, ...]  # Of each array, the scratch too
     scratch: tuple[tuple[np.dtype, int], ...]  # The type and size that each lane needs
+    work: int = 0  # That of a step, as `Builder.work` counts it
 
 
 def loop_function(
@@ -92,7 +93,7 @@ def loop_function(
     if pause is not None:
         lines.append(without_paused_runs(PARAMETERS, len(buffers), width, runs, pause))
     scratch = tuple((x.dtype, x.size) for x in buffers[len(avals) :])
-    return Loop("\n".join(lines), runs, tuple(x.dtype for x in buffers), scratch)
+    return Loop("\n".join(lines), runs, tuple(x.dtype for x in buffers), scratch, b.work())
 
 
 def _build(
@@ -104,7 +105,7 @@ def _build(
     pause: int | None,
 ) -> set[int]:
     """Emit the loop, or else give the state that should be in registers too."""
-    loop, avals = Counted(b, "%count"), [variable.aval for variable in jaxpr.invars]
+    loop, avals = Counted(b, "%count", serial=True), [variable.aval for variable in jaxpr.invars]
     step = loop.block.loop = loop.block
     buffers = [
         memory.argument(b, aval.dtype, size(aval), step if i in state else None)

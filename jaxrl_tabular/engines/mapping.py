@@ -15,13 +15,13 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.launch import kernel
-from jaxrl_tabular.core import checks
+from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.numerics import stored
 from jaxrl_tabular.engines import backends
 
 Devices = tuple[Any, ...]
 _WORK_FOR_A_LANE, _MOST_TURNS = 2048, 16  # Setting a lane up takes as long as some 50 outcomes.
-_WORK_FOR_A_BLOCK = 2**20
+_WORK_FOR_A_BLOCK, _WORK_FOR_A_GPU = 2**20, 2**26
 
 
 def for_each(
@@ -62,7 +62,8 @@ def _range(
         except Unsupported:
             pass
     numbers = jnp.minimum(first + jnp.arange(length, dtype=jnp.int32), count - 1)
-    block = min(max(_WORK_FOR_A_BLOCK // work, 1), length)
+    most = _WORK_FOR_A_BLOCK if machine.platform() == "cpu" else _WORK_FOR_A_GPU
+    block = min(max(most // work, 1), length)
     numbers = jnp.pad(numbers, (0, -length % block)).reshape(-1, block)
     return _joined(lax.map(jax.vmap(functools.partial(function, fixed)), numbers), length)
 

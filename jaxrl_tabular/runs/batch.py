@@ -24,7 +24,7 @@ from jaxrl_tabular.runs.settings import Settings
 _FIRST_STEPS = 64
 _MOST_COPIED = 2**18  # Bytes
 _MOST_STRETCHES, _MOST_RECORD_BYTES = 64, 2**22  # Of one slice
-_MOST_SCORES = 2**15  # Of one metric in a slice. Unused rows too are copied from a GPU.
+_WIDE, _MOST_WIDE_STRETCHES = 1024, 8  # Unused rows of records too are copied from a GPU.
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,8 @@ class Batch:
         if not (plan.metrics or outputs):
             self.logged = len(log_steps) - 1
         record_bytes = placement.capacity * sum(output.bytes for output in outputs) + 1
-        fitting = min(_MOST_RECORD_BYTES // record_bytes, _MOST_SCORES // placement.capacity)
-        rows = min(max(fitting, 1), _MOST_STRETCHES)
+        most = _MOST_STRETCHES if placement.width <= _WIDE else _MOST_WIDE_STRETCHES
+        rows = min(max(_MOST_RECORD_BYTES // record_bytes, 1), most)
         runs_on_a_device = -(-len(self._positions) // len(placement.devices))
         procedure = Procedure(
             engine=plan.engine,

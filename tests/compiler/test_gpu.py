@@ -50,6 +50,16 @@ def test_a_full_card_gives_the_cpus_bits(states):
     np.testing.assert_array_equal(*on_both(tables))
 
 
+def test_a_model_that_was_put_on_the_cpu_gives_the_same_runs():
+    def results(mdp):
+        return jt.sweep(lambda: (mdp, control()), {}, seeds=10, steps=500, tables=True)
+
+    mdp = MODEL.mdp()
+    moved, usual = results(jax.device_put(mdp, jax.devices("cpu")[0])), results(mdp)
+    np.testing.assert_array_equal(moved["q"], usual["q"])
+    np.testing.assert_allclose(moved["policy_value"], usual["policy_value"], atol=1e-4)
+
+
 def test_the_trials_pass():
     assert [
         backends.trial_fault(None),

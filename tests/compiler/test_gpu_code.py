@@ -156,6 +156,7 @@ def emulated_card(monkeypatch):
     def plug_in():
         monkeypatch.setattr(gpu, "buffer_callback", with_stream)
         monkeypatch.setattr(backends, "current", lambda: "cuda")
+        monkeypatch.setattr(kernel.Kernel, "for_cpu", lambda same: same)
         monkeypatch.setattr(machine, "device_memory", lambda _: 80 * 2**30)
         monkeypatch.setattr(gpu, "is_present", lambda: True)
         monkeypatch.setattr(gpu_routine, "_passes_trial", gpu_routine._passes_trial.__wrapped__)
@@ -346,7 +347,13 @@ def test_on_a_card_scattered_terms_are_added_in_order_and_derivatives_pass(monke
     np.testing.assert_allclose(slopes, 1 - sums / 2, rtol=1e-5)
 
 
+def test_a_kernel_for_a_card_runs_on_the_cpu_if_its_arrays_are_there():
+    doubled = kernel.repeat(lambda factor, x: factor * x, np.float32(2), np.float32(3), 4, "cuda")
+    assert doubled == 48
+
+
 def test_a_card_that_fails_the_trial_gets_scan_and_the_log_says_why(monkeypatch, caplog):
+    monkeypatch.setattr(kernel.Kernel, "for_cpu", lambda same: same)
     card = SimpleNamespace(client=SimpleNamespace(platform_version="PJRT C API\ncuda 12090"))
     pretend = SimpleNamespace(
         platform=lambda: "gpu", local_devices=lambda: [card], concurrently=machine.concurrently

@@ -60,6 +60,12 @@ class Kernel:
             loop = loop_function(self.jaxpr, width, pause=self.pause, has_vectors=False)
             return replace(loop, text=ptx.with_denormals_flushed(loop.text))
 
+    def for_cpu(self) -> "Kernel":
+        if isinstance(self.backend, cpu.Processor):
+            return self
+        with jax.enable_x64(self._x64):
+            return Kernel(self.jaxpr, cpu.host_processor(), self.pause)
+
     def __call__(
         self,
         fixed: Sequence[Array],
@@ -173,6 +179,20 @@ def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> 
     return gpu.call(loop, strides, results, aliases, operands)[: len(state)]
 
 
+def _on_cpu(*operands: Array, kernel: Kernel, **params: Any) -> Sequence[Array]:
+    """JAX computes where the arrays were put, which need not be on its default device."""
+    return _launched(*operands, kernel=kernel.for_cpu(), **params)
+
+
+def _elsewhere(*operands: Array, kernel: Kernel, **params: Any) -> Sequence[Array]:
+    if kernel.backend != "cuda":
+        raise ValueError(
+            "JAX's default device is a CPU, but the arrays were put on another; "
+            "make the call under jax.default_device of that one"
+        )
+    return _launched(*operands, kernel=kernel, **params)
+
+
 def _batched(operands: Any, axes: Any, *, fixed: int, **params: Any) -> tuple[Any, list[int]]:
     if axes[0] is not None:
         raise Unsupported("a number of steps that differs within a batch")
@@ -191,5 +211,6 @@ _repeat_p = Primitive("jaxrl_tabular_repeat")
 _repeat_p.multiple_results = True
 _repeat_p.def_impl(jax.disable_jit(False)(_jitted))
 _repeat_p.def_abstract_eval(lambda *avals, fixed, **_: avals[2 + fixed :])
-mlir.register_lowering(_repeat_p, mlir.lower_fun(_launched, multiple_results=True))
+mlir.register_lowering(_repeat_p, mlir.lower_fun(_elsewhere, multiple_results=True))
+mlir.register_lowering(_repeat_p, mlir.lower_fun(_on_cpu, multiple_results=True), platform="cpu")
 batching.primitive_batchers[_repeat_p] = _batched
