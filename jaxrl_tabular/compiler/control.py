@@ -37,13 +37,10 @@ def repeat(
 class Counted:
     """A block that every lane runs with `index` going from 0 to below `end`, which is above 0."""
 
-    def __init__(
-        self, b: Builder, end: int | str, stride: int = 1, *, serial: bool = False
-    ) -> None:
-        """The turns of a `serial` one follow each other in XLA too, so they are no `work`."""
+    def __init__(self, b: Builder, end: int | str, stride: int = 1) -> None:
         self._outer, self._end, self._stride = b, end, stride
         self.block = b.block()
-        self.block.turns = 1 if serial else int(end)
+        self.block.turns = end if isinstance(end, int) else 1
         self.index = self.block.declare(INDEX, "i32")
 
     @property

@@ -96,7 +96,7 @@ class Builder:
         return [line if isinstance(line, str) else definitions[line.name] for line in kept]
 
     def work(self) -> int:
-        """Roughly, the instructions for one run, with those for each element of whole arrays."""
+        """Roughly, the instructions that one run takes."""
         return sum(x.turns * x.work() if isinstance(x, Builder) else 1 for x in self.lines)
 
     def _flattened(self) -> Iterator[Value | str]:

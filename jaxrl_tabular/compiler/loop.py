@@ -105,7 +105,7 @@ def _build(
     pause: int | None,
 ) -> set[int]:
     """Emit the loop, or else give the state that should be in registers too."""
-    loop, avals = Counted(b, "%count", serial=True), [variable.aval for variable in jaxpr.invars]
+    loop, avals = Counted(b, "%count"), [variable.aval for variable in jaxpr.invars]
     step = loop.block.loop = loop.block
     buffers = [
         memory.argument(b, aval.dtype, size(aval), step if i in state else None)

@@ -14,11 +14,13 @@ from jaxrl_tabular.compiler.launch import kernel
 from jaxrl_tabular.compiler.rules.reductions import multiplies_matrices
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.jax_internals import outside_any_trace
+from jaxrl_tabular.core.jaxprs import equations
 from jaxrl_tabular.engines import backends, scan
 from jaxrl_tabular.engines.constants import hoisted, traced_once
 from jaxrl_tabular.engines.scan import Step
 
 _ENGINES = ("auto", "scan", "fused")
+_MOST_WORK = 2**17  # Instructions. Beyond it, an H100 ran most learners faster on scan.
 _log = logging.getLogger("jaxrl_tabular")
 
 
@@ -59,6 +61,12 @@ def _wants_fused(engine: str) -> bool:
     return checked_engine(engine) == "fused" or (engine == "auto" and not checks.is_eager())
 
 
+def _overloads_a_thread(found: kernel.Kernel) -> bool:
+    """XLA gives each element of an array a thread, but is slow at each turn of a loop."""
+    loops = (x.params["length"] for x in equations(found.jaxpr) if x.primitive.name == "scan")
+    return found.loop(1).work > _MOST_WORK * (1 + sum(loops))
+
+
 def obstacle(step: Step, fixed: Any, state: Any, engine: str) -> str | None:
     """What keeps the step from being fused, if that is asked. It needs only shapes and types."""
     if not outside_any_trace():
@@ -75,6 +83,8 @@ def obstacle(step: Step, fixed: Any, state: Any, engine: str) -> str | None:
             found = kernel.kernel_of(*hoisted(step, fixed, state), backends.current())
             if engine == "auto" and multiplies_matrices(found.jaxpr):
                 return "products of large matrices, except far more slowly than scan"
+            if engine == "auto" and found.backend == "cuda" and _overloads_a_thread(found):
+                return "steps over large arrays on a GPU, except far more slowly than scan"
     except Unsupported as reason:
         return str(reason)
     return None

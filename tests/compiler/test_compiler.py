@@ -413,9 +413,8 @@ def each_run(kernel, fixed, state, count=1, active=None):
 
 
 def assert_matches_jax(function, values, processor=HOST, in_place=False):
-    expected = [
-        np.asarray(x) for x in jax.jit(partial(lax.map, lambda row: function(*row)))(values)
-    ]
+    with jax.default_device("cpu"):
+        expected = jax.device_get([*jax.jit(partial(lax.map, lambda row: function(*row)))(values)])
     if in_place:  # The first argument is the state.
         arrays, step = [*values[1:], values[0]], lambda *a: function(a[-1], *a[:-1])
     else:

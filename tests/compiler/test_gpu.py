@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from family import ENDLESS, MODEL
 from oracles import control
+from test_compiler import CASES, IN_PLACE, arguments, assert_matches_jax
 from test_gpu_code import LEARNERS
 
 import jaxrl_tabular as jt
@@ -26,6 +27,13 @@ def on_both(work):
     with jax.default_device(jax.devices("cpu")[0]):
         on_cpu = work()
     return on_cpu, work()
+
+
+@pytest.mark.parametrize(("function", "inputs"), CASES)
+def test_each_rule_of_the_compiler_gives_what_jax_does_on_a_cpu(function, inputs, x64, monkeypatch):
+    if inputs[0] in ("float32", "float64"):
+        monkeypatch.setattr(jax.lax, "rem", jax.lax.sub)  # That one does not fuse on a card.
+    assert_matches_jax(function, arguments(inputs), "cuda", in_place=function in IN_PLACE)
 
 
 @pytest.mark.parametrize("name", [name for name in LEARNERS if name not in ("ucbvi", "psrl")])
@@ -68,7 +76,9 @@ def test_the_trials_pass():
     ] == [None] * 3
 
 
-@pytest.mark.parametrize("name", ["ucb", "softmax sarsa", "td(lambda)", "reinforce"])
+@pytest.mark.parametrize(
+    "name", ["ucb", "softmax sarsa", "td(lambda)", "reinforce", "synchronous", "speedy"]
+)
 def test_scan_gives_the_bits_of_fused(name):
     def table(engine):
         options = {"seeds": 100, "steps": 500, "metrics": (), "tables": True, "engine": engine}

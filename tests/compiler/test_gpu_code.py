@@ -376,6 +376,22 @@ def test_what_a_card_would_round_otherwise_is_refused():
         ptx_of(Wrapping())
 
 
+@pytest.mark.parametrize(
+    ("learner", "engine"),
+    [
+        (jt.SynchronousQLearning(), "scan"),
+        (jt.ActorCritic(optimizer=optax.adam), "scan"),
+        (jt.DynaQ(planning_steps=1000), "fused"),
+        (jt.UCBVI(horizon=5), "fused"),
+    ],
+)
+def test_on_a_card_auto_leaves_steps_over_whole_tables_to_scan(learner, engine, monkeypatch):
+    monkeypatch.setattr(backends, "current", lambda: "cuda")
+    mdp, chosen = jt.envs.garnet(0, 600, 4, 2), []
+    jax.eval_shape(lambda: chosen.append(jt.train(mdp, learner, steps=1, metrics=()).engine))
+    assert chosen == [engine]
+
+
 def test_a_card_takes_many_mdps_in_one_launch(monkeypatch):
     monkeypatch.setattr(machine, "platform", lambda: "gpu")
     monkeypatch.setattr(machine, "device_memory", lambda _: 80 * 2**30)

@@ -85,7 +85,7 @@ def _scan(
         for aval in jaxpr.out_avals[carried:]
     ]
     carry = Carry.of(b, [*operands[fixed : fixed + carried], *stacks])
-    loop = control.Counted(b, length, serial=True)
+    loop = control.Counted(b, length)
     inner, values = loop.block, carry.enter(loop.block)
     index = loop.indices
     turn = places.plus(inner, places.times(inner, index, -1), length - 1) if reverse else index

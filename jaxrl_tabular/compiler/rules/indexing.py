@@ -174,7 +174,7 @@ def _scatter(
             x = written_at(b, x, position)
         return x
     indices, updates = tables.settled(b, indices, updates)
-    carry, loop = Carry.of(b, [x]), Counted(b, math.prod(positions), serial=True)
+    carry, loop = Carry.of(b, [x]), Counted(b, math.prod(positions))
     inner, values = loop.block, carry.enter(loop.block)
     x = written_at(
         inner, carry.arrays(values)[0], places.unflattened(inner, loop.indices, positions)
