@@ -8,47 +8,33 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TESTS = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "tests/compiler/test_gpu.py"]
-TESTS += ["-p", "xdist", "-n", "auto", "--dist=worksteal", "--maxprocesses"]
-SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--target-processes", "all"]
-# XLA makes calls that it expects to fail, and its own kernels are not on trial.
-SANITIZER += ["--report-api-errors", "no", "--kernel-name", "kne=kernel", "--show-backtrace", "no"]
-# Others' plugins may break pytest, and the tests' processes must share the card's memory.
-VARIABLES = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+TESTS = "-m pytest -q -o addopts= tests/compiler/test_gpu.py -p launches -p xdist -n auto"
+BENCHMARK = "benchmarks/gpu.py --runs 4096 65536 --problems FrozenLake8x8-v1 --shelf-lives 5"
+# cuda-bindings looks up functions that the driver may lack, which is no error.
+SANITIZER = "compute-sanitizer --error-exitcode 1 --report-api-errors no"
 STAGES = {  # Each with its most seconds
     "The card": (
         [sys.executable, "-c", "import jax; print(jax.__version__, jax.devices('gpu'))"],
         30,
     ),
-    "Tests": ([*TESTS, "12"], 200),
-    "Sanitizer": ([*SANITIZER, *TESTS, "6", "-k", "auto_fuses or full_card"], 120),
-    "Benchmark": (
-        [
-            sys.executable,
-            "benchmarks/gpu.py",
-            "--runs",
-            "4096",
-            "65536",
-            "--problems",
-            "FrozenLake8x8-v1",
-            "--shelf-lives",
-            "5",
-        ],
-        120,
-    ),
+    "Tests": ([sys.executable, *TESTS.split(), "--maxprocesses=12", "--dist=worksteal"], 200),
+    "Sanitizer": ([*SANITIZER.split(), sys.executable, "benchmarks/launches.py"], 120),
+    "Benchmark": ([sys.executable, *BENCHMARK.split()], 120),
 }
+# Others' plugins may break pytest, and the tests' processes must share the card's memory.
+VARIABLES = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
-def tried(command, seconds):
+def tried(command, seconds, scratch):
     """The verdict, and what it printed."""
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    variables = VARIABLES | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}
-    if command[0] == SANITIZER[0]:  # A pool of memory would hide stray accesses.
-        variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+    folders = [str(ROOT), str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]
+    variables = VARIABLES | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    variables |= {"PYTHONUNBUFFERED": "1", "RECORDED_LAUNCHES": scratch}
     options = {"cwd": ROOT, "env": os.environ | variables, "start_new_session": True}
     try:
         process = subprocess.Popen(
@@ -67,13 +53,14 @@ def tried(command, seconds):
 
 
 if __name__ == "__main__":
-    verdicts = []
+    verdicts, scratch = [], tempfile.TemporaryDirectory()
     for name, stage in STAGES.items():
         started = time.monotonic()
-        verdict, output = tried(*stage)
+        verdict, output = tried(*stage, scratch.name)
         verdicts.append(verdict)
         print(f"## {name}: {verdict}, after {time.monotonic() - started:.0f} s\n")
         print(*output.decode(errors="replace").splitlines()[-40:], "", sep="\n", flush=True)
         if verdicts[0] != "passed":
             break
+    scratch.cleanup()
     sys.exit(set(verdicts) != {"passed"})
