@@ -9,6 +9,7 @@ import math
 import os
 import pickle
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -29,12 +30,13 @@ def pytest_configure():
         return address
 
     def recorded(stream, ptx, grid, count, addresses):
-        path = FOLDER / hashlib.sha256(f"{ptx}{grid}".encode()).hexdigest()
+        lengths = [sizes[address] for address in addresses]
+        path = FOLDER / hashlib.sha256(f"{ptx}{grid}{lengths}".encode()).hexdigest()
         if not path.exists():
-            arrays = [np.empty(sizes[address], np.uint8) for address in addresses]
+            arrays = [np.empty(length, np.uint8) for length in lengths]
             pairs = zip(arrays, addresses, strict=True)
             stream.copy((x.ctypes.data, address, x.size) for x, address in pairs)
-            (draft := FOLDER / f"{os.getpid()}.draft").write_bytes(
+            (draft := FOLDER / f"{threading.get_native_id()}.draft").write_bytes(
                 pickle.dumps((ptx, grid, count, arrays))
             )
             draft.replace(path)

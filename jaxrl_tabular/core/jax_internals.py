@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax._src import config, core, distributed, xla_bridge
+from jax._src import config, core, distributed, mesh, sharding_impls, xla_bridge
 from jax._src.interpreters import pxla
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.multihost_utils import process_allgather
@@ -26,6 +26,7 @@ __all__ = [
     "serialize",
     "trace_context",
     "trace_key",
+    "unconstrained",
 ]
 
 # Within `with trace_key(value)`, JAX reuses only what it traced under that value. Making a context
@@ -53,6 +54,20 @@ def current_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
             yield
 
     return restored
+
+
+@contextlib.contextmanager
+def unconstrained() -> Iterator[None]:
+    """For the library's own calls on NumPy's arrays, amid a user's mesh or transfer guard.
+
+    `jax.set_mesh` would refuse to work under a `vmap` that names its axis.
+    """
+    with (
+        jax.transfer_guard("allow"),
+        jax.sharding.use_abstract_mesh(mesh.empty_abstract_mesh),
+        sharding_impls._internal_use_concrete_mesh(mesh.empty_concrete_mesh),
+    ):
+        yield
 
 
 def placed_on(device: Any, array: Any) -> jax.Array:

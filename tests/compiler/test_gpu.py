@@ -132,6 +132,19 @@ def test_a_batch_is_solved_on_the_host_with_all_its_digits(precision):
     np.testing.assert_allclose(jax.jit(scaled)(scales), expected, atol=tolerance * expected.max())
 
 
+def test_a_batch_is_solved_within_a_users_mesh_and_transfer_guard():
+    mdps = jax.device_put(jax.tree.map(lambda x: np.stack([x] * 3), MODEL.mdp()))
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("x",))
+    solve = jax.jit(jax.vmap(lambda mdp: jt.solve(mdp).values))
+    with jax.set_mesh(mesh):
+        solve(mdps)
+        with jax.transfer_guard_host_to_device("disallow"):
+            values = solve(jax.device_put(mdps, jax.NamedSharding(mesh, jax.P())))
+    named = jax.vmap(lambda mdp: jt.solve(mdp).values, axis_name="models")(mdps)
+    for found in values, named:
+        np.testing.assert_allclose(found[2], MODEL.optimal_values(), rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("states", [3, 1536])
 def test_matrix_products_keep_all_of_float32(states):
     """With ten bits of mantissa, rows of thirds sum to 0.99976, and V is 94.66."""

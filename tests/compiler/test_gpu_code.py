@@ -227,6 +227,12 @@ def test_the_trial_passes_a_right_kernel_and_fails_one_that_keeps_denormals(emul
     assert gpu_routine.trial_fault() is None
 
 
+def test_a_users_transfer_guard_does_not_fail_the_trial(emulated_card):
+    emulated_card.plug_in()
+    with jax.transfer_guard("disallow"):
+        assert gpu_routine.works()
+
+
 def scores_of_first_tables(mdps, tables):
     """`mdps` is one model, or a stack with one for each table."""
 
@@ -374,6 +380,18 @@ class Wrapping(PlainQ):
 def test_what_a_card_would_round_otherwise_is_refused():
     with pytest.raises(jt.Unsupported, match="remainder of floats"):
         ptx_of(Wrapping())
+
+
+@pytest.mark.thorough
+def test_more_arrays_than_a_kernel_can_take_are_refused(tmp_path):
+    def lowered(count):
+        state = [np.float32(0)] * count
+        return kernel.kernel_of(lambda _, x: x[::-1], (), state, "cuda").loop(1)
+
+    arguments = [ptx.Argument(1)] * (1 + ptx.MOST_ARRAYS)
+    assemble(ptx.kernel_ptx(lowered(ptx.MOST_ARRAYS).text, 1, arguments), tmp_path)
+    with pytest.raises(jt.Unsupported, match="more than 500 arrays"):
+        lowered(ptx.MOST_ARRAYS + 1)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from jaxrl_tabular.core.compiling import cached_on_disk
 ARCHITECTURE = "sm_70"  # The driver compiles this for any later card.
 ALIGNMENT = 16  # Of XLA's buffers, at least. Knowing it lets LLVM load a row at once.
 WARP = 32
+MOST_ARRAYS = 500  # A kernel's parameters may take 4 kB.
 
 _ARITHMETIC = re.compile(
     r"(%v\d+) = ((?:fadd|fsub|fmul|fdiv|fcmp \w+|call(?=.*@llvm.(?:sqrt|floor|ceil|m..imum)))"

@@ -11,7 +11,7 @@ from jaxrl_tabular.compiler.backends import ptx
 from jaxrl_tabular.compiler.launch import cuda
 from jaxrl_tabular.compiler.loop import Loop
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.core.jax_internals import buffer_callback
+from jaxrl_tabular.core.jax_internals import buffer_callback, unconstrained
 from jaxrl_tabular.core.slicing import Slices
 
 _FIRST_STEPS = 64
@@ -31,8 +31,8 @@ def is_present() -> bool:
 
 def outcome_of(trial: Callable[[], str | None]) -> str | None:
     """The fault that it finds, or its error. Whatever went wrong, there is a slower way."""
-    try:
-        return machine.concurrently(trial)[0]  # A thread of its own is outside the caller's trace.
+    try:  # A thread of its own is outside the caller's trace.
+        return machine.concurrently(unconstrained()(trial))[0]
     except Exception as error:
         hint = "; install the package's cuda12 or cuda13 extra" * ("named 'cuda" in str(error))
         return f"a trial kernel failed: {error}{hint}"
@@ -52,6 +52,12 @@ def grid_for(threads: int, warps: int = _SCHEDULERS) -> cuda.Grid:
     return cuda.Grid(-(-threads // block), block)
 
 
+def strides_in_bytes(loop: Loop, strides: Sequence[Sequence[int]]) -> list[list[int]]:
+    """As `launch` takes them, for arrays that belong to the runs and not to the threads."""
+    pairs = zip(loop.dtypes, strides, strict=True)
+    return [[*(step * dtype.itemsize for step in steps), 0] for dtype, steps in pairs]
+
+
 def call(
     loop: Loop,
     strides: Sequence[Sequence[int]],
@@ -60,9 +66,7 @@ def call(
     operands: Sequence[Array],
 ) -> Sequence[Array]:
     """As `ffi.call`."""
-    runs, card = operands[1].size, _card()
-    pairs = zip(loop.dtypes, strides, strict=True)
-    in_bytes = [[*(step * dtype.itemsize for step in steps), 0] for dtype, steps in pairs]
+    runs, card, in_bytes = operands[1].size, _card(), strides_in_bytes(loop, strides)
     arguments = [ptx.Argument(math.gcd(ptx.ALIGNMENT, *steps)) for steps in in_bytes]
 
     # Each store to global memory goes on to the second cache, which limits a full card.

@@ -39,12 +39,12 @@ def call(
     if "@llvm.exp" in loop.text or "@llvm.log" in loop.text:  # LLVM would end the process.
         raise TypeError("a routine for a GPU can use neither math.exp nor math.log")
     batch, grid, arrays = results[-1].shape, gpu.grid_for(threads), [*operands, *results]
-    pairs = zip(loop.dtypes, strides_in(arrays, batch), strict=True)
-    strides = [[*(step * dtype.itemsize for step in steps), 0] for dtype, steps in pairs]
+    strides = gpu.strides_in_bytes(loop, strides_in(arrays, batch))
     strides.append([*(0 for _ in batch), room])
     rooms = jax.ShapeDtypeStruct((grid.threads, room), np.uint8)
     entry = gpu_runtime.entry(PARAMETERS, len(strides))
     text = "\n".join([gpu_runtime.MODULE, metadata(has_vectors=False), entry, loop.text])
+    # The size of the room stands for the count of steps, so it must all go in the first slice.
     arguments, given = [Argument(1)] * len(strides), (jnp.int32(room), jnp.ones(batch, bool))
     found = gpu.launch(
         text, arguments, strides, grid, [*results, rooms], {}, [*given, *operands], room

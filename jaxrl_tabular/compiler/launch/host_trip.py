@@ -23,7 +23,7 @@ _spare: dict[int, list[np.ndarray]] = collections.defaultdict(list)
 def call(
     function: Callable[..., Sequence[Any]], results: Sequence[Any], operands: Sequence[Array]
 ) -> Sequence[Array]:
-    """`function` must be done with its arguments when its results are ready."""
+    """`function` must keep none of its arguments, whose memory is used again."""
     sizes = [machine.size_in_bytes(x) for x in operands]
     starts = [0, *itertools.accumulate(size + -size % _CACHE_LINE for size in sizes)]
     forms = [(x.shape, x.dtype) for x in operands]
@@ -33,7 +33,7 @@ def call(
             given = [np.ndarray(*x, memory, start) for x, start in zip(forms, starts, strict=False)]
             stream.copy((x.ctypes.data, at, x.nbytes) for x, at in zip(given, inputs, strict=True))
             found = [np.asarray(x, order="C") for x in function(*given)]
-        stream.copy((at, x.ctypes.data, x.nbytes) for x, at in zip(found, outputs, strict=True))
+            stream.copy((at, x.ctypes.data, x.nbytes) for x, at in zip(found, outputs, strict=True))
 
     return gpu.on_stream(run, results, {}, operands)
 
@@ -41,7 +41,8 @@ def call(
 @contextlib.contextmanager
 def _borrowed(stream: cuda.Stream, size: int) -> Iterator[np.ndarray]:
     if size > _MOST_PINNED:
-        yield np.empty(size, np.uint8)
+        memory = np.empty(size + _CACHE_LINE, np.uint8)
+        yield memory[-memory.ctypes.data % _CACHE_LINE :]
         return
     size = max(1 << (size - 1).bit_length(), _LEAST_PINNED)
     try:

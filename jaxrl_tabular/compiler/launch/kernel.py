@@ -58,6 +58,8 @@ class Kernel:
                 }
                 return loop_function(self.jaxpr, width, pause=self.pause, **options)
             loop = loop_function(self.jaxpr, width, pause=self.pause, has_vectors=False)
+            if len(loop.dtypes) > ptx.MOST_ARRAYS:
+                raise Unsupported(f"more than {ptx.MOST_ARRAYS} arrays on a GPU")
             return replace(loop, text=ptx.with_denormals_flushed(loop.text))
 
     def for_cpu(self) -> "Kernel":

@@ -34,6 +34,7 @@ from jaxrl_tabular.compiler.routines.emitter import (
 )
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import without_debugging
+from jaxrl_tabular.core.jax_internals import unconstrained
 
 _WORTH_ALIGNING = 2**15  # Bytes
 _Function = ctypes.PYFUNCTYPE(
@@ -127,7 +128,7 @@ def _on_host(loop: Loop, types: Any, batch: tuple[int, ...], *operands: Any) -> 
     if not batch:
         return _called(loop, types, *operands)
     # This thread may lack the caller's settings, and no operand may be narrowed.
-    with jax.default_device("cpu"), jax.enable_x64(True), without_debugging():
+    with jax.default_device("cpu"), jax.enable_x64(True), without_debugging(), unconstrained():
         return _jitted_on_cpu(*operands, loop=loop, types=types, batch=batch, room=0)
 
 
