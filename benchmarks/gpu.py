@@ -90,10 +90,15 @@ def compare_learning(problem, sizes):
         # What is timed leaves its tables on the card.
         ours = functools.partial(q_learning, mdp, runs, engine="fused", metrics=())
         contenders = {"fused": ours, "by hand": peers["by hand"]}
-        fused, by_hand = rates(contenders, runs, steps=min(2**34 // runs, 10**6)).values()
+        steps = min(2**34 // runs, 10**6)
+        fused, by_hand = rates(contenders, runs, steps).values()
+        fixed = [median_seconds(functools.partial(run, 1)) for run in contenders.values()]
+        net = runs * steps / 1e6 / np.array([fused, by_hand]) - fixed
         speeds = (f"{rate:,.0f}" for rate in (fused, plain, by_hand))
-        rows.append([f"{runs:,}", *speeds, f"{fused / plain:.1f}", f"{fused / by_hand:.2f}"])
+        ratios = f"{fused / plain:.1f}", f"{fused / by_hand:.2f}", f"{net[1] / net[0]:.2f}"
+        rows.append([f"{runs:,}", *speeds, *ratios])
     header = ["Runs", "fused", "plain JAX", "by hand", "fused / plain", "fused / by hand"]
+    header.append("the same, less a call of one step")
     print_table(f"Million steps a second on {problem}", header, rows)
 
 

@@ -16,6 +16,7 @@ from jaxrl_tabular.core.slicing import Slices
 
 _FIRST_STEPS = 64
 _SCHEDULERS = 4  # Of a multiprocessor. Each issues the instructions of its own warps.
+_SMALLEST_BLOCK = 4  # Thinner warps only take turns at the schedulers.
 _FEWEST_STAGED_WARPS = 5  # On a multiprocessor. Fewer would be slower than many in global memory.
 _MOST_UNSTAGED_WARPS = 16  # The tables of more would crowd each other out of the caches.
 _LARGEST_SLAB = 48 * 1024 // ptx.WARP
@@ -48,7 +49,7 @@ def grid_for(threads: int, warps: int = _SCHEDULERS) -> cuda.Grid:
     Each multiprocessor gets up to that many `warps` before any is filled further.
     """
     each = -(-threads // (warps * _card().multiprocessors))
-    block = min(1 << (each - 1).bit_length(), ptx.WARP)
+    block = min(max(1 << (each - 1).bit_length(), _SMALLEST_BLOCK), ptx.WARP)
     return cuda.Grid(-(-threads // block), block)
 
 
