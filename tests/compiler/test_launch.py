@@ -90,6 +90,7 @@ print(*map(float, exported.call(2.0)))
 """
 
 
+@pytest.mark.thorough
 def test_an_export_runs_in_another_process_with_nothing_cached(tmp_path):
     def values(reward):
         mdp = jt.from_outcomes([[[(1, 0, 1, False)]]], discount=0.5)

@@ -81,6 +81,7 @@ print(in_child(), jax.numpy.ones(3).sum(), in_child(), sweep(), in_child(), swee
 """
 
 
+@pytest.mark.thorough
 def test_a_forked_child_works_unless_jax_had_started_and_then_says_so():
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, timeout=120)
     early, _, unimported, parent, late, again = done.stdout.decode().splitlines()

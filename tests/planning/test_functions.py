@@ -143,6 +143,7 @@ def test_soft_values_horizons_and_gains_agree_with_numpy(unlisted):
         np.testing.assert_allclose(average.bias, bias, atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_one_ruinous_state_spoils_no_other(unlisted):
     capital = np.linspace(1e-6, 2, 500)
     spent = capital[:, None] ** 0.65 - capital[None]
@@ -167,6 +168,7 @@ def test_a_slow_ring_is_solved_near_discount_1(unlisted):
     assert_bounded(found, np.linalg.solve(np.eye(200) - 0.999 * chain, np.eye(200)[0]), 1e-3)
 
 
+@pytest.mark.thorough
 def test_a_loop_that_gains_is_refused_at_discount_1(unlisted):
     mdp = jt.from_dynamics(lambda *_: (1, 0, 1, False), states=1, actions=1, events=1, discount=1)
     with pytest.raises(jt.ConvergenceError):
@@ -302,6 +304,7 @@ def test_a_traced_fault_does_not_converge(unlisted):
     assert jax.vmap(converged)(jnp.array([0.5, 0.4])).tolist() == [True, False]
 
 
+@pytest.mark.thorough
 def test_draws_follow_the_function_and_learners_are_scored(unlisted):
     stock = jt.envs.perishable_stock(1, most_ordered=2, most_demanded=4, discount=0.9)
     for mdp in stock, *(mdp for mdp, _ in both_forms(3, ending=0)):

@@ -369,6 +369,7 @@ for steps in 1, 10**15:
 """
 
 
+@pytest.mark.thorough
 def test_ctrl_c_stops_an_endless_sweep(engine):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", ENDLESS, engine], **pipes) as process:
