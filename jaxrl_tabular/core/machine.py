@@ -19,6 +19,7 @@ Job = TypeVar("Job")
 
 _THREADS_VARIABLE = "JAXRL_TABULAR_THREADS"
 _TOO_SMALL_TO_ASK = 2**24  # Bytes. Finding the free memory takes a dozen reads of files.
+CACHE_LINE, _WORTH_ALIGNING = 64, 2**15  # Bytes
 _worker = threading.local()
 
 
@@ -51,6 +52,14 @@ def on_device(tree: Any) -> Any:
         )
 
     return jax.tree.map(placed, tree)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """JAX takes a large array that begins on a cache line without copying it."""
+    if (size := math.prod(shape) * dtype.itemsize) < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    room = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % CACHE_LINE)
 
 
 def device_memory(device: Any) -> int:

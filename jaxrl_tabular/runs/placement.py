@@ -15,7 +15,7 @@ _CPU_BATCH = 64, 2**26  # The most runs, and the most bytes
 _WIDE_BATCH, _SMALL_RUN = 256, 2**13  # For many small runs, whose time would go into Python
 _LARGE_RUN = 2**15  # Bytes. Padding a few of these would cost more than compiling for their number.
 _ACCELERATOR_BATCH = 4096, 2**30
-_FEWEST_THREADS, _MOST_THREADS = (1024, 128), 2**18  # The fewest for small runs, and for others
+_FEWEST_THREADS, _FEWEST_FOR_SMALL_RUNS, _MOST_THREADS = 128, 1024, 2**18
 _CPU_SCORING_BYTES = 2**28
 EACH_RUN, SHARED = PartitionSpec("runs"), PartitionSpec()
 
@@ -39,7 +39,7 @@ class Placement:
         most, most_bytes = _CPU_BATCH if on_cpu else _ACCELERATOR_BATCH
         spare = _CPU_SCORING_BYTES if on_cpu else machine.device_memory(devices[0]) // 8
         if not on_cpu and plan.engine.name == "fused":
-            fewest = _FEWEST_THREADS[plan.bytes_per_run > _SMALL_RUN]
+            fewest = _FEWEST_FOR_SMALL_RUNS if plan.bytes_per_run <= _SMALL_RUN else _FEWEST_THREADS
             most = min(max(2 * (-(-runs // len(devices))) - 1, fewest), _MOST_THREADS)
             most_bytes = spare
         elif plan.engine.name == "fused" and plan.bytes_per_run <= _SMALL_RUN:

@@ -15,7 +15,6 @@ from jax import Array
 from jaxrl_tabular.compiler.launch import cuda, gpu
 from jaxrl_tabular.core import machine
 
-_CACHE_LINE = 64  # JAX takes an array that begins on one without copying it.
 _LEAST_PINNED, _MOST_PINNED = 2**20, 2**29  # Bytes. They are kept, since pinning is slow.
 _spare: dict[int, list[np.ndarray]] = collections.defaultdict(list)
 
@@ -25,7 +24,7 @@ def call(
 ) -> Sequence[Array]:
     """`function` must keep none of its arguments, whose memory is used again."""
     sizes = [machine.size_in_bytes(x) for x in operands]
-    starts = [0, *itertools.accumulate(size + -size % _CACHE_LINE for size in sizes)]
+    starts = [0, *itertools.accumulate(size + -size % machine.CACHE_LINE for size in sizes)]
     forms = [(x.shape, x.dtype) for x in operands]
 
     def run(stream: cuda.Stream, outputs: list[int], inputs: list[int]) -> None:
@@ -41,8 +40,7 @@ def call(
 @contextlib.contextmanager
 def _borrowed(stream: cuda.Stream, size: int) -> Iterator[np.ndarray]:
     if size > _MOST_PINNED:
-        memory = np.empty(size + _CACHE_LINE, np.uint8)
-        yield memory[-memory.ctypes.data % _CACHE_LINE :]
+        yield machine.aligned_empty((size,), np.dtype(np.uint8))
         return
     size = max(1 << (size - 1).bit_length(), _LEAST_PINNED)
     try:

@@ -36,7 +36,6 @@ from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import without_debugging
 from jaxrl_tabular.core.jax_internals import unconstrained
 
-_WORTH_ALIGNING = 2**15  # Bytes
 _Function = ctypes.PYFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32
 )
@@ -93,19 +92,11 @@ def _machine_code(loop: Loop, processor: str) -> Any:
 
 def _called(loop: Loop, types: Any, *operands: Any) -> list[np.ndarray]:
     function = _machine_code(loop, cpu.host_processor().name)
-    results = [_aligned(x.shape, x.dtype) for x in types]
+    results = [machine.aligned_empty(x.shape, x.dtype) for x in types]
     arrays = [*(np.asarray(x, order="C") for x in operands), *results]
     pointers = np.array([x.ctypes.data for x in arrays], np.intp)
     function(pointers.ctypes.data, None, machine.thread_count(), 0)
     return results
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """JAX takes a large array that begins on a cache line without copying it."""
-    if (size := math.prod(shape) * dtype.itemsize) < _WORTH_ALIGNING:
-        return np.empty(shape, dtype)
-    room = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, room, -room.ctypes.data % 64)
 
 
 def _results(types: Any, batch: tuple[int, ...]) -> list[Any]:
