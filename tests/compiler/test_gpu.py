@@ -117,7 +117,7 @@ def test_auto_fuses_and_the_metrics_are_the_cpus(mdp, scored, monkeypatch):
         monkeypatch.setattr(greedy_value, "_WORTH_A_GPU", 1)
     jax.clear_caches()
     on_cpu, on_gpu = on_both(
-        lambda: jt.sweep(lambda: (mdp(), control()), {}, seeds=2000, steps=2000, log_points=5)
+        lambda: jt.sweep(lambda: (mdp(), control()), {}, seeds=5000, steps=2000)
     )
     assert on_gpu.attrs["engine"] == "fused"
     for name in on_cpu:
