@@ -15,7 +15,7 @@ from jaxrl_tabular.compiler.launch import gpu, host_trip
 from jaxrl_tabular.compiler.launch.kernel import strides_in
 from jaxrl_tabular.compiler.loop import PARAMETERS, Loop
 from jaxrl_tabular.compiler.routines import LANES, Floats, copied, flat, gpu_runtime, lanes
-from jaxrl_tabular.compiler.routines.arguments import main_of
+from jaxrl_tabular.compiler.routines.arguments import Form, main_of
 from jaxrl_tabular.compiler.routines.emitter import metadata
 from jaxrl_tabular.core import machine
 
@@ -67,7 +67,7 @@ def _passes_trial() -> bool:
 def trial_fault() -> str | None:
     """Why a small routine and a trip to the host do not give NumPy's numbers, if they do not."""
     terms = np.arange(70 * LANES, dtype=np.float32).reshape(70, LANES)
-    loop = main_of(_trial_routine, (("array", terms.dtype), ("wanted", terms.dtype)))
+    loop = main_of(_trial_routine, (Form("array", terms.dtype), Form("wanted", terms.dtype)), False)
     results = jax.ShapeDtypeStruct(terms.shape, np.float32), jax.ShapeDtypeStruct((70,), np.int32)
 
     def negated_squares(*operands: Array) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ caller knows how much memory that takes. All else goes to the host.
 
 import ctypes
 import functools
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,16 +23,10 @@ from jax.interpreters import batching, mlir
 from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.launch import ffi, gpu_routine, host_trip
 from jaxrl_tabular.compiler.launch.kernel import batch_in_front, strides_in
-from jaxrl_tabular.compiler.loop import PARAMETERS, Loop
-from jaxrl_tabular.compiler.routines import (
-    Record,
-    runtime,
-    team,
-)
-from jaxrl_tabular.compiler.routines.arguments import OUT_OF_MEMORY, main_of
-from jaxrl_tabular.compiler.routines.emitter import (
-    metadata,
-)
+from jaxrl_tabular.compiler.loop import PARAMETERS
+from jaxrl_tabular.compiler.routines import Record, checked, runtime, team
+from jaxrl_tabular.compiler.routines.arguments import OUT_OF_MEMORY, Form, Main, main_of
+from jaxrl_tabular.compiler.routines.emitter import metadata
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import without_debugging
 from jaxrl_tabular.core.jax_internals import unconstrained
@@ -39,6 +34,9 @@ from jaxrl_tabular.core.jax_internals import unconstrained
 _Function = ctypes.PYFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32
 )
+_STATUS = jax.ShapeDtypeStruct((), np.int32)
+_REPORT = jax.ShapeDtypeStruct((checked.REPORT_LENGTH,), np.int32)
+_leaf = functools.cache(Form)  # Finding one is quicker than making it, and each call needs dozens.
 
 
 def run(function: Callable[..., int], *arguments: Any, room: int = 0) -> tuple[Any, list[Any]]:
@@ -52,50 +50,63 @@ def run(function: Callable[..., int], *arguments: Any, room: int = 0) -> tuple[A
 
     Raises:
         MemoryError: If memory runs out. Under a transformation the number is `OUT_OF_MEMORY`.
+        IndexError: In the checked mode, for an index out of range, and likewise for other faults.
+            Under a transformation it is logged, and JAX raises an error with the same message.
     """
-    numbers, given, wanted = list[int](), list[Any](), list[Any]()
+    numbers, given, wanted, is_checked = list[int](), list[Any](), list[Any](), checked.is_on()
 
-    def form(x: Any) -> tuple[Any, ...]:
+    def form(x: Any) -> Form:
         if isinstance(x, Record):
-            return "record", type(x), *((name, form(field)) for name, field in vars(x).items())
+            return Form("record", type(x), tuple(vars(x)), tuple(map(form, vars(x).values())))
         if isinstance(x, int):
             numbers.append(x)
-            return ("number", type(x))
-        if isinstance(x, jax.ShapeDtypeStruct):
+            return _leaf("number", bool if isinstance(x, bool) else int)
+        is_wanted = isinstance(x, jax.ShapeDtypeStruct)
+        if is_checked and (is_wanted or x.shape):
+            numbers.append(x.size)
+        if is_wanted:
             wanted.append(x)
-            return "wanted", x.dtype
+            return _leaf("wanted", x.dtype)
         given.append(lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x)
-        return "array" if x.shape else "scalar", x.dtype
+        return _leaf("array" if x.shape else "scalar", x.dtype)
 
-    loop = main_of(function, tuple(map(form, arguments)))
+    loop = main_of(function, tuple(map(form, arguments)), is_checked)
     operands = [np.array([*numbers, 0], np.int32), *given]
-    types = (*wanted, jax.ShapeDtypeStruct((), np.int32))
+    types = (*wanted, _STATUS)
+    if is_checked:
+        types, room = (*wanted, _REPORT, _STATUS), 0  # Only the host has the checked runtime.
     if checks.is_transformed(given):
         *results, status = _routine_p.bind(*operands, loop=loop, types=types, batch=(), room=room)
-        return status, results
+        return status, results[: len(wanted)]
     *results, status = _called(loop, types, *operands)
     if status == OUT_OF_MEMORY:
         raise MemoryError("planning needs more memory than is free")
-    return int(status), results
+    return int(status), results[: len(wanted)]
 
 
 @functools.cache
-def _for_cpu(loop: Loop) -> Loop:
-    parts = runtime.MODULE, team.MODULE, metadata(has_vectors=True), runtime.entry(PARAMETERS)
-    return replace(loop, text="\n".join([*parts, loop.text]))
+def _for_cpu(loop: Main) -> Main:
+    if loop.is_checked:  # A loop that can stop at any element does not fit in vectors.
+        parts = checked.MODULE, metadata(has_vectors=False)
+    else:
+        parts = team.MODULE, metadata(has_vectors=True)
+    text = "\n".join([runtime.MODULE, *parts, runtime.entry(PARAMETERS), loop.text])
+    return replace(loop, text=text)
 
 
 @functools.cache
-def _machine_code(loop: Loop, processor: str) -> Any:
+def _machine_code(loop: Main, processor: str) -> Any:
     return _Function(ffi.address_of(_for_cpu(loop), processor))
 
 
-def _called(loop: Loop, types: Any, *operands: Any) -> list[np.ndarray]:
+def _called(loop: Main, types: Any, *operands: Any) -> list[np.ndarray]:
     function = _machine_code(loop, cpu.host_processor().name)
     results = [machine.aligned_empty(x.shape, x.dtype) for x in types]
     arrays = [*(np.asarray(x, order="C") for x in operands), *results]
     pointers = np.array([x.ctypes.data for x in arrays], np.intp)
     function(pointers.ctypes.data, None, machine.thread_count(), 0)
+    if loop.is_checked:
+        checked.raise_first_fault(loop.sites, results[-2])
     return results
 
 
@@ -103,18 +114,36 @@ def _results(types: Any, batch: tuple[int, ...]) -> list[Any]:
     return [jax.ShapeDtypeStruct(batch + x.shape, x.dtype) for x in types]
 
 
-def _on_cpu(*operands: Array, loop: Loop, types: Any, batch: tuple[int, ...], room: int) -> Any:
+def _on_cpu(*operands: Array, loop: Main, types: Any, batch: tuple[int, ...], room: int) -> Any:
     results, threads = _results(types, batch), machine.thread_count()
     strides = strides_in([*operands, *results], batch)
     each = jnp.int32(max(threads // max(math.prod(batch), 1), 1))
     operands = each, jnp.ones(batch, bool), *operands
-    return ffi.call(_for_cpu(loop), cpu.host_processor(), threads, strides, results, {}, operands)
+    found = ffi.call(_for_cpu(loop), cpu.host_processor(), threads, strides, results, {}, operands)
+    return _unless_faulty(loop, found) if loop.is_checked else found
+
+
+def _unless_faulty(loop: Main, results: Any) -> list[Array]:
+    """Every result depends on the callback, so XLA cannot drop that and keep the routine."""
+
+    def raise_fault(reports: Any) -> None:
+        try:
+            checked.raise_first_fault(loop.sites, reports)
+        except Exception as error:  # JAX raises it only if somebody waits for the results.
+            logging.getLogger(checked.__name__).error("%s", error)
+            raise
+
+    def failure() -> Array:
+        return jax.pure_callback(raise_fault, jax.ShapeDtypeStruct((), bool), results[-2])
+
+    is_sound = lax.cond(results[-2].any(), failure, lambda: jnp.array(True))
+    return [jnp.where(is_sound, x, jnp.zeros_like(x)) for x in results]
 
 
 _jitted_on_cpu = jax.jit(_on_cpu, static_argnames=("loop", "types", "batch", "room"))
 
 
-def _on_host(loop: Loop, types: Any, batch: tuple[int, ...], *operands: Any) -> Any:
+def _on_host(loop: Main, types: Any, batch: tuple[int, ...], *operands: Any) -> Any:
     """Each operand has the axes of `batch` in front, with length 1 where its members share it."""
     if not batch:
         return _called(loop, types, *operands)
@@ -123,7 +152,7 @@ def _on_host(loop: Loop, types: Any, batch: tuple[int, ...], *operands: Any) -> 
         return _jitted_on_cpu(*operands, loop=loop, types=types, batch=batch, room=0)
 
 
-def _elsewhere(*operands: Array, loop: Loop, types: Any, batch: tuple[int, ...], room: int) -> Any:
+def _elsewhere(*operands: Array, loop: Main, types: Any, batch: tuple[int, ...], room: int) -> Any:
     results, function = _results(types, batch), functools.partial(_on_host, loop, types, batch)
 
     def on_host() -> Any:

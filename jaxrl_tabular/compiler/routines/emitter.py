@@ -1,24 +1,33 @@
-"""The types of a routine's values, and the instructions of one of its functions."""
+"""The instructions of one function of a routine."""
 
 import itertools
-import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jaxrl_tabular.compiler.routines import LANES, runtime
+from jaxrl_tabular.compiler.routines.values import (
+    BOOL,
+    BYTES,
+    ELEMENTS,
+    FLOAT,
+    INT,
+    VECTOR,
+    ArrayType,
+    Place,
+    RecordType,
+    Refused,
+    Value,
+    constant,
+    described,
+)
 
-INT, FLOAT, BOOL = "i64", "double", "i1"
-VECTOR = f"<{LANES} x double>"
-_ELEMENTS = {"float64": "double", "float32": "float", "int32": "i32", "bool": "i8"}
 _WIDENED = {"float": ("fpext", FLOAT), "i32": ("sext", INT), "i8": ("trunc", BOOL)}
 _NARROWED = {"float": "fptrunc", "i32": "trunc", "i8": "zext"}
+_CASTS = {(INT, FLOAT): "sitofp", (BOOL, FLOAT): "uitofp", (BOOL, INT): "zext"}
 _FIELD = "field"
 
 # A store into an array changes no record, and no array of another type.
-_TAGS = {name: number for number, name in enumerate([*_ELEMENTS.values(), _FIELD], 10)}
+_TAGS = {name: number for number, name in enumerate([*ELEMENTS.values(), _FIELD], 10)}
 _TAGS_OF = _TAGS | {VECTOR: _TAGS[FLOAT]}
 ONCE, IN_VECTORS = "!1", "!1, !2, !3"  # Hints for loops. Unrolling would only slow the compiler.
 
@@ -27,70 +36,24 @@ def metadata(*, has_vectors: bool) -> str:
     return f"""
 !0 = !{{!"memory"}}
 !1 = !{{!"llvm.loop.unroll.disable"}}
-!2 = !{{!"llvm.loop.vectorize.enable", i1 {has_vectors:d}}}
-!3 = !{{!"llvm.loop.interleave.count", i32 {1 + has_vectors}}}
+!2 = !{{!"llvm.loop.vectorize.enable", i1 {str(has_vectors).lower()}}}
+!3 = !{{!"llvm.loop.interleave.count", i32 {2 if has_vectors else 1}}}
 """ + "".join(
         f'!{n + 10} = !{{!"{name}", !0, i64 0}}\n!{n} = !{{!{n + 10}, !{n + 10}, i64 0}}\n'
         for name, n in _TAGS.items()
     )
 
 
-@dataclass(frozen=True)
-class ArrayType:
-    element: Any
-
-    @classmethod
-    def of(cls, dtype: Any) -> "ArrayType":
-        return cls(_ELEMENTS[np.dtype(dtype).name])
-
-    def __str__(self) -> str:
-        return "ptr"
-
-
-@dataclass(frozen=True)
-class RecordType:
-    """Each field takes one word. Its types are those that it was made with."""
-
-    cls: type
-    fields: tuple[tuple[str, Any], ...]
-
-    def __str__(self) -> str:
-        return "ptr"
-
-
-@dataclass(frozen=True)
-class Value:
-    type: Any
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.name}"
-
-
-@dataclass(frozen=True)
-class Place:
-    """What can be assigned to: a variable, a field or an element."""
-
-    address: str
-    type: Any  # In memory
-    tag: str = ""
-
-
-def constant(number: Any) -> Value:
-    if isinstance(number, bool):
-        return Value(BOOL, str(number).lower())
-    if isinstance(number, int):
-        return Value(INT, str(number))
-    return Value(FLOAT, "0x" + struct.pack(">d", number).hex())
-
-
 class Emitter:
     """Variables live on the stack, from where LLVM moves them into registers."""
+
+    word_bytes = 8  # Room for any value but lanes
 
     def __init__(self) -> None:
         self._numbers, self._slots, self.lines = itertools.count(), list[str](), list[str]()
         self.may_fail = False
         self.vectors = 0  # How many instructions have given one
+        self.source = ""  # The file and line that are being translated
 
     def label(self) -> str:
         return f"b{next(self._numbers)}"
@@ -98,7 +61,8 @@ class Emitter:
     def emit(self, type: Any, instruction: str) -> Value:
         value = Value(type, f"%v{next(self._numbers)}")
         self.lines.append(f"{value.name} = {instruction}")
-        self.vectors += type == VECTOR
+        if type == VECTOR:
+            self.vectors += 1
         return value
 
     def jump(self, label: str, *, then: str | None = None, hint: str = "") -> None:
@@ -107,13 +71,23 @@ class Emitter:
 
     def branch(self, condition: Value, otherwise: str) -> None:
         label = self.label()
-        self.lines += [f"br {self.converted(condition, BOOL)}, label %{label}, label %{otherwise}"]
+        self.lines += [f"br {self.truth(condition)}, label %{label}, label %{otherwise}"]
         self.lines += [f"{label}:"]
+
+    def leave(self, result: Value | None) -> None:
+        self.lines += [f"ret {result or 'void'}", f"{self.label()}:"]
 
     def unless_failed(self) -> None:
         """Leave the function if memory ran out, or the user interrupted."""
         self.may_fail = True
         self.branch(self.emit(BOOL, f"icmp eq {self.context(runtime.FAILED, INT)}, 0"), "failed")
+
+    def after_call(self, *, may_fail: bool) -> None:
+        if may_fail:
+            self.unless_failed()
+
+    def require(self, test: str, error: type[Exception], message: str, *numbers: Value) -> None:
+        """The instruction `test` must give true. Only a `CheckedEmitter` sees to that."""
 
     def context(self, number: int, type: Any) -> Value:
         return self.load(Place(self.emit("ptr", runtime.field(number)).name, type))
@@ -123,7 +97,23 @@ class Emitter:
         self._slots.append(f"{address} = alloca {type}, i32 {count}")
         return Place(address, type)
 
+    def variable(self, name: str, type: Any) -> Place:
+        return self.slot(type)
+
+    def truth(self, value: Value) -> Value:
+        if value.type == BOOL:
+            return value
+        if value.type == INT:
+            return self.emit(BOOL, f"icmp ne {value}, 0")
+        if value.type == FLOAT:
+            return self.emit(BOOL, f"fcmp une {value}, 0.0")
+        if value.type == VECTOR:
+            marks = self.emit(f"<{LANES} x i1>", f"fcmp une {value}, zeroinitializer")
+            return self.emit(BOOL, f"call i1 @llvm.vector.reduce.or({marks})")
+        raise Refused(f"{described(value.type)} is neither true nor false")
+
     def converted(self, value: Value, type: Any) -> Value:
+        """The same number in a type that is at least as wide."""
         if value.type == type:
             return value
         if type == VECTOR:
@@ -133,14 +123,13 @@ class Emitter:
             return self.emit(
                 type, f"shufflevector {first}, {first}, <{LANES} x i32> zeroinitializer"
             )
-        if (value.type, type) == (VECTOR, BOOL):
-            marks = self.emit(f"<{LANES} x i1>", f"fcmp une {value}, zeroinitializer")
-            return self.emit(BOOL, f"call i1 @llvm.vector.reduce.or({marks})")
-        if cast := {(INT, FLOAT): "sitofp", (BOOL, FLOAT): "uitofp", (BOOL, INT): "zext"}.get(
-            (value.type, type)
-        ):
-            return self.emit(type, f"{cast} {value} to {type}")
-        raise TypeError(f"expected {type!r}, not {value.type!r}")
+        if (value.type, type) not in _CASTS:
+            raise Refused(f"expected {described(type)}, not {described(value.type)}")
+        return self.emit(type, f"{_CASTS[value.type, type]} {value} to {type}")
+
+    def integer(self, operation: str, x: Value, y: Value) -> Value:
+        """`operation` is add, sub or mul."""
+        return self.emit(INT, f"{operation} nsw {x}, {y.name}")
 
     def load(self, place: Place) -> Value:
         value = self.emit(place.type, f"load {place.type}, ptr {place.address}{place.tag}")
@@ -155,42 +144,64 @@ class Emitter:
             value = self.emit(place.type, f"{_NARROWED[place.type]} {wide} to {place.type}")
         self.lines += [f"store {self.converted(value, place.type)}, ptr {place.address}{place.tag}"]
 
+    def array(self, element: Any, address: Value, length: Value) -> Value:
+        return Value(ArrayType(element), address.name)
+
     def element(self, array: Value, index: Value) -> Place:
         type, index = array.type.element, self.converted(index, INT)
         address = self.emit("ptr", f"getelementptr inbounds {type}, {array}, {index}")
         return Place(address.name, type, f", !tbaa !{_TAGS_OF.get(type, _TAGS[_FIELD])}")
 
-    def column(self, type: Any, array: Value, rows: Value, length: Value) -> Value:
-        found = self.converted(constant(0.0), type)
-        for lane in range(LANES if type == VECTOR else 1):
-            row = self.load(self.element(rows, constant(lane)))
-            item = self.load(self.element(array, self.emit(INT, f"mul {row}, {length.name}")))
-            found = (
-                self.emit(type, f"insertelement {found}, {item}, i32 {lane}")
-                if type == VECTOR
-                else item
-            )
-        return found
+    def view(self, array: Value, start: Value) -> Value:
+        """It may start beyond the end, as an empty slice does."""
+        start = self.converted(start, INT)
+        return self.emit(array.type, f"getelementptr {array.type.element}, {array}, {start}")
+
+    def flat(self, vectors: Value) -> Value:
+        return Value(ArrayType(FLOAT), vectors.name)
 
     def word(self, address: str, number: int, type: Any) -> Place:
-        address = self.emit("ptr", f"getelementptr inbounds i64, ptr {address}, i64 {number}").name
+        if type == VECTOR:
+            raise Refused("lanes do not fit in a field, but an array of them does")
+        offset = number * self.word_bytes
+        address = self.emit("ptr", f"getelementptr inbounds i8, ptr {address}, i64 {offset}").name
         return Place(address, type, f", !tbaa !{_TAGS[_FIELD]}")
 
     def field(self, record: Value, name: str) -> Place:
         types = dict(record.type.fields)
         return self.word(record.name, list(types).index(name), types[name])
 
-    def allocated(self, type: Any, size: Value) -> Value:
-        address = self.emit(type, f"call ptr @allocate(ptr %context, {size})")
+    def bytes_of(self, element: Any, count: Value) -> Value:
+        return self.emit(INT, f"mul {count}, {BYTES.get(element, self.word_bytes)}")
+
+    def allocated(self, size: Value) -> Value:
+        address = self.emit("ptr", f"call ptr @allocate(ptr %context, {size})")
         self.unless_failed()
         return address
 
+    def new_array(self, element: Any, count: Value) -> Value:
+        return self.unset_array(element, self.allocated(self.bytes_of(element, count)), count)
+
+    def unset_array(self, element: Any, address: Value, length: Value) -> Value:
+        return self.array(element, address, length)
+
     def record(self, cls: type, fields: dict[str, Value]) -> Value:
         type = RecordType(cls, tuple((name, value.type) for name, value in fields.items()))
-        record = self.allocated(type, constant(8 * len(fields)))
+        record = Value(type, self.allocated(constant(self.word_bytes * len(fields))).name)
         for name, value in fields.items():
             self.store(self.field(record, name), value)
         return record
+
+    def marks(self) -> str:
+        """How much memory is in use, for `release` to go back to."""
+        return ", ".join(str(self.context(*mark)) for mark in runtime.MARKS)
+
+    def release(self, marks: str) -> None:
+        self.lines.append(f"call void @release(ptr %context, {marks})")
+
+    def spend(self, work: Value) -> None:
+        self.lines.append(f"call void @spend(ptr %context, {self.converted(work, INT)})")
+        self.unless_failed()
 
     def definition(self, name: str, parameters: Sequence[Any], result: str, hint: str = "") -> str:
         listed = ", ".join(map(str, ["ptr %context", *parameters]))

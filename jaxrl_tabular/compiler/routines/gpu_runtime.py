@@ -4,7 +4,7 @@ The thread has a room of fixed size, in the last of its arrays. A routine that n
 it does when memory runs out.
 """
 
-from jaxrl_tabular.compiler.routines.runtime import FAILED, LIMIT, USED, WORK, field
+from jaxrl_tabular.compiler.routines.runtime import CONTEXT, FAILED, LIMIT, WORK, field
 
 # Memory is reused for other types, so LLVM must not move an access across these calls.
 MODULE = f"""
@@ -56,8 +56,8 @@ define internal void @loop({parameters}) #0 {{
 %beyond = getelementptr i8, ptr %own, i64 63
 %first = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
 %limit = getelementptr i8, ptr %own, i32 %count
-%context = alloca [{USED + 1} x i64]
-store [{USED + 1} x i64] zeroinitializer, ptr %context
+%context = alloca {CONTEXT}
+store {CONTEXT} zeroinitializer, ptr %context
 store ptr %first, ptr %context
 %limit.at = {field(LIMIT)}
 store ptr %limit, ptr %limit.at

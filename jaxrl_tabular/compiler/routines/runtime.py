@@ -9,7 +9,8 @@ STACK_BYTES = 2**16  # A small model needs no other memory.
 # Fresh pages can cost more than the work on them, so the process keeps some for one call at a time.
 ARENA, ARENA_BYTES = "jaxrl_tabular_arena", 2**26
 _WORK_BETWEEN_SIGNALS = 2**25
-FREE, LIMIT, BLOCKS, TEAM, WORK, NEXT_SIGNALS, PYTHON, FAILED, HOLDS, USED = range(10)
+FREE, LIMIT, BLOCKS, TEAM, WORK, NEXT_SIGNALS, PYTHON, FAILED, HOLDS, USED, REPORT = range(11)
+CONTEXT = f"[{REPORT + 1} x i64]"
 MOST_THREADS = 64
 TEAM_WORDS = 16 + MOST_THREADS  # The first is the most threads that may work.
 MARKS = (FREE, "ptr"), (BLOCKS, "ptr"), (USED, "i64")  # What `@release` goes back to
@@ -146,8 +147,8 @@ def entry(parameters: str) -> str:
     return f"""
 define internal void @loop({parameters}) #0 {{
 %stack = alloca i8, i64 {STACK_BYTES}, align 64
-%context = alloca [{USED + 1} x i64]
-store [{USED + 1} x i64] zeroinitializer, ptr %context
+%context = alloca {CONTEXT}
+store {CONTEXT} zeroinitializer, ptr %context
 store ptr %stack, ptr %context
 %limit = getelementptr i8, ptr %stack, i64 {STACK_BYTES}
 %limit.at = {field(LIMIT)}

@@ -218,4 +218,9 @@ _ONE_THREAD = f"""
 define internal void @dismiss(ptr %team) {{ ret void }}
 """
 
-MODULE = _THREADS + _MOVING * (sys.platform == "linux") if os.name == "posix" else _ONE_THREAD
+if sys.platform == "linux":
+    MODULE = _THREADS + _MOVING
+elif os.name == "posix":
+    MODULE = _THREADS
+else:
+    MODULE = _ONE_THREAD

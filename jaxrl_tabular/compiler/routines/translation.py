@@ -14,19 +14,9 @@ from typing import Any
 
 from jaxrl_tabular.compiler import routines
 from jaxrl_tabular.compiler.routines import runtime
-from jaxrl_tabular.compiler.routines.emitter import (
-    BOOL,
-    FLOAT,
-    IN_VECTORS,
-    INT,
-    ONCE,
-    VECTOR,
-    ArrayType,
-    Emitter,
-    Place,
-    Value,
-    constant,
-)
+from jaxrl_tabular.compiler.routines.checked import CheckedEmitter, Site
+from jaxrl_tabular.compiler.routines.emitter import IN_VECTORS, ONCE, Emitter
+from jaxrl_tabular.compiler.routines.values import BOOL, FLOAT, INT, VECTOR, Place, Value, constant
 
 _ARITHMETIC = {  # For integers, and for floats
     ast.Add: ("add nsw", "fadd"),
@@ -52,11 +42,11 @@ _INTRINSICS: dict[Any, tuple[str | None, str]] = {
     math.log: (None, "log"),
     math.sqrt: (None, "sqrt"),
 }
-_ARRAYS: dict[Any, tuple[str, int]] = {  # The type of an element, and its bytes
-    routines.floats: ("double", 8),
-    routines.ints: ("i32", 4),
-    routines.flags: ("i8", 1),
-    routines.lanes: (VECTOR, 8 * routines.LANES),
+_ARRAYS: dict[Any, str] = {  # The type of an element
+    routines.floats: "double",
+    routines.ints: "i32",
+    routines.flags: "i8",
+    routines.lanes: VECTOR,
 }
 _MOST_INLINED_LINES = 150  # Of IR. A longer function gains nothing, and compiles once.
 
@@ -80,16 +70,21 @@ def _returned(result: Any) -> str:
 
 @functools.cache
 def _syntax(function: Any) -> Any:
-    return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    return ast.increment_lineno(tree, function.__code__.co_firstlineno - 1)
 
 
 class Module:
     """The functions that a routine has needed so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_checked: bool) -> None:
+        self._is_checked, self.sites = is_checked, list[Site]()
         self.definitions: list[str] = []
         self.numbers = itertools.count(100)  # Of functions and of LLVM's metadata
         self._compiled: dict[Any, Compiled] = {}
+
+    def emitter(self) -> Emitter:
+        return CheckedEmitter(self.sites) if self._is_checked else Emitter()
 
     def call(self, code: Emitter, function: Any, arguments: Sequence[Any]) -> Any:
         """An argument that is no `Value`, such as a function, is compiled in."""
@@ -104,15 +99,15 @@ class Module:
             code.lines.append(instruction)
         else:
             result = code.emit(callee.result, instruction)
-        if callee.may_fail:
-            code.unless_failed()
+        code.after_call(may_fail=callee.may_fail)
         if not isinstance(callee.result, tuple):
             return result
         whole = f"extractvalue {callee.returned} {result.name}"
         return tuple(code.emit(type, f"{whole}, {i}") for i, type in enumerate(callee.result))
 
     def in_parallel(self, code: Emitter, function: Any, count: Any, work: Any, *rest: Any) -> Value:
-        packed, inner = code.slot(INT, len(rest)).address, Emitter()
+        packed, inner = code.slot(INT, 2 * len(rest)).address, self.emitter()
+        inner.source = "in_parallel"
         for i, value in enumerate(rest):
             code.store(code.word(packed, i, value.type), value)
         unpacked = [inner.load(inner.word("%arguments", i, x.type)) for i, x in enumerate(rest)]
@@ -123,22 +118,19 @@ class Module:
         inner.lines += [f"ret {result}", f"{inner.label()}:"]
         name = f"range{next(self.numbers)}"
         self.definitions.append(inner.definition(name, ["ptr %arguments", *ends], FLOAT))
-        _spend(code, work)
-        return code.emit(
+        code.spend(work)
+        largest = code.emit(
             FLOAT, f"call double @share(ptr %context, ptr @{name}, ptr {packed}, {count}, {work})"
         )
-
-
-def _spend(code: Emitter, work: Value) -> None:
-    code.lines.append(f"call void @spend(ptr %context, {code.converted(work, INT)})")
-    code.unless_failed()
+        code.after_call(may_fail=False)
+        return largest
 
 
 class _Function:
     """A method `_Name` translates the nodes of the class `ast.Name`."""
 
     def __init__(self, module: Module, function: Callable[..., Any]) -> None:
-        self._module, self._function, self._code = module, function, Emitter()
+        self._module, self._function, self._code = module, function, module.emitter()
         self._variables: dict[str, Any] = {}
         self._loops: list[tuple[str, str]] = []  # Where `continue` and `break` lead
         self._result: Any = None
@@ -161,7 +153,11 @@ class _Function:
         return Compiled(name, self._result, code.may_fail)
 
     def _of(self, node: Any) -> Any:
+        outer = self._code.source
+        if hasattr(node, "lineno"):
+            self._code.source = f"{self._function.__code__.co_filename}:{node.lineno}"
         result = getattr(self, f"_{type(node).__name__}")(node)
+        self._code.source = outer
         return constant(result) if isinstance(result, bool | int | float) else result
 
     def _block(self, statements: Sequence[ast.stmt]) -> None:
@@ -186,7 +182,7 @@ class _Function:
                 self._assign(*pair)
         elif not (isinstance(target, ast.Name) and target.id == "_"):
             if isinstance(target, ast.Name) and target.id not in self._variables:
-                self._variables[target.id] = self._code.slot(value.type)
+                self._variables[target.id] = self._code.variable(target.id, value.type)
             self._code.store(self._place(target), value)
 
     def _Assign(self, node: ast.Assign) -> None:
@@ -256,9 +252,9 @@ class _Function:
         """What a jump out of it leaves is freed by the next `scratch` around it."""
         if self._of(node.items[0].context_expr.func) is not routines.scratch:
             raise TypeError("the only context is scratch()")
-        marks = ", ".join(str(self._code.context(*mark)) for mark in runtime.MARKS)
+        marks = self._code.marks()
         self._block(node.body)
-        self._code.lines.append(f"call void @release(ptr %context, {marks})")
+        self._code.release(marks)
 
     def _Return(self, node: ast.Return) -> None:
         code, value = self._code, node.value and self._of(node.value)
@@ -293,7 +289,7 @@ class _Function:
         if isinstance(whole := self._of(node.value), tuple):
             return whole[ast.literal_eval(node.slice)]
         if isinstance(node.slice, ast.Slice):
-            return Value(whole.type, self._code.element(whole, self._of(node.slice.lower)).address)
+            return self._code.view(whole, self._of(node.slice.lower))
         return self._code.load(self._code.element(whole, self._of(node.slice)))
 
     def _Tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
@@ -315,7 +311,7 @@ class _Function:
     def _UnaryOp(self, node: ast.UnaryOp) -> Value:
         code, x = self._code, self._of(node.operand)
         if isinstance(node.op, ast.Not):
-            return code.emit(BOOL, f"xor {code.converted(x, BOOL)}, true")
+            return code.emit(BOOL, f"xor {code.truth(x)}, true")
         return code.emit(x.type, f"fneg {x}" if x.type == FLOAT else f"sub i64 0, {x.name}")
 
     def _compared(self, relation: ast.cmpop, x: Value, y: Value) -> Value:
@@ -344,13 +340,21 @@ class _Function:
         first = self._of(node.body)
         code.store(result := code.slot(first.type), first)
         code.jump(end, then=otherwise)
-        code.store(result, self._of(node.orelse))
+        second = self._of(node.orelse)
+        code.store(result, code.truth(second) if first.type == BOOL else second)
         code.jump(end, then=end)
         return code.load(result)
 
-    def _array(self, element: Any, size: int, count: Value) -> Value:
-        room = self._code.emit(INT, f"mul {self._code.converted(count, INT)}, {size}")
-        return self._code.allocated(ArrayType(element), room)
+    def _column(self, example: Value, array: Value, rows: Value, length: Value) -> Value:
+        code = self._code
+        found = code.converted(constant(0.0), example.type)
+        for lane in range(routines.LANES if example.type == VECTOR else 1):
+            row = code.load(code.element(rows, constant(lane)))
+            item = code.load(code.element(array, code.integer("mul", row, length)))
+            if example.type != VECTOR:
+                return item
+            found = code.emit(VECTOR, f"insertelement {found}, {item}, i32 {lane}")
+        return found
 
     def _Call(self, node: ast.Call) -> Any:
         code, function, arguments = self._code, self._of(node.func), [*map(self._of, node.args)]
@@ -366,20 +370,17 @@ class _Function:
                 )
             return x
         if function is routines.like:
-            element = arguments[0].type
-            return self._array(
-                element, 8 * routines.LANES if element == VECTOR else 8, arguments[1]
-            )
+            return code.new_array(arguments[0].type, code.converted(arguments[1], INT))
         if function in _ARRAYS:
-            return self._array(*_ARRAYS[function], *arguments)
+            return code.new_array(_ARRAYS[function], code.converted(arguments[0], INT))
         if function is routines.column:
-            return code.column(arguments[0].type, *arguments[1:])
+            return self._column(*arguments)
         if function is routines.flat:
-            return Value(ArrayType(FLOAT), arguments[0].name)
+            return code.flat(arguments[0]) if arguments[0].type.element == VECTOR else arguments[0]
         if function is float:
             return code.converted(arguments[0], FLOAT)
         if function is routines.spend:
-            return _spend(code, arguments[0])
+            return code.spend(arguments[0])
         if function is routines.spent:
             return code.context(runtime.WORK, INT)
         if function is routines.in_parallel:

@@ -1,0 +1,83 @@
+"""The types of a routine's values, and the places that hold them."""
+
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxrl_tabular.compiler.routines import LANES
+
+INT, FLOAT, BOOL = "i64", "double", "i1"
+VECTOR = f"<{LANES} x double>"
+ELEMENTS = {"float64": "double", "float32": "float", "int32": "i32", "bool": "i8"}
+BYTES = {"double": 8, "float": 4, "i32": 4, "i8": 1, VECTOR: 8 * LANES}
+_NAMES = {INT: "an int", FLOAT: "a float", BOOL: "a bool", VECTOR: "lanes"}
+
+
+class Refused(Exception):
+    """Why some Python cannot be compiled faithfully. The translator adds where it is."""
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    element: Any
+
+    def __str__(self) -> str:
+        return "ptr"
+
+
+@dataclass(frozen=True)
+class RecordType:
+    """Each field takes one word. Its types are those that it was made with."""
+
+    cls: type
+    fields: tuple[tuple[str, Any], ...]
+
+    def __str__(self) -> str:
+        return "ptr"
+
+
+@dataclass(frozen=True)
+class Value:
+    type: Any
+    name: str
+    constant: Any = None  # The number, if it is known while translating
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+@dataclass(frozen=True)
+class Place:
+    """What can be assigned to: a variable, a field or an element."""
+
+    address: str
+    type: Any  # In memory
+    tag: str = ""
+
+
+def element_type(dtype: Any) -> str:
+    if (name := np.dtype(dtype).name) not in ELEMENTS:
+        raise TypeError(f"a routine takes arrays of {', '.join(ELEMENTS)}, not of {name}")
+    return ELEMENTS[name]
+
+
+def constant(number: float) -> Value:
+    if isinstance(number, bool):
+        return Value(BOOL, str(number).lower(), number)
+    if isinstance(number, int):
+        if not -(2**63) <= number < 2**63:
+            raise Refused(f"{number} does not fit in 64 bits")
+        return Value(INT, f"{number:d}", number)
+    return Value(FLOAT, "0x" + struct.pack(">d", number).hex(), number)
+
+
+def described(type: Any) -> str:
+    if isinstance(type, ArrayType):
+        return f"an array of {type.element}"
+    if isinstance(type, RecordType):
+        return f"{type.cls.__name__}({', '.join(f'{x}: {described(y)}' for x, y in type.fields)})"
+    if isinstance(type, tuple):
+        return f"({', '.join(map(described, type))})"
+    return "nothing" if type is None else _NAMES[type]
