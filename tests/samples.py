@@ -3,6 +3,16 @@
 import numpy as np
 import xarray as xr
 
+from jaxrl_tabular.stats.meanings import meaning_of_metric
+from jaxrl_tabular.stats.recording import record
+
+
+def recorded(values):
+    """As if a sweep had recorded these numbers under their name."""
+    values = values.copy()
+    record(values, {values.name: meaning_of_metric(values.name, is_built_in=True)})
+    return values
+
 
 def metric(values, name="policy_value", dims=("setting", "seed", "step"), diverged=None, **labels):
     values = np.asarray(values)
@@ -10,4 +20,4 @@ def metric(values, name="policy_value", dims=("setting", "seed", "step"), diverg
     coords = {dim: labels.get(dim, np.arange(n)) for dim, n in zip(dims, values.shape, strict=True)}
     if diverged is not None:
         coords["diverged"] = dims[: np.ndim(diverged)], np.array(diverged, bool)
-    return xr.DataArray(values, coords, dims, name)
+    return recorded(xr.DataArray(values, coords, dims, name))

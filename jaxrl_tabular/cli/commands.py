@@ -1,8 +1,10 @@
 """What each command does."""
 
+import contextlib
 import functools
 import inspect
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +49,7 @@ def _sweep(options: Namespace) -> None:
     import jax
 
     from jaxrl_tabular.runs.selection import Selection
+    from jaxrl_tabular.sweeps.saving import save_results
 
     if options.out is not None:
         output.require_writable(options.out, force=options.force)
@@ -67,7 +70,7 @@ def _sweep(options: Namespace) -> None:
         )
     if options.out is not None:
         output.require_writable(options.out, force=options.force)
-        jt.save_results(results, options.out)
+        save_results(results, options.out)
     _show_summary(results, options)
 
 
@@ -86,17 +89,36 @@ def _metric(results: Any, name: str | None) -> Any:
     return results["rms_error" if predicts and "rms_error" in names else names[0]]
 
 
+def _higher_is_better(options: Namespace) -> bool | None:
+    return None if options.better is None else options.better == "higher"
+
+
+@contextlib.contextmanager
+def _asking_for_the_direction(metric: str) -> Iterator[None]:
+    from jaxrl_tabular.stats.meanings import UnknownDirectionError
+
+    try:
+        yield
+    except UnknownDirectionError:
+        raise ValueError(
+            f"to rank the runs that failed, say --better higher or --better lower; {metric} is "
+            "not a built-in metric with a direction, as the sweep recorded it"
+        ) from None
+
+
 def _show_summary(results: Any, options: Namespace) -> None:
-    from jaxrl_tabular.stats.samples import RANKED_METRICS
+    from jaxrl_tabular.stats.recording import meaning_of
+    from jaxrl_tabular.stats.samples import final
 
     values = _metric(results, options.metric)
     axis = values.dims[-1]
     facts = {"metric": values.name, axis: int(values[axis][-1]), "confidence": 0.95}
-    if values.name == "policy_value" and len(best := np.unique(values["optimal_value"])) == 1:
-        facts["optimal_value"] = float(best[0])
-    table = jt.stats.summary(
-        values, higher_is_better=None if values.name in RANKED_METRICS else True
-    )
+    if meaning_of(values).has_optimum:
+        optima = np.unique(final(values)["optimal_value"])
+        if len(optima) == 1:
+            facts["optimal_value"] = float(optima[0])
+    with _asking_for_the_direction(values.name):
+        table = jt.stats.summary(values, higher_is_better=_higher_is_better(options))
     if len(set(discounts := _discounts(results))) == 1:
         facts = {"discount": discounts[0], **facts}
     else:
@@ -119,8 +141,10 @@ def _discounts(results: Any) -> list[float]:
 
 
 def _loaded(options: Namespace) -> Any:
+    from jaxrl_tabular.sweeps.saving import load_results
+
     problems.require_file(Path(options.results))
-    results = jt.load_results(options.results)
+    results = load_results(options.results)
     for selection in options.select:
         name, equals, words = selection.partition("=")
         if not equals:
@@ -162,7 +186,9 @@ def _plot(options: Namespace) -> None:
     draw: Any = functools.partial(jt.plot.learning_curves, log=options.log)
     draw = (draw, jt.plot.sensitivity, jt.plot.heat_map)[len(along)]
     statistic = statistic and getattr(jt.stats, statistic.replace("-", "_"))
-    draw(values, *along, statistic=statistic, ax=figure.subplots())
+    higher = _higher_is_better(options)
+    with _asking_for_the_direction(values.name):
+        draw(values, *along, statistic=statistic, higher_is_better=higher, ax=figure.subplots())
     with replacing(options.out) as file:
         figure.savefig(file, format=form, dpi=200)
 

@@ -129,6 +129,11 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         parser.add_argument(
             "--metric", help="the one to show; by default policy_value, or rms_error for prediction"
         )
+        parser.add_argument(
+            "--better",
+            **_one_of("direction", "higher", "lower"),
+            help="which way is better, where the metric does not say; a failed run is the worst",
+        )
     for parser in sweep, plot:
         parser.add_argument("--force", action="store_true", help="overwrite an existing --out")
     for parser in solve, sweep, report, listing:

@@ -5,10 +5,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from jaxrl_tabular.plot import style
 from jaxrl_tabular.plot.summaries import Statistic, failures, require_axis, shown_range, summarised
-from jaxrl_tabular.stats.samples import NOT_LABELS, Over, final, time_axis
+from jaxrl_tabular.stats.meanings import Meaning
+from jaxrl_tabular.stats.samples import NOT_LABELS, Over, time_axis
+
+_OPTIMUM: dict[str, Any] = {"color": "0.45", "linewidth": 1, "linestyle": (0, (6, 3)), "zorder": 1}
 
 
 def learning_curves(
@@ -16,6 +20,7 @@ def learning_curves(
     *,
     statistic: Statistic | None = None,
     over: Over = "seed",
+    higher_is_better: bool | None = None,
     optimum: bool | float = True,
     log: bool = False,
     ax: Axes | None = None,
@@ -26,18 +31,19 @@ def learning_curves(
         values: A metric, such as `results["policy_value"]`, or a statistic of one.
         statistic: One of `jt.stats`; by default the mean, or the median if a run is not finite.
         over: The random dimensions, as in `jt.stats`.
+        higher_is_better: As in `jt.stats`, for a statistic that must rank runs that failed.
         optimum: Whether to mark the exact optimum of `policy_value`; or a level to mark.
         log: Whether both axes are logarithmic, as suits an error.
         ax: Where to draw; by default a new figure.
     """
-    summary, label = summarised(values, statistic, over)
+    summary, meaning = summarised(values, statistic, over, higher_is_better)
     require_axis(summary, axis := time_axis(summary))
     ax = style.axes(ax)
     if log:
         ax.set(xscale="log", yscale="log")
     else:
         ax.ticklabel_format(axis="x", scilimits=(-3, 5))
-    return _draw(ax, summary, axis, summary[axis].values, label, optimum)
+    return _draw(ax, summary, axis, summary[axis].values, meaning, optimum)
 
 
 def sensitivity(
@@ -46,6 +52,7 @@ def sensitivity(
     *,
     statistic: Statistic | None = None,
     over: Over = "seed",
+    higher_is_better: bool | None = None,
     optimum: bool | float = True,
     ax: Axes | None = None,
 ) -> Axes:
@@ -54,7 +61,7 @@ def sensitivity(
     For a list of points, such as a random search's, `along` is one of their keywords. Each point is
     then a dot with a bar.
     """
-    summary, label = summarised(final(values), statistic, over)  # type: ignore[arg-type]
+    summary, meaning = summarised(values, statistic, over, higher_is_better, at_the_end=True)
     if not (
         is_scatter := along in summary.coords and summary[along].dims == ("point",) != (along,)
     ):
@@ -69,7 +76,7 @@ def sensitivity(
         kinds = list(dict.fromkeys(names)) if is_scatter else names
         ax.set_xticks(np.arange(len(kinds)), kinds)
         x = np.array([kinds.index(name) for name in names]) if is_scatter else np.arange(len(x))
-    return _draw(ax, summary, along, x, label, optimum, marker="o", markersize=4)
+    return _draw(ax, summary, along, x, meaning, optimum, marker="o", markersize=4)
 
 
 def _draw(
@@ -77,7 +84,7 @@ def _draw(
     summary: xr.Dataset,
     along: str,
     x: np.ndarray,
-    label: str,
+    meaning: Meaning,
     optimum: bool | float,
     **options: Any,
 ) -> Axes:
@@ -88,6 +95,7 @@ def _draw(
     if named == ["point"]:
         own = (name for name, x in summary.coords.items() if x.dims == ("point",))
         named = [name for name in own if name not in ("point", *NOT_LABELS)] or named
+    summary = summary.assign_coords({name: summary[name] for name in others})  # Or their numbers
     entries, bands = [], []
     for index, look in zip(np.ndindex(shape), style.line_styles(shape), strict=True):
         one = summary.isel(dict(zip(others, index, strict=True)))
@@ -115,12 +123,11 @@ def _draw(
             [],
         )
     entries = [entry for entry in entries if entry[1]]
-    for number, level in enumerate(_optima(summary, optimum)):
-        line = ax.axhline(level, color="0.45", linewidth=1, linestyle=(0, (6, 3)), zorder=1)
-        entries += [(line, "optimum")] * (not number)
+    if optima := _draw_optima(ax, summary, meaning, optimum):
+        entries.append((optima[0], "optimum"))
     ax.autoscale_view()
     bottom, top = (
-        ax.get_ylim() if ax.get_yscale() == "log" else shown_range(summary, *ax.get_ylim())
+        ax.get_ylim() if ax.get_yscale() == "log" else shown_range(summary, meaning, *ax.get_ylim())
     )
     for low, high, colour in bands:  # An infinite edge runs off the figure.
         edges = np.clip(low, bottom, top), np.clip(high, bottom, top)
@@ -128,23 +135,30 @@ def _draw(
             ax.vlines(x, *edges, color=colour, alpha=0.5, linewidth=1)
         else:
             ax.fill_between(x, *edges, color=colour, alpha=0.18, linewidth=0)
-    ax.set(xlabel=style.literal(along), ylabel=style.literal(label), ylim=(bottom, top))
+    ax.set(xlabel=style.literal(along), ylabel=style.literal(meaning.label), ylim=(bottom, top))
     ax.spines[["top", "right"]].set_visible(False)
     if entries:
         style.legend(ax, entries, ", ".join(map(str, named)))
     return style.keep_as_text(ax)
 
 
-def _optima(summary: xr.Dataset, optimum: bool | float) -> list[float]:
+def _draw_optima(
+    ax: Axes, summary: xr.Dataset, meaning: Meaning, optimum: bool | float
+) -> list[Line2D]:
+    """A level for each distinct optimum, or a staircase where the MDP changed on the way."""
     if not isinstance(optimum, bool):
-        return [optimum]
-    if (
-        optimum
-        and summary.attrs.get("metric") == "policy_value"
-        and "optimal_value" in summary.coords
-    ):
-        return [x for x in np.unique(summary["optimal_value"]) if np.isfinite(x)]
-    return []
+        return [ax.axhline(optimum, **_OPTIMUM)]
+    if not (optimum and meaning.has_optimum and "optimal_value" in summary.coords):
+        return []
+    optima, axis = summary["optimal_value"], time_axis(summary)
+    if axis not in optima.dims:
+        return [ax.axhline(x, **_OPTIMUM) for x in np.unique(optima) if np.isfinite(x)]
+    curves = optima.transpose(..., axis).values.reshape(-1, optima.sizes[axis])
+    distinct = {curve.tobytes(): curve for curve in curves if np.isfinite(curve).any()}
+    return [
+        ax.plot(summary[axis].values, curve, drawstyle="steps-pre", **_OPTIMUM)[0]
+        for curve in distinct.values()
+    ]
 
 
 def convergence(solution: Any, *, label: str | None = None, ax: Axes | None = None) -> Axes:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from jaxrl_tabular.plot import style
 from jaxrl_tabular.plot.summaries import Statistic, failures, require_axis, shown_range, summarised
-from jaxrl_tabular.stats.samples import Over, final
+from jaxrl_tabular.stats.samples import Over
 
 _MOST_LABELLED_CELLS, _MOST_TICKS = 150, 20
 
@@ -19,10 +19,11 @@ def heat_map(
     *,
     statistic: Statistic | None = None,
     over: Over = "seed",
+    higher_is_better: bool | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The last step's value over the axes `x` and `y`. A star marks a cell with failed runs."""
-    summary, label = summarised(final(values), statistic, over)  # type: ignore[arg-type]
+    summary, meaning = summarised(values, statistic, over, higher_is_better, at_the_end=True)
     for name in x, y:
         require_axis(summary, name)
     others = [name for name in summary["estimate"].dims if name not in (x, y)]
@@ -36,8 +37,8 @@ def heat_map(
     colours = mpl.colormaps[style.COLOUR_MAP].with_extremes(bad="0.85")
     image = ax.imshow(cells, cmap=colours, origin="lower", aspect="auto")
     if np.isfinite(cells).any():
-        image.set_clim(shown_range(summary, *image.get_clim()))
-    bar = ax.figure.colorbar(image, ax=ax, label=style.literal(label))
+        image.set_clim(shown_range(summary, meaning, *image.get_clim()))
+    bar = ax.figure.colorbar(image, ax=ax, label=style.literal(meaning.label))
     failed = (
         summary["diverged"] + summary["minus_infinity"] + summary.data_vars.get("capped", 0)
     ).values > 0

@@ -1,22 +1,40 @@
 """From a metric to what a figure shows of it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from jaxrl_tabular import stats
-from jaxrl_tabular.stats.samples import Over, checked, names_of, resolution, time_axis
+from jaxrl_tabular.stats.meanings import Meaning
+from jaxrl_tabular.stats.recording import meaning_of, resolved, was_recorded
+from jaxrl_tabular.stats.samples import Over, checked, final, names_of, resolution, time_axis
 
 Statistic = Callable[..., xr.Dataset]
 
 
-def summarised(values: Any, statistic: Statistic | None, over: Over) -> tuple[xr.Dataset, str]:
-    """The estimates, and a label for them. A run that is not finite would ruin a mean."""
+def summarised(
+    values: Any,
+    statistic: Statistic | None,
+    over: Over,
+    higher_is_better: bool | None,
+    *,
+    at_the_end: bool = False,
+) -> tuple[xr.Dataset, Meaning]:
+    """The estimates, and their meaning with its label for the figure.
+
+    By default they are means, unless a run that is not finite would ruin those.
+    """
     if isinstance(values, xr.Dataset) and "estimate" in values:
-        return values, values.attrs.get("metric", "")
-    values = checked(values, *(names := names_of(over)))
+        meaning = meaning_of(values["estimate"])
+        if not was_recorded(values["estimate"]):
+            meaning = Meaning(values.attrs.get("metric"))
+        shown = final(values) if at_the_end else values
+        return shown, replace(meaning, label=meaning.label or "value")
+    values = resolved(checked(values, *(names := names_of(over))))
+    values = final(values) if at_the_end else values
     if statistic is None:
         partly_missing = values.isnull().any(names) & values.notnull().any(names)
         statistic = stats.median if np.isinf(values).any() or partly_missing.any() else stats.mean
@@ -24,13 +42,19 @@ def summarised(values: Any, statistic: Statistic | None, over: Over) -> tuple[xr
     when = f" at {axis} {int(values[axis]):,}" if axis in {*values.coords} - {*values.dims} else ""
     name = getattr(statistic, "__name__", "statistic").replace("_", " ")
     runs = " x ".join(f"{values.sizes[x]:,} {x}s" for x in names)
-    found = statistic(values) if over == "seed" else statistic(values, over=over)
-    return found, f"{values.name or 'value'}{when} ({name} of {runs})"
+    options: dict[str, Any] = {} if over == "seed" else {"over": over}
+    if higher_is_better is not None and statistic is not stats.mean:
+        options["higher_is_better"] = higher_is_better
+    found = statistic(values, **options)
+    label = f"{meaning_of(values).label or 'value'}{when} ({name} of {runs})"
+    return found, replace(meaning_of(found["estimate"]), label=label)
 
 
-def shown_range(summary: xr.Dataset, low: float, high: float) -> tuple[float, float]:
+def shown_range(
+    summary: xr.Dataset, meaning: Meaning, low: float, high: float
+) -> tuple[float, float]:
     """Widened, if need be, so that rounding does not look like an effect."""
-    least = 100 * float(resolution(summary["estimate"], summary.attrs.get("metric")).max())
+    least = 100 * float(resolution(summary["estimate"], meaning).max())
     margin = max(least - (high - low), 0) / 2
     return low - margin, high + margin
 

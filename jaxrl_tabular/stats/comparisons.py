@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import scipy
 import xarray as xr
-from scipy import stats
 
 from jaxrl_tabular.stats import intervals
 from jaxrl_tabular.stats.location import mean
+from jaxrl_tabular.stats.meanings import Meaning
+from jaxrl_tabular.stats.recording import meaning_of, resolved
 from jaxrl_tabular.stats.samples import (
     Over,
     checked,
-    direction,
     failures,
     final,
     names_of,
@@ -42,6 +43,7 @@ def compare(
     """
     names = names_of(over)
     first, second = checked(first, *names), checked(second, *names)
+    meaning = _in_common(meaning_of(first), meaning_of(second))
     shared = {name: np.intersect1d(first[name], second[name]) for name in names}
     if lacking := [name for name in names if not len(shared[name])]:
         raise ValueError(f"the two have no {lacking[0]} in common, so they cannot be paired")
@@ -50,18 +52,18 @@ def compare(
     except ValueError as error:
         raise ValueError(f"the two differ in more than their seeds: {error}") from None
     (first, units), (second, _) = (pooled(x, over) for x in xr.broadcast(*aligned))
-    second, sign = second.transpose(*first.dims), direction(first.name, higher_is_better)
+    second, sign = second.transpose(*first.dims), meaning.direction(higher_is_better)
 
     with np.errstate(invalid="ignore", divide="ignore"):
-        margin = np.maximum(resolution(first).values, resolution(second).values)
+        margin = np.maximum(resolution(first, meaning).values, resolution(second, meaning).values)
         tied = np.abs(first.values - second.values) <= margin
         differences = unit_means(np.where(tied, 0, first.values - second.values), units)
         found, p_value = intervals.student(differences, confidence), np.nan * differences[..., 0]
         if units > 1:
             spread = differences.std(axis=-1, ddof=1) / np.sqrt(units)
             t = np.where(found["estimate"] == 0, 0, found["estimate"] / spread)
-            p_value = 2 * stats.t.sf(np.abs(t), units - 1)
-    ours, theirs = (np.where(tied, 0, sign * ranked(x, sign > 0)) for x in (first, second))
+            p_value = 2 * scipy.stats.t.sf(np.abs(t), units - 1)
+    ours, theirs = (np.where(tied, 0, sign * ranked(x, meaning, sign > 0)) for x in (first, second))
     wins = np.where(
         np.isnan(ours) | np.isnan(theirs), np.nan, (ours > theirs) + (ours == theirs) / 2
     )
@@ -80,7 +82,17 @@ def compare(
         "probability_low": low,
         "probability_high": high,
     }
-    return summarised(pairs, **found, p_value=p_value, **chances)
+    difference = Meaning(
+        f"difference in {meaning.label or 'value'}", has_tolerance=meaning.has_tolerance
+    )
+    return summarised(pairs, difference, **found, p_value=p_value, **chances)
+
+
+def _in_common(first: Meaning, second: Meaning) -> Meaning:
+    if first == second:
+        return first
+    agree = first.higher_is_better == second.higher_is_better
+    return Meaning(higher_is_better=first.higher_is_better if agree else None)
 
 
 def _worth(wins: np.ndarray, units: int) -> Any:
@@ -115,14 +127,14 @@ def best_setting(
         random: The random dimensions, which `over` names elsewhere. The first is the one halved.
         statistic: `mean`, `median` or `interquartile_mean`.
         confidence: Of the interval.
-        higher_is_better: For a metric of your own.
+        higher_is_better: For a metric of your own, or after arithmetic.
 
     Returns:
         The statistic of the held-out seeds, with the chosen labels as coordinates, and
         `when_chosen`, which is the flattering value that it had on the first half.
     """
     names = names_of(random)
-    values = final(checked(values, *names))
+    values = final(resolved(checked(values, *names)))
     fixed = tuple(name for name in values.dims if name not in names)
     axes = list(fixed if over is None else [over] if isinstance(over, str) else over)
     if not axes or not set(axes) <= set(fixed):
@@ -132,7 +144,7 @@ def best_setting(
         )
     if (count := values.sizes[names[0]]) < 2:
         raise ValueError(f"choosing on some {names[0]}s and scoring on others takes at least two")
-    is_higher = direction(values.name, higher_is_better) > 0
+    is_higher = meaning_of(values).direction(higher_is_better) > 0
     options: dict[str, Any] = {} if statistic is mean else {"higher_is_better": is_higher}
     options |= {} if random == "seed" else {"over": random}
     tried = statistic(values.isel({names[0]: slice(count // 2)}), **options)

@@ -5,10 +5,12 @@ import xarray as xr
 
 from jaxrl_tabular.stats import intervals
 from jaxrl_tabular.stats.location import median
+from jaxrl_tabular.stats.meanings import Meaning
+from jaxrl_tabular.stats.recording import meaning_of, record
 from jaxrl_tabular.stats.samples import (
+    OF_THE_MODEL,
     Over,
     checked,
-    direction,
     final,
     names_of,
     pooled,
@@ -22,15 +24,23 @@ from jaxrl_tabular.stats.samples import (
 def area_under_curve(values: xr.DataArray) -> xr.DataArray:
     """Each run's mean height from its first log point to its last, by the trapezoid rule.
 
-    It keeps the seeds and the name, so it can go into `mean`, `compare` or `best_setting`.
+    It keeps the seeds and the metric's direction, so it can go into `mean`, `compare` or
+    `best_setting`. An optimum that changes on the way becomes its own mean height.
     """
     values = checked(values, axis := time_axis(checked(values)))
     if values.sizes[axis] < 2:
         raise ValueError("an area needs at least two log points")
     steps = values[axis].astype(float)
-    with np.errstate(invalid="ignore"):
-        area = values.assign_coords({axis: steps}).integrate(axis) / np.ptp(steps.values)
-    return area.rename(values.name)
+
+    def height(curves: xr.DataArray) -> xr.DataArray:
+        with np.errstate(invalid="ignore"):
+            return curves.assign_coords({axis: steps}).integrate(axis) / np.ptp(steps.values)
+
+    changing = [x for x in OF_THE_MODEL if x in values.coords and axis in values[x].dims]
+    area = height(values).rename(values.name)
+    area = area.assign_coords({name: height(values[name]).variable for name in changing})
+    record(area, {area.name: meaning_of(values)})
+    return area
 
 
 def steps_to_reach(
@@ -48,14 +58,16 @@ def steps_to_reach(
         `never`; and the median over all runs, as `estimate` with `low` and `high`.
     """
     values = checked(values, *names_of(over), axis := time_axis(checked(values)))
-    sign = direction(values.name, higher_is_better)
-    there = sign * values + resolution(values) >= sign * threshold
+    meaning = meaning_of(values)
+    sign = meaning.direction(higher_is_better)
+    there = sign * values + resolution(values, meaning) >= sign * threshold
     steps = checked(values[axis].where(there, np.inf).min(axis)).transpose(..., *names_of(over))
     last = final(values).drop_vars(axis).broadcast_like(steps).transpose(*steps.dims)
     found = median(steps, over=over, confidence=confidence, higher_is_better=False)
     estimates = {name: found[name].values for name in ("estimate", "low", "high")}
     never = np.isinf(pooled(steps, over)[0].values).sum(axis=-1)
-    found = summarised(pooled(last, over)[0], **estimates, never=never)
+    wait = Meaning(f"{axis}s to reach the threshold", higher_is_better=False)
+    found = summarised(pooled(last, over)[0], wait, **estimates, never=never)
     return found.assign(steps=steps.reset_coords(drop=True))
 
 
@@ -68,6 +80,7 @@ def convergence_rate(
     first, to leave out those before the error starts to fall.
     """
     axis = time_axis(checked(errors))
+    rate = Meaning(f"convergence rate of {meaning_of(errors).label or 'value'}")
     errors, count = pooled(checked(errors, axis).transpose(..., axis), over)
     errors = errors.isel({axis: errors[axis].values > 0})
     if errors.sizes[axis] < 2:
@@ -85,7 +98,7 @@ def convergence_rate(
     estimate = slopes(np.full((count, 1), 1 / count))[..., 0]
     replicates = slopes(intervals.tallied(intervals.resampled(count), count))
     found = intervals.percentiles(estimate, replicates, count, confidence)
-    return summarised(final(errors).drop_vars(axis), **found)
+    return summarised(final(errors).drop_vars(axis), rate, **found)
 
 
 def per_episode(
@@ -113,5 +126,5 @@ def per_episode(
     estimate = ratios(np.ones((count, 1)))[..., 0]
     replicates = ratios(intervals.tallied(intervals.resampled(count), count))
     found = intervals.percentiles(estimate, replicates, count, confidence)
-    name = "steps" if total == "step" else total
-    return summarised(episodes.rename(f"{name} per episode"), **found, episodes=each.sum(axis=-1))
+    name = "steps" if total == "step" else meaning_of(results[total]).label or "value"
+    return summarised(episodes, Meaning(f"{name} per episode"), **found, episodes=each.sum(axis=-1))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy  # It loads `scipy.stats`, which is slow and of no use to a sweep, at first use.
 
 from jaxrl_tabular.stats.samples import checked_confidence
 
@@ -15,7 +15,7 @@ def student(samples: np.ndarray, confidence: float) -> dict[str, np.ndarray]:
     count, half = samples.shape[-1], np.nan
     with np.errstate(invalid="ignore"):
         estimate = samples.mean(axis=-1)
-        quantile = stats.t.ppf((1 + checked_confidence(confidence)) / 2, count - 1)
+        quantile = scipy.stats.t.ppf((1 + checked_confidence(confidence)) / 2, count - 1)
         if count > 1:
             half = quantile * samples.std(axis=-1, ddof=1) / np.sqrt(count)
         return {"estimate": estimate, "low": estimate - half, "high": estimate + half}
@@ -61,7 +61,7 @@ def percentiles(
     tail = (1 - checked_confidence(confidence)) / 2
     if count < 2:
         return {"estimate": estimate, "low": estimate * np.nan, "high": estimate * np.nan}
-    tail = stats.norm.cdf(np.sqrt(count / (count - 1)) * stats.t.ppf(tail, count - 1))
+    tail = scipy.stats.norm.cdf(np.sqrt(count / (count - 1)) * scipy.stats.t.ppf(tail, count - 1))
     ordered, rank = np.sort(replicates, axis=-1), int(tail * RESAMPLES)
     unknown = np.isnan(estimate) | np.isnan(ordered[..., -1])
     low, high = (np.where(unknown, np.nan, ordered[..., i]) for i in (rank, -1 - rank))
@@ -69,7 +69,7 @@ def percentiles(
 
 
 def wilson(share: np.ndarray, count: Any, confidence: float) -> tuple[np.ndarray, np.ndarray]:
-    z = stats.norm.ppf((1 + confidence) / 2)
+    z = scipy.stats.norm.ppf((1 + confidence) / 2)
     centre, half = (
         share + z * z / (2 * count),
         z * np.sqrt((share * (1 - share) + z * z / (4 * count)) / count),

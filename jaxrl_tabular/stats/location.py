@@ -4,7 +4,8 @@ import numpy as np
 import xarray as xr
 
 from jaxrl_tabular.stats import intervals
-from jaxrl_tabular.stats.samples import Over, pooled, ranked, summarised, unit_means
+from jaxrl_tabular.stats.recording import meaning_of
+from jaxrl_tabular.stats.samples import Over, checked, pooled, ranked, summarised, unit_means
 
 
 def mean(values: xr.DataArray, *, over: Over = "seed", confidence: float = 0.95) -> xr.Dataset:
@@ -16,8 +17,10 @@ def mean(values: xr.DataArray, *, over: Over = "seed", confidence: float = 0.95)
     Returns:
         `estimate`, `low` and `high`, and the counts `runs`, `diverged` and `minus_infinity`.
     """
+    meaning = meaning_of(checked(values))
     values, units = pooled(values, over)
-    return summarised(values, **intervals.student(unit_means(values.values, units), confidence))
+    found = intervals.student(unit_means(values.values, units), confidence)
+    return summarised(values, meaning, **found)
 
 
 def quantile(
@@ -30,10 +33,12 @@ def quantile(
 ) -> xr.Dataset:
     """The value below which `share` of the runs lie, with a bootstrap interval.
 
-    A diverged run ranks as the worst. For a metric of your own, say which way that is.
+    A diverged run ranks as the worst. For a metric of your own, or after arithmetic, say which
+    way that is.
     """
     if not 0 <= share <= 1:
         raise ValueError(f"share must be between 0 and 1, not {share}")
+    meaning = meaning_of(checked(values))
     values, units = pooled(values, over)
     below, weight = divmod(share * (values.shape[-1] - 1), 1)
 
@@ -45,8 +50,8 @@ def quantile(
         with np.errstate(invalid="ignore"):
             return np.where(low == high, low, (1 - weight) * low + weight * high)
 
-    found = intervals.of_ordered(of, ranked(values, higher_is_better), units, confidence)
-    return summarised(values, **found)
+    found = intervals.of_ordered(of, ranked(values, meaning, higher_is_better), units, confidence)
+    return summarised(values, meaning, **found)
 
 
 def median(
@@ -70,6 +75,7 @@ def interquartile_mean(
     higher_is_better: bool | None = None,
 ) -> xr.Dataset:
     """The mean of the middle half of the runs, ranked as by `quantile`, with its interval."""
+    meaning = meaning_of(checked(values))
     values, units = pooled(values, over)
     count = values.shape[-1]
 
@@ -85,5 +91,5 @@ def interquartile_mean(
             return finite[middle].mean(axis=-1) + infinite
         return finite @ intervals.tallied(middle, count) + infinite
 
-    found = intervals.of_ordered(of, ranked(values, higher_is_better), units, confidence)
-    return summarised(values, **found)
+    found = intervals.of_ordered(of, ranked(values, meaning, higher_is_better), units, confidence)
+    return summarised(values, meaning, **found)

@@ -4,6 +4,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrl_tabular.stats.location import mean, median
+from jaxrl_tabular.stats.recording import resolved
 from jaxrl_tabular.stats.samples import NOT_LABELS, Over, checked, final
 
 
@@ -15,7 +16,7 @@ def summary(
     higher_is_better: bool | None = None,
 ) -> pd.DataFrame:
     """A row for each setting, at the last step: its labels, mean, median, intervals and counts."""
-    values = final(checked(values))
+    values = final(resolved(checked(values)))
     table = mean(values, over=over, confidence=confidence)
     middle = median(values, over=over, confidence=confidence, higher_is_better=higher_is_better)
     columns: dict[str, xr.DataArray] = {}

@@ -1,33 +1,24 @@
 """A metric's values as samples, and the dataset that a statistic of them becomes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
 
-# The coordinates that describe a setting, and do not name it
-NOT_LABELS = "target", "optimal_value", "policy_value_tolerance"
+from jaxrl_tabular.stats.meanings import Meaning
+from jaxrl_tabular.stats.recording import record
+
+OF_THE_MODEL = "optimal_value", "policy_value_tolerance"
+NOT_LABELS = "target", *OF_THE_MODEL  # The coordinates that describe a setting, and do not name it
 _FAILURES = "diverged", "capped"
-_HIGHER_IS_BETTER = {
-    "policy_value": True,
-    "reward": True,
-    "value_error": False,
-    "rms_error": False,
-    "regret": False,
-    "rmspbe": False,
-    "rmsve": False,
-    "episode_return": True,
-}
-# A capped run would have taken longest, though the name does not say whether longer is better.
-_LENGTHS = "steps", "episode_length"
-RANKED_METRICS = *_HIGHER_IS_BETTER, *_LENGTHS
 RUN = "_run"  # The last dimension of pooled samples
 Over = str | Sequence[str]
+_Data = TypeVar("_Data", xr.DataArray, xr.Dataset)
 
 
 def checked(values: Any, *dimensions: str) -> xr.DataArray:
-    """In float64."""
+    """In float64. Unlike `astype`, this keeps the encoding, which `meaning_of` reads."""
     if not isinstance(values, xr.DataArray):
         raise TypeError(
             'expected one metric of a sweep, such as results["policy_value"], '
@@ -36,7 +27,7 @@ def checked(values: Any, *dimensions: str) -> xr.DataArray:
     for dimension in dimensions:
         if not values.sizes.get(dimension):
             raise ValueError(f"this needs the dimension {dimension!r}, but has {values.dims}")
-    return values.astype(float, copy=False)
+    return values.copy(deep=False, data=values.values.astype(float, copy=False))
 
 
 def names_of(over: Over) -> list[str]:
@@ -55,7 +46,7 @@ def pooled(values: Any, over: Over) -> tuple[xr.DataArray, int]:
     values = checked(values, *names).transpose(..., *names)
     kept = values.dims[: -len(names)]
     coordinates = {k: x.variable for k, x in values.coords.items() if not set(x.dims) & set(names)}
-    for name in set(values.coords) & {*_FAILURES, *NOT_LABELS[1:]} - set(coordinates):
+    for name in set(values.coords) & {*_FAILURES, *OF_THE_MODEL} - set(coordinates):
         whole = values.coords[name].variable.set_dims(values.sizes).values
         coordinates[name] = xr.Variable((*kept, RUN), whole.reshape(*whole.shape[: len(kept)], -1))
     runs = values.values.reshape(*values.shape[: len(kept)], -1)
@@ -84,13 +75,13 @@ def checked_confidence(confidence: float) -> float:
     return confidence
 
 
-def final(values: xr.DataArray) -> xr.DataArray:
+def final(values: _Data) -> _Data:
     return values.isel({time_axis(values): -1}, missing_dims="ignore")
 
 
-def resolution(values: xr.DataArray, metric: Any = None) -> Any:
+def resolution(values: xr.DataArray, meaning: Meaning) -> Any:
     """The difference that `policy_value`'s own tolerance can make, and which is therefore none."""
-    if (metric or values.name) != "policy_value":
+    if not meaning.has_tolerance:
         return xr.zeros_like(values)
     # The tolerance is never below the first, which is all that some results have.
     tolerance = np.fmax(
@@ -101,15 +92,7 @@ def resolution(values: xr.DataArray, metric: Any = None) -> Any:
     return size.where(np.isfinite(size), 0).transpose(*values.dims)
 
 
-def direction(metric: Any, higher_is_better: bool | None) -> int:
-    """1 if higher is better, and otherwise -1."""
-    higher = _HIGHER_IS_BETTER.get(str(metric)) if higher_is_better is None else higher_is_better
-    if higher is None:
-        raise ValueError(f"say whether more {metric or 'of it'} is better: higher_is_better=")
-    return 1 if higher else -1
-
-
-def ranked(values: xr.DataArray, higher_is_better: bool | None) -> np.ndarray:
+def ranked(values: xr.DataArray, meaning: Meaning, higher_is_better: bool | None) -> np.ndarray:
     """With a failed run's NaN as the worst value. It stays NaN where no run has a value."""
     missing = np.isnan(array := values.values)
     if "diverged" in values.coords:  # Where none has failed, the metric does not apply.
@@ -118,9 +101,9 @@ def ranked(values: xr.DataArray, higher_is_better: bool | None) -> np.ndarray:
         )
     if not missing.any():
         return array
-    if higher_is_better is None and values.name in _LENGTHS:
+    if higher_is_better is None and meaning.is_length:
         return np.where(missing, np.inf, array)
-    return np.where(missing, -direction(values.name, higher_is_better) * np.inf, array)
+    return np.where(missing, -meaning.direction(higher_is_better) * np.inf, array)
 
 
 def failures(values: xr.DataArray) -> dict[str, np.ndarray]:
@@ -130,8 +113,11 @@ def failures(values: xr.DataArray) -> dict[str, np.ndarray]:
     return {"diverged": np.isnan(values.values)} | flags
 
 
-def summarised(values: xr.DataArray, **statistics: Any) -> xr.Dataset:
-    """The `statistics` of `pooled` samples, beside the counts of their runs."""
+def summarised(values: xr.DataArray, meaning: Meaning, **statistics: Any) -> xr.Dataset:
+    """The `statistics` of `pooled` samples, beside the counts of their runs.
+
+    The `meaning` is that of the `estimate`.
+    """
     failed = failures(values)
     counts = {
         "runs": np.full(values.shape[:-1], values.shape[-1]),
@@ -144,4 +130,6 @@ def summarised(values: xr.DataArray, **statistics: Any) -> xr.Dataset:
         if name not in (*statistics, *counts)
     }
     variables = {name: (values.dims[:-1], x) for name, x in (statistics | counts).items()}
-    return xr.Dataset(variables, coordinates, {"metric": str(values.name or "")})
+    summary = xr.Dataset(variables, coordinates, {"metric": meaning.label or ""})
+    record(summary, {"estimate": meaning})
+    return summary

@@ -16,6 +16,7 @@ from jaxrl_tabular.records.states import STATE
 from jaxrl_tabular.runs.selection import LINEAR
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
+from jaxrl_tabular.sweeps.optima import has_changed_model
 from jaxrl_tabular.sweeps.workload import Workload
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
             f"these results are in {settings['precision']}; "
             f'set jax.config.update("jax_enable_x64", {settings["precision"] == "float64"})'
         )
-    if any("earlier_models" in point for point in recipe.points):
+    if has_changed_model(recipe):
         raise ValueError("these runs went on in a changed MDP, so no single sweep makes them again")
     model = functools.cache(lambda name: decoded(recipe.models[name], recipe.arrays))
     points = {recipe.place(point): point for point in recipe.points}

@@ -61,7 +61,8 @@ def successive_halving(
     """
     from jaxrl_tabular import stats
     from jaxrl_tabular.stats.comparisons import merits
-    from jaxrl_tabular.stats.samples import direction, final
+    from jaxrl_tabular.stats.meanings import meaning_of_metric
+    from jaxrl_tabular.stats.samples import final
 
     points, seeds = Grid.of(grid), checked_seeds(seeds)
     if _NUMBER in points.coordinates:
@@ -82,7 +83,8 @@ def successive_halving(
     names = [*settings.metrics.built_in, *dict(settings.metrics.own)]
     if len(names) != 1:
         raise ValueError(f"give one metric to choose by, not {metric!r:.60}")
-    is_higher = direction(names[0], higher_is_better) > 0
+    meaning = meaning_of_metric(names[0], is_built_in=not settings.metrics.own)
+    is_higher = meaning.direction(higher_is_better) > 0
     ranking: Any = {} if statistic in (None, stats.mean) else {"higher_is_better": is_higher}
     lengths = sorted({max(settings.log_steps[-1] // factor**n, 1) for n in range(rounds)})
 

@@ -11,7 +11,9 @@ import numpy as np
 from jaxrl_tabular.records.encoding import difference
 from jaxrl_tabular.records.recipe import Recipe, joined_versions, warn_if_mixed
 from jaxrl_tabular.runs.selection import LINEAR, TOTALS
+from jaxrl_tabular.sweeps import provenance
 from jaxrl_tabular.sweeps.grid import label_array, plain_labels
+from jaxrl_tabular.sweeps.optima import OF_THE_MODEL, without_false_optima, without_needless_seeds
 
 if TYPE_CHECKING:
     import xarray
@@ -42,7 +44,8 @@ def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) ->
         if found := difference(old, new):
             raise ValueError(f"part {number} disagrees with part 0: {found}")
         _require_uncut(number, part, parts, axes)
-    parts = [whole(part, recipes[0]) for part in parts]
+    altered = {name for part in parts for name in provenance.altered(part, recipes[0].settings)}
+    parts = [whole(part, recipe, axes) for part, recipe in zip(parts, recipes, strict=True)]
     if axes == ["point"]:
         parts = _renumbered(parts, recipes)
 
@@ -76,7 +79,10 @@ def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) ->
     attributes["devices"] = max(part.attrs["devices"] for part in parts)
     attributes["engine"] = ", ".join(sorted({x["engine"].split()[0] for x in recipe.points}))
     attributes["target"] = ", ".join(dict.fromkeys(map(str, merged["target"][1].flat)))
-    return xarray.Dataset(variables, coordinates | merged, attributes)
+    results = xarray.Dataset(variables, coordinates | merged, attributes)
+    results = without_needless_seeds(results, recipe)
+    provenance.vouch_for(results, recipe.settings, but=altered)
+    return results
 
 
 def _require_uncut(number: int, part: Any, parts: list[Any], axes: list[str]) -> None:
@@ -95,16 +101,16 @@ def _require_uncut(number: int, part: Any, parts: list[Any], axes: list[str]) ->
             raise ValueError(f"part {number} lacks {lacking.pop()!r}, which another has")
 
 
-def whole(part: "xarray.Dataset", recipe: Recipe) -> "xarray.Dataset":
-    """With the dimensions that selecting one label took away."""
-    axes, is_drawn = recipe.axes, any("draw" in point for point in recipe.points)
+def whole(part: "xarray.Dataset", recipe: Recipe, axes: list[str]) -> "xarray.Dataset":
+    """With the dimensions that selecting one label took away, and the `axes` in this order."""
+    part = without_false_optima(part, recipe)
     lost = [name for name in (*axes, "seed") if name not in part.dims]
     spans = {
         "diverged": lost,
         **({"capped": lost} if recipe.axis == "episode" else {}),
         "target": [x for x in lost if x != "seed"],
     }
-    spans["optimal_value"] = spans["policy_value_tolerance"] = lost if is_drawn else spans["target"]
+    spans |= dict.fromkeys(OF_THE_MODEL, lost)
     extra = {
         name: part[name].expand_dims(x).variable for name, x in spans.items() if name in part.coords
     }
@@ -171,10 +177,21 @@ def _require_each_once(places: list[dict[str, list[int]]], labels: dict[str, lis
         raise ValueError(f"the parts leave a gap: none has {first(counts == 0)}")
 
 
+def _spread(part: Any, name: Any, dimensions: set[Any]) -> Any:
+    if name not in OF_THE_MODEL:
+        return part[name].variable
+    order = dict.fromkeys([*part["diverged"].dims, *dimensions])
+    return part[name].variable.set_dims({x: part.sizes[x] for x in order if x in dimensions})
+
+
 def _joined(name: Any, parts: list[Any], places: list[Any], sizes: dict[Any, int]) -> Any:
     """As in a sweep, what a part lacks is NaN."""
+    # In some parts only, the optimum may differ by seed or by log point.
+    spanned = {dimension for part in parts if name in part for dimension in part[name].dims}
     having = [
-        (part[name], place) for part, place in zip(parts, places, strict=True) if name in part
+        (_spread(part, name, spanned), place)
+        for part, place in zip(parts, places, strict=True)
+        if name in part
     ]
     dimensions, arrays = having[0][0].dims, [array.values for array, _ in having]
     shape = tuple(sizes[dimension] for dimension in dimensions)

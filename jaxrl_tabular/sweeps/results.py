@@ -30,7 +30,7 @@ class Schema:
             ("diverged", "capped") if settings.cap else ("diverged",),
             (settings.axis,),
         )
-        self.sizes = {settings.axis: len(settings.log_steps)}
+        self._axis, self.sizes = settings.axis, {settings.axis: len(settings.log_steps)}
         self.arrays: dict[str, tuple[tuple[str, ...], Any]] = dict.fromkeys(self.flags, ((), bool))
         self.state_bytes = HEADER_BYTES + max((plan.state_bytes for plan in plans), default=0)
         if resumable:
@@ -65,6 +65,15 @@ class Schema:
         return sum(
             math.prod(self.sizes[name] for name in dimensions) * np.dtype(dtype).itemsize
             for dimensions, dtype in self.arrays.values()
+        )
+
+    @property
+    def copied_bytes(self) -> int:
+        """For each run, those of the metrics of one number, of which the result keeps a copy."""
+        return sum(
+            self.sizes[self._axis] * np.dtype(dtype).itemsize
+            for dimensions, dtype in self.arrays.values()
+            if dimensions == (self._axis,)
         )
 
 

@@ -10,8 +10,10 @@ from jaxrl_tabular.records.recipe import Recipe, joined_versions, learner_differ
 from jaxrl_tabular.records.states import STATE
 from jaxrl_tabular.runs import resuming
 from jaxrl_tabular.runs.selection import TOTALS
+from jaxrl_tabular.sweeps import provenance
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
 from jaxrl_tabular.sweeps.merging import whole
+from jaxrl_tabular.sweeps.optima import OF_THE_MODEL
 from jaxrl_tabular.sweeps.results import Results, Runs
 
 _UNCLEAR = (
@@ -29,7 +31,8 @@ class Earlier:
             raise ValueError(
                 "these results hold no state to go on from; make them with resumable=True"
             )
-        self.axis, self._results = recipe.axis, whole(results, recipe)
+        self.axis, self._results = recipe.axis, whole(results, recipe, recipe.axes)
+        self.altered = provenance.altered(results, recipe.settings)
         self.log_steps = plain_labels(results, self.axis)
         if self.axis not in results.dims or self.log_steps[-1] != recipe.settings["log_points"][-1]:
             raise ValueError(f"to resume, select among points and seeds, but not along {self.axis}")
@@ -61,6 +64,18 @@ class Earlier:
 
     def _of_runs(self, array: np.ndarray, runs: Runs) -> np.ndarray:
         return array[self._rows[runs[0]], self._columns[runs[1]]]
+
+    def optima(self) -> dict[str, np.ndarray]:
+        """The optimum and the tolerance so far, as [points, seeds, log points]; NaN if unknown."""
+        sizes = self._results["policy_value"].sizes
+        past = {}
+        for name in OF_THE_MODEL:
+            if name in self._results.coords:
+                array = self._results[name].variable.set_dims(sizes).values
+            else:
+                array = np.full(tuple(sizes.values()), np.nan)
+            past[name] = array.reshape(-1, *array.shape[-2:])[np.ix_(self._rows, self._columns)]
+        return past
 
     def may_stall(self, point: int) -> bool:
         return bool(self._states[self._rows[point], self._columns[0], 0])

@@ -25,9 +25,10 @@ from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan
 from jaxrl_tabular.runs.selection import Metrics
 from jaxrl_tabular.runs.settings import Settings
-from jaxrl_tabular.sweeps import describing, hosts
+from jaxrl_tabular.sweeps import describing, hosts, provenance
 from jaxrl_tabular.sweeps.execution import Execution
 from jaxrl_tabular.sweeps.grid import Grid, checked_seeds
+from jaxrl_tabular.sweeps.optima import with_past_optima
 from jaxrl_tabular.sweeps.results import Results, Schema
 from jaxrl_tabular.sweeps.resuming import Earlier
 from jaxrl_tabular.sweeps.workload import Workload
@@ -132,7 +133,7 @@ def _swept(
 
     def require_memory(schema: Schema, working_bytes: int) -> None:
         machine.require_memory(
-            count * (len(seeds) * schema.bytes_per_run + _BYTES_PER_POINT)
+            count * (len(seeds) * (schema.bytes_per_run + schema.copied_bytes) + _BYTES_PER_POINT)
             + len(seeds) * _BYTES_PER_SEED
             + working_bytes,
             f"a sweep of {count:,} points with {len(seeds):,} seeds",
@@ -188,6 +189,9 @@ def _swept(
         of_points["optimal_value"] = [x.optimal_value for x in workload.points]
         of_points["policy_value_tolerance"] = [x.tolerance for x in workload.points]
     dataset = results.dataset(points, numbers, settings, of_points, attributes)
+    if earlier and "policy_value" in schema.arrays:
+        dataset = with_past_optima(dataset, recipe, earlier.optima())
+    provenance.vouch_for(dataset, recipe.settings, but=earlier.altered if earlier else ())
     if diverged := int(dataset["diverged"].sum()):
         _log.warning(
             '%d of %d runs diverged or took an illegal action; see results["diverged"]',

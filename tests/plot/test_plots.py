@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from samples import metric
+from samples import metric, recorded
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.plot.layout import Layout
@@ -51,7 +51,7 @@ def test_a_curve_is_the_mean_in_its_band_below_the_optimum():
 def test_labels_stay_text_and_failed_runs_are_shown(draw):
     values = study()
     values[0, 0, :2], values[1, 1, :6], values["diverged"][0, 0, :2] = np.nan, -np.inf, True
-    text = drawn_text(draw(values))
+    text = drawn_text(draw(recorded(values)))
     assert all(
         word in text for word in (*LABELS, "$which$", "2 diverged", "6 at -inf", "median of 9")
     )

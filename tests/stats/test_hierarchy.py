@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import xarray as xr
+from samples import recorded
 from scipy import stats
 
 import jaxrl_tabular as jt
@@ -14,7 +15,7 @@ def samples(seed, trials, mdps=20, seeds=5):
     rng = np.random.default_rng(seed)
     values = rng.normal(size=(trials, mdps, 1)) + 0.5 * rng.normal(size=(trials, mdps, seeds))
     labels = {"trial": np.arange(trials), "mdp": np.arange(mdps), "seed": np.arange(seeds)}
-    return xr.DataArray(values, labels, ("trial", *OVER), "reward")
+    return recorded(xr.DataArray(values, labels, ("trial", *OVER), "reward"))
 
 
 def coverage(found, truth=0, prefix=""):
@@ -47,7 +48,7 @@ def test_a_hierarchical_comparison_covers_the_truth():
 
 def test_curves_choices_and_plots_take_the_hierarchy():
     steps = xr.DataArray([1, 4, 16], {"step": [1, 4, 16]})
-    errors = (np.exp(samples(4, 3)) * steps**-0.5).rename("rms_error")
+    errors = recorded((np.exp(samples(4, 3)) * steps**-0.5).rename("rms_error"))
     np.testing.assert_allclose(jt.stats.convergence_rate(errors, over=OVER)["low"], -0.5)
     reached = jt.stats.steps_to_reach(errors, 0.3, over=OVER)
     np.testing.assert_array_equal(reached["never"], (errors[..., -1] > 0.3).sum(OVER))

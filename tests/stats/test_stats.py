@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import xarray as xr
-from samples import metric
+from samples import metric, recorded
 from scipy import stats as scipy_stats
 
 import jaxrl_tabular as jt
@@ -66,7 +66,7 @@ def test_diverged_runs_rank_worst_and_are_counted_apart_from_minus_infinity():
     ]
     assert found["low"] == -INF and stats.interquartile_mean(values)["estimate"] == 2.5
     assert np.isnan(stats.mean(values)["estimate"]) and stats.mean(values[1:])["estimate"] == -INF
-    assert stats.median(values.rename("rms_error"))["estimate"] == 3.5
+    assert stats.median(recorded(values.rename("rms_error")))["estimate"] == 3.5
     assert stats.quantile(values, 0.2)["estimate"] == -INF
     with pytest.raises(ValueError, match="say whether more mine is better"):
         stats.median(values.rename("mine"))
@@ -109,7 +109,7 @@ def test_the_rounding_of_a_policy_value_is_no_difference():
     found = stats.compare(first, second)
     assert (found["p_value"] == 1).all() and (found["probability_of_improvement"] == 0.5).all()
     assert stats.steps_to_reach(second, 8.9)["estimate"] == 5
-    both = xr.concat([first, second], "other")
+    both = recorded(xr.concat([first, second], "other"))
     assert np.ptp(jt.plot.sensitivity(both, "other").get_ylim()) > 0.08
     assert np.ptp(jt.plot.heat_map(both, "other", "setting").images[0].get_clim()) > 0.08
 
@@ -120,8 +120,8 @@ def test_the_margin_of_a_comparison_is_the_metrics_own_tolerance():
     results = jt.sweep(lambda: (mdp, jt.QLearning()), {}, seeds=8, steps=1)
     np.testing.assert_allclose(results["policy_value_tolerance"], 0.2, rtol=1e-5)
     value = results["policy_value"]
-    assert stats.compare(value, value - 0.1)["p_value"] == 1
-    assert stats.compare(value, value - 0.3)["p_value"] < 1e-6
+    assert stats.compare(value, recorded(value - 0.1))["p_value"] == 1
+    assert stats.compare(value, recorded(value - 0.3))["p_value"] < 1e-6
 
 
 def test_tuning_on_pure_noise_reports_no_gain():
