@@ -26,6 +26,7 @@ from jaxrl_tabular.compiler.routines import (
 from jaxrl_tabular.core.compiling import cached_jit
 
 GIVEN, WANTED = np.arange(6, dtype=np.float32).reshape(2, 3), jax.ShapeDtypeStruct((4,), np.float32)
+LARGE = 2**30
 
 
 class Holder(Record):
@@ -179,6 +180,35 @@ def narrowed(i, x, out):
     return 0
 
 
+def overflowed(i, x, out):
+    return i * i * i > 0  # Here
+
+
+def divided(i, x, out):
+    return -8 * LARGE * LARGE // i > 0  # Here
+
+
+def truncated(i, x, out):
+    return int(1 / i)  # Here
+
+
+def rounded(i, x, out):
+    return i * i + 1 > 0.5  # Here
+
+
+def overwritten(i, x, out):
+    (x[1:] if i > 0 else out)[0] = 1.0  # Here
+    return 0
+
+
+def _negative(i, start, end):
+    return i
+
+
+def below_zero(i, x, out):
+    return in_parallel(_negative, 1, 1, i) > 0  # Here
+
+
 def maybe_set(i, x, out):
     if i > 0:
         found = 1
@@ -204,6 +234,13 @@ def freed(i, x, out):
         (allocated, 0, -1, IndexError),
         (narrowed, 2**30 - 1, 2**30, OverflowError),
         (narrowed, -(2**30), -(2**30) - 1, OverflowError),
+        (overflowed, 2**21 - 1, 2**21, OverflowError),
+        (divided, 1, 0, ZeroDivisionError),
+        (divided, 2, -1, OverflowError),
+        (truncated, 1, 0, OverflowError),
+        (rounded, 2**26, 2**27, OverflowError),
+        (overwritten, 0, 1, ValueError),
+        (below_zero, 0, -1, ValueError),
         (maybe_set, 1, 0, UnboundLocalError),
         (unset_record, 0, 1, IndexError),
         (freed, 0, 1, IndexError),

@@ -3,14 +3,22 @@
 A jaxpr fixes every shape. A routine fixes only types, so one compilation serves all models, and it
 can allocate what its data turn out to need. It may use:
 
-- `int`, `float` and `bool`, which are 64 bits wide. A variable keeps the type that it first had.
-  `//` and `%` are for numbers that are not negative.
-- Flat arrays, which do not know their length. `array[start:]` is a view. No index is checked.
+- `int`, `float` and `bool`. A variable, a field, a conditional expression and a function's result
+  keep the type that they first had, to which a bool or an int is widened.
+- Flat arrays, which do not know their length. `array[start:]` is a view.
 - `Record`s and their methods, tuples, constants of the module, and other such functions.
-- `if`, `while`, `for` over `range` or `unordered`, `min`, `max`, `abs`, `math.exp`, `math.log`,
-  `math.sqrt`, and the functions below. `min` and `max` pass a NaN on.
+- `if`, `while`, `for` over `range` or `unordered`, `+ - * /`, `//` and `%` on ints, comparisons,
+  `and`, `or`, `not`, `min`, `max`, `abs`, `math.exp`, `math.log`, `math.sqrt`,
+  `dataclasses.replace`, and the functions below.
 
-It is still Python: unless it has lanes it runs uncompiled on NumPy's arrays, which check indices.
+All else is refused, with its file and line. What is compiled does what it does in Python, except:
+
+- Floats follow IEEE 754, as NumPy's do, so `1 / 0` is infinite. Denormals are flushed to 0.
+  `min` and `max` pass a NaN on, and do not tell the signs of zeros apart.
+- Nothing stops an index that is negative or too large, an int beyond 64 bits (or 32, in an array),
+  `// 0`, or the use of what is not set or was freed. Tests find those in the mode of `checked`.
+
+The bodies below say what the compiled functions do. The translator is tested against them.
 """
 
 import contextlib
@@ -25,6 +33,7 @@ Ints: TypeAlias = Any
 Flags: TypeAlias = Any
 Lanes: TypeAlias = Any
 LANES = 8
+_HOOKS = {"__new__", "__init__", "__post_init__", "__getattribute__", "__setattr__"}
 
 
 @dataclass_transform(kw_only_default=True)
@@ -32,6 +41,8 @@ class Record:
     """Named fields, passed by reference."""
 
     def __init_subclass__(cls) -> None:
+        if hooks := _HOOKS & vars(cls).keys():
+            raise TypeError(f"compiled code would not call {cls.__name__}.{min(hooks)}")
         dataclasses.dataclass(kw_only=True, eq=False)(cls)
 
 
@@ -91,7 +102,7 @@ def scratch() -> contextlib.AbstractContextManager[None]:
 
 
 def unordered(start: int, end: int) -> range:
-    """A range for a loop in vectors, whose `+=` may add its terms in any order."""
+    """A range for a loop in vectors, whose sums and products of floats may be in any order."""
     return range(start, end)
 
 

@@ -73,12 +73,12 @@ def main_of(function: Any, forms: tuple[Form, ...], is_checked: bool) -> Main:
             return code.load(item(next(inputs), form.type, 0))
         length = next_number() if is_checked else Value(INT, "undef")
         if form.kind == "array":
-            return code.array(element_type(form.type), next(inputs), length)
+            return code.read_only(code.array(element_type(form.type), next(inputs), length))
         return code.unset_array(element_type(form.type), next(outputs), length)
 
     status = item(addresses[-1], np.int32, 0)
     code.store(status, constant(OUT_OF_MEMORY))
-    result = module.call(code, function, [*map(unpacked, forms)])
+    result = module.call(code, function, [*map(unpacked, forms)], {})
     if not (isinstance(result, Value) and result.type in (INT, BOOL)):
         raise TypeError(f"{function.__qualname__} must return a whole number to be run")
     code.store(status, result)

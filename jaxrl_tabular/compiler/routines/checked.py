@@ -1,7 +1,8 @@
 """The checked mode, for tests: a routine stops at its first fault, and reports where that was.
 
-A fault is an index or a length out of range, an integer that overflows or is divided by 0, or a
-variable or record that was never set. Memory that is fresh or freed holds NaN and negative numbers.
+A fault is an index or a length out of range, a store into a given array, an integer that overflows
+or is divided by 0, or a variable or record that was never set. Memory that is fresh, or was freed
+by `scratch`, holds NaN and negative numbers; only a block beyond the arena is freed as it is.
 """
 
 import os
@@ -22,6 +23,7 @@ from jaxrl_tabular.compiler.routines.values import (
     Place,
     Value,
     constant,
+    element_of,
 )
 
 VARIABLE = "JAXRL_TABULAR_CHECKED"
@@ -128,18 +130,19 @@ def raise_first_fault(sites: Sequence[Site], reports: Any) -> None:
 @dataclass(frozen=True)
 class _BoundedArrayType(ArrayType):
     def __str__(self) -> str:
-        return "{ptr, i64}"
+        return "{ptr, i64, i1}"
 
 
 class CheckedEmitter(Emitter):
-    """An array carries its length, and a variable has a flag that says whether it is set."""
+    """An array carries its length and whether it is writable; a variable, whether it is set."""
 
-    word_bytes = 16
+    word_bytes = 24
 
     def __init__(self, sites: list[Site]) -> None:
         super().__init__()
         self._sites = sites  # Of the whole routine
         self._flags: dict[Place, tuple[str, Place]] = {}  # With the name of each variable
+        self._arrays: dict[Place, Value] = {}  # That of each element
 
     def report_to(self, address: Value) -> None:
         self.lines.append(f"store %Report zeroinitializer, {address}")
@@ -150,8 +153,7 @@ class CheckedEmitter(Emitter):
         arguments = ", ".join(["ptr %context", f"i32 {len(self._sites)}", *map(str, numbers)])
         self._sites.append(site)
         self.lines += [f"br {passes}, label %{good}, label %{bad}", f"{bad}:"]
-        self.lines += [f"call void @{handler}({arguments})"]
-        self.jump("failed", then=good)
+        self.lines += [f"call void @{handler}({arguments})", "br label %failed", f"{good}:"]
 
     def require(self, test: str, error: type[Exception], message: str, *numbers: Value) -> None:
         first, second, *_ = *numbers, constant(0), constant(0)
@@ -176,6 +178,9 @@ class CheckedEmitter(Emitter):
     def store(self, place: Place, value: Value) -> None:
         if place in self._flags:
             super().store(self._flags[place][1], constant(True))
+        if place in self._arrays:
+            test = f"extractvalue {self._arrays[place]}, 2"
+            self.require(test, ValueError, "an array that was given to the routine is read-only")
         if place.type == "i32" and value.type == INT:
             shifted = self.emit(INT, f"add {value}, {2**31}")
             message = "{} does not fit in an int32"
@@ -183,7 +188,7 @@ class CheckedEmitter(Emitter):
         super().store(place, value)
 
     def converted(self, value: Value, type: Any) -> Value:
-        if (value.type, type) == (INT, FLOAT):
+        if (value.type, type) == (INT, FLOAT) and value.constant is None:
             shifted = self.emit(INT, f"add {value}, {2**53}")
             message = "{} is too large to be exact as a float"
             self.require(f"icmp ule {shifted}, {2**54}", OverflowError, message, value)
@@ -199,11 +204,14 @@ class CheckedEmitter(Emitter):
 
     def array(self, element: Any, address: Value, length: Value) -> Value:
         type = _BoundedArrayType(element)
-        started = self.emit(type, f"insertvalue {type} undef, {address}, 0")
+        started = self.emit(type, f"insertvalue {type} {{ptr null, i64 0, i1 true}}, {address}, 0")
         return self.emit(type, f"insertvalue {started}, {length}, 1")
 
+    def read_only(self, array: Value) -> Value:
+        return self.emit(array.type, f"insertvalue {array}, i1 false, 2")
+
     def _bare(self, array: Value) -> Value:
-        return self.emit(ArrayType(array.type.element), f"extractvalue {array}, 0")
+        return self.emit(ArrayType(element_of(array)), f"extractvalue {array}, 0")
 
     def _length(self, array: Value) -> Value:
         """It is negative in a view that starts beyond the end, and in poisoned memory."""
@@ -214,13 +222,17 @@ class CheckedEmitter(Emitter):
         index, length = self.converted(index, INT), self._length(array)
         message = "index {} is outside an array of length {}"
         self.require(f"icmp ult {index}, {length.name}", IndexError, message, index, length)
-        return super().element(self._bare(array), index)
+        place = super().element(self._bare(array), index)
+        self._arrays[place] = array
+        return place
 
     def view(self, array: Value, start: Value) -> Value:
         start = self.converted(start, INT)
         self.require(f"icmp sge {start}, 0", IndexError, "a view starts at {}", start)
         rest = self.emit(INT, f"sub {self._length(array)}, {start.name}")
-        return self.array(array.type.element, super().view(self._bare(array), start), rest)
+        address = super().view(self._bare(array), start)
+        moved = self.emit(array.type, f"insertvalue {array}, {address}, 0")
+        return self.emit(array.type, f"insertvalue {moved}, {rest}, 1")
 
     def flat(self, vectors: Value) -> Value:
         length = self.emit(INT, f"mul {self._length(vectors)}, {LANES}")

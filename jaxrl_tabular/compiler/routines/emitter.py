@@ -19,6 +19,8 @@ from jaxrl_tabular.compiler.routines.values import (
     Value,
     constant,
     described,
+    element_of,
+    fields_of,
 )
 
 _WIDENED = {"float": ("fpext", FLOAT), "i32": ("sext", INT), "i8": ("trunc", BOOL)}
@@ -52,6 +54,8 @@ class Emitter:
     def __init__(self) -> None:
         self._numbers, self._slots, self.lines = itertools.count(), list[str](), list[str]()
         self.may_fail = False
+        self.is_reachable = True  # Whether any path leads to the next instruction
+        self._reached: set[str] = set()  # The labels that a path leads to
         self.vectors = 0  # How many instructions have given one
         self.source = ""  # The file and line that are being translated
 
@@ -68,14 +72,19 @@ class Emitter:
     def jump(self, label: str, *, then: str | None = None, hint: str = "") -> None:
         """What follows is the block `then`, or else one that nothing reaches."""
         self.lines += [f"br label %{label}{hint}", f"{then or self.label()}:"]
+        if self.is_reachable:
+            self._reached.add(label)
+        self.is_reachable = then in self._reached
 
     def branch(self, condition: Value, otherwise: str) -> None:
         label = self.label()
-        self.lines += [f"br {self.truth(condition)}, label %{label}, label %{otherwise}"]
-        self.lines += [f"{label}:"]
+        self.lines += [f"br {condition}, label %{label}, label %{otherwise}", f"{label}:"]
+        if self.is_reachable and condition.constant is not True:
+            self._reached.add(otherwise)
 
     def leave(self, result: Value | None) -> None:
         self.lines += [f"ret {result or 'void'}", f"{self.label()}:"]
+        self.is_reachable = False
 
     def unless_failed(self) -> None:
         """Leave the function if memory ran out, or the user interrupted."""
@@ -97,6 +106,10 @@ class Emitter:
         self._slots.append(f"{address} = alloca {type}, i32 {count}")
         return Place(address, type)
 
+    def words(self, count: int) -> str:
+        """The address of room on the stack."""
+        return self.slot(INT, count * self.word_bytes // 8).address
+
     def variable(self, name: str, type: Any) -> Place:
         return self.slot(type)
 
@@ -116,7 +129,7 @@ class Emitter:
         """The same number in a type that is at least as wide."""
         if value.type == type:
             return value
-        if type == VECTOR:
+        if type == VECTOR and value.type in (BOOL, INT, FLOAT):
             first = self.emit(
                 type, f"insertelement {type} poison, {self.converted(value, FLOAT)}, i32 0"
             )
@@ -147,15 +160,18 @@ class Emitter:
     def array(self, element: Any, address: Value, length: Value) -> Value:
         return Value(ArrayType(element), address.name)
 
+    def read_only(self, array: Value) -> Value:
+        return array
+
     def element(self, array: Value, index: Value) -> Place:
-        type, index = array.type.element, self.converted(index, INT)
+        type, index = element_of(array), self.converted(index, INT)
         address = self.emit("ptr", f"getelementptr inbounds {type}, {array}, {index}")
         return Place(address.name, type, f", !tbaa !{_TAGS_OF.get(type, _TAGS[_FIELD])}")
 
     def view(self, array: Value, start: Value) -> Value:
         """It may start beyond the end, as an empty slice does."""
         start = self.converted(start, INT)
-        return self.emit(array.type, f"getelementptr {array.type.element}, {array}, {start}")
+        return self.emit(array.type, f"getelementptr {element_of(array)}, {array}, {start}")
 
     def flat(self, vectors: Value) -> Value:
         return Value(ArrayType(FLOAT), vectors.name)
@@ -168,7 +184,8 @@ class Emitter:
         return Place(address, type, f", !tbaa !{_TAGS[_FIELD]}")
 
     def field(self, record: Value, name: str) -> Place:
-        types = dict(record.type.fields)
+        if name not in (types := fields_of(record)):
+            raise Refused(f"{record.type.cls.__name__} has no field {name}")
         return self.word(record.name, list(types).index(name), types[name])
 
     def bytes_of(self, element: Any, count: Value) -> Value:

@@ -15,7 +15,7 @@ BYTES = {"double": 8, "float": 4, "i32": 4, "i8": 1, VECTOR: 8 * LANES}
 _NAMES = {INT: "an int", FLOAT: "a float", BOOL: "a bool", VECTOR: "lanes"}
 
 
-class Refused(Exception):
+class Refused(TypeError):
     """Why some Python cannot be compiled faithfully. The translator adds where it is."""
 
 
@@ -71,6 +71,31 @@ def constant(number: float) -> Value:
             raise Refused(f"{number} does not fit in 64 bits")
         return Value(INT, f"{number:d}", number)
     return Value(FLOAT, "0x" + struct.pack(">d", number).hex(), number)
+
+
+def with_constants(thing: Any) -> Any:
+    """Python's numbers become values, within tuples too."""
+    if isinstance(thing, tuple):
+        return tuple(map(with_constants, thing))
+    return constant(thing) if isinstance(thing, int | float) else thing
+
+
+def as_value(thing: Any) -> Value:
+    if not isinstance(thing, Value):
+        raise Refused(f"expected a number, an array or a record, not {type(thing).__name__}")
+    return thing
+
+
+def element_of(array: Value) -> Any:
+    if not isinstance(array.type, ArrayType):
+        raise Refused(f"expected an array, not {described(array.type)}")
+    return array.type.element
+
+
+def fields_of(record: Value) -> dict[str, Any]:
+    if not isinstance(record.type, RecordType):
+        raise Refused(f"expected a record, not {described(record.type)}")
+    return dict(record.type.fields)
 
 
 def described(type: Any) -> str:

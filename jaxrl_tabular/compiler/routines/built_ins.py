@@ -1,0 +1,135 @@
+"""The functions that a routine may call, and that become instructions rather than be translated.
+
+Each takes the emitter, and then exactly the arguments that a routine may give it.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jaxrl_tabular.compiler import routines
+from jaxrl_tabular.compiler.routines import LANES, runtime
+from jaxrl_tabular.compiler.routines.emitter import Emitter
+from jaxrl_tabular.compiler.routines.operators import alike, negated
+from jaxrl_tabular.compiler.routines.values import (
+    BOOL,
+    FLOAT,
+    INT,
+    VECTOR,
+    Refused,
+    Value,
+    constant,
+    described,
+    element_of,
+    fields_of,
+)
+
+
+def _extreme(
+    on_integers: str, on_floats: str, code: Emitter, x: Value, y: Value, /, *more: Value
+) -> Value:
+    found, *others = alike(code, x, y, *more)
+    for other in others:
+        if found.type == INT:
+            found = code.emit(INT, f"call i64 @llvm.{on_integers}({found}, {other})")
+        else:  # Telling the signs of zeros apart would take longer than the rest of a maximum.
+            call = f"call nsz {found.type} @llvm.{on_floats}({found}, {other})"
+            found = code.emit(found.type, call)
+    return found
+
+
+def _elementary(name: str, code: Emitter, x: Value, /) -> Value:
+    (x,) = alike(code, x, at_least=FLOAT)
+    return code.emit(x.type, f"call {x.type} @llvm.{name}({x})")
+
+
+def _abs(code: Emitter, x: Value, /) -> Value:
+    if x.type in (BOOL, INT):
+        return _extreme("smax", "maximum", code, x, negated(code, x))
+    return _elementary("fabs", code, x)
+
+
+def _float(code: Emitter, x: Value, /) -> Value:
+    return code.converted(x, FLOAT)
+
+
+def _int(code: Emitter, x: Value, /) -> Value:
+    if x.type != FLOAT:
+        return code.converted(x, INT)
+    test = f"fcmp olt {_abs(code, x)}, {constant(2.0**63).name}"
+    code.require(test, OverflowError, "the float is NaN, or too large for an int")
+    return code.emit(INT, f"call i64 @llvm.fptosi.sat({x})")
+
+
+def _bool(code: Emitter, x: Value, /) -> Value:
+    return code.truth(x)
+
+
+def _array(element: Any, code: Emitter, /, count: Value) -> Value:
+    return code.new_array(element, code.converted(count, INT))
+
+
+def _like(code: Emitter, /, example: Value, count: Value) -> Value:
+    return _array(example.type, code, count)
+
+
+def _flat(code: Emitter, /, array: Value) -> Value:
+    if element_of(array) not in (FLOAT, VECTOR):
+        raise Refused(f"expected an array of lanes or of float64s, not {described(array.type)}")
+    return code.flat(array) if element_of(array) == VECTOR else array
+
+
+def _column(code: Emitter, /, example: Value, array: Value, rows: Value, length: Value) -> Value:
+    def item(lane: int) -> Value:
+        row = code.converted(code.load(code.element(rows, constant(lane))), INT)
+        index = code.integer("mul", row, code.converted(length, INT))
+        return code.converted(code.load(code.element(array, index)), FLOAT)
+
+    if example.type == FLOAT:
+        return item(0)
+    if example.type != VECTOR:
+        raise Refused(f"expected a float or lanes, not {described(example.type)}")
+    found = code.converted(constant(0.0), VECTOR)
+    for lane in range(LANES):
+        found = code.emit(VECTOR, f"insertelement {found}, {item(lane)}, i32 {lane}")
+    return found
+
+
+def _spend(code: Emitter, /, work: Value) -> None:
+    code.spend(work)
+
+
+def _spent(code: Emitter, /) -> Value:
+    return code.context(runtime.WORK, INT)
+
+
+def _replace(code: Emitter, record: Value, /, **changes: Value) -> Value:
+    if unknown := changes.keys() - fields_of(record):
+        raise Refused(f"{record.type.cls.__name__} has no field {min(unknown)}")
+    kept = {name: code.load(code.field(record, name)) for name in fields_of(record)}
+    return code.record(record.type.cls, kept | changes)
+
+
+BUILT_INS: dict[Any, Callable[..., Value | None]] = {
+    min: functools.partial(_extreme, "smin", "minimum"),
+    max: functools.partial(_extreme, "smax", "maximum"),
+    abs: _abs,
+    float: _float,
+    int: _int,
+    bool: _bool,
+    math.exp: functools.partial(_elementary, "exp"),
+    math.log: functools.partial(_elementary, "log"),
+    math.sqrt: functools.partial(_elementary, "sqrt"),
+    dataclasses.replace: _replace,
+    routines.floats: functools.partial(_array, FLOAT),
+    routines.ints: functools.partial(_array, "i32"),
+    routines.flags: functools.partial(_array, "i8"),
+    routines.lanes: functools.partial(_array, VECTOR),
+    routines.like: _like,
+    routines.flat: _flat,
+    routines.column: _column,
+    routines.spend: _spend,
+    routines.spent: _spent,
+}

@@ -1,0 +1,54 @@
+"""The syntax tree of a routine's function, and errors that point into its file."""
+
+import ast
+import functools
+import gc
+import inspect
+import linecache
+import textwrap
+import threading
+from types import FunctionType
+
+_parsing = threading.Lock()
+
+
+def refusal(function: FunctionType, line: int, reason: object) -> SyntaxError:
+    file = function.__code__.co_filename
+    message = f"cannot compile {function.__qualname__}: {reason}"
+    return SyntaxError(message, (file, line, None, linecache.getline(file, line)))
+
+
+@functools.cache
+def syntax_of(function: FunctionType) -> ast.FunctionDef:
+    """With the line numbers of the file."""
+    code = function.__code__
+    if code.co_name == "<lambda>":
+        raise refusal(function, code.co_firstlineno, "a routine cannot use a lambda")
+    tree = _parsed(textwrap.dedent(inspect.getsource(code))).body[0]
+    ast.increment_lineno(tree, code.co_firstlineno - 1)
+    if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
+        reason = "its file has no plain definition of it here"
+    elif tree.decorator_list:
+        reason = "it has a decorator"
+    elif code.co_freevars:
+        reason = f"it is a closure over {', '.join(code.co_freevars)}"
+    elif tree.args.vararg or tree.args.kwarg:
+        reason = "it takes any number of arguments"
+    else:
+        return tree
+    raise refusal(function, code.co_firstlineno, reason)
+
+
+def _parsed(source: str) -> ast.Module:
+    """Python 3.11 raises `SystemError` if another thread parses anything in the meantime.
+
+    That thread can get its turn only during a garbage collection, for which JAX has a callback.
+    """
+    with _parsing:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return ast.parse(source)
+        finally:
+            if was_collecting:
+                gc.enable()
