@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import namespace
+from jaxrl_tabular.formats import matlab
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ class Terminals:
 
 def _listed(terminal: Any, states: int) -> np.ndarray:
     given = () if terminal is None else sorted(terminal) if isinstance(terminal, set) else terminal
-    listed = np.atleast_1d(checks.numeric_array("terminal", given))
-    if listed.dtype == bool and listed.shape == (states,):
+    listed = np.atleast_1d(checks.numeric_array("terminal", matlab.vector(given)))
+    if listed.shape == (states,) and _is_mask(listed, is_array=hasattr(given, "shape")):
         return np.flatnonzero(listed)
     if listed.size and (
         listed.dtype == bool or np.isin(np.arange(states), listed).sum() != listed.size
@@ -75,6 +76,22 @@ def _listed(terminal: Any, states: int) -> np.ndarray:
     return listed.reshape(-1).astype(int)
 
 
+def _is_mask(numbers: np.ndarray, *, is_array: bool) -> bool:
+    """Of S numbers. In an array from a file, such as MATLAB's, truth values are 0 and 1."""
+    if numbers.dtype == bool:
+        return True
+    if not np.isin(numbers, (0, 1)).all():
+        return False
+    if sorted(numbers) != list(range(len(numbers))):
+        return True
+    if is_array:
+        raise ValueError(
+            f"terminal is {numbers.tolist()}, which may be a mask or a list of states; "
+            "give it as booleans or as a list of integers"
+        )
+    return False
+
+
 def _values(given: Any, listed: np.ndarray, mask: np.ndarray) -> Any:
     if not len(listed):
         raise ValueError("terminal_values needs terminal, to say which states they are for")
@@ -82,7 +99,7 @@ def _values(given: Any, listed: np.ndarray, mask: np.ndarray) -> Any:
         if others := given.keys() - set(listed.tolist()):
             raise ValueError(f"terminal_values has {others.pop()!r}, which is no terminal state")
         given = [given.get(state, 0) for state in listed.tolist()]
-    given = checks.numeric_array("terminal_values", given)
+    given = checks.numeric_array("terminal_values", matlab.number_or_vector(given))
     if given.shape == listed.shape:
         place = np.zeros(len(mask), int)
         place[listed] = np.arange(len(listed))

@@ -96,7 +96,7 @@ def test_a_large_sparse_model_is_never_made_dense():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"layout": "SSA"}, "layout must be"),
+        ({"layout": "AAS"}, "layout must be"),
         ({"layout": "ASS"}, "P must have shape|does not suit the layout"),
         ({"R": np.zeros((2, 3))}, r"R must be \(3,\) by state"),
         ({"P": np.zeros((3, 2, 3))}, "state 0, action 0 sum to 0"),
