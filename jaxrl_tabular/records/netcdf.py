@@ -8,6 +8,7 @@ import hashlib
 import io
 import json
 import os
+from collections.abc import Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ from jaxrl_tabular.records.recipe import VERSION_NAME, require_format
 if TYPE_CHECKING:
     import xarray
 
-_JSON = "jaxrl_tabular_json"  # Marks a coordinate whose mixed labels are each stored as JSON
+_JSON = "jaxrl_tabular_json"  # Marks a variable whose mixed entries are each stored as JSON
 _DIGEST_MARK = b"jaxrl_tabular sha256 "
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _END_ADDRESS = {0: 40, 1: 44, 2: 28, 3: 28}  # Where each version of HDF5's superblock has it
@@ -29,18 +30,53 @@ def _trailer(content: Any) -> bytes:
     return _DIGEST_MARK + hashlib.sha256(content).digest()
 
 
+def _objects(results: "xarray.Dataset") -> list[tuple[Hashable, "xarray.Variable"]]:
+    """The variables that hold Python's objects, as text and pandas' categories do."""
+    return [(name, x) for name, x in results.variables.items() if x.dtype.kind == "O"]
+
+
+def _encoded(name: Hashable, variable: "xarray.Variable") -> tuple[Any, ...]:
+    entries = np.asarray(variable.values, object)
+    if all(isinstance(x, str) for x in entries.flat):
+        return variable.dims, entries, variable.attrs
+
+    def plain(entry: Any) -> Any:
+        if isinstance(entry, np.bool_ | np.integer | np.floating):
+            return entry.item()
+        raise TypeError(f"{name!r} holds {entry!r}, which is not text, a number or None")
+
+    text = np.reshape([json.dumps(x, default=plain) for x in entries.flat], entries.shape)
+    return variable.dims, text, {**variable.attrs, _JSON: 1}
+
+
+def _decoded(variable: "xarray.Variable") -> tuple[Any, ...]:
+    entries = np.fromiter(map(json.loads, variable.values.flat), object).reshape(variable.shape)
+    return variable.dims, entries, {key: x for key, x in variable.attrs.items() if key != _JSON}
+
+
+def _with_variables(results: "xarray.Dataset", new: dict[Hashable, Any]) -> "xarray.Dataset":
+    coordinates = {name: x for name, x in new.items() if name in results.coords}
+    others = {name: x for name, x in new.items() if name not in results.coords}
+    return results.assign_coords(coordinates).assign(others)
+
+
 def save_results(results: "xarray.Dataset", path: str | os.PathLike[str]) -> None:
     """Write a sweep's result to `path`. A file already there is replaced only on success."""
     import xarray
 
     if not isinstance(results, xarray.Dataset) or VERSION_NAME not in results.attrs:
         raise TypeError("expected the dataset that sweep returns, with its attributes")
+    for name, index in results.indexes.items():
+        if index.nlevels > 1:
+            raise TypeError(f"{name!r} is stacked, which netCDF cannot hold; unstack it first")
     stored = results.drop_encoding()
-    for name, labels in results.coords.items():
-        if labels.dtype == object and not all(isinstance(x, str) for x in labels.values.flat):
-            text = np.reshape([json.dumps(x) for x in labels.values.flat], labels.shape)
-            stored = stored.assign_coords({name: (labels.dims, text, {**labels.attrs, _JSON: 1})})
-    checked = {name: {"fletcher32": True} for name, array in stored.items() if array.ndim}
+    stored = _with_variables(stored, {name: _encoded(name, x) for name, x in _objects(stored)})
+    # HDF5 has no checksum for text, which it keeps apart. The digest covers that too.
+    checked = {
+        name: {"fletcher32": True}
+        for name, array in stored.items()
+        if array.ndim and array.dtype.kind in "biufc"
+    }
     # In memory first, since HDF5 does not recover from a write that fails.
     content = stored.to_netcdf(engine="h5netcdf", encoding=checked)
     with replacing(path) as file:
@@ -78,8 +114,5 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
     except (OSError, KeyError, ValueError) as error:
         raise ValueError(f"{path} is not a sweep's result, or is damaged: {error}") from None
     require_format(version, path)
-    for name, labels in results.coords.items():
-        if labels.attrs.pop(_JSON, False):
-            values = np.fromiter(map(json.loads, labels.values.flat), object).reshape(labels.shape)
-            results = results.assign_coords({name: (labels.dims, values, labels.attrs)})
-    return results
+    marked = {name: x for name, x in results.variables.items() if _JSON in x.attrs}
+    return _with_variables(results, {name: _decoded(x) for name, x in marked.items()})

@@ -2,6 +2,7 @@
 
 import numpy as np
 import optax
+import pandas
 import pytest
 import xarray
 from oracles import PlainQ
@@ -34,6 +35,39 @@ def test_a_saved_result_opens_in_plain_xarray_and_runs_again(tmp_path):
     assert_same_bits(jt.sweep(**jt.sweep_arguments(loaded)), results)
     part = loaded.sel(alpha=[0.5], seed=[3])
     assert_same_bits(jt.sweep(**jt.sweep_arguments(part)), part)
+
+
+ADDED = {
+    "text": ["slow", "fäst"],
+    "objects": np.array(["slow", ""], object),
+    "strings of any length": np.array(["slow", "fast"], "T"),
+    "bytes": [b"slow", b"fast"],
+    "text with a gap": np.array(["slow", None], object),
+    "text and a number": np.array(["slow", np.int64(3)], object),
+    "categories": pandas.Categorical(["slow", "fast"]),
+    "dates": pandas.to_datetime(["2020-01-01", "2021-06-30"]),
+    "flags": [True, False],
+}
+
+
+@pytest.mark.parametrize("method", ["assign", "assign_coords"])
+@pytest.mark.parametrize("kind", ADDED)
+def test_what_a_user_has_added_to_a_result_is_saved(kind, method, tmp_path):
+    results = getattr(sweep(), method)(note=("alpha", ADDED[kind], {"by": "me"}))
+    jt.save_results(results, tmp_path / "r.nc")
+    loaded = jt.load_results(tmp_path / "r.nc")
+    assert [*loaded["note"].values] == [*results["note"].values]
+    assert loaded["note"].attrs == {"by": "me"} and set(loaded.coords) == set(results.coords)
+    assert loaded.drop_vars("note").identical(results.drop_vars("note"))
+
+
+def test_what_cannot_be_saved_is_named_and_the_earlier_file_stays(tmp_path):
+    jt.save_results(results := sweep(), path := tmp_path / "r.nc")
+    with pytest.raises(TypeError, match="'note' holds <built-in function len>"):
+        jt.save_results(results.assign(note=("alpha", [len, abs])), path)
+    with pytest.raises(TypeError, match=r"'run' is stacked.*unstack"):
+        jt.save_results(results.stack(run=["alpha", "seed"]), path)
+    assert jt.load_results(path).identical(results)
 
 
 def test_an_optimizer_comes_back_by_name_and_other_code_is_asked_for():
