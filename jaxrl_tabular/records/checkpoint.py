@@ -255,7 +255,8 @@ class Checkpoint:
 def _acquired(path: Path) -> Any:
     import filelock
 
-    lock = filelock.FileLock(path, timeout=0)
+    # The fallback is a marker file, which would outlive a killed sweep and bar its resumption.
+    lock = filelock.FileLock(path, timeout=0, fallback_to_soft=False)
     try:
         lock.acquire()
     except filelock.Timeout:

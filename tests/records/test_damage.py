@@ -85,7 +85,7 @@ def test_the_folder_is_synced_between_a_new_file_and_the_deletions(tmp_path, mon
     assert events[-3:] == ["new", "sync", "delete"] and events.count("delete") == 1
 
 
-@pytest.mark.parametrize("number", [errno.ENOLCK, errno.EOPNOTSUPP])
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS])
 def test_a_folder_that_cannot_be_locked_is_named_with_a_remedy(number, tmp_path, monkeypatch):
     def flock(*_):
         raise OSError(number, os.strerror(number))
@@ -93,6 +93,8 @@ def test_a_folder_that_cannot_be_locked_is_named_with_a_remedy(number, tmp_path,
     monkeypatch.setattr(fcntl, "flock", flock)
     with pytest.raises(OSError, match=f"{tmp_path} cannot be locked .* on a local disk"):
         sweep(checkpoint=tmp_path)
+    monkeypatch.undo()
+    assert sweep(checkpoint=tmp_path).equals(sweep())
 
 
 LONG = list(range(100))
