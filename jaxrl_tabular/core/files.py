@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxrl_tabular.core.machine import require_memory
+from jaxrl_tabular.core.parsing import undisturbed
 
 # One flipped bit in a zip file's directory can ask for a password, or for a place before its start.
 _ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError
@@ -53,8 +54,15 @@ def sync_folder(folder: Path) -> None:
             raise type(error)(error.errno, error.strerror, str(folder)) from None
 
 
+class Npz(np.lib.npyio.NpzFile):
+    """An open .npz file, which holds no pickle, and may be read while other threads read theirs."""
+
+    def __getitem__(self, name: str) -> Any:
+        return undisturbed(super().__getitem__, name)
+
+
 @contextlib.contextmanager
-def checked_npz(path: str | os.PathLike[str], *, copies: int = 1) -> Iterator[np.lib.npyio.NpzFile]:
+def checked_npz(path: str | os.PathLike[str], *, copies: int = 1) -> Iterator[Npz]:
     """An open .npz file that has all its arrays, each with the right checksum.
 
     Raises:
@@ -63,7 +71,7 @@ def checked_npz(path: str | os.PathLike[str], *, copies: int = 1) -> Iterator[np
     """
     with open(path, "rb") as file:
         try:
-            archive: Any = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            archive: Any = Npz(file)
             require_memory(copies * sum(x.file_size for x in archive.zip.infolist()), str(path))
             # NumPy stops at the length that a header gives, and so may never reach the checksum.
             if name := archive.zip.testzip():

@@ -62,9 +62,10 @@ class _Bounded(io.BytesIO):
 def library_is_patched() -> bool:
     """Whether a function or method of the library has been replaced by one from outside."""
     modules = [x for name, x in sys.modules.copy().items() if _package(name) == _LIBRARY]
-    members = [x for module in modules for x in [*vars(module).values()]]
+    members = [x for module in modules for x in vars(module).copy().values()]
     classes = {x for x in members if isinstance(x, type) and _package(x.__module__) == _LIBRARY}
-    return any(map(_is_a_patch, members + [x for cls in classes for x in vars(cls).values()]))
+    members += [x for cls in classes for x in vars(cls).copy().values()]
+    return any(map(_is_a_patch, members))
 
 
 def _is_a_patch(member: Any) -> bool:
@@ -162,7 +163,7 @@ class _Reader(pickle.Pickler):
 
     def _class(self, cls: type) -> list[Any]:
         content: list[Any] = [cls.__module__, cls.__qualname__, cls.__bases__]
-        members = vars(cls).items()
+        members = vars(cls).copy().items()  # Pickling in another thread adds to a class.
         if not self._is_fixed(_home(cls)):
             return content + [(name, x) for name, x in members if _can_matter(name, x)]
         if _package(cls.__module__) == _LIBRARY:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from jaxrl_tabular.core.files import Npz
 from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.records.encoding import Arrays, difference
 
@@ -105,7 +106,7 @@ class Recipe:
             raise ValueError("this is not the result of a sweep, or it has lost its attributes")
         require_format(attributes[VERSION_NAME], "this result")
         packed = io.BytesIO(np.asarray(attributes["recipe_arrays"], np.uint8).tobytes())
-        with np.load(packed, allow_pickle=False) as arrays:
+        with Npz(packed) as arrays:
             return cls.from_description(json.loads(attributes["recipe"]), arrays=dict(arrays))
 
     def point_difference(
