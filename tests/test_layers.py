@@ -53,6 +53,8 @@ def test_a_layer_imports_only_those_below_it(layer):
 
 
 def test_jaxs_private_and_experimental_names_stand_in_one_file():
-    unstable = "jax._", "jax.experimental", "jaxlib."
-    users = {x for x in PACKAGE.rglob("*.py") if any(n.startswith(unstable) for n in imported(x))}
-    assert users == {PACKAGE / "core/jax_internals.py"}
+    """That file looks them up by name, since an import that fails would stop the library's."""
+    unstable, paths = ("jax._", "jax.experimental", "jaxlib."), [*PACKAGE.rglob("*.py")]
+    assert [x for x in paths if any(name.startswith(unstable) for name in imported(x))] == []
+    mentions = [x for x in paths if any(f'"{name}' in x.read_text() for name in unstable)]
+    assert mentions == [PACKAGE / "core/jax_internals.py"]

@@ -104,6 +104,8 @@ def _key_method(b: Builder, equation: JaxprEqn, operands: list[Operand]) -> Oper
     """Lower a primitive on keys through the plain JAX function that their generator has for it."""
     keys, *data = (atom.aval for atom in equation.invars)
     generator, result = generator_of(keys.dtype), equation.outvars[0].aval  # type: ignore[attr-defined]
+    if generator is None:
+        raise Unsupported(f"random keys in JAX {jax.__version__}")
     method = _KEY_METHODS[equation.primitive.name]
     jaxpr = jax.make_jaxpr(partial(method, generator, **equation.params))(
         jax.ShapeDtypeStruct(generator.key_shape, np.uint32),

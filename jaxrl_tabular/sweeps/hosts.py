@@ -1,45 +1,25 @@
 """Sharing a sweep among the processes that `jax.distributed` has joined."""
 
-import itertools
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl_tabular.core.hashing import digest
-from jaxrl_tabular.core.jax_internals import coordinator, process_allgather
+from jaxrl_tabular.core.hosts import first_to_differ, from_all, wait_for_all
 from jaxrl_tabular.sweeps.results import Results
 from jaxrl_tabular.sweeps.workload import Workload
 
 _BYTES_AT_ONCE = 2**24
-_PATIENCE_MS = 24 * 24 * 3600 * 1000
-_meetings = itertools.count()
-
-
-def _wait_for_all() -> None:
-    """A collective gives up on a late process, at first after 30 seconds. The coordinator waits for
-    as long as that process is alive."""
-    if client := coordinator():
-        client.wait_at_barrier(f"jaxrl_tabular {next(_meetings)}", _PATIENCE_MS)
-
-
-def _from_all(array: np.ndarray) -> np.ndarray:
-    """[processes, ...]. It goes as bytes, since JAX would narrow 64-bit numbers."""
-    if jax.process_count() == 1:
-        return array[None]
-    gathered = process_allgather(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-    return np.asarray(gathered).view(array.dtype).reshape(-1, *array.shape)
 
 
 def require_same_sweep(description: Any, seeds: np.ndarray) -> None:
-    if jax.process_count() > 1:
-        _wait_for_all()
-        names = _from_all(np.array([digest([description, seeds.tolist()])]))[:, 0]
-        if others := np.flatnonzero(names != names[0]).tolist():
-            raise ValueError(
-                f"every process must make the same sweep, but process {others[0]}'s differs from "
-                "process 0's; to compute parts of one, do not join the processes, and use merge"
-            )
+    if jax.process_count() == 1:
+        return
+    if (other := first_to_differ([description, seeds.tolist()])) is not None:
+        raise ValueError(
+            f"every process must make the same sweep, but process {other}'s differs from "
+            "process 0's; to compute parts of one, do not join the processes, and use merge"
+        )
 
 
 def owners(workload: Workload, seeds: int) -> np.ndarray:
@@ -53,14 +33,14 @@ def owners(workload: Workload, seeds: int) -> np.ndarray:
 
 
 def total(number: int) -> int:
-    return int(_from_all(np.array([number])).sum())
+    return int(from_all(np.array([number])).sum())
 
 
 def exchange(results: Results, owner: np.ndarray) -> None:
     """Give every process all the results."""
     if (count := jax.process_count()) == 1:
         return
-    _wait_for_all()
+    wait_for_all()
     shares = [np.flatnonzero(owner == process) for process in range(count)]
     longest = max(map(len, shares))
     at_once = min(max(_BYTES_AT_ONCE // results.schema.bytes_per_run, 1), longest)
@@ -68,5 +48,5 @@ def exchange(results: Results, owner: np.ndarray) -> None:
         pieces = [share[first : first + at_once] for share in shares]
         padded = np.resize(pieces[jax.process_index()], at_once)
         for name, rows in results.rows(np.divmod(padded, owner.shape[1])).items():
-            for piece, theirs in zip(pieces, _from_all(rows), strict=True):
+            for piece, theirs in zip(pieces, from_all(rows), strict=True):
                 results.record(np.divmod(piece, owner.shape[1]), name, theirs[: len(piece)])

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core import checks, hosts, machine
 from jaxrl_tabular.core.files import checked_npz, replacing
 from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.engines.mapping import Devices
@@ -24,6 +24,18 @@ _SECONDS_BETWEEN_SAVES, _WAIT_PER_SECOND_WRITING, _SECONDS_BEFORE_THE_BAR = 2, 5
 _log = logging.getLogger("jaxrl_tabular")
 
 
+def _all_devices() -> Devices:
+    """Those of all hosts; or none if there is only one, or if `jax.default_device` names one."""
+    if hasattr(jax.default_device.value, "platform"):
+        return ()
+    everywhere = jax.devices(machine.local_devices()[0].platform)
+    return () if len(everywhere) == 1 else tuple(everywhere)
+
+
+def _spans_hosts(devices: Devices) -> bool:
+    return len({device.process_index for device in devices}) > 1
+
+
 class SavedValues:
     """A folder that keeps a solve's latest values. Any values are a sound start."""
 
@@ -33,8 +45,19 @@ class SavedValues:
         self._path, self._due = Path(folder) / "values.npz", 0.0
         numbers = [np.asarray(x) for x in jax.tree.leaves((mdp.storage, mdp.discount))]
         self._model = digest([mdp.storage.shape, numbers])
+        self._states, self._is_listed = mdp.num_states, mdp.storage.is_listed
 
     def read(self) -> np.ndarray | None:
+        """Hosts that share a solve must start alike, though they may not share the folder."""
+        own = self._own_values()
+        if self._is_listed or not _spans_hosts(_all_devices()):
+            return own
+        hosts.wait_for_all()
+        if not hosts.from_first(np.array(own is not None)):
+            return None
+        return hosts.from_first(np.zeros(self._states) if own is None else own.astype(np.float64))
+
+    def _own_values(self) -> np.ndarray | None:
         try:
             with checked_npz(self._path) as archive:
                 version, model, values = (archive[x] for x in (_VERSION, "model", "values"))
@@ -78,11 +101,12 @@ class Watch:
 
     @property
     def devices(self) -> Devices:
-        """Those of all hosts, unless `jax.default_device` names one."""
-        local = machine.local_devices()
-        if hasattr(jax.default_device.value, "platform"):
-            return ()
-        return () if len(everywhere := jax.devices(local[0].platform)) == 1 else tuple(everywhere)
+        """Those that share the solve. If they are on several hosts, it waits for them all."""
+        devices = _all_devices()
+        if _spans_hosts(devices):
+            hosts.wait_for_all()
+            hosts.connect(devices)
+        return devices
 
     @contextlib.contextmanager
     def showing(self) -> Iterator[Callable[[float], None]]:
