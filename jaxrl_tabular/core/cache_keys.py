@@ -1,10 +1,13 @@
 """Names for the library's compiled functions, by which another process finds them untraced.
 
-A name covers the library's source, the versions and settings of JAX, the processor, and the shapes
-and static fields of the arguments. Users' code comes in only as a `Program`, by its content.
+A name covers the library's source, the versions of what compiles it, the processor, and a
+signature: the shapes and static fields of the arguments, and every setting that the code bakes in.
+Users' code comes in only as a `Program`, by its content.
 """
 
+import contextlib
 import dataclasses
+import enum
 import functools
 import io
 import os
@@ -13,19 +16,57 @@ import platform
 import sys
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.extend.backend
 import jaxlib
+import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 import psutil
 
+from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.hashing import digest
+from jaxrl_tabular.core.jax_internals import trace_key
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.sources import library_is_patched
 
-_VARIABLES = "XLA_FLAGS", "JAXRL_TABULAR_CPU"
+_READ_IN_TRACES = "JAXRL_TABULAR_CPU", "JAXRL_TABULAR_CHECKED"
+_XLAS_THREADS = "NPROC", "PJRT_NPROC"
+
+
+def _variables() -> tuple[str | None, ...]:
+    return tuple(map(os.environ.get, _READ_IN_TRACES))
+
+
+_AT_IMPORT = _variables()
+
+
+class Settings(NamedTuple):
+    """Those of the library's own that a program bakes in. JAX knows nothing of them."""
+
+    threads: int
+    variables: tuple[str | None, ...]
+
+    @staticmethod
+    def now() -> "Settings":
+        return Settings(machine.thread_count(), _variables())
+
+    def own_traces(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps JAX from reusing what it traced before a variable was changed."""
+        if self.variables == _AT_IMPORT:
+            return contextlib.nullcontext()
+        return trace_key((trace_key.value, self.variables))
+
+
+def settings_of_jax() -> str:
+    """XLA's flags count as it has read them, since a later change of `XLA_FLAGS` has no effect."""
+    options = jax.extend.backend.get_compile_options(1, 1).SerializeAsString()
+    # XLA divides a large loop among as many tasks as it has threads.
+    threads = machine.usable_cores(), [os.environ.get(name) for name in _XLAS_THREADS]
+    config = {name: repr(value) for name, value in jax.config.values.items()}
+    return digest([config, repr(jax.sharding.get_abstract_mesh()), options, threads])
 
 
 class Unnamable(Exception):
@@ -43,6 +84,7 @@ def _installation() -> str:
         jax.__version__,
         jaxlib.__version__,
         np.__version__,
+        llvmlite.__version__,
         llvm.llvm_version_info,
         sys.version,
     )
@@ -63,23 +105,25 @@ class CacheKey:
         if library_is_patched():
             raise Unnamable
         self._classes: list[type] = []
-        settings = {name: repr(value) for name, value in jax.config.values.items()}
-        environment = [os.environ.get(name) for name in _VARIABLES]
         described = function.__module__, function.__qualname__, self._described(signature)
-        self.name = digest([_installation(), settings, environment, described])
+        self.name = digest([_installation(), described])
 
     def _described(self, thing: Any) -> Any:
         if thing is None or type(thing) in (bool, int, float, str):
             return repr(thing)
-        if isinstance(thing, np.dtype | jax.Device):
+        if isinstance(thing, np.dtype | np.generic | jax.Device):
             return repr(thing)
         if isinstance(thing, jax.core.ShapedArray):
             return [thing.str_short(), thing.weak_type]
         if isinstance(thing, type):
-            self._classes += [thing] * (thing not in self._classes)
+            if thing not in self._classes:
+                self._classes.append(thing)
             return [thing.__module__, thing.__qualname__, self._classes.index(thing)]
         if isinstance(thing, FunctionType) and thing.__module__.startswith("jaxrl_tabular."):
-            return [thing.__module__, thing.__qualname__]
+            cells = [cell.cell_contents for cell in thing.__closure__ or ()]
+            return [thing.__module__, thing.__qualname__, self._described(cells)]
+        if isinstance(thing, enum.Enum):
+            return [self._described(type(thing)), thing.name]
         if isinstance(thing, Program) and thing.is_portable:
             return [thing.digest, self._described(jax.tree.structure(thing.result))]
         if isinstance(thing, jax.tree_util.PyTreeDef):

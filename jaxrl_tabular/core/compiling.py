@@ -2,25 +2,22 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 
-from jaxrl_tabular.core import cache_keys, checks, disk_cache, jax_internals, machine, structs
+from jaxrl_tabular.core import cache_keys, checks, jax_internals, machine, structs
+from jaxrl_tabular.core.executables import SavedExecutable
+from jaxrl_tabular.core.memoising import Memo, fetched, fetched_value
 from jaxrl_tabular.core.structs import Struct
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_MOST_IN_MEMORY = 128  # Of each function
 _SMALL_BYTES = 2**18
 
 # JAX 0.10 still has XLA's older CPU code generator, which takes half as long.
 _OPTIONS: Any = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-
-# XLA loads an executable only once the custom calls in it have been registered.
-before_loading: list[Callable[[], Any]] = []
 
 
 @contextlib.contextmanager
@@ -39,7 +36,7 @@ def cached_jit(
     """
     usual = jax.jit(function, static_argnums=static, donate_argnums=donated)
 
-    def compiled(structure: Any, types: Any) -> Any:
+    def lowered(structure: Any, shapes: Any) -> tuple[jax.stages.Lowered, Any]:
         results = []
 
         @functools.wraps(function)
@@ -51,15 +48,21 @@ def cached_jit(
         starts = np.cumsum([0, *(argument.num_leaves for argument in structure.children())])
         given_up = [leaf for i in donated for leaf in range(starts[i], starts[i + 1])]
         del flat.__wrapped__  # Its arguments are not those of `function`.
-        lowered = jax.jit(flat, donate_argnums=tuple(given_up)).lower(*types)
-        return lowered.compile(compiler_options=_OPTIONS), results[0]
+        return jax.jit(flat, donate_argnums=tuple(given_up)).lower(*shapes), results[0]
 
-    stored = _Stored(
-        function,
-        compiled,
-        lambda found: (jax_internals.serialize(found[0]), found[1]),
-        _loaded,
-    )
+    def compiled(structure: Any, shapes: Any, signature: Any) -> tuple[Any, Any]:
+        def make() -> tuple[Any, Callable[[], Any]]:
+            program, results = lowered(structure, shapes)
+            executable = program.compile(compiler_options=_OPTIONS)
+            return (executable, results), lambda: (SavedExecutable.of(program, executable), results)
+
+        def load(saved: tuple[SavedExecutable, Any]) -> Any:
+            executable, results = saved
+            return executable.loaded(lambda: lowered(structure, shapes)), results
+
+        return fetched(function, signature, make, load)
+
+    stored = _once_for_each_signature(compiled)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -86,19 +89,33 @@ def _unflattened(structure: Any, leaves: Any) -> list[Any]:
     return [x.value if isinstance(x, _Static) else x for x in structure.unflatten(leaves)]
 
 
-def _loaded(saved: Any) -> Any:
-    for prepare in before_loading:
-        prepare()
-    return jax_internals.deserialize_and_load(*saved[0]), saved[1]
+def _once_for_each_signature(find: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Keeps `find(structure, shapes, signature)`, whose signature has all that it depends on."""
+    memo = Memo()
+
+    def first(structure: Any, types: Any, settings: cache_keys.Settings) -> Any:
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
+        signature = structure, types, settings, cache_keys.settings_of_jax()
+        with settings.own_traces():
+            return find(structure, shapes, signature)
+
+    def kept(structure: Any, leaves: Any) -> Any:
+        types = tuple(getattr(x, "aval", None) or jax.typeof(x) for x in leaves)
+        key = structure, types, cache_keys.Settings.now()
+        return memo.get((key, jax_internals.trace_context()), lambda: first(*key))
+
+    return kept
 
 
 def cached_by_shapes(function: Function, *, static: tuple[int, ...] = ()) -> Function:
     """For a function that traces, and gives plain values that depend on no array's content."""
 
-    def found(structure: Any, types: Any) -> Any:
-        return function(*_unflattened(structure, types))
+    def found(structure: Any, shapes: Any, signature: Any) -> Any:
+        return fetched_value(
+            function, signature, lambda: function(*_unflattened(structure, shapes))
+        )
 
-    stored = _Stored(function, found, lambda value: value, lambda value: value)
+    stored = _once_for_each_signature(found)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -110,8 +127,14 @@ def cached_by_shapes(function: Function, *, static: tuple[int, ...] = ()) -> Fun
 
 def cached_on_disk(function: Function) -> Function:
     """For a function of plain values and of the library's own code, in which JAX has no part."""
-    stored = _Stored(function, lambda given, _: function(*given), lambda x: x, lambda x: x)
-    return cast(Function, functools.cache(lambda *arguments: stored(arguments, [])))
+    memo = Memo()
+
+    @functools.cache
+    def call(*arguments: Any) -> Any:
+        make = functools.partial(function, *arguments)
+        return memo.get(arguments, lambda: fetched_value(function, arguments, make))
+
+    return cast(Function, call)
 
 
 def is_small(tree: Any) -> bool:
@@ -149,42 +172,3 @@ def _is_plain_call() -> bool:
 @functools.cache
 def _has_one_cpu_device() -> bool:
     return [device.platform for device in jax.devices()] == ["cpu"]
-
-
-class _Stored:
-    """What `make(structure, types)` gives: from memory, or else from the disk, or else made."""
-
-    def __init__(
-        self,
-        function: Any,
-        make: Callable[[Any, Any], Any],
-        save: Callable[[Any], Any],
-        load: Callable[[Any], Any],
-    ) -> None:
-        self._function, self._make, self._save, self._load = function, make, save, load
-        self._slots: Any = functools.lru_cache(_MOST_IN_MEMORY)(lambda *_: (threading.Lock(), []))
-        self._finding_slot = threading.Lock()
-
-    def __call__(self, structure: Any, leaves: list[Any]) -> Any:
-        types = tuple(getattr(x, "aval", None) or jax.typeof(x) for x in leaves)
-        with self._finding_slot:
-            making, slot = self._slots(structure, types, jax_internals.trace_context())
-        with making:  # Threads that need the same wait for the first.
-            if not slot:
-                slot.append(self._fetched(structure, types))
-        return slot[0]
-
-    def _fetched(self, structure: Any, types: Any) -> Any:
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
-        try:
-            key = cache_keys.CacheKey(self._function, (structure, types))
-        except cache_keys.Unnamable:
-            return self._make(structure, shapes)
-        if content := disk_cache.read(key.name):
-            with contextlib.suppress(Exception):
-                return self._load(key.unpickled(content))
-        made = self._make(structure, shapes)
-        with contextlib.suppress(Exception):  # As for a program that calls back into Python
-            if disk_cache.folder() and cache_keys.source_is_as_loaded():
-                disk_cache.write(key.name, key.pickled(self._save(made)))
-        return made

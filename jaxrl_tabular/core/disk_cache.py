@@ -23,7 +23,10 @@ def folder() -> Path | None:
     setting = os.environ.get(VARIABLE)
     if setting and setting.lower() == "off":
         return None
-    path = Path(setting).expanduser() if setting else platformdirs.user_cache_path("jaxrl_tabular")
+    try:
+        path = Path(setting).expanduser() if setting else _users_own()
+    except RuntimeError:  # The user has no home directory, as in some containers and batch jobs.
+        return None
     path /= "compiled"  # A folder of its own, whatever the mode of the one that was named
     try:
         path.mkdir(0o700, parents=True, exist_ok=True)
@@ -35,6 +38,11 @@ def folder() -> Path | None:
     ):
         return None
     return path
+
+
+def _users_own() -> Path:
+    """Some releases of platformdirs leave a `~` that they cannot expand, and others raise."""
+    return platformdirs.user_cache_path("jaxrl_tabular").expanduser()
 
 
 def read(key: str) -> bytes | None:

@@ -3,9 +3,9 @@
 import contextlib
 import math
 import os
+import queue
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -71,8 +71,11 @@ def thread_count() -> int:
         if not setting.isdecimal() or int(setting) < 1:
             raise ValueError(f"{_THREADS_VARIABLE} must be a positive integer, not {setting!r}")
         return int(setting)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return math.ceil(min(cores or 1, cgroups.cpu_quota()))
+    return math.ceil(min(usable_cores(), cgroups.cpu_quota()))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_in_parallel(
@@ -83,6 +86,7 @@ def run_in_parallel(
     After an error or Ctrl-C no job starts, and those under way end at `require_not_cancelled`.
     """
     stop, taking, pending = threading.Event(), threading.Lock(), iter(jobs)
+    outcomes = queue.SimpleQueue[BaseException | None]()
     callers_settings = current_settings()
 
     def next_job() -> Job | None:
@@ -95,18 +99,22 @@ def run_in_parallel(
             with callers_settings(), contextlib.suppress(Cancelled):
                 while (job := next_job()) is not None:
                     work(job)
-        except BaseException:
+        except BaseException as error:
             stop.set()
-            raise
+            outcomes.put(error)
+        else:
+            outcomes.put(None)
 
+    # An executor would refuse work from a thread that goes on after the main one has ended.
     threads = threads or thread_count()
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxrl_tabular")
     try:
-        for worker in [pool.submit(take_jobs) for _ in range(threads)]:
-            worker.result()
+        for _ in range(threads):
+            threading.Thread(target=take_jobs, name="jaxrl_tabular", daemon=False).start()
+        for _ in range(threads):
+            if (error := outcomes.get()) is not None:
+                raise error
     finally:
         stop.set()
-        pool.shutdown(wait=False)
 
 
 def concurrently(*calls: Callable[[], Any]) -> list[Any]:
@@ -128,7 +136,7 @@ def in_background(call: Callable[[], Any]) -> None:
         with callers_settings(), contextlib.suppress(Exception):
             call()
 
-    threading.Thread(target=attempt, name="jaxrl_tabular").start()
+    threading.Thread(target=attempt, name="jaxrl_tabular", daemon=False).start()
 
 
 def require_not_cancelled() -> None:

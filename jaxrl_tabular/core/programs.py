@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxpr_as_fun, primitives
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxrl_tabular.core import checks, jaxprs, machine
@@ -20,6 +20,16 @@ from jaxrl_tabular.core.sources import source_of
 from jaxrl_tabular.core.structs import Struct, static
 
 _CUSTOM_DERIVATIVES = primitives.custom_jvp_call_p, primitives.custom_vjp_call_p
+_EXPORTED_PRIMITIVES = {
+    x
+    for module in (primitives, jax.lax, jax.lax.linalg)
+    for x in vars(module).values()
+    if isinstance(x, Primitive)
+}
+_UNEXPORTED_PRIMITIVES = {
+    *("empty", "geqrf", "iota_2x32_shape", "platform_index"),
+    *("random_clone", "random_unwrap", "random_wrap"),
+}
 
 
 class Program:
@@ -30,7 +40,8 @@ class Program:
     Attributes:
         result: The shapes and types of what it returns.
         digest: Of its equations and constants. It is the same in every process.
-        is_portable: Whether the digest tells all that it does, as it does not of a callback.
+        is_portable: Whether the digest tells all that it does, as it does not of a callback,
+            or of a primitive whose lowering is a user's.
         has_tracers: Whether it closes over a traced value.
     """
 
@@ -77,6 +88,15 @@ class Program:
 
 def _has_own_derivative(equation: Any) -> bool:
     return equation.primitive in _CUSTOM_DERIVATIVES or expansion(equation) is not None
+
+
+def _is_known(primitive: Primitive) -> bool:
+    """Whether it is JAX's or the library's, so that their versions tell how it is lowered."""
+    return (
+        primitive in _EXPORTED_PRIMITIVES
+        or primitive.name in _UNEXPORTED_PRIMITIVES
+        or primitive.name.startswith("jaxrl_tabular_")
+    )
 
 
 def _substitute(equation: Any) -> Any:
@@ -131,6 +151,8 @@ def _described_jaxpr(jaxpr: Any, objects: list[Any]) -> Any:
         primitive, params = equation.primitive, equation.params
         if _has_own_derivative(equation):
             params = {"call_jaxpr": jaxprs.called(equation)}
+        elif not _is_known(primitive):
+            objects.append(primitive)
         settings = [(name, params[name]) for name in sorted(params) if name != "name"]
         parts.append((primitive.name, settings, used(equation.invars), defined(equation.outvars)))
     return _described([*parts, used(jaxpr.outvars)], objects)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from jaxrl_tabular import __version__
@@ -96,7 +97,7 @@ def optimised_module(loop: str, processor: Processor) -> tuple[llvm.ModuleRef, l
 def kernel_code(name: str, loop: Callable[[], str], setting: str) -> optimiser.MachineCode:
     """`@kernel`, for the processor that `setting` names. `name` is the digest of the loop."""
     processor = _processor(setting)
-    description = name, _ENTRY_POINTS, astuple(processor)
+    description = name, _ENTRY_POINTS, _ATTRIBUTES, astuple(processor)
     return _cached(description, lambda: optimised_module(loop(), processor))
 
 
@@ -107,7 +108,7 @@ def plain_code(text: str) -> optimiser.MachineCode:
 
 
 def _cached(description: Any, optimise: Callable[[], Any]) -> optimiser.MachineCode:
-    key = digest([description, __version__, llvm.llvm_version_info])
+    key = digest([description, __version__, llvmlite.__version__, llvm.llvm_version_info])
     if (content := disk_cache.read(key)) is None:
         with optimiser.LOCK:
             module, machine = optimise()

@@ -1,16 +1,21 @@
 """Calls a kernel on a CPU through XLA's foreign function interface, with no Python in between.
 
 The call carries the kernel's IR, so a program that is cached or exported lacks only the handler.
+A kernel is loaded when its call is lowered or is read from the cache. That of an exported program
+is loaded on first use, by Python on one of XLA's threads.
 """
 
+import atexit
 import base64
 import ctypes
 import functools
 import logging
 import math
+import re
 import threading
+import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,13 +26,24 @@ from jaxrl_tabular.compiler.backends import cpu, optimiser
 from jaxrl_tabular.compiler.launch import handler
 from jaxrl_tabular.compiler.loop import Loop
 from jaxrl_tabular.compiler.routines import runtime
-from jaxrl_tabular.core import compiling, machine
+from jaxrl_tabular.core import executables, machine
 from jaxrl_tabular.core.hashing import digest
 
 CUSTOM_CALL = "jaxrl_tabular_kernel_v1"  # The version is that of the operands and the attributes.
 _log = logging.getLogger("jaxrl_tabular")
 _registering, _loading = threading.Lock(), threading.Lock()
-_kernels: dict[str, tuple[Any, Any]] = {}  # The handler may hold any of them, so none is dropped.
+_loader_is_closed = threading.Event()
+_KERNEL_ATTRIBUTE = re.compile(r'\bkernel = "([^"]*)"')
+_SECONDS_BETWEEN_LOOKS = 0.01
+
+
+class _Kernel(ctypes.Structure):
+    """The handler's `%Kernel`."""
+
+    _fields_ = ("key", ctypes.c_int64), ("function", ctypes.c_void_p), ("next", ctypes.c_void_p)
+
+
+_kernels: dict[str, _Kernel] = {}
 
 
 def register_kernel_handler() -> str:
@@ -36,46 +52,73 @@ def register_kernel_handler() -> str:
     Returns:
         The name of their custom call, for `jax.export.DisabledSafetyCheck.custom_call`.
     """
-    with _registering:
-        _registered_handler()
+    _handler()
     return CUSTOM_CALL
 
 
-compiling.before_loading.append(register_kernel_handler)
+def _handler() -> optimiser.MachineCode:
+    with _registering:
+        return _registered_handler()
 
 
 @functools.cache
 def _registered_handler() -> optimiser.MachineCode:
     code = cpu.plain_code(handler.MODULE)
+    _keep_for_ever(code, runtime.arena())
     ctypes.c_void_p.from_address(code.address("loader")).value = ctypes.cast(
         _loader, ctypes.c_void_p
     ).value
+    atexit.register(_close_loader, ctypes.CFUNCTYPE(ctypes.c_int64)(code.address("close_loader")))
     function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(code.address("handler"))
     jax.ffi.register_ffi_target(CUSTOM_CALL, jax.ffi.pycapsule(function), platform="cpu")
     return code
+
+
+def _keep_for_ever(*things: Any) -> None:
+    """XLA's threads may still be at work while Python, as it exits, empties its modules."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(things))
+
+
+def _close_loader(close: Callable[[], int]) -> None:
+    """Python exits by waiting for XLA's threads, so none of them may be waiting for Python."""
+    _loader_is_closed.set()
+    while close() > 0:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
 def _key(name: str) -> int:
     return int(name[:15], 16)
 
 
-def _loaded(text: str) -> int:
-    """The address of the handler's record of this kernel."""
+def _loaded(text: str) -> _Kernel:
+    """From now on, the handler finds this kernel without Python."""
     name, setting, packed = text.split(" ")
+    publish = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Kernel))
     with _loading:
         if name not in _kernels:
-            runtime.arena()
+            address = _handler().address("publish")
             code = cpu.kernel_code(
                 name, lambda: zlib.decompress(base64.b64decode(packed)).decode(), setting
             )
-            _kernels[name] = code, (ctypes.c_int64 * 2)(_key(name), code.address("kernel"))
-    return ctypes.addressof(_kernels[name][1])
+            kernel = _Kernel(_key(name), code.address("kernel"))
+            _keep_for_ever(code, kernel)
+            publish(address)(kernel)
+            _kernels[name] = kernel
+    return _kernels[name]
+
+
+def _prepare(line: str) -> None:
+    (text,) = _KERNEL_ATTRIBUTE.findall(line)
+    _loaded(text)
+
+
+executables.preparers[CUSTOM_CALL] = _prepare
 
 
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 def _loader(characters: int, length: int) -> int | None:
     try:
-        return _loaded(ctypes.string_at(characters, length).decode())
+        return ctypes.addressof(_loaded(ctypes.string_at(characters, length).decode()))
     except BaseException:  # Nothing can be raised through XLA, so the handler reports a failure.
         _log.exception("A kernel could not be compiled")
         return None
@@ -89,7 +132,7 @@ def _attribute(loop: Loop, setting: str) -> str:
 
 def address_of(loop: Loop, setting: str) -> int:
     """That of `@kernel`, for a call that XLA has no part in."""
-    return ctypes.c_int64.from_address(_loaded(_attribute(loop, setting)) + 8).value
+    return _loaded(_attribute(loop, setting)).function
 
 
 def call(
@@ -104,7 +147,10 @@ def call(
     """`strides` are in elements, for each of the loop's arrays along each batch axis."""
     register_kernel_handler()
     text, batch = _attribute(loop, processor.name), operands[1].shape
-    machine.in_background(lambda: _loaded(text))  # While XLA compiles the rest
+    if _loader_is_closed.is_set():  # In a user's exit handler
+        _loaded(text)
+    else:
+        machine.in_background(lambda: _loaded(text))  # While XLA compiles the rest
     arrays = len(strides)
     layout = [_key(text), threads, loop.width, arrays, arrays - len(results), math.prod(batch)]
     layout += [len(batch), *reversed(batch)]

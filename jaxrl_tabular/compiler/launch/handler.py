@@ -4,8 +4,9 @@ The types mirror XLA's `c_api.h` at version 0.3, which later versions only exten
 
 A call's operands are `count`, `active`, the fixed arrays and the state; its results are the state,
 in place, and the scratch. It has two attributes. `kernel` is text from which `@loader` makes
-machine code on first use. `layout` is an array of int64: a `%Layout`, then the length of each batch
-axis from the last to the first, and then for each array its item size and its strides along those.
+machine code, unless that has been given to `@publish`. `layout` is an array of int64: a `%Layout`,
+then the length of each batch axis from the last to the first, and then for each array its item size
+and its strides along those.
 
 The runs go in blocks of `width`. Threads of XLA's pool claim blocks until none is left, and whoever
 finishes the last one completes the call's future. So no thread ever waits for another.
@@ -13,7 +14,7 @@ finishes the last one completes the call's future. So no thread ever waits for a
 
 from jaxrl_tabular.compiler.snippets import item, loop
 
-_SLOTS = 4096  # Of the table of kernels. Two that share one only take turns to ask `@loader`.
+_SLOTS = 4096  # Of the table of kernels. Each begins a linked list.
 _MOST_CLAIMED = 16  # Blocks at a time. Threads that write to neighbouring ones slow each other.
 
 
@@ -52,7 +53,7 @@ _ERROR_CREATE, _ERROR_DESTROY, _SCHEDULE, _THREADS, _FUTURE_CREATE, _FUTURE_SET 
     20,
 )
 _METADATA_EXTENSION, _INTERNAL_ERROR, _VERSION = 1, 13, "<i32 0, i32 3>"
-_MESSAGE = "jaxrl_tabular could not compile a kernel; its log has the reason"
+_MESSAGE = "jaxrl_tabular could not compile a kernel: its log says why, unless Python is exiting"
 
 _TYPES = f"""
 %Extension = type {{i64, i32, ptr, ptr}}  ; size, type, next, metadata
@@ -66,12 +67,13 @@ _TYPES = f"""
 
 %Layout = type {{i64, i64, i64, i64, i64, i64, i64, [0 x i64]}}
 ; key, threads, width, arrays, fixed arrays, runs, batch axes
-%Kernel = type {{i64, ptr}}  ; key, function
+%Kernel = type {{i64, ptr, ptr}}  ; key, function, next in its slot
 %Job = type {{i64, i64, i64, ptr, ptr, ptr, ptr, i64, i64, i32, [0 x ptr]}}
 ; next block, unfinished blocks, threads that hold it, api, future, function, layout, blocks,
 ; active runs, count, arrays
 
 @loader = global ptr null
+@threads_in_loader = internal global i64 0
 @kernels = internal global [{_SLOTS} x ptr] zeroinitializer
 @message = private constant [{len(_MESSAGE) + 1} x i8] c"{_MESSAGE}\\00"
 declare ptr @malloc(i64)
@@ -215,25 +217,60 @@ ret void
 }}
 """
 
+# Only one thread at a time may publish.
+_PUBLISH = f"""
+define void @publish(ptr %kernel) {{
+{_field("key", "i64", "Kernel", "kernel", 0)}
+%number = urem i64 %key, {_SLOTS}
+%slot = getelementptr ptr, ptr @kernels, i64 %number
+%first = load ptr, ptr %slot
+%next.at = getelementptr %Kernel, ptr %kernel, i32 0, i32 2
+store ptr %first, ptr %next.at
+store atomic ptr %kernel, ptr %slot release, align 8
+ret void
+}}
+"""
+
+# A thread counts itself before it looks for the loader. So once that is gone, and the count has
+# been seen at 0, no thread calls it again.
+_CLOSE_LOADER = """
+define i64 @close_loader() {
+store atomic ptr null, ptr @loader seq_cst, align 8
+%remaining = load atomic i64, ptr @threads_in_loader seq_cst, align 8
+ret i64 %remaining
+}
+"""
+
 _FIND_KERNEL = f"""
 define internal ptr @find_kernel(i64 %key, ptr %text) {{
 %number = urem i64 %key, {_SLOTS}
 %slot = getelementptr ptr, ptr @kernels, i64 %number
-%known = load atomic ptr, ptr %slot acquire, align 8
-%empty = icmp eq ptr %known, null
-br i1 %empty, label %load, label %compare
+%first = load atomic ptr, ptr %slot acquire, align 8
+br label %search
+search:
+%known = phi ptr [%first, %0], [%next, %compare]
+%at.end = icmp eq ptr %known, null
+br i1 %at.end, label %ask, label %compare
 compare:
 {_field("its.key", "i64", "Kernel", "known", 0)}
+{_field("next", "ptr", "Kernel", "known", 2)}
 %same = icmp eq i64 %its.key, %key
-br i1 %same, label %found, label %load
+br i1 %same, label %found, label %search
 found: ret ptr %known
+ask:
+atomicrmw add ptr @threads_in_loader, i64 1 seq_cst
+%loader = load atomic ptr, ptr @loader seq_cst, align 8
+%closed = icmp eq ptr %loader, null
+br i1 %closed, label %leave, label %load
 load:
 {_field("characters", "ptr", "Text", "text", 0)}
 {_field("length", "i64", "Text", "text", 1)}
-%loader = load ptr, ptr @loader
 %loaded = call ptr %loader(ptr %characters, i64 %length)
-store atomic ptr %loaded, ptr %slot release, align 8
-ret ptr %loaded
+br label %leave
+leave:
+%kernel = phi ptr [null, %ask], [%loaded, %load]
+atomicrmw sub ptr @threads_in_loader, i64 1 seq_cst
+ret ptr %kernel
 }}
 """
 
@@ -352,4 +389,6 @@ end: ret ptr null
 }}
 """
 
-MODULE = "".join([_TYPES, _RUN_BLOCK, _WORK, _POOL, _FIND_KERNEL, _HANDLER])
+MODULE = "".join(
+    [_TYPES, _RUN_BLOCK, _WORK, _POOL, _PUBLISH, _CLOSE_LOADER, _FIND_KERNEL, _HANDLER]
+)
