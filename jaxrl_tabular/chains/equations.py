@@ -19,7 +19,7 @@ from jax import Array, lax
 from jaxrl_tabular.chains import matrix_free
 from jaxrl_tabular.chains.expectations import unlisted
 from jaxrl_tabular.chains.policies import follow, mean_under
-from jaxrl_tabular.chains.rows import Rows, Table, read, table_of
+from jaxrl_tabular.chains.rows import Rows, Table, read_endless, table_of
 from jaxrl_tabular.chains.solver import no_experience, solve, solver_of
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.compiler.routines import Floats, copied, filled, floats, in_parallel
@@ -86,7 +86,7 @@ def _solved(mdp: MDP, weights: Any, given: Any, *, transpose: bool) -> Any:
 
 def _solve(table: Table, given: Floats, transpose: bool, by_state: Floats, answer: Floats) -> int:
     by_pair, pair_answer = by_state[table.states :], answer[table.states :]
-    rows, states, actions = read(table), table.states, table.actions
+    rows, states, actions = read_endless(table), table.states, table.actions
     weights, reward = (
         floats(states * actions),
         copied(floats(states * actions), states * actions, by_pair),

@@ -35,6 +35,14 @@ class Unlisted(Struct):
     discount: Array
     discount_error: Array
     devices: Devices = static()
+    lost: Array | None = None  # [S]: a pair that risks one of these states counts as illegal.
+
+    def stand_in(self, by_state: Any) -> Any:
+        """Each lost state copies the first that is not, so that iteration meets no -inf."""
+        if (lost := self.lost) is None:
+            return by_state
+        source = jnp.where(lost, lost.argmin(), jnp.arange(len(lost)))
+        return jax.tree.map(lambda x: x[source], by_state)
 
 
 class Backed(Struct):
@@ -53,6 +61,8 @@ class _Job(Struct):
     table: Array  # A row for each successor
     values: Array | None
     actions: Array | None
+    has_risks: bool = static(default=False)  # Whether the table may hold -inf
+    adds_rewards: bool = static(default=False)  # Their magnitudes, in a look ahead
     kept: tuple[str, ...] = static(default=())
 
     def over_actions(self, visit: Any, carry: Any, state: Array) -> Any:
@@ -60,9 +70,9 @@ class _Job(Struct):
             return self.model.storage.over_actions(visit, carry)
         return visit(carry, lookup(self.actions, state)[None])
 
-    def done(self, function: Any) -> Any:
+    def run(self, function: Any) -> Any:
         storage = self.model.storage.replace(transition=None, survey=None, used=None)
-        job = self.replace(model=self.model.replace(storage=storage))
+        job = self.replace(model=self.model.replace(storage=storage, lost=None))
         work = storage.events * (storage.actions if self.actions is None else 1)
         return for_each(function, job, storage.states, work, self.model.devices)
 
@@ -77,17 +87,28 @@ def shifted(values: Array, change: Array) -> Array:
 
 
 def backed_up(
-    model: Unlisted, values: Array, actions: Array | None = None, kept: tuple[str, ...] = ()
+    model: Unlisted,
+    values: Array,
+    actions: Array | None = None,
+    kept: tuple[str, ...] = (),
+    centres: Array | None = None,
 ) -> Backed:
     """Over all actions, or the [S] given ones.
 
-    Of the [S, A] arrays it gives those that are `kept`.
+    Of the [S, A] arrays it gives those that are `kept`. An advantage is Q less its state's entry
+    of `centres`, which are by default the values.
     """
-    table = _after_chance(model.storage, values)
-    return _Job(model=model, table=table, values=values, actions=actions, kept=kept).done(_back_up)
+    table, own = _after_chance(model.storage, values), values if centres is None else centres
+    if has_risks := model.lost is not None:
+        risky = model.storage.after_chance(jnp.asarray(model.lost, values.dtype)) > 0
+        table = table.at[:, 0].set(jnp.where(risky & (model.discount > 0), -np.inf, table[:, 0]))
+    job = _Job(model=model, table=table, values=own, actions=actions, has_risks=has_risks)
+    return job.replace(kept=kept).run(_back_up)
 
 
-def ahead(model: Unlisted, values: Array, actions: Array | None = None) -> Array:
+def ahead(
+    model: Unlisted, values: Array, actions: Array | None = None, *, adds_rewards: bool = False
+) -> Array:
     """`Computed.ahead` of plain [S] values, quickly and with no derivative."""
     chance, table = model.storage.transition, values
     if chance and chance.strides.width and not chance.strides.shares_successors:
@@ -95,7 +116,8 @@ def ahead(model: Unlisted, values: Array, actions: Array | None = None) -> Array
         table = for_each(_mean_after_chance, lists, chance.shape[0], chance.shape[2], model.devices)
     elif chance:
         table = model.storage.after_chance(values)
-    return _Job(model=model, table=table, values=None, actions=actions).done(_look_ahead)
+    job = _Job(model=model, table=table, values=None, actions=actions, adds_rewards=adds_rewards)
+    return job.run(_look_ahead)
 
 
 def _mean_after_chance(lists: tuple[Array, Array, Array], row: Array) -> Array:
@@ -121,7 +143,9 @@ def _advantage(job: _Job, state: Array, action: Array) -> tuple[Array, Array]:
 
     def add(sums: Any, probability: Array, successor: Array, reward: Array, ends: Array) -> Any:
         (total, mass, magnitude), possible = sums, probability > 0
-        row = jnp.where(ends, 0, lookup(job.table, successor))
+        row = jnp.where(
+            ends | ~possible if job.has_risks else ends, 0, lookup(job.table, successor)
+        )
         change = (row[0] - own[0]) + (row[1] - own[1])
         reward = jnp.where(possible, reward, 0)
         size = jnp.abs(reward) + jnp.abs(change)
@@ -134,9 +158,11 @@ def _advantage(job: _Job, state: Array, action: Array) -> tuple[Array, Array]:
     (total, _), (mass, _), magnitude = model.storage.over_events(add, first, state, action)
     mean, leak = total / mass, (1 - model.discount) * own[0]
     advantage, size = mean - leak, jnp.abs(own[0])
-    roundings = _TERM_ROUNDINGS * magnitude + _MEAN_ROUNDINGS * jnp.abs(mean) + jnp.abs(advantage)
-    roundings += _LEAK_ROUNDINGS * jnp.abs(leak) + 4 * roundoff * size
-    noise = roundoff * roundings + model.discount_error * (size + magnitude)
+    # Each term is scaled first, since a penalty may be near the largest float.
+    noise = (_TERM_ROUNDINGS * roundoff + model.discount_error) * magnitude
+    noise += _MEAN_ROUNDINGS * roundoff * jnp.abs(mean) + roundoff * jnp.abs(advantage)
+    noise += _LEAK_ROUNDINGS * roundoff * jnp.abs(leak)
+    noise += (4 * roundoff * roundoff + model.discount_error) * size
     # The magnitude was summed plainly, and each term may have been flushed to 0.
     noise = noise * (1.001 + 2 * roundoff * model.storage.events)
     noise += np.finfo(own.dtype).tiny * 4 * model.storage.events
@@ -166,7 +192,9 @@ def _back_up(job: _Job, state: Array) -> Backed:
 
 
 def _look_ahead(job: _Job, state: Array) -> Array:
-    def add(total: Array, probability: Array, successor: Array, _: Array, ends: Array) -> Array:
+    def add(total: Array, probability: Array, successor: Array, reward: Array, ends: Array) -> Any:
+        if job.adds_rewards:
+            total += jnp.where(probability > 0, probability * jnp.abs(reward), 0)
         return total + jnp.where(ends, 0, probability) * lookup(job.table, successor)
 
     def visit(_: None, actions: Array) -> tuple[None, Array]:
@@ -179,9 +207,18 @@ def _look_ahead(job: _Job, state: Array) -> Array:
 
 def under(model: Unlisted, policy: Array, values: Array) -> Array:
     """[S]: the discounted mean of the next values, under [S] actions or [S, A] probabilities."""
+    return model.discount * _mean_ahead(model, policy, values, adds_rewards=False)
+
+
+def scales_under(model: Unlisted, policy: Array, later: Array) -> Array:
+    """[S]: likewise of the `later` scales, plus the mean magnitude of the reward."""
+    return _mean_ahead(model, policy, model.discount * later, adds_rewards=True)
+
+
+def _mean_ahead(model: Unlisted, policy: Array, values: Array, *, adds_rewards: bool) -> Array:
     if policy.ndim == 1:
-        return model.discount * ahead(model, values, policy)[:, 0]
-    return model.discount * weighted(policy, ahead(model, values))
+        return model.stand_in(ahead(model, values, policy, adds_rewards=adds_rewards)[:, 0])
+    return model.stand_in(weighted(policy, ahead(model, values, adds_rewards=adds_rewards)))
 
 
 def weighted(weights: Array, per_pair: Array) -> Array:

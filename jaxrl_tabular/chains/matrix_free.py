@@ -87,6 +87,7 @@ def solved(model: Unlisted, used: Array, weights: Array, given: Array, transpose
     by_state, by_pair = given[:states], jnp.where(used, given[states:].reshape(weights.shape), 0)
     untouched = jnp.where(used, 0, given[states:].reshape(weights.shape))
     is_certain, actions = ((weights > 0).sum(axis=1) <= 1).all(), weights.argmax(axis=1)
+    acts = (weights > 0).any(axis=1)
 
     def pulled(per_pair: Array, actions: Array | None = None) -> Array:
         ahead = jax.vjp(lambda x: storage.ahead(x, actions), by_state)[1]
@@ -94,10 +95,13 @@ def solved(model: Unlisted, used: Array, weights: Array, given: Array, transpose
 
     def onward(x: Array) -> Array:
         if transpose:
-            few, many = lambda: pulled(x[:, None], actions), lambda: pulled(weights * x[:, None])
+            few, many = (
+                lambda: pulled(jnp.where(acts, x, 0)[:, None], actions),
+                lambda: pulled(weights * x[:, None]),
+            )
         else:
             few, many = (
-                lambda: under(model, actions.astype(jnp.int32), x),
+                lambda: jnp.where(acts, under(model, actions.astype(jnp.int32), x), 0),
                 lambda: under(model, weights, x),
             )
         return lax.cond(is_certain, few, many)

@@ -20,8 +20,7 @@ from jaxrl_tabular.compiler.routines import (
     spend,
 )
 from jaxrl_tabular.core.numerics import float_type
-
-_SUM_TOLERANCE = 1e-3
+from jaxrl_tabular.model.policies import SUM_TOLERANCE
 
 
 class Policy(Record):
@@ -67,7 +66,7 @@ def read_choice(rows: Rows, state: int, policy: Policy, row: int, weights: Float
         if rows.reward[first + action] == -math.inf:
             illegal, weight = illegal + weight, 0.0
         weights[action] = weight
-    if abs(total - 1) < _SUM_TOLERANCE and illegal == 0:
+    if abs(total - 1) < SUM_TOLERANCE and illegal == 0:
         share = 1 / total
         for action in range(rows.actions):
             weights[action] *= share
@@ -84,7 +83,7 @@ def read_choice(rows: Rows, state: int, policy: Policy, row: int, weights: Float
         weights[action] = (rows.reward[first + action] > -math.inf) / max(count, 1)
     # In a terminal state, what the policy says is of no account.
     has_no_choice = count <= 1 or (total == 0 and not pays)
-    return valid and ends and has_no_choice and (total == 0 or abs(total - 1) < _SUM_TOLERANCE)
+    return valid and ends and has_no_choice and (total == 0 or abs(total - 1) < SUM_TOLERANCE)
 
 
 def mean_under(rows: Rows, weights: Floats, state: int, per_pair: Floats) -> float:

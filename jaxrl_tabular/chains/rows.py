@@ -15,6 +15,7 @@ from jaxrl_tabular.compiler.routines import (
     Floats,
     Ints,
     Record,
+    flags,
     floats,
     in_parallel,
     ints,
@@ -37,7 +38,8 @@ class Table(Record):
     offsets: Ints
     shares_successors: bool
     one_reward: bool
-    states: int
+    states: int  # In a stack, those of one step after another
+    step_states: int
     actions: int
     longest: int
     next_state: Ints
@@ -60,6 +62,7 @@ def table_of(mdp: MDP) -> Table:
     return Table(
         **storage.strides._asdict(),
         states=states,
+        step_states=states,
         actions=actions,
         longest=longest,
         next_state=storage.next_state,
@@ -88,6 +91,7 @@ class Rounding(Record):
 class Rows(Record):
     states: int
     actions: int
+    outcomes: int  # The length of `successor`
     begin: Ints
     end: Ints
     probability: Floats
@@ -98,6 +102,7 @@ class Rows(Record):
     size: Floats  # The mean magnitude of the reward
     ending: Floats  # The chance that the episode ends
     stop: Floats  # What a state is paid for stopping, or -inf if it cannot
+    dead_end: Flags  # Whether it has legal actions, and each pays -inf
     discount: float
     rounding: Rounding
     tiny: float  # What underflow can do to a number
@@ -105,10 +110,30 @@ class Rows(Record):
     least: float  # The smallest magnitude above 0 of any reward, or of any `size`
     work: int  # Of a pass over all pairs
     can_end: bool
+    has_dead_end: bool
+    has_terminal: bool  # A state with no legal action
     valid: bool  # A traced model has not been checked.
 
     def successors(self, pair: int) -> Ints:
         return self.successor[0 if self.shared else self.begin[pair] :]
+
+    def count_available(self, state: int) -> int:
+        count = 0
+        for pair in range(state * self.actions, (state + 1) * self.actions):
+            if self.reward[pair] > -math.inf:
+                count += 1
+        return count
+
+    def has_outcomes(self, pair: int) -> bool:
+        """Whether it was available when it was read, before any risk was ruled out."""
+        return self.end[pair] > self.begin[pair]
+
+    def first_with_outcomes(self, state: int) -> int:
+        """An action that a policy may name where nothing is better than another."""
+        for action in range(self.actions):
+            if self.has_outcomes(state * self.actions + action):
+                return action
+        return 0
 
     def change(self, pair: int, values: Floats, own: float) -> tuple[float, float]:
         """The means of V(next) - `own` and of its magnitude. Nothing large cancels in these."""
@@ -206,6 +231,7 @@ def unread(table: Table) -> Rows:
     rows = Rows(
         states=states,
         actions=table.actions,
+        outcomes=states if shared else outcomes,
         begin=ints(pairs),
         end=ints(pairs),
         probability=table.probability,
@@ -216,6 +242,7 @@ def unread(table: Table) -> Rows:
         size=floats(pairs),
         ending=floats(pairs),
         stop=floats(states),
+        dead_end=flags(states),
         discount=table.discount,
         rounding=_rounding(table),
         tiny=max(table.tiny, _TINY),
@@ -223,7 +250,9 @@ def unread(table: Table) -> Rows:
         least=0.0,
         work=(outcomes // 4 if shared else outcomes) + 4 * pairs,
         can_end=False,
-        valid=0 <= table.discount <= 1,
+        has_dead_end=False,
+        has_terminal=False,
+        valid=0 <= table.discount < math.inf,
     )
     for state in range(states if shared else 0):
         rows.successor[state] = state
@@ -237,9 +266,37 @@ def read(table: Table) -> Rows:
     return rows
 
 
+def read_model(table: Table) -> Rows:
+    """For a planner, which must also know that no step goes on in a terminal state."""
+    rows = read(table)
+    if rows.valid and rows.has_terminal and _goes_on_in_terminal(table, rows):
+        rows.valid = False
+    return rows
+
+
+def read_endless(table: Table) -> Rows:
+    """Likewise with no horizon, where the discount must not exceed 1."""
+    rows = read_model(table)
+    rows.valid = rows.valid and rows.discount <= 1
+    return rows
+
+
+def _goes_on_in_terminal(table: Table, rows: Rows) -> bool:
+    size, is_stack = table.step_states, table.step_states < table.states
+    for pair in range((table.states - size if is_stack else size) * table.actions):
+        later = (pair // (size * table.actions) + 1) * size if is_stack else 0
+        successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+        for k in range(rows.end[pair] - rows.begin[pair]):
+            if successor[k] < size and probability[k] > 0:
+                reached = later + successor[k]
+                if rows.stop[reached] == 0 and not rows.dead_end[reached]:
+                    return True
+    return False
+
+
 def read_states(table: Table, rows: Rows, start: int, end: int) -> float:
     """Gives one over their `least`."""
-    strays, endings, least, states = 0, 0, math.inf, table.states
+    strays, endings, least, states = 0, 0, math.inf, table.step_states
     if not rows.shared:
         for k in unordered(
             _offset(table, start * table.actions), _offset(table, end * table.actions)
@@ -248,14 +305,14 @@ def read_states(table: Table, rows: Rows, start: int, end: int) -> float:
             inside = min(max(given, 0), states - 1)
             strays += inside != given
             endings += table.terminated[k]
-            rows.successor[k] = states if table.terminated[k] else inside
+            rows.successor[k] = table.states if table.terminated[k] else inside
     for state in range(start, end):
-        stop = 0.0
+        stop, acts = 0.0, False
         for pair in range(state * table.actions, (state + 1) * table.actions):
             rows.begin[pair] = rows.end[pair] = _offset(table, pair)
             rows.reward[pair], rows.size[pair], rows.ending[pair] = -math.inf, 0.0, 0.0
             if table.legal[pair]:
-                smallest = _read_pair(table, rows, pair)
+                smallest, acts = _read_pair(table, rows, pair), True
                 least = smallest if smallest < least else least
             if rows.reward[pair] > -math.inf:
                 stop = -math.inf
@@ -264,7 +321,11 @@ def read_states(table: Table, rows: Rows, start: int, end: int) -> float:
                 for k in range(rows.begin[pair], rows.end[pair] if strays > 0 else 0):
                     if table.probability[k] > 0 and not 0 <= table.next_state[k] < states:
                         rows.valid = False
-        rows.stop[state] = stop
+        rows.stop[state], rows.dead_end[state] = stop, acts and stop == 0
+        if rows.dead_end[state]:
+            rows.has_dead_end = True
+        elif stop == 0:
+            rows.has_terminal = True
     return 1 / least
 
 
@@ -296,12 +357,23 @@ def _read_pair(table: Table, rows: Rows, pair: int) -> float:
         return math.inf
     excess = abs(total - 1) + negatives
     if not (excess * excess <= _SUM_TOLERANCE * _SUM_TOLERANCE * table.longest and size < math.inf):
-        rows.valid = False
+        if not _pays_only_minus_infinity(table, pair):
+            rows.valid = False
         return math.inf
     if abs(mean) < _CANCELLED * size:
         mean = _careful_mean(table, begin, end)
     rows.end[pair], rows.reward[pair], rows.size[pair] = end, mean / total, size / total
     return size if 0 < size < least else least
+
+
+def _pays_only_minus_infinity(table: Table, pair: int) -> bool:
+    """Its probabilities may then be anything."""
+    if table.one_reward:
+        return table.reward[pair] == -math.inf
+    for k in range(_offset(table, pair), _offset(table, pair + 1)):
+        if table.reward[k] != -math.inf:
+            return False
+    return True
 
 
 def _sums(table: Table, begin: int, end: int) -> tuple[float, int, float, float, float, float]:

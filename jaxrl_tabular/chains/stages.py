@@ -1,10 +1,7 @@
-"""A finite horizon's equations.
-
-A model that varies in time is a stack of MDPs, one for each step.
-"""
+"""A finite horizon's equations."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,18 +12,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.chains.policies import Policy, policy_of, read_choice
-from jaxrl_tabular.chains.rows import Rows, Table, read, table_of
+from jaxrl_tabular.chains.rows import Rows, Table, read, read_model, table_of
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.compiler.routines import Floats, Record, copied, filled, floats, spend
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, namespace
-from jaxrl_tabular.core.structs import form_of
-from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp, with_lists
-from jaxrl_tabular.model.policies import action_probabilities, checked_policy
-from jaxrl_tabular.model.storage import COLUMNS
-from jaxrl_tabular.model.storage.padded import Padded
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.policies import action_probabilities
+from jaxrl_tabular.model.steps import varies
 
 _OUTCOMES_AT_ONCE = 2**22
+INVALID, VALID, REACHES_DEAD_END = range(3)
 
 
 class Steps(Record):
@@ -45,80 +41,18 @@ class Steps(Record):
         return step * self.varies * self.states
 
 
-def varies(mdp: MDP) -> bool:
-    return mdp.legal.ndim == 3
-
-
-def checked_model(mdp: MDP | Sequence[MDP], horizon: Any) -> tuple[MDP, MDP, int]:
-    """The model or its stack, the first step's MDP, and the horizon."""
-    if not isinstance(mdp, list | tuple):
-        require_one_mdp(mdp)
-        one: Any = mdp
-        if horizon is None and one.time_limit is None:
-            raise ValueError("give a horizon, since the MDP has no time limit")
-        if horizon is None and checks.is_traced(one.time_limit):
-            raise TypeError("give a horizon, since the time limit of a traced MDP is not known")
-        horizon = one.time_limit if horizon is None else horizon
-        return one, one, checks.whole_number("horizon", horizon, least=1, most=2**31 - 1)
-    if not mdp or horizon not in (None, len(mdp)):
-        raise ValueError(
-            f"a list needs one MDP for each step, but has {len(mdp)} for horizon {horizon}"
-        )
-    for step, each in enumerate(mdp):
-        require_one_mdp(each)
-        if each.legal.shape != mdp[0].legal.shape:
-            raise ValueError(
-                f"every step needs the same states and actions, but step {step} has "
-                f"{each.legal.shape}, and step 0 has {mdp[0].legal.shape}"
-            )
-    return _stack(mdp), mdp[0], len(mdp)
-
-
-def _stack(mdps: Sequence[MDP]) -> MDP:
-    listed = [
-        concrete_if_known(with_lists(x).unnamed()._changed(time_limit=None, reward_std=None))
-        for x in mdps
-    ]
-    if len({*map(form_of, listed)}) > 1 or not listed[0].storage.listed().strides.width:
-        width = max(x.storage.shape[2] for x in listed)
-        listed = [x._changed(storage=_padded(x.storage.listed(), width)) for x in listed]
-    return jax.tree.map(lambda *x: namespace(x).stack(x), *listed)
-
-
-def _padded(lists: Any, width: int) -> Padded:
-    room, xp = [(0, 0), (0, 0), (0, width - lists.shape[2])], namespace(lists)
-    return Padded(**{name: xp.pad(lists.padded(name), room) for name in COLUMNS})
-
-
-def checked_steps_policy(policy: Any, first: MDP, mdp: MDP, horizon: int) -> tuple[Any, bool]:
-    """And whether it has a row for each step. The routines check what such a one holds."""
-    policy, (states, actions) = checks.numeric_array("policy", policy), first.legal.shape
-    if policy.ndim == 3 or (policy.shape == (horizon, states) and policy.dtype.kind in "iu"):
-        checks.shaped("a policy for each step", policy, (horizon, states, actions)[: policy.ndim])
-        return policy.astype(np.int32 if policy.ndim == 2 else float_type(), copy=False), True
-    if varies(mdp):
-        return checked_policy(policy, legal=np.ones((states, actions), bool)), False
-    return checked_policy(policy, mdp), False
-
-
-def explain_policy(policy: Any, per_step: bool, mdp: MDP, horizon: int) -> None:
-    """Raise the error of the first step whose policy does not suit its model, if there is one."""
-    for step in range(horizon if per_step or varies(mdp) else 0):
-        own = jax.tree.map(lambda x, step=step: x[step], mdp) if varies(mdp) else mdp
-        try:
-            checked_policy(policy[step] if per_step else policy, own)
-        except ValueError as error:
-            raise ValueError(f"at step {step}, {error}") from None
-
-
 def table_and_steps(mdp: MDP, horizon: int) -> tuple[Table, Steps]:
     discounts, rounded = (checks.numeric_array("it", x) for x in (mdp.discount, mdp.rounded))
     table, states = table_of(mdp), mdp.num_states
     if varies(mdp):
         # One that is out of range must show.
-        discount = namespace(discounts).where(discounts.min() < 0, discounts.min(), discounts.max())
+        xp = namespace(discounts)
+        discount = xp.where(((discounts >= 0) & (discounts < np.inf)).all(), discounts[0], np.nan)
         table = replace(
-            table, states=horizon * states, discount=discount, rounded=rounded.max(axis=0)
+            table,
+            states=horizon * states,
+            discount=discount.astype(discounts.dtype),
+            rounded=rounded.max(axis=0),
         )
     each = {"discounts": discounts.reshape(-1), "discount_errors": rounded[..., 2].reshape(-1)}
     return table, Steps(horizon=horizon, states=states, varies=varies(mdp), **each)
@@ -174,7 +108,7 @@ def _step_by_step(mdp: MDP, weights: Array, given: Array, transpose: bool) -> Ar
 def stage_visits(
     mdp: MDP, start: Any, policy: Any, per_step: bool, horizon: int
 ) -> tuple[Any, Any]:
-    """Whether the policy is valid, and the [H, S, A] discounted visits."""
+    """A status, and the [H, S, A] discounted visits."""
     like = jax.ShapeDtypeStruct((horizon, *mdp.legal.shape[-2:]), float_type())
     status, (visits,) = run(
         _visit, *table_and_steps(mdp, horizon), policy_of(policy), per_step, start, like
@@ -184,7 +118,7 @@ def stage_visits(
         visits = _differentiable(
             mdp.unnamed(), start, jnp.broadcast_to(weights, like.shape), visits
         )
-    return status == 1, visits
+    return status, visits
 
 
 @jax.custom_jvp
@@ -241,14 +175,18 @@ def _add_up(
 def _visit(
     table: Table, steps: Steps, policy: Policy, per_step: bool, start: Floats, visits: Floats
 ) -> int:
-    rows, states, actions = read(table), steps.states, table.actions
-    now, later = copied(floats(table.states + 1), states, start), floats(table.states + 1)
+    rows, states, actions = read_model(table), steps.states, table.actions
+    size = table.states + 1
+    now, later = filled(floats(size), size, 0.0), filled(floats(size), size, 0.0)
+    copied(now, states, start)
     weights, valid, inverse = floats(actions), rows.valid, inverse_totals(rows)
+    is_stranded = False
     for step in range(steps.horizon):
         first = steps.enter(rows, step)
         filled(later, states, 0.0)
         for state in range(states):
             row = step * states + state
+            is_stranded = is_stranded or (now[state] > 0 and rows.dead_end[first + state])
             valid = (
                 read_choice(rows, first + state, policy, row if per_step else state, weights)
                 and valid
@@ -260,4 +198,6 @@ def _visit(
                     rows.push(pair, share * rows.discount * inverse[pair], later)
         now, later = later, now
         spend(rows.work * states // rows.states)
-    return 0 + valid
+    if not valid:
+        return INVALID
+    return REACHES_DEAD_END if is_stranded else VALID

@@ -46,8 +46,8 @@ def from_dynamics(
             numbered in C order.
         actions: How many.
         events: How many, for each state and action.
-        discount: From 0 to 1.
-        start: A state, or [S] probabilities. By default uniform.
+        discount: As for `MDP`.
+        start: A state, or [S] probabilities. By default uniform over the feasible states.
         time_limit: As for `MDP`.
     """
     if not callable(outcome):
@@ -224,4 +224,5 @@ def _built(fields: dict[str, Any], sizes: Any, leading: Any, storage: Computed) 
 
     is_small = math.prod(storage.shape) <= MOST_LISTED
     outcomes, legal = computed_now(checked, storage)
-    return (checked_mdp if is_small else unlisted_mdp)(storage=outcomes, legal=legal, **fields)
+    build = checked_mdp if is_small else unlisted_mdp
+    return computed_now(lambda: build(storage=outcomes, legal=legal, **fields), outcomes, fields)

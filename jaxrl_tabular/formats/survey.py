@@ -77,14 +77,15 @@ def _survey(storage: Computed, fuses: bool) -> tuple[Survey, Array, Array]:
     seen, legal = for_each(
         _state, storage.replace(transition=None), storage.states, work, fuses=fuses
     )
-    wrong, whole = seen.faulty | (seen.lowest == np.inf), _together(seen)
+    dead_ends, whole = ~legal.any(axis=1), _together(seen)
     survey = Survey(
         reward_range=jnp.stack([whole.lowest, whole.highest]),
         least_reward=jnp.where(whole.least < np.inf, whole.least, 0),
         can_terminate=whole.ends,
-        valid=~wrong.any(),
+        valid=~whole.faulty,
+        dead_ends=dead_ends,
     )
-    return survey, legal, wrong.argmax()
+    return survey, legal | dead_ends[:, None], seen.faulty.argmax()
 
 
 def surveyed(
@@ -92,21 +93,22 @@ def surveyed(
 ) -> tuple[Computed, Array]:
     """The storage with its `Survey`, and the [S, A] legal actions; or an error that names a fault.
 
+    An action that pays -inf is illegal, unless all in its state do.
     `name` is that of a state. `reached` says where a state, an action and an event wrongly lead.
     """
     with without_debugging():
         survey, legal, state = _survey(storage, fuses)
         if not checks.is_traced(survey) and not survey.valid:
             raise ValueError(_fault(storage, int(state), np.asarray(legal[state]), name, reached))
+        if not checks.is_traced(survey) and not np.any(np.asarray(survey.dead_ends)):
+            survey = survey.replace(dead_ends=None)
+    if (chance := storage.transition) and checks.is_traced(chance):
+        every_row, no_state = jnp.ones(chance.shape[:2], bool), jnp.zeros(storage.states, bool)
+        survey = survey.replace(valid=survey.valid & chance.is_valid(every_row, no_state))
     return storage.replace(survey=survey), legal
 
 
 def _fault(storage: Computed, state: int, legal: np.ndarray, name: Any, reached: Any) -> str:
-    if not legal.any():
-        return (
-            f"state {name(state)} has no legal action, since each has a reward of -inf; "
-            "a terminal state needs one that terminates and pays 0"
-        )
     actions = np.flatnonzero(legal).astype(np.int32)
     probability, successor, reward, _ = map(
         np.asarray, storage.outcomes_of(jnp.int32(state), actions)

@@ -15,6 +15,7 @@ from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.metrics.greedy_value import start_value, suits_sharing
 from jaxrl_tabular.metrics.projection import Projection
+from jaxrl_tabular.model.feasibility import endangered_states
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.model.targets import (
@@ -27,9 +28,9 @@ from jaxrl_tabular.model.targets import (
 )
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.planning.average_reward import best_gain
-from jaxrl_tabular.planning.bounds.accuracy import Goal
 from jaxrl_tabular.planning.estimate import ConvergenceError, Estimate, checked_goal
 from jaxrl_tabular.planning.finite_horizon import inducted
+from jaxrl_tabular.planning.goal import Goal
 from jaxrl_tabular.planning.matrix_free.rounds import Rule
 from jaxrl_tabular.planning.optimise import evaluated, exploring, optimise
 
@@ -122,9 +123,12 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
 
 
 def _reachable(mdp: MDP, taken: Any) -> Any:
-    """[S]. Searching a model that is not stored would take a pass for each step, so all count."""
+    """[S]. Searching a model that is not stored would take a pass for each step, so all count.
+
+    Only those that can lead to a dead end do not, since a run is known not to reach them.
+    """
     if not mdp.storage.is_listed:
-        return np.ones(mdp.num_states, bool)
+        return ~endangered_states(mdp.storage, mdp.legal, concrete_if_known(mdp).available, taken)
     limit = np.int32(mdp.num_states) if mdp.time_limit is None else mdp.time_limit
     marks = jax.ShapeDtypeStruct((mdp.num_states,), bool)
     return run(_mark_reachable, table_of(mdp), taken, mdp.start, limit, marks)[1][0]

@@ -32,13 +32,14 @@ class MDP(Struct):
     Args:
         next_state: [S, A, K] integers.
         probability: [S, A, K], summing to 1 over K. Short lists are padded with 0.
-        reward: [S, A, K], or [S, A]. A reward of -inf rules its action out.
+        reward: [S, A, K], or [S, A]. A reward of -inf rules its action out, and a state whose
+            legal actions all pay -inf is worth -inf.
         reward_std: Of Gaussian noise on the rewards that are sampled: a number, or [S, A].
         terminated: [S, A, K], whether the outcome ends the episode. By default none does.
         lengths: [S, A]. With these, the four above are flat: the lists end to end, unpadded.
         legal: [S, A]. The rows of illegal actions are ignored. By default all are legal.
-        start: [S] probabilities, or one state. By default uniform.
-        discount: From 0 to 1.
+        start: [S] probabilities, or one state. By default uniform over the feasible states.
+        discount: From 0 to 1. Over a finite horizon it may be larger.
         time_limit: The steps after which an episode is cut short, or None.
         state_names: Distinct hashable labels, in order, or None.
         action_names: Likewise.
@@ -161,6 +162,11 @@ def unlisted_mdp(**fields: Any) -> MDP:
 def require_one_mdp(mdp: Any) -> None:
     """Refuse what is not an MDP, and a stack of them outside `jax.vmap`."""
     require_own_jax()
+    if isinstance(mdp, list | tuple) and mdp and isinstance(mdp[0], MDP):
+        raise TypeError(
+            "expected one MDP; a list of them, one for each step, serves only finite_horizon, "
+            "occupancy and rollout"
+        )
     if not isinstance(mdp, MDP):
         raise TypeError(
             f"expected an MDP, not {type(mdp).__name__}; "
@@ -169,6 +175,14 @@ def require_one_mdp(mdp: Any) -> None:
     if jnp.ndim(mdp.discount) or mdp.legal.ndim != 2:
         raise ValueError("this is a batch of MDPs; map over it with jax.vmap")
     mdp._follow_its_code()
+
+
+def require_discount_up_to_one(mdp: MDP) -> None:
+    if not checks.is_traced(mdp.discount) and (discount := float(mdp.discount)) > 1:
+        raise ValueError(
+            f"discount must be between 0 and 1, not {discount:.8g}; a larger one serves only "
+            "finite_horizon, rollout, and occupancy with a horizon"
+        )
 
 
 def with_lists(mdp: MDP) -> MDP:

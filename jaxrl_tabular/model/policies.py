@@ -8,6 +8,9 @@ from jax import Array
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
+from jaxrl_tabular.model.validation import as_indices
+
+SUM_TOLERANCE = 1e-3  # Of a traced row
 
 
 def checked_policy(policy: Any, mdp: MDP | None = None, *, legal: Any = None) -> Any:
@@ -37,6 +40,8 @@ def checked_policy(policy: Any, mdp: MDP | None = None, *, legal: Any = None) ->
         if shape is not None:
             known = np.ones(shape, bool) if checks.is_traced(legal) else np.asarray(legal)
             policy = _legal(policy, known, mdp)
+    if policy.ndim == 1 and checks.is_traced(policy):
+        return as_indices(policy, 2**31 - 1)
     return policy.astype(np.int32 if policy.ndim == 1 else float_type())
 
 
@@ -98,6 +103,13 @@ def action_probabilities(policy: Any, num_actions: int) -> Array:
     if policy.dtype.kind != "f":
         policy = policy[..., None] == np.arange(num_actions, dtype=np.int32)[(None,) * policy.ndim]
     return policy.astype(float_type())
+
+
+def is_valid_choice(weights: Array, available: Array) -> Array:
+    """[S], from traced [S, A] probabilities. Where no action is available, any row will do."""
+    is_distribution = (weights >= 0).all(axis=-1) & (abs(weights.sum(axis=-1) - 1) < SUM_TOLERANCE)
+    is_legal = (available | (weights == 0)).all(axis=-1)
+    return is_distribution & is_legal | ~available.any(axis=-1)
 
 
 def checked_features(features: Any, states: int | None = None) -> Any:

@@ -1,5 +1,6 @@
 """Experience: what an agent sees, and how it is drawn from a model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -7,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxrl_tabular.core import elementary
+from jaxrl_tabular.core import checks, elementary
 from jaxrl_tabular.core.compiling import cached_jit, numpy_if_small
 from jaxrl_tabular.core.numerics import (
     bitcast_to_int,
+    float_type,
     from_start,
     lookup,
     namespace,
@@ -19,6 +21,7 @@ from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical, alias_columns
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.storage.simulated import Simulated
+from jaxrl_tabular.model.validity import is_valid, is_valid_stack, spoiled_unless
 
 _LONGEST_TIME = 2**31 - 1
 _NOISE = 0x6E6F6973  # Folded into a step's key; a simulator is unlikely to fold in the same.
@@ -70,7 +73,16 @@ class Sampler(Struct):
     @staticmethod
     def of(mdp: MDP) -> "Sampler":
         require_one_mdp(mdp)
+        if checks.is_traced(mdp):
+            mdp = spoiled_unless(is_valid(mdp), mdp)
         return (_from_lists if mdp.storage.is_listed else _from_code)(mdp.unnamed())
+
+    @staticmethod
+    def of_steps(stack: MDP, mdps: Sequence[MDP]) -> "Sampler":
+        """With an axis of steps in front of each array. `stack` is that of the `mdps`."""
+        if any(x.reward_std is not None for x in mdps):
+            stack = stack._changed(reward_std=jnp.stack([_noise_of(x, stack) for x in mdps]))
+        return _from_stack(stack)
 
     @property
     def simulator(self) -> Simulated | None:
@@ -91,7 +103,10 @@ class Sampler(Struct):
 
     @jax.jit
     def step(self, observation: Observation, action: Array, key: Array) -> Transition:
-        """Take an action. One that is illegal or does not exist ends the episode and pays NaN."""
+        """Take an action. One that is illegal or does not exist ends the episode and pays NaN.
+
+        In a state whose every action pays -inf, each ends the episode and pays that.
+        """
         self._require_model()
         state, action = jnp.asarray(observation.state), jnp.asarray(action, jnp.int32)
         outcome = self.outcomes.draw(key, state.astype(jnp.uint32), action.astype(jnp.uint32))
@@ -166,15 +181,30 @@ class Sampler(Struct):
 
 def _prepared(mdp: MDP) -> Sampler:
     available, xp, several = mdp.available, namespace(mdp), (mdp.start > 0).sum() > 1
+    has_choice, is_spoiled = available.any(axis=1), xp.isnan(mdp.discount)
+    # An illegal action must not look like a free way out, unless the state has no other.
+    refused = xp.where(mdp.legal.any(axis=1), -xp.inf, 0)
+    refused = xp.where(has_choice | is_spoiled, xp.nan, refused).astype(float_type())
     return Sampler(
         start=Categorical(columns=alias_columns(mdp.start)),
         only_start=xp.where(several, -1, mdp.start.argmax()).astype(jnp.int32),
-        outcomes=mdp.storage.drawn(available),
-        legal=available | ~available.any(axis=1, keepdims=True),
+        outcomes=mdp.storage.drawn(available & ~is_spoiled, refused),
+        legal=available | ~has_choice[:, None],
         discount=mdp.discount,
         time_limit=mdp.time_limit,
         reward_std=mdp.reward_std,
     )
+
+
+def _noise_of(mdp: MDP, stack: MDP) -> Array:
+    own = jnp.broadcast_to(0.0 if mdp.reward_std is None else mdp.reward_std, mdp.legal.shape)
+    return jnp.pad(own, [(0, 0), (0, stack.num_actions - mdp.num_actions)])
+
+
+@cached_jit
+def _from_stack(stack: MDP) -> Sampler:
+    valid = is_valid_stack(stack)
+    return jax.vmap(lambda mdp: _prepared(spoiled_unless(valid, mdp)))(stack)
 
 
 _from_lists, _from_code = numpy_if_small(_prepared), cached_jit(_prepared)

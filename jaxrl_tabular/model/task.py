@@ -10,7 +10,12 @@ from jax import Array
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct, static
-from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp
+from jaxrl_tabular.model.mdp import (
+    MDP,
+    concrete_if_known,
+    require_discount_up_to_one,
+    require_one_mdp,
+)
 from jaxrl_tabular.model.policies import checked_policy
 
 
@@ -28,6 +33,7 @@ class Task(Struct):
     @classmethod
     def of(cls, mdp: MDP) -> Self:
         require_one_mdp(mdp)
+        require_discount_up_to_one(mdp)
         xp: Any = jnp if checks.is_traced(mdp) else np
         legal, storage = xp.asarray(mdp.legal), concrete_if_known(mdp).storage
         available = storage.available(legal)

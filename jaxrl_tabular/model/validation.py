@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.core.numerics import float_type, namespace
+from jaxrl_tabular.model.feasibility import infeasible_states
 from jaxrl_tabular.model.storage import COLUMNS, Lists, Storage, from_entries, from_lists
 
 ROUNDED = "probability", "reward", "discount"
@@ -46,6 +48,7 @@ def checked_fields(
     def pair(state: int, action: int) -> str:
         return f"state {states[state]!r}, action {actions[action]!r}"
 
+    is_checked = not checks.is_traced(storage.probability, storage.next_state, legal)
     if not checks.is_traced(storage.probability, legal):
         used = legal if checks.is_traced(storage.reward) else storage.available(legal)
         storage = storage.replace(
@@ -56,18 +59,21 @@ def checked_fields(
         if not checks.is_traced(storage.next_state):
             storage = storage.replace(next_state=_next_states(storage, used, pair))
         if not checks.is_traced(storage.next_state, storage.terminated, start):
-            start = _start_with_actions(start, used, storage, states)
+            _require_actions(start, legal, used, storage, states)
 
     known = dict(rounded or {})
     if checks.is_traced(storage.probability) and "probability" not in known:
         storage = storage.replace(probability=not_barely_negative(storage.probability))
     for name in "probability", "reward":
         known[name] = _is_rounded(getattr(given, name), getattr(storage, name), known.get(name))
+    if not is_checked:
+        storage = storage.replace(next_state=as_indices(storage.next_state, shape[0]))
     types = np.int32, float_type(), float_type(), bool
     columns = {x: _converted(getattr(storage, x), y) for x, y in zip(COLUMNS, types, strict=True)}
-    start = np.full(shape[0], 1 / shape[0]) if start is None else start
+    storage = storage.replace(**columns)
+    start = _default_start(storage, legal) if start is None else start
     arrays = {
-        "storage": storage.replace(**columns),
+        "storage": storage,
         "legal": _converted(legal, bool),
         "start": _converted(start, float_type()),
         "reward_std": _reward_std(reward_std, shape[:2]),
@@ -90,7 +96,7 @@ def unlisted_fields(
 ) -> dict[str, Any]:
     """Like `checked_fields`, for outcomes that are not in memory and were checked on their own."""
     states, actions, _ = storage.shape
-    start = np.full(states, 1 / states) if start is None else _start(start, states)
+    start = _default_start(storage, legal) if start is None else _start(start, states)
     known = {"probability": True, "reward": True, **(rounded or {})}
     return {
         **on_device({"storage": storage, "legal": legal, "start": _converted(start, float_type())}),
@@ -103,14 +109,16 @@ def unlisted_fields(
 
 def checked_numbers(rounded: Mapping[str, Any], discount: Any, time_limit: Any) -> dict[str, Any]:
     given, error = checks.numeric_array("discount", discount), rounded.get("discount")
-    discount, spacing = checks.fraction("discount", discount), float(np.finfo(float_type()).epsneg)
+    is_above_one = not checks.is_traced(given) and (given > 1).all()
+    discount = (checks.positive if is_above_one else checks.fraction)("discount", discount)
+    spacing = float(np.finfo(float_type()).epsneg)
     if not checks.is_traced(discount):
-        # A discount just below 1 must not round to the undiscounted problem.
-        discount = float_type().type(1 if discount == 1 else min(discount, 1 - spacing))
+        discount = _stored_discount(discount, spacing)
     if error is None and (checks.is_traced(discount) or given.dtype.itemsize <= discount.itemsize):
         # Floats below 1 are at most `spacing` apart. All that is nearer to 1 lands on the last.
         xp = namespace(discount)
-        error = spacing * xp.where(discount >= 1 - spacing, discount < 1, xp.minimum(discount, 0.5))
+        beside_one = xp.where(discount < 1, 1, xp.where(discount > 1, 2 * discount, 0))
+        error = spacing * xp.where(discount >= 1 - spacing, beside_one, xp.minimum(discount, 0.5))
         error *= _is_rounded(given, np.asarray(discount) if xp is np else discount, None)
     elif not checks.is_traced(discount):
         lost = abs(float(given) - float(discount))
@@ -124,6 +132,15 @@ def checked_numbers(rounded: Mapping[str, Any], discount: Any, time_limit: Any) 
         "rounded": _converted(flags, float_type()),
     }
     return on_device(fields)
+
+
+def _stored_discount(discount: float, spacing: float) -> Any:
+    """One that is merely near 1 must not round to the undiscounted problem."""
+    if discount < 1:
+        discount = min(discount, 1 - spacing)
+    elif discount > 1:
+        discount = max(discount, 1 + 2 * spacing)
+    return float_type().type(discount)
 
 
 def _storage(
@@ -294,21 +311,53 @@ def _next_states(storage: Lists, used: np.ndarray, pair: Callable[..., str]) -> 
     return np.where(valid, next_state, 0)
 
 
-def _start_with_actions(
-    start: np.ndarray | None, available: np.ndarray, storage: Lists, names: Sequence[Any]
-) -> np.ndarray | None:
-    """Check that an action exists wherever one is needed. The default start skips terminals."""
-    stuck = ~available.any(axis=-1)
+def as_indices(numbers: Any, count: int) -> Any:
+    """As int32, in which what is no index below `count` must not become one."""
+    if numbers.dtype == np.int32:
+        return numbers
+    xp = namespace(numbers)
+    is_index = (numbers >= 0) & (numbers < count)
+    if numbers.dtype.kind == "f":
+        is_index &= numbers == xp.floor(numbers)
+    return xp.where(is_index, xp.where(is_index, numbers, 0).astype(np.int32), -1)
+
+
+def _require_actions(
+    start: np.ndarray | None,
+    legal: np.ndarray,
+    used: np.ndarray,
+    storage: Lists,
+    names: Sequence[Any],
+) -> None:
+    """Only a terminal state can do without an action."""
+    stuck = ~legal.any(axis=-1)
     if not stuck.any():
-        return start
-    states, entries = np.arange(len(available)), storage.replace(reward=0).entries(available)
+        return
+    states, entries = np.arange(len(legal)), storage.replace(reward=0).entries(used)
     if start is None:
-        start = ~(stuck & np.isin(states, entries.next_state[entries.terminated]))
-        start = start / start.sum()
+        start = ~np.isin(states, entries.next_state[entries.terminated])
     entered = (start > 0) | np.isin(states, entries.next_state[~entries.terminated])
     if (wrong := stuck & entered).any():
         raise ValueError(
             f"state {names[int(np.argmax(wrong))]!r} has no legal action, but an episode can start "
             "or go on there; give it an action, or mark the outcomes that enter it as terminated"
         )
-    return start
+
+
+def _default_start(storage: Storage, legal: Any) -> Any:
+    """Uniform, but for terminal states with no action, and infeasible ones if there are others."""
+    if checks.is_traced(storage, legal):
+        return _traced_default_start(*lax.stop_gradient((storage, legal)))
+    return _uniform_where_feasible(storage, np.asarray(legal))
+
+
+def _uniform_where_feasible(storage: Storage, legal: Any) -> Any:
+    infeasible = infeasible_states(storage, legal, storage.available(legal))
+    xp: Any = jnp if checks.is_traced(infeasible) else np
+    acts = legal.any(axis=1)
+    feasible = acts & ~xp.asarray(infeasible)
+    chosen = xp.where(feasible.any(), feasible, acts)
+    return chosen / chosen.sum()
+
+
+_traced_default_start = jax.jit(_uniform_where_feasible)

@@ -12,21 +12,24 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.planning.bounds.accuracy import Goal
+from jaxrl_tabular.model.mdp import MDP, with_lists
 from jaxrl_tabular.planning.estimate import ConvergenceError, checked_goal, require
-from jaxrl_tabular.planning.matrix_free import other_criteria
+from jaxrl_tabular.planning.goal import Goal
+from jaxrl_tabular.planning.matrix_free import gain
+from jaxrl_tabular.planning.matrix_free.rounds import PATIENCE_WITH_ONE_POLICY
 from jaxrl_tabular.planning.matrix_free.watching import Watch
 from jaxrl_tabular.planning.methods import long_run
 from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS
-from jaxrl_tabular.planning.optimise import is_computed
+from jaxrl_tabular.planning.optimise import can_be_listed, is_computed
+
+_PATIENCE_BEFORE_LISTING = 2
 
 
 class AverageSolution(Struct):
     """gain + bias(s) = max_a E[r + bias(s')]."""
 
     gain: Array
-    bias: Array  # [S], 0 in state 0
+    bias: Array  # [S], 0 in the first feasible state
     q: Array  # [S, A]: E[r - gain + bias(s')]
     policy: Array  # [S]
     error_bound: Array  # On the gain, from every state, of the optimum and of the policy
@@ -107,8 +110,13 @@ def _matrix_free(mdp: MDP, goal: Goal, watch: Watch | None) -> tuple[AverageSolu
             "average reward is for an MDP that never ends, but this one can; "
             "let such outcomes lead to a start, or use solve"
         )
-    fields = other_criteria.best_gain(mdp, goal, watch)
+    # Backups alone cannot tell a slow chain from separate ones, but the model's graph can.
+    may_list = can_be_listed(mdp) and not checks.is_transformed(mdp, goal.tolerance)
+    patience = _PATIENCE_BEFORE_LISTING if may_list else PATIENCE_WITH_ONE_POLICY
+    fields = gain.best_gain(mdp, goal, patience, watch)
     advantage, solution = fields.pop("advantage"), AverageSolution(**fields)
+    if may_list and not solution.converged and solution.iterations < goal.limit:
+        return best_gain(with_lists(mdp), goal)
     remedy = "if the best gain depends on the start, solve the parts separately, or use a discount"
     require(goal, solution.converged, solution.error_bound, solution.iterations, remedy)
     return solution, advantage

@@ -14,27 +14,25 @@ from jaxrl_tabular.chains.equations import visits
 from jaxrl_tabular.chains.graph import Components, components
 from jaxrl_tabular.chains.long_run import inflow, is_trusted, long_run
 from jaxrl_tabular.chains.policies import Policy, closed_states, follow, policy_of, read_policy
-from jaxrl_tabular.chains.rows import Rows, Table, read, table_of
+from jaxrl_tabular.chains.rows import Rows, Table, read_endless, table_of
 from jaxrl_tabular.chains.solver import NEGLIGIBLE, no_experience, solve, solver_of
-from jaxrl_tabular.chains.stages import (
-    checked_model,
-    checked_steps_policy,
-    explain_policy,
-    stage_visits,
-)
+from jaxrl_tabular.chains.stages import INVALID, REACHES_DEAD_END, VALID, stage_visits
 from jaxrl_tabular.compiler.launch.routine import run
-from jaxrl_tabular.compiler.routines import Flags, Floats, Ints, copied, flags, floats
+from jaxrl_tabular.compiler.routines import Flags, Floats, Ints, copied, filled, flags, floats
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.machine import on_device, require_memory
 from jaxrl_tabular.core.numerics import float_type, namespace
-from jaxrl_tabular.model.mdp import MDP, require_one_mdp, with_lists
+from jaxrl_tabular.model.mdp import MDP, require_discount_up_to_one, require_one_mdp, with_lists
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
-from jaxrl_tabular.planning.bounds.accuracy import ACCEPTED
+from jaxrl_tabular.model.steps import checked_at_each_step, checked_model, checked_steps_policy
+from jaxrl_tabular.model.validity import is_valid_start
 from jaxrl_tabular.planning.estimate import ConvergenceError
+from jaxrl_tabular.planning.goal import ACCEPTED
+from jaxrl_tabular.planning.methods.feasibility import rule_out_infeasible_under
 from jaxrl_tabular.planning.operators import Backup
 
 _ACCURACY = 1e-12
-_DISCOUNT_TOO_COARSE = 2
+_DISCOUNT_TOO_COARSE = REACHES_DEAD_END + 1
 
 
 def occupancy(mdp: MDP | Sequence[MDP], policy: Any, horizon: int | None = None) -> Array:
@@ -49,9 +47,11 @@ def occupancy(mdp: MDP | Sequence[MDP], policy: Any, horizon: int | None = None)
     if horizon is not None or not isinstance(mdp, MDP):
         return _within_horizon(mdp, policy, horizon)
     require_one_mdp(mdp)
+    require_discount_up_to_one(mdp)
     mdp = with_lists(mdp)
     policy = checked_policy(policy, mdp)
-    valid, closed, entered = _loops(mdp, policy, mdp.discount)
+    status, closed, entered = _loops(mdp, policy, mdp.discount)
+    valid = _is_defined(mdp, status)
     weights = action_probabilities(policy, mdp.num_actions)
     counts = visits(mdp, weights * ~closed[:, None], mdp.start)[1]
     xp = namespace(counts, closed)
@@ -62,14 +62,24 @@ def occupancy(mdp: MDP | Sequence[MDP], policy: Any, horizon: int | None = None)
 def _within_horizon(given: MDP | Sequence[MDP], policy: Any, horizon: Any) -> Array:
     mdp, first, horizon = checked_model(given, horizon)
     require_memory(16 * horizon * first.legal.size, f"a horizon of {horizon:,} steps")
-    policy, per_step = checked_steps_policy(policy, first, mdp, horizon)
-    valid, counts = stage_visits(with_lists(mdp), first.start, policy, per_step, horizon)
+    policy, per_step = checked_steps_policy(policy, mdp, horizon)
+    status, counts = stage_visits(with_lists(mdp), first.start, policy, per_step, horizon)
+    valid = _is_defined(first, status)
     if checks.is_traced(valid):
         return counts * _unless(valid, counts)
     if not valid:
-        explain_policy(policy, per_step, mdp, horizon)
+        checked_at_each_step(policy, per_step, mdp, horizon)
         raise ValueError("the policy has an empty row in a state that can go on")
     return on_device(counts)
+
+
+def _is_defined(mdp: MDP, status: Any) -> Any:
+    if not checks.is_traced(status) and status == REACHES_DEAD_END:
+        raise ValueError(
+            "from the start, this policy can reach a state in which every action pays -inf, and "
+            "what follows is not defined; start where the policy's value is finite"
+        )
+    return np.True_ & (status == VALID) & is_valid_start(mdp)
 
 
 def stationary_distribution(mdp: MDP, policy: Any) -> Array:
@@ -86,14 +96,14 @@ def stationary_distribution(mdp: MDP, policy: Any) -> Array:
     if checks.is_traced(mdp, policy):
         weights = action_probabilities(policy, mdp.num_actions)
         shares = _differentiable(mdp.unnamed().replace(discount=1), weights, shares, pin)
-    return _trusted("the distribution", shares * _unless(status == 1, shares))
+    return _trusted("the distribution", shares * _unless(_is_defined(mdp, status), shares))
 
 
 def is_proper(mdp: MDP, policy: Any) -> Array:
     """Whether `policy` ends the episode with probability 1 from every state, with no time limit."""
     require_one_mdp(mdp)
-    valid, closed, _ = _loops(mdp, checked_policy(policy, mdp), float_type().type(1))
-    return on_device(valid & ~closed.any())
+    status, closed, _ = _loops(mdp, checked_policy(policy, mdp), float_type().type(1))
+    return on_device((status == VALID) & ~closed.any())
 
 
 def _unless(valid: Any, result: Any) -> Any:
@@ -112,7 +122,7 @@ def _trusted(subject: str, result: Any) -> Array:
 
 
 def _loops(mdp: MDP, policy: Any, discount: Any) -> tuple[Any, Any, Any]:
-    """Whether the policy is valid, where it stays for ever, and where it can come to."""
+    """A status, where the policy stays for ever or risks a dead end, and where it can come to."""
     table, marks = table_of(mdp), jax.ShapeDtypeStruct((mdp.num_states,), bool)
     table.discount = discount
     status, (closed, entered) = run(_mark_loops, table, policy_of(policy), mdp.start, marks, marks)
@@ -121,22 +131,36 @@ def _loops(mdp: MDP, policy: Any, discount: Any) -> tuple[Any, Any, Any]:
             f"in {discount.dtype}, the rounding of the discount could change the occupancy by over "
             f"{ACCEPTED:g} of itself; lower the discount, or {wording.options.float64}"
         )
-    return np.True_ & (status == 1), closed, entered
+    return status, closed, entered
 
 
 def _mark_loops(table: Table, policy: Policy, start: Floats, closed: Flags, entered: Flags) -> int:
-    rows = read(table)
+    rows = read_endless(table)
     weights = read_policy(rows, policy)
     for state in range(rows.states):
         closed[state], entered[state] = False, start[state] > 0
-    if rows.valid and rows.discount == 1:
+    if not rows.valid:
+        return INVALID
+    lost = rule_out_infeasible_under(rows, weights)
+    if _starts_lost(rows, start, lost):
+        return REACHES_DEAD_END
+    if rows.discount == 1:
         chain = follow(rows, weights).chain
         parts = components(chain)
         copied(closed, rows.states, closed_states(chain, parts))
         _enter(chain, parts, entered)
-    if rows.valid and rows.rounding.discount > ACCEPTED * (1 - rows.discount):
-        return 1 if _outlasts_rounding(rows, weights, start) else _DISCOUNT_TOO_COARSE
-    return 0 + rows.valid
+    for state in range(rows.states):
+        closed[state] = closed[state] or lost[state]
+    if rows.rounding.discount > ACCEPTED * (1 - rows.discount):
+        return VALID if _outlasts_rounding(rows, weights, start) else _DISCOUNT_TOO_COARSE
+    return VALID
+
+
+def _starts_lost(rows: Rows, start: Floats, lost: Flags) -> bool:
+    found = False
+    for state in range(rows.states):
+        found = found or (lost[state] and start[state] > 0)
+    return found
 
 
 def _enter(chain: Chain, parts: Components, entered: Flags) -> None:
@@ -166,10 +190,14 @@ def _outlasts_rounding(rows: Rows, weights: Floats, start: Floats) -> bool:
 def _stationary(table: Table, policy: Policy, start: Floats, shares: Floats, pin: Ints) -> int:
     """Episodes start again until one enters a closed class. If none can, the shares are theirs."""
     table.discount = 1.0
-    rows, states = read(table), table.states
+    rows, states = read_endless(table), table.states
     weights = read_policy(rows, policy)
+    filled(shares, states, math.nan)
+    filled(pin, states, -1)
     if not rows.valid:
-        return 0
+        return INVALID
+    if _starts_lost(rows, start, rule_out_infeasible_under(rows, weights)):
+        return REACHES_DEAD_END
     chain = follow(rows, weights).chain
     found, counts = long_run(chain, inflow(chain), no_experience()), floats(states)
     solved = solve(found.solver, copied(floats(states), states, start), counts, True, _ACCURACY)
@@ -187,7 +215,7 @@ def _stationary(table: Table, policy: Policy, start: Floats, shares: Floats, pin
             chance = counts[pin[state]] / absorbed if classes > 1 else 1.0
             shares[state] = chance * found.shares[state]
     decided = total < math.inf and (classes < 2 or absorbed > NEGLIGIBLE)
-    return 0 + (solved and decided and is_trusted(found))
+    return VALID if solved and decided and is_trusted(found) else INVALID
 
 
 @jax.custom_jvp

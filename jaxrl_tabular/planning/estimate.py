@@ -9,8 +9,8 @@ from jax import Array
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.model.mdp import MDP, require_one_mdp
-from jaxrl_tabular.planning.bounds.accuracy import Goal
+from jaxrl_tabular.model.mdp import MDP, require_discount_up_to_one, require_one_mdp
+from jaxrl_tabular.planning.goal import AIM, Goal
 from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS
 
 _LEFT_BY_ITERATION = 1e-6  # Of a state's scale. The rest of the aim is for rounding.
@@ -30,12 +30,19 @@ def checked_goal(
     limit = checks.whole_number("max_iterations", max_iterations, least=1, most=2**31 - 1)
     number, info = float_type().type, np.finfo(float_type())
     if tolerance is None:
-        return Goal(tolerance=number(0), relative=number(relative), limit=limit)
+        return Goal(tolerance=number(0), aim=number(AIM), relative=number(relative), limit=limit)
     # Zero would mean no tolerance, so a tiny one must not round to it.
     tolerance = checks.positive("tolerance", tolerance)
     xp: Any = jnp if checks.is_traced(tolerance) else np
     tolerance = xp.asarray(xp.clip(tolerance, float(info.tiny), float(info.max)), info.dtype)
-    return Goal(tolerance=tolerance, relative=number(relative), limit=limit)
+    return Goal(tolerance=tolerance, aim=number(0), relative=number(relative), limit=limit)
+
+
+def endless_goal(mdp: MDP, tolerance: Any, max_iterations: Any) -> Goal:
+    """For the total reward of all the steps to come."""
+    goal = checked_goal(mdp, tolerance, max_iterations)
+    require_discount_up_to_one(mdp)
+    return goal
 
 
 def require(goal: Goal, converged: Any, bound: Any, iterations: Any = 0, remedy: str = "") -> None:

@@ -9,12 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular.chains.policies import policy_of
-from jaxrl_tabular.chains.stages import (
-    checked_model,
-    checked_steps_policy,
-    explain_policy,
-    table_and_steps,
-)
+from jaxrl_tabular.chains.stages import table_and_steps
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device, require_memory
@@ -22,14 +17,15 @@ from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP, with_lists
 from jaxrl_tabular.model.policies import action_probabilities
-from jaxrl_tabular.planning.bounds.accuracy import Goal
+from jaxrl_tabular.model.steps import checked_at_each_step, checked_model, checked_steps_policy
 from jaxrl_tabular.planning.estimate import checked_goal, require
+from jaxrl_tabular.planning.goal import Goal
 from jaxrl_tabular.planning.gradients import of_soft_stages, of_stages
-from jaxrl_tabular.planning.matrix_free import other_criteria
+from jaxrl_tabular.planning.matrix_free import induction
 from jaxrl_tabular.planning.matrix_free.rounds import Rule
 from jaxrl_tabular.planning.matrix_free.watching import Watch
 from jaxrl_tabular.planning.methods.induction import induct
-from jaxrl_tabular.planning.methods.quick_induction import Choice, Stages
+from jaxrl_tabular.planning.methods.stage import Choice, Stages
 from jaxrl_tabular.planning.optimise import is_computed
 
 
@@ -41,7 +37,7 @@ class HorizonSolution(Struct):
     policy: Array  # [H, S], greedy for `q`; or with a temperature, [H, S, A] probabilities
     error_bound: Array
     converged: Array
-    log_policy: Array | None = None  # Their logs, which are finite for every legal action
+    log_policy: Array | None = None  # Their logs, which are finite wherever `q` is
 
 
 def finite_horizon(
@@ -57,20 +53,23 @@ def finite_horizon(
 
     Args:
         mdp: The model; or a list with one for each step, whose own discount applies to what
-            follows.
+            follows. They need the same states, but not the same number of actions.
         horizon: The number of steps, which is static. By default the model's time limit.
         temperature: Adds this times the policy's entropy, as in `soft_value_iteration`.
         policy: To evaluate in place of the optimum: [S] actions or [S, A] probabilities, or either
             with an axis of steps in front.
-        final_values: [S], paid where the last step leaves an episode that has not ended.
+        final_values: [S], paid where the last step leaves an episode that has not ended. A
+            value of -inf forbids a state.
         tolerance: As for `solve`, and so are the errors.
     """
     mdp, first, horizon = checked_model(mdp, horizon)
     goal, per_step = checked_goal(first, tolerance), False
     if final_values is not None:
         final_values = checks.vector("final_values", final_values, mdp.num_states)
-        if not checks.is_traced(final_values) and not (finite := np.isfinite(final_values)).all():
-            raise ValueError(f"final_values must be finite, but state {np.argmin(finite)}'s is not")
+        if not checks.is_traced(final_values) and not (sound := final_values < np.inf).all():
+            raise ValueError(
+                f"final_values must be finite or -inf, but state {np.argmin(sound)}'s is not"
+            )
     if temperature is not None and policy is not None:
         raise TypeError(
             "give a policy to evaluate, or a temperature to optimise with, but not both"
@@ -81,7 +80,7 @@ def finite_horizon(
             temperature if checks.is_traced(temperature) else float_type().type(temperature)
         )
     if policy is not None:
-        policy, per_step = checked_steps_policy(policy, first, mdp, horizon)
+        policy, per_step = checked_steps_policy(policy, mdp, horizon)
     rule = Rule(policy=policy, temperature=temperature)
     return inducted(mdp, goal, horizon, rule, final_values, per_step=per_step, watch=Watch())[0]
 
@@ -104,13 +103,13 @@ def inducted(
     )
     final = np.zeros(mdp.num_states, float_type()) if final is None else final
     if is_computed(mdp) and not per_step:
-        converged, arrays = other_criteria.induct(mdp, goal, horizon, rule, final, watch)
+        converged, arrays = induction.induct(mdp, goal, horizon, rule, final, watch)
     else:
         mdp = with_lists(mdp)
         converged, arrays = _from_lists(mdp, goal, horizon, rule, final, per_step, advantage)
     values, q, greedy, bound, gaps, chances = arrays
     if policy is not None and not checks.is_traced(converged) and not converged:
-        explain_policy(policy, per_step, mdp, horizon)
+        checked_at_each_step(policy, per_step, mdp, horizon)
     require(goal, converged, bound)
     if soft and checks.is_traced(mdp, rule, final):
         values, q, gaps = of_soft_stages(

@@ -121,11 +121,13 @@ def _by_stages(
     """The changes of V and Q. `final` is that of the final values."""
 
     def backed_up(mdp: MDP) -> Array:
-        return for_each_step(mdp, lambda one, later: Backup.of(one).q(later), values[1:])
+        return for_each_step(mdp, lambda one, later: Backup.of(one).q(later), _finite(values[1:]))
 
     direct, poison = jax.jvp(backed_up, (mdp,), (moved,))[1], jnp.where(converged, 1, jnp.nan)
-    bonus += (weights * direct).sum(axis=2)
-    change = poison * stage_solution(mdp, weights, poison * jnp.vstack([bonus, final]))
+    lost = values == -jnp.inf
+    weights = jnp.where(lost[:-1, :, None] | (q == -jnp.inf), 0, weights)
+    sides = jnp.where(lost, 0, jnp.vstack([bonus + (weights * direct).sum(axis=2), final]))
+    change = poison * stage_solution(mdp, weights, poison * sides)
     onward = for_each_step(mdp, discounted_ahead, change[1:])
     return change, jnp.where(q == -jnp.inf, 0, direct + onward)
 

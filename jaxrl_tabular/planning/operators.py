@@ -10,6 +10,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.model.feasibility import risks
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.model.storage import Storage
@@ -43,7 +44,7 @@ def action_values(mdp: MDP, values: Any) -> Array:
 @cached_jit
 def _action_values(mdp: MDP, values: Array) -> Array:
     backup, lost = Backup.of(mdp), values == -jnp.inf
-    risky = (backup.storage.ahead(lost.astype(values.dtype)) > 0) & (mdp.discount > 0)
+    risky = risks(backup.storage, lost) & (mdp.discount > 0)
     return jnp.where(backup.available & ~risky, backup.q(jnp.where(lost, 0, values)), -jnp.inf)
 
 
@@ -64,7 +65,8 @@ def bellman_backup(mdp: MDP, values: Any, policy: Any = None) -> Array:
     """One backup of [S] values: for the best action, or under `policy`."""
     q = action_values(mdp, values)
     backed_up = state_values(q, None if policy is None else checked_policy(policy, mdp))
-    return jnp.where(mdp.available.any(axis=1), backed_up, 0)
+    without_choice = jnp.where(mdp.legal.any(axis=1), -jnp.inf, 0)
+    return jnp.where(mdp.available.any(axis=1), backed_up, without_choice)
 
 
 def greedy_policy(q: Any, *, share_ties: bool = False) -> Array:

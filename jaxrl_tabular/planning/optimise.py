@@ -16,8 +16,8 @@ from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.mdp import MDP, with_lists
 from jaxrl_tabular.planning import gradients
-from jaxrl_tabular.planning.bounds.accuracy import Goal
 from jaxrl_tabular.planning.estimate import Estimate
+from jaxrl_tabular.planning.goal import Goal
 from jaxrl_tabular.planning.matrix_free.rounds import Rule
 from jaxrl_tabular.planning.matrix_free.total_reward import estimate
 from jaxrl_tabular.planning.matrix_free.watching import Watch
@@ -36,11 +36,15 @@ def is_computed(mdp: MDP) -> bool:
     return mdp.storage.has_outcomes and not mdp.storage.is_listed
 
 
+def can_be_listed(mdp: MDP) -> bool:
+    return math.prod(mdp.storage.shape) <= _MOST_LISTED
+
+
 def _is_matrix_free(mdp: MDP, needs_lists: bool = False) -> bool:
     """Lists are better at discount 1, where they cope with loops, so they are made if they fit."""
     if needs_lists or not is_computed(mdp):
         return False
-    return not checks.is_known(mdp.discount, 1) or math.prod(mdp.storage.shape) > _MOST_LISTED
+    return not checks.is_known(mdp.discount, 1) or not can_be_listed(mdp)
 
 
 def _method(mdp: MDP, request: Request) -> tuple[int, int]:

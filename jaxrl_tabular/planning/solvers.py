@@ -15,8 +15,8 @@ from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import checked_policy
-from jaxrl_tabular.planning.bounds.accuracy import Goal
-from jaxrl_tabular.planning.estimate import Estimate, checked_goal
+from jaxrl_tabular.planning.estimate import Estimate, endless_goal
+from jaxrl_tabular.planning.goal import Goal
 from jaxrl_tabular.planning.matrix_free.watching import SavedValues, Watch
 from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS
 from jaxrl_tabular.planning.methods.total_reward import METHODS
@@ -49,7 +49,7 @@ class Solution(Evaluation):
     """The optimal values, and a policy for them."""
 
     policy: Array  # [S] int32; [S, A] probabilities from `soft_value_iteration`
-    log_policy: Array | None = None  # Their logs, which are finite for every legal action
+    log_policy: Array | None = None  # Their logs, which are finite wherever `q` is
 
 
 def solve(
@@ -76,7 +76,7 @@ def solve(
         ConvergenceError: If the tolerance cannot be met, or a value is +inf or has no limit.
             Under `jit` or `vmap`, `converged` is false instead.
     """
-    goal = checked_goal(mdp, tolerance, max_iterations)
+    goal = endless_goal(mdp, tolerance, max_iterations)
     return _solution(
         mdp, goal, _watched(mdp, goal, "fastest", initial_values, progress, checkpoint)
     )
@@ -101,7 +101,7 @@ def value_iteration(
         order: The states in the order of an in-place pass, which it implies. Others follow.
         iterates: For how many of the first passes to return Q, in `iterates`.
     """
-    goal = checked_goal(mdp, tolerance, max_iterations)
+    goal = endless_goal(mdp, tolerance, max_iterations)
     order = _checked_order(order, mdp.num_states) if in_place or order is not None else None
     history = _iterates(mdp, initial_values, iterates, order=order)
     request: Request = "backups" if order is None else 0
@@ -119,7 +119,7 @@ def modified_policy_iteration(
 ) -> Solution:
     """Like `solve`, with up to `sweeps` backups of the greedy policy after each greedy backup."""
     count = checks.whole_number("sweeps", sweeps, least=0, most=2**30)
-    goal = checked_goal(mdp, tolerance, max_iterations)
+    goal = endless_goal(mdp, tolerance, max_iterations)
     return _solution(mdp, goal, _watched(mdp, goal, count, initial_values))
 
 
@@ -131,7 +131,7 @@ def policy_iteration(
     max_iterations: int = MAX_ITERATIONS,
 ) -> Solution:
     """Like `solve`, by evaluating a policy exactly and improving it, from [S] `initial_policy`."""
-    goal = checked_goal(mdp, tolerance, max_iterations)
+    goal = endless_goal(mdp, tolerance, max_iterations)
     if (
         initial_policy is not None
         and (initial_policy := checked_policy(initial_policy, mdp)).ndim != 1
@@ -153,7 +153,7 @@ def soft_value_iteration(
     V(s) = temperature * log sum_a exp(Q(s, a) / temperature), and the policy is their softmax.
     At discount 1, a state whose soft value is unbounded raises an error that names it.
     """
-    goal = checked_goal(mdp, tolerance, max_iterations)
+    goal = endless_goal(mdp, tolerance, max_iterations)
     temperature = checks.positive("temperature", temperature)
     found = softened(mdp, goal, temperature, _initial(mdp, initial_values), Watch())
     policy = namespace(found.advantage).exp(found.advantage)
@@ -173,7 +173,7 @@ def evaluate(
 
     The other arguments, and the errors, are those of `solve` and `value_iteration`.
     """
-    goal, policy = checked_goal(mdp, tolerance, max_iterations), checked_policy(policy, mdp)
+    goal, policy = endless_goal(mdp, tolerance, max_iterations), checked_policy(policy, mdp)
     history = _iterates(mdp, initial_values, iterates, policy=policy)
     found = evaluated(mdp, goal, policy, _initial(mdp, initial_values), Watch())
     found.require(mdp, goal)

@@ -1,20 +1,24 @@
 """Episodes of a given policy."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import cached_jit
+from jaxrl_tabular.core.numerics import lookup
 from jaxrl_tabular.core.randomness import key_from_words, philox, seed_words
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
-from jaxrl_tabular.model.policies import action_probabilities, checked_policy
+from jaxrl_tabular.model.policies import action_probabilities, is_valid_choice
 from jaxrl_tabular.model.sampler import Sampler, Transition
+from jaxrl_tabular.model.steps import checked_at_each_step, checked_steps_policy, stack_of, varies
 
 _BYTES_PER_STEP = 160  # With the copies that are made on the way
 
@@ -37,61 +41,96 @@ class Rollout(Struct):
 
 
 def rollout(
-    mdp: MDP, policy: Any, *, episodes: int = 1, steps: int | None = None, seed: Any = 0
+    mdp: MDP | Sequence[MDP],
+    policy: Any,
+    *,
+    episodes: int = 1,
+    steps: int | None = None,
+    seed: Any = 0,
 ) -> Rollout:
     """Sample whole episodes, side by side. It works under `jit` and `vmap`.
 
     Args:
-        mdp: The model.
-        policy: [S] actions or [S, A] probabilities.
+        mdp: The model, or a list with one for each step.
+        policy: [S] actions or [S, A] probabilities, or either with an axis of steps in front.
         episodes: How many. The first ones do not depend on how many follow.
-        steps: Where to cut an episode short; by default at the MDP's time limit.
+        steps: Where to cut an episode short; by default at the MDP's time limit, or after the
+            last of a list.
         seed: An integer or a JAX key.
     """
-    require_one_mdp(mdp)
-    if steps is None and (mdp.time_limit is None or checks.is_traced(mdp.time_limit)):
+    mdps = list(mdp) if isinstance(mdp, list | tuple) else None
+    model = stack_of(mdps) if mdps else mdp
+    if not mdps:
+        require_one_mdp(model)
+    assert isinstance(model, MDP)
+    limit = len(mdps) if mdps else model.time_limit
+    if steps is None and (limit is None or checks.is_traced(limit)):
         raise ValueError("give steps, since the MDP has no time limit, or a traced one")
     episodes = checks.whole_number("episodes", episodes, least=1, most=2**31 - 1)
     steps = checks.whole_number(
-        "steps", mdp.time_limit if steps is None else steps, least=1, most=2**31 - 1
+        "steps", limit if steps is None else steps, least=1, most=len(mdps) if mdps else 2**31 - 1
     )
     machine.require_memory(
-        episodes * steps * (_BYTES_PER_STEP + 3 * mdp.num_actions),
+        episodes * steps * (_BYTES_PER_STEP + 3 * model.num_actions),
         f"a roll-out of {episodes:,} episodes of {steps:,} steps",
     )
-    policy, sampler = checked_policy(policy, mdp), Sampler.of(mdp.unnamed())
-    return _rollout(sampler, policy, seed_words(seed), episodes, steps)
+    policies = _checked_policies(policy, model, len(mdps) if mdps else steps)
+    sampler = Sampler.of_steps(model, mdps) if mdps else Sampler.of(model.unnamed())
+    return _rollout(sampler, policies, seed_words(seed), episodes, steps)
+
+
+def _checked_policies(policy: Any, model: MDP, horizon: int) -> Any:
+    """With an axis of steps in front, which has length 1 if one policy serves all."""
+    policy, per_step = checked_steps_policy(policy, model, horizon)
+    if checks.is_traced(policy, model) or not (per_step or varies(model)):
+        return policy if per_step else policy[None]
+    return np.stack(checked_at_each_step(policy, per_step, model, horizon))
 
 
 @functools.partial(cached_jit, static=(3, 4))
-def _rollout(sampler: Sampler, policy: Array, seed: Array, episodes: int, steps: int) -> Rollout:
-    behaviour = Categorical.of(action_probabilities(policy, sampler.legal.shape[1]))
+def _rollout(sampler: Sampler, policies: Array, seed: Array, episodes: int, steps: int) -> Rollout:
+    is_stack = sampler.legal.ndim == 3
+    weights = action_probabilities(policies, sampler.legal.shape[-1])
+    behaviour = Categorical.of(weights)
+    # A state whose row of a traced policy is no distribution pays NaN, as an illegal action does.
+    is_sound = is_valid_choice(weights, jnp.ones(weights.shape, bool))
+
+    def sampler_at(time: Any) -> Sampler:
+        return jax.tree.map(lambda x: lookup(x, time), sampler) if is_stack else sampler
+
+    def keys(number: Array, time: Any) -> list[Array]:
+        words = philox(seed, time, number, 0, 1)
+        return [key_from_words(words[0], words[2]), key_from_words(words[1])]
+
+    def begin(number: Array) -> Any:
+        start_key, action_key = keys(number, 0)
+        hidden, first = sampler_at(0).reset_hidden(start_key)
+        return hidden, first, behaviour.sample(action_key, 0, first.state), jnp.bool_(True)
+
+    def step(number: Array, carry: Any, time: Array) -> Any:
+        hidden, observation, action, alive = carry
+        outcome_key, action_key = keys(number, time + 1)
+        hidden, transition = sampler_at(time).step_hidden(hidden, observation, action, outcome_key)
+        transition = transition.replace(
+            reward=jnp.where(lookup(is_sound, time, observation.state), transition.reward, jnp.nan),
+            truncated=transition.truncated | (time == steps - 1),
+            next_legal=lookup(sampler_at(time + 1).legal, transition.next_state),
+            next_action=behaviour.sample(action_key, time + 1, transition.next_state),
+        )
+        shown = jax.tree.map(lambda x: jnp.where(alive, x, jnp.zeros_like(x)), transition)
+        carry = hidden, transition.next_observation, transition.next_action
+        return (*carry, alive & ~transition.done), (shown, alive)
+
+    def step_back(later: Array, transition: Transition) -> tuple[Array, Array]:
+        discounted = transition.discount * later
+        total = transition.reward + jnp.where(
+            (transition.discount == 0) & jnp.isinf(later), 0, discounted
+        )
+        return total, total
 
     def episode(number: Array) -> Rollout:
-        def keys(time: Any) -> list[Array]:
-            words = philox(seed, time, number, 0, 1)
-            return [key_from_words(words[0], words[2]), key_from_words(words[1])]
-
-        def step(carry: Any, _: None) -> Any:
-            hidden, observation, action, alive = carry
-            outcome_key, action_key = keys(observation.time + 1)
-            hidden, transition = sampler.step_hidden(hidden, observation, action, outcome_key)
-            transition = transition.replace(
-                truncated=transition.truncated | (observation.time == steps - 1),
-                next_action=behaviour.sample(action_key, transition.next_state),
-            )
-            shown = jax.tree.map(lambda x: jnp.where(alive, x, jnp.zeros_like(x)), transition)
-            carry = hidden, transition.next_observation, transition.next_action
-            return (*carry, alive & ~transition.done), (shown, alive)
-
-        def step_back(later: Array, transition: Transition) -> tuple[Array, Array]:
-            total = transition.reward + transition.discount * later
-            return total, total
-
-        start_key, action_key = keys(0)
-        hidden, first = sampler.reset_hidden(start_key)
-        start = hidden, first, behaviour.sample(action_key, first.state), jnp.bool_(True)
-        transitions, mask = lax.scan(step, start, length=steps)[1]
+        times = jnp.arange(steps, dtype=jnp.int32)
+        transitions, mask = lax.scan(functools.partial(step, number), begin(number), times)[1]
         nothing = jnp.zeros_like(transitions.reward[0])
         returns = lax.scan(step_back, nothing, transitions, reverse=True)[1]
         return Rollout(transitions=transitions, mask=mask, returns=returns)

@@ -92,7 +92,7 @@ def test_a_model_does_not_change_with_the_arrays_it_was_built_from():
         ({"legal": np.ones(7, bool)}, "legal must have shape"),
         ({"start": np.ones(7)}, "start sum to 7"),
         ({"start": 7}, "start state must be at most 6"),
-        ({"discount": 1.5}, "discount must be between 0 and 1"),
+        ({"discount": -0.5}, "discount must be between 0 and 1"),
         ({"discount": np.nan}, "discount must be between 0 and 1"),
         ({"discount": [0.5, 0.9]}, "jax.vmap"),
         ({"discount": "0.9"}, "discount must hold real numbers"),

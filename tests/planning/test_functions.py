@@ -269,10 +269,6 @@ def faulty(column, value):
         (faulty(0, np.nan), r"state \(1, 2\), action 1, event 1 has probability nan"),
         (faulty(1, [0, 3]), r"\(1, 2\), action 1, event 1 has next state \[0, 3\].*to \(1, 2\)"),
         (faulty(2, np.nan), r"state \(1, 2\), action 1, event 1 has reward nan"),
-        (
-            lambda s, a, e: (0.5, s, jnp.where(s[1] == 1, -jnp.inf, 0), False),
-            r"\(0, 1\) has no legal",
-        ),
         (lambda s, a, e: (0.5, s / 1, 0, False), "next state must be of integers"),
         (lambda s, a, e: (0.5, s[0], 0, False), r"next state must have shape \(2,\)"),
         (lambda s, a, e: (0.5, s, 0), "must return"),

@@ -195,7 +195,7 @@ PLANNERS = {
 def test_traced_numbers_that_make_no_model_do_not_converge(name):
     valid = {"next_state": [0, 1], "probability": [0.5, 0.5], "reward": [1.0, 2.0], "discount": 0.5}
     faults = [
-        *({"discount": x} for x in (-0.5, 1.5, np.nan)),
+        *({"discount": x} for x in (-0.5, np.inf if name == "finite_horizon" else 1.5, np.nan)),
         *({"probability": x} for x in ([1.2, -0.2], [0.5, 0.4], [np.nan, 1], [0.0, 0.0])),
         *({"next_state": x} for x in ([0, 2], [-1, 0])),
         *({"reward": [x, 0]} for x in (np.nan, np.inf)),
@@ -232,7 +232,7 @@ def test_a_long_horizon_has_an_accurate_derivative_and_a_failure_has_none():
 
     for derivative in jax.grad, jax.jacfwd:
         np.testing.assert_allclose(derivative(total)(0.1, 1.0, 100_001), 30_000, rtol=1e-6)
-    assert np.isnan(jax.jit(jax.grad(total), static_argnums=2)(0.1, 1.5, 3))
+    assert np.isnan(jax.jit(jax.grad(total), static_argnums=2)(0.1, -0.5, 3))
 
 
 def test_a_class_that_is_all_but_never_entered_still_has_all_the_mass():

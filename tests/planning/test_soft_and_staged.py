@@ -151,7 +151,7 @@ def test_what_does_not_fit_a_horizon_is_named():
     mdp = Model.random(0).mdp()
     with pytest.raises(ValueError, match="has 2 for horizon 3"):
         jt.finite_horizon([mdp, mdp], 3)
-    with pytest.raises(ValueError, match=r"step 1 has \(3, 2\)"):
+    with pytest.raises(ValueError, match="step 1 has 3, and step 0 has 7"):
         jt.finite_horizon([mdp, jt.envs.forest()])
     policy = jt.finite_horizon(mdp, 3, temperature=1).policy
     with pytest.raises(ValueError, match=r"at step 2, .* state 4 sum to 0\.5"):

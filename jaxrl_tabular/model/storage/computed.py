@@ -16,7 +16,7 @@ from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import bitcast_to_int, lookup
 from jaxrl_tabular.core.programs import Closure
 from jaxrl_tabular.core.randomness import key_from_words
-from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.core.structs import Struct, optional, static
 from jaxrl_tabular.core.wide_product import high_word
 from jaxrl_tabular.model.alias import Categorical
 from jaxrl_tabular.model.storage.lists import COLUMNS, Lists
@@ -34,6 +34,7 @@ class Survey(Struct):
     least_reward: Array  # The smallest magnitude above 0
     can_terminate: Array
     valid: Array  # Traced numbers cannot raise an error.
+    dead_ends: Array | None = optional(default=None)  # [S], unless there is known to be none
 
 
 class Computed(Storage):
@@ -99,7 +100,14 @@ class Computed(Storage):
         return _listed(self)
 
     def available(self, legal: Any) -> Any:
-        return legal
+        """The survey has already made the other actions that pay -inf illegal."""
+        assert self.survey
+        dead_ends = self.survey.dead_ends
+        return legal if dead_ends is None else legal & ~dead_ends[:, None]
+
+    def is_valid(self, available: Array, terminal: Array) -> Array:
+        assert self.survey
+        return self.survey.valid
 
     def extent(self, available: Any) -> tuple[Any, Any]:
         assert self.survey
@@ -146,21 +154,20 @@ class Computed(Storage):
         sums = lax.map(block, states.astype(np.int32).reshape(-1, size))
         return sums.reshape(-1, sums.shape[2])[: self.states]
 
-    def drawn(self, available: Any) -> Draws:
+    def drawn(self, available: Any, refused: Any) -> Draws:
         def chances(state: Array, action: Array) -> Array:
             return self.outcomes_of(state, action[None])[0][0]
 
         zero, events, transition = jnp.zeros(1, jnp.int32), None, None
         if self.transition:
-            transition = self.transition.drawn(
-                np.ones((self.transition.shape[0], 1), bool), self.states
-            )
+            every_row = np.ones((self.transition.shape[0], 1), bool)
+            transition = self.transition.drawn(every_row, np.zeros(1), self.states)
         # `vmap` objects if the chances depend on the pair. If not, one table serves all.
         with contextlib.suppress(ValueError):
             events = Categorical.of(jax.vmap(chances, out_axes=None)(zero, zero))
         storage = self.replace(transition=None, survey=None)
         return _ComputedDraws(
-            storage=storage, legal=available, events=events, transition=transition
+            storage=storage, legal=available, refused=refused, events=events, transition=transition
         )
 
 
@@ -179,6 +186,7 @@ def _listed(storage: Computed) -> Lists:
 class _ComputedDraws(Struct):
     storage: Computed
     legal: Array
+    refused: Array
     events: Categorical | None
     transition: Draws | None
 
@@ -195,9 +203,9 @@ class _ComputedDraws(Struct):
         if self.transition:
             row = self.transition.draw(key, successor.astype(jnp.uint32), jnp.uint32(0))
             successor = bitcast_to_int(row[0]) >> 1
-        legal = lookup(self.legal, state, action)
+        legal, refused = lookup(self.legal, state, action), lookup(self.refused, state)
         successor = jnp.clip(successor, 0, self.storage.states - 1)
-        return packed(successor, ends | ~legal, jnp.where(legal, reward, jnp.nan))
+        return packed(successor, ends | ~legal, jnp.where(legal, reward, refused))
 
     def _event(self, word: Array, state: Array, action: Array) -> Array:
         """In whole weights, whose sums are exact, so that an impossible event is never drawn."""

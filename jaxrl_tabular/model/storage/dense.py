@@ -14,7 +14,7 @@ class Dense(Padded):
 
     @property
     def strides(self) -> Strides:
-        one_reward = self.reward.shape[2] == 1
+        one_reward = self.reward.shape[-1] == 1
         return Strides(width=self.shape[2], shares_successors=True, one_reward=one_reward)
 
     def with_reward(self, reward: Any) -> Self:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular.core.numerics import float_type, namespace
+from jaxrl_tabular.core.checks import sums_to_one
+from jaxrl_tabular.core.numerics import float_type, lookup, namespace
 from jaxrl_tabular.model.storage.protocol import Draws, Storage, packed
 
 COLUMNS = "next_state", "probability", "reward", "terminated"
@@ -84,7 +85,17 @@ class Lists(Storage):
         ruled_out = self.reward == -np.inf
         if isinstance(ruled_out, np.ndarray) and not ruled_out.any():
             return legal
-        return legal & ~self.total((self.probability > 0) & ruled_out)
+        # If all of a pair's rewards are -inf, its probabilities may be anything.
+        return legal & self.total(~ruled_out) & ~self.total((self.probability > 0) & ruled_out)
+
+    def is_valid(self, available: Array, terminal: Array) -> Array:
+        used, possible = self.spread(available), self.probability > 0
+        inside = (self.next_state >= 0) & (self.next_state < len(terminal))
+        goes_on_in_terminal = lookup(terminal, self.next_state) & ~self.terminated
+        is_sound = inside & jnp.isfinite(self.reward) & ~goes_on_in_terminal
+        faulty = used & (~(self.probability >= 0) | possible & ~is_sound)
+        is_whole = sums_to_one(self.total(self.probability), self.shape[2])
+        return ~faulty.any() & (is_whole | ~available).all()
 
     def extent(self, available: Any) -> tuple[Any, Any]:
         xp, possible = namespace(self, available), self.spread(available) & (self.probability > 0)
@@ -92,13 +103,12 @@ class Lists(Storage):
         greatest = xp.where(possible, self.reward, -np.inf).max()
         return xp.stack([least, greatest]), (possible & self.terminated).any()
 
-    def drawn(self, available: Any, successors: int | None = None) -> Draws:
-        xp, used = namespace(self, available), self.spread(available)
+    def drawn(self, available: Any, refused: Any, successors: int | None = None) -> Draws:
+        xp, used = namespace(self, available, refused), self.spread(available)
         probability = xp.where(used, self.probability, self.is_first).astype(float_type())
-        reward = xp.where(used & (probability > 0), self.reward, 0).astype(float_type())
-        # An illegal action must not look like a free way out, unless the state has no other.
-        legal = available | ~available.any(axis=1, keepdims=True)
-        reward = xp.where(self.spread(legal), reward, jnp.nan)
+        reward = xp.where(probability > 0, self.reward, 0)
+        instead = self.spread(xp.broadcast_to(refused[:, None], available.shape))
+        reward = xp.where(used, reward, instead).astype(float_type())
         next_state = xp.clip(self.next_state, 0, (successors or len(available)) - 1)
         rows = packed(next_state, self.terminated | ~used, reward)
         return self.replace(probability=probability).draws(rows)

@@ -45,8 +45,15 @@ class Storage(Struct, ABC):
         """The least and the greatest reward, as [2]; and whether any outcome ends the episode."""
 
     @abstractmethod
-    def drawn(self, available: Any) -> Any:
-        """Its `Draws`. An action that is not `available` ends the episode and pays NaN."""
+    def drawn(self, available: Any, refused: Any) -> Any:
+        """Its `Draws`. An action that is not `available` ends the episode.
+
+        It pays its state's entry of `refused`, which is [S], or [1] for all.
+        """
+
+    @abstractmethod
+    def is_valid(self, available: Array, terminal: Array) -> Array:
+        """Whether the `available` pairs are sound, and none goes on in a `terminal` state."""
 
     def arguments(self) -> dict[str, Any]:
         """The keywords with which `checked_mdp` makes it again."""

@@ -36,5 +36,8 @@ class Simulated(Storage):
     def extent(self, available: Any) -> tuple[Any, Any]:
         return np.array([-np.inf, np.inf], float_type()), np.bool_(self.can_terminate)
 
-    def drawn(self, available: Any) -> Self:
+    def drawn(self, available: Any, refused: Any) -> Self:
         return self
+
+    def is_valid(self, available: Any, terminal: Any) -> Any:
+        return np.True_

@@ -1,27 +1,17 @@
 """Improves a plan until every state is as accurate as the goal asks, or as rounding allows."""
 
 import math
-from typing import Any
 
 from jaxrl_tabular.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.chains.solver import NEGLIGIBLE
 from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats
 from jaxrl_tabular.planning.bounds.errors import Bounds, bound_errors
 from jaxrl_tabular.planning.bounds.residuals import Residuals, measure
+from jaxrl_tabular.planning.goal import ACCEPTED, AIM, LENIENT, STRICT, Goal
 from jaxrl_tabular.planning.methods.plan import Plan, leak_of
 
-# As shares of a state's scale. The policy may lose twice the bound, so that gets half the aim.
-AIM, ACCEPTED = 0.5e-5, 1e-3
 _STRICTER, LAST_ATTEMPT = 2.0**-10, 3  # The last attempt goes as far as the arithmetic can.
 _SMALLEST_SCALE = 2.0**40  # In the smallest floats. Even with no reward, underflow keeps a bound.
-
-
-class Goal(Record):
-    """As `run` takes it. Without a tolerance, iteration aims at `relative` of each scale."""
-
-    tolerance: Any  # Or 0
-    relative: Any
-    limit: int
 
 
 class Proof(Record):
@@ -51,14 +41,18 @@ def _is_sharp(rows: Rows, goal: Goal, residuals: Residuals) -> bool:
     return goal.tolerance == 0
 
 
-def wanted_bounds(rows: Rows, plan: Plan, goal: Goal) -> Bounds:
+def least_scales(rows: Rows, plan: Plan) -> Floats:
+    """What each state's scale is known to be at least, with no further solve."""
+    scales, least = floats(rows.states), least_scale(rows)
+    for state in range(rows.states):
+        scales[state] = max(abs(plan.progress.values[state]), plan.paid(rows, state), least)
+    return scales
+
+
+def wanted_bounds(rows: Rows, goal: Goal, scales: Floats) -> Bounds:
     wanted, largest = floats(rows.states), 0.0
     for state in range(rows.states):
-        scale = max(abs(plan.progress.values[state]), plan.paid(rows, state), least_scale(rows))
-        wanted[state], largest = (
-            goal.tolerance if goal.tolerance > 0 else AIM * scale,
-            max(largest, scale),
-        )
+        wanted[state], largest = goal.wanted(scales[state]), max(largest, scales[state])
     useless = max(largest, goal.tolerance) if rows.discount == 1 else math.inf
     return Bounds(
         errors=filled(floats(rows.states), rows.states, math.inf),
@@ -76,35 +70,37 @@ def refine(rows: Rows, plan: Plan, goal: Goal, first: int, final: int) -> Proof:
         last = progress.attempts >= LAST_ATTEMPT
         _allow(rows, plan, goal, 1.0 if progress.attempts == 1 else 0.0 if last else _STRICTER)
         plan.converge(rows)
-        residuals, bounds = measure(rows, plan), wanted_bounds(rows, plan, goal)
-        met = not progress.stuck and bound_errors(rows, plan, residuals, bounds)
+        residuals, scales = measure(rows, plan), least_scales(rows, plan)
+        bounds = wanted_bounds(rows, goal, scales)
+        is_tight = not progress.stuck and bound_errors(rows, plan, residuals, bounds)
         exhausted = progress.iterations >= progress.limit
         at_floor = _is_sharp(rows, goal, residuals) or (last and not exhausted)
-        if met or progress.stuck or exhausted or at_floor or progress.attempts >= final:
+        if is_tight or progress.stuck or exhausted or at_floor or progress.attempts >= final:
             break
     if progress.stuck:
         filled(bounds.errors, rows.states, math.inf)
-    elif goal.tolerance == 0 and not met:
-        factor = ACCEPTED / AIM if at_floor else 1.0
-        met = is_within(rows, bounds, factor)
-        if not met and bounds.errors[0] < math.inf:
-            scales = _scales(rows, plan)
-            for state in range(rows.states):
-                bounds.wanted[state] = max(bounds.wanted[state], AIM * scales[state])
-            met = is_within(rows, bounds, factor)
+    leniency = LENIENT if at_floor else STRICT
+    met = is_met_everywhere(rows, goal, bounds.errors, scales, leniency)
+    if not met and goal.tolerance == 0 and bounds.errors[0] < math.inf:
+        full = _scales(rows, plan)
+        for state in range(rows.states):
+            scales[state] = max(scales[state], full[state])
+        met = is_met_everywhere(rows, goal, bounds.errors, scales, leniency)
     return Proof(errors=bounds.errors, residuals=residuals, converged=met)
 
 
-def is_within(rows: Rows, bounds: Bounds, factor: float) -> bool:
+def is_met_everywhere(
+    rows: Rows, goal: Goal, errors: Floats, scales: Floats, leniency: float
+) -> bool:
+    met = True
     for state in range(rows.states):
-        if not bounds.errors[state] <= factor * bounds.wanted[state] < math.inf:
-            return False
-    return True
+        met = met and goal.is_met(errors[state], scales[state], leniency)
+    return met
 
 
 def _scales(rows: Rows, plan: Plan) -> Floats:
     """Where rewards cancel, a state's scale is far above its value."""
     sized, evaluation = plan.magnitudes(rows)
-    _allow(rows, evaluation, Goal(tolerance=0.0, relative=ACCEPTED, limit=0), 1.0)
+    _allow(rows, evaluation, Goal(tolerance=0.0, aim=AIM, relative=ACCEPTED, limit=0), 1.0)
     evaluation.converge(sized)
     return evaluation.progress.values

@@ -14,14 +14,15 @@ from jaxrl_tabular.chains.rows import SLACK, Rows
 from jaxrl_tabular.compiler.routines import Ints, copied, filled, flags, floats, ints, spend
 from jaxrl_tabular.planning.bounds.accuracy import (
     LAST_ATTEMPT,
-    Goal,
     Proof,
-    is_within,
+    is_met_everywhere,
+    least_scales,
     refine,
     wanted_bounds,
 )
 from jaxrl_tabular.planning.bounds.errors import bound_errors
 from jaxrl_tabular.planning.bounds.residuals import measure
+from jaxrl_tabular.planning.goal import STRICT, Goal
 from jaxrl_tabular.planning.methods.episodic import redirected
 from jaxrl_tabular.planning.methods.nodes import STOP, Nodes, incoming, merged_by, moves, steer
 from jaxrl_tabular.planning.methods.policy_iteration import ADAPTIVE, Greedy, greedy_plan
@@ -34,7 +35,8 @@ _MOST_MERGES = 4
 
 def bound_across_plateaus(rows: Rows, plan: Greedy, goal: Goal) -> Proof:
     states, values = rows.states, plan.progress.values
-    bounds = wanted_bounds(rows, plan, goal)
+    scales = least_scales(rows, plan)
+    bounds = wanted_bounds(rows, goal, scales)
     own, evaluation = plan.only(rows, rows.reward), plan.fresh(rows)
     copied(evaluation.progress.values, states, values)
     bound_errors(own, evaluation, measure(own, evaluation), bounds)
@@ -55,7 +57,7 @@ def bound_across_plateaus(rows: Rows, plan: Greedy, goal: Goal) -> Proof:
         gap = SLACK * (gap + rows.rounding.stored * abs(values[state]))
         if plan.owner(state) == state:
             bounds.errors[state] = max(bounds.errors[state], gap)
-    converged = is_within(rows, bounds, 1.0)
+    converged = is_met_everywhere(rows, goal, bounds.errors, scales, STRICT)
     return Proof(errors=bounds.errors, residuals=measure(rows, plan), converged=converged)
 
 

@@ -27,7 +27,7 @@ def backup_error(rows: Rows, pair: int, own: float, change: float, spread: float
     """
     count, rounding = rows.end[pair] - rows.begin[pair], rows.rounding
     onward = rows.discount + rounding.discount
-    terms = onward * spread + (1 - rows.discount) * abs(own)
+    terms = onward * spread + abs(1 - rows.discount) * abs(own)
     return (
         rounding.reward * rows.size[pair]
         + rounding.probability * onward * (spread + abs(change)) * (count > 1)

@@ -17,15 +17,13 @@ from jaxrl_tabular.core.numerics import unit_roundoff
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.planning.methods.policy_iteration import FORCING
+from jaxrl_tabular.planning.methods.softmax import LOWEST_LOG
 
 _MOST_FORCING = 1e4  # One correction in float32 gains no more.
 _WORK_FOR_A_ROUND, _MOST_PRODUCTS = 2**32, 2**14  # Outcomes. Ctrl-C waits for the round.
 _MOST_PLAIN_ROUNDS = 1000
-_PATIENCE, _PATIENCE_WITH_ONE_POLICY, _PATIENCE_AT_THE_FLOOR = (
-    1000,
-    12,
-    2,
-)  # Rounds with no progress
+# In rounds with no progress
+_PATIENCE, PATIENCE_WITH_ONE_POLICY, _PATIENCE_AT_THE_FLOOR = 1000, 12, 2
 _MANY_EVENTS = 8  # Keeping each advantage then costs little beside finding it.
 
 
@@ -45,41 +43,61 @@ class Measured(Struct):
     upper: Array  # and for any that the rule could choose
     policy: Array
     advantage: Array | None
+    noise: Array | None  # Of each advantage
 
 
-def measured(model: Unlisted, rule: Rule, values: Array, keeps: bool = False) -> Measured:
-    """If it `keeps` them, or if that is cheap, it has the advantages of all actions."""
+def softmax(advantage: Array, temperature: Array) -> tuple[Array, Array]:
+    """[S] soft maxima and the [S, A] logs of the policy, which sums to 1 however large they are."""
+    top = advantage.max(axis=-1, keepdims=True)
+    gaps = (advantage - top) / temperature
+    # With the best action left out of the sum, a small entropy keeps its digits.
+    is_best = advantage.argmax(axis=-1, keepdims=True) == jnp.arange(advantage.shape[-1])[None]
+    added = jnp.log1p(jnp.where(is_best, 0, jnp.exp(gaps)).sum(axis=-1, keepdims=True))
+    logs = jnp.where(advantage > -np.inf, jnp.maximum(gaps - added, LOWEST_LOG), -np.inf)
+    return jnp.where(top > -np.inf, top + temperature * added, top)[..., 0], logs
+
+
+def measured(
+    model: Unlisted, rule: Rule, values: Array, keeps: bool = False, centres: Array | None = None
+) -> Measured:
+    """If it `keeps` them it has the advantages and noise of all actions. It may have the former."""
     policy: Any = rule.policy
     temperature: Any = rule.temperature
+    kept: tuple[str, ...] = ("advantage", "noise")
     if temperature is None and (policy is None or (policy.ndim == 1 and not keeps)):
-        keeps = policy is None and (keeps or model.storage.events >= _MANY_EVENTS)
-        found = backed_up(model, values, policy, ("advantage",) * keeps)
+        if not keeps:
+            kept = ("advantage",) if policy is None and model.storage.events >= _MANY_EVENTS else ()
+        found = backed_up(model, values, policy, kept, centres)
         return Measured(
             held=found.best,
             lower=found.best - found.best_noise,
             upper=found.upper,
             policy=found.action,
             advantage=found.advantage,
+            noise=found.noise,
         )
-    found = backed_up(model, values, kept=("advantage", "noise"))
+    found = backed_up(model, values, None, kept, centres)
     advantage: Any = found.advantage
     if policy is None:
-        held = temperature * jax.nn.logsumexp(advantage / temperature, axis=1)
-        weights = jax.nn.softmax(advantage / temperature, axis=1)
-        risk = (
-            temperature * jax.nn.logsumexp((advantage + found.noise) / temperature, axis=1) - held
-        )
+        held, logs = softmax(advantage, temperature)
+        weights, risk = jnp.exp(logs), softmax(advantage + found.noise, temperature)[0] - held
     else:
         weights = action_probabilities(policy, model.storage.actions)
         weights /= weights.sum(axis=1, keepdims=True)
         held, risk = weighted(weights, advantage), jnp.zeros((), values.dtype)
     # A mean over actions, of which a softmax takes exponentials and then a log
-    sizes = weighted(weights, jnp.abs(advantage)) + (0 if temperature is None else temperature)
+    sizes = weighted(weights, jnp.abs(advantage))
+    if temperature is not None:
+        sizes += temperature * weighted(weights, -logs)
     noise = jnp.maximum(risk, weighted(weights, found.noise))  # type: ignore[arg-type]
     noise += (2 * model.storage.actions + 8) * unit_roundoff(held) * sizes
-    chosen = weights if policy is None or policy.ndim == 2 else policy
     return Measured(
-        held=held, lower=held - noise, upper=held + noise, policy=chosen, advantage=advantage
+        held=held,
+        lower=held - noise,
+        upper=held + noise,
+        policy=weights if policy is None or policy.ndim == 2 else policy,
+        advantage=advantage,
+        noise=found.noise if keeps else None,
     )
 
 
@@ -91,6 +109,7 @@ class Aim(Struct):
     relative: Array
     sweeps: Array  # Between backups, or -1 for as many as pay
     limit: Array  # Of rounds
+    patience: Array  # In rounds with no progress and no change of policy
 
 
 class Iterate(Struct):
@@ -112,7 +131,7 @@ def first_iterate(model: Unlisted, rule: Rule, values: Any) -> Iterate:
     last = jax.tree.map(jnp.zeros_like, jax.eval_shape(measured, model, rule, values))
     zero, infinity = jnp.int32(0), jnp.asarray(np.inf, values.dtype)
     return Iterate(
-        values=values,
+        values=model.stand_in(values),
         last=last,
         rounds=zero,
         misfit=infinity,
@@ -141,7 +160,7 @@ def next_iterate(model: Unlisted, rule: Rule, aim: Aim, now: Iterate) -> Iterate
     is_plain = (aim.sweeps >= 0) & (now.rounds < _MOST_PLAIN_ROUNDS)
     change, fell_short = _correction(model, rule, aim, now, is_plain)
     values = shifted(now.values, change)
-    last = measured(model, rule, values)
+    last = model.stand_in(measured(model, rule, values))
     residual, allowed, noise = _residuals(rule, aim, values, last)
     misfit, rounds = jnp.abs(residual / allowed).max(), now.rounds + 1
     # Values that grow without end are allowed ever more, which is no progress.
@@ -155,7 +174,7 @@ def next_iterate(model: Unlisted, rule: Rule, aim: Aim, now: Iterate) -> Iterate
     futile = (
         ~jnp.isfinite(residual).all()
         | (stale >= _PATIENCE)
-        | (idle >= _PATIENCE_WITH_ONE_POLICY)
+        | (idle >= aim.patience)
         | (rounds > aim.limit)
     )
     work = (

@@ -18,8 +18,8 @@ from jaxrl_tabular.chains.expectations import (
     Unlisted,
     as_pairs,
     backed_up,
+    scales_under,
     shifted,
-    under,
     unlisted,
 )
 from jaxrl_tabular.chains.rows import SLACK
@@ -27,21 +27,23 @@ from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import cached_jit, without_debugging
 from jaxrl_tabular.core.numerics import float_type, unit_roundoff
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.planning.bounds.accuracy import ACCEPTED, AIM, Goal
 from jaxrl_tabular.planning.estimate import Estimate
+from jaxrl_tabular.planning.goal import LEAST_ENTROPY, LENIENT, STRICT, Goal
+from jaxrl_tabular.planning.matrix_free.infeasible import is_valid, lost_states, without_choice
 from jaxrl_tabular.planning.matrix_free.rounds import (
+    PATIENCE_WITH_ONE_POLICY,
     Aim,
     Iterate,
     Rule,
     first_iterate,
     measured,
     next_iterate,
+    softmax,
 )
 from jaxrl_tabular.planning.matrix_free.watching import Watch
 from jaxrl_tabular.planning.methods.plan import UNDISCOUNTED_LEAK
 from jaxrl_tabular.planning.methods.total_reward import (
     ITERATION,
-    LOWEST_LOG,
     MODIFIED,
     NEWTON,
     VALUE_ITERATION,
@@ -88,16 +90,13 @@ def estimate(
 ) -> Estimate:
     """`sweeps` is as in `Aim`."""
     model = model_of(mdp, watch, rule, values, goal.tolerance)
-    given = (
-        rule,
-        goal.tolerance,
-        np.zeros(mdp.num_states, float_type()) if values is None else values,
-    )
-    rule, tolerance, values = lax.stop_gradient(given) if checks.is_traced(given) else given
-    limits: Any = tolerance, goal.relative, np.int32(sweeps), np.int32(min(goal.limit, 2**31 - 2))
-    aim, first = _begun(model, rule, values, *limits)
+    values = np.zeros(mdp.num_states, float_type()) if values is None else values
+    given = rule, goal, values
+    rule, goal, values = lax.stop_gradient(given) if checks.is_traced(given) else given
+    model = model.replace(lost=lost_states(mdp, rule))
+    aim, first = _begun(model, rule, goal, values, np.int32(sweeps))
     found = converged(model, rule, aim, first, watch)
-    errors, is_enough = _first_bounds(model, found, tolerance)
+    errors, is_enough = _first_bounds(model, rule, goal, found)
 
     def tightened() -> Array:
         above = converged(model, rule, *_with_bonus(aim, found), watch and Watch(watch.progress))
@@ -108,43 +107,40 @@ def estimate(
     elif not is_enough:
         errors = tightened()
     method = NEWTON if rule.temperature is not None else MODIFIED if sweeps else VALUE_ITERATION
-    result = _reported(model, rule, found, errors, tolerance, advantage)
+    result = _reported(model, mdp.legal, rule, goal, found, errors, advantage)
     return local(result, model).replace(
         method=np.int32(method if rule.policy is None else ITERATION)
     )
 
 
-def log_policy(advantage: Array, temperature: Array) -> Array:
-    return jnp.where(advantage > -np.inf, jnp.maximum(advantage / temperature, LOWEST_LOG), -np.inf)
-
-
-def _least_scale(model: Unlisted) -> Array:
+def least_scale(model: Unlisted, rule: Rule, steps: Any) -> Array:
+    """With so many `steps` to come."""
     assert model.storage.survey
-    return jnp.maximum(model.storage.survey.least_reward, 2.0**40 * np.finfo(float_type()).tiny)
+    least = jnp.maximum(model.storage.survey.least_reward, 2.0**40 * np.finfo(float_type()).tiny)
+    if rule.temperature is None:
+        return least
+    return jnp.maximum(least, LEAST_ENTROPY * rule.temperature * steps)
+
+
+def _leak(model: Unlisted) -> Array:
+    return jnp.where(model.discount < 1, 1 - model.discount, UNDISCOUNTED_LEAK)
 
 
 @cached_jit
 def _begun(
-    model: Unlisted,
-    rule: Rule,
-    values: Array,
-    tolerance: Array,
-    relative: Array,
-    sweeps: Array,
-    limit: Array,
+    model: Unlisted, rule: Rule, goal: Goal, values: Array, sweeps: Array
 ) -> tuple[Aim, Iterate]:
-    """A residual counts once for each step to come.
-
-    A soft policy needs all the digits there are.
-    """
-    leak = jnp.where(model.discount < 1, 1 - model.discount, UNDISCOUNTED_LEAK)
-    leak, least = leak * (rule.temperature is None), relative * _least_scale(model)
+    """A residual counts once for each step to come. A soft policy needs all the digits."""
+    share = _leak(model) if rule.temperature is None else jnp.zeros((), values.dtype)
+    relative = jnp.where(goal.tolerance > 0, 0, goal.relative)
+    absolute = goal.tolerance / 4 + relative * least_scale(model, rule, 1 / _leak(model))
     aim = Aim(
         bonus=jnp.zeros_like(values),
-        absolute=jnp.full_like(values, leak * jnp.where(tolerance > 0, tolerance / 4, least)),
-        relative=leak * relative * (tolerance == 0),
+        absolute=jnp.full_like(values, share * absolute),
+        relative=share * relative,
         sweeps=sweeps,
-        limit=limit,
+        limit=jnp.minimum(goal.limit, 2**31 - 2).astype(jnp.int32),
+        patience=jnp.int32(PATIENCE_WITH_ONE_POLICY),
     )
     return aim, first_iterate(model, rule, as_pairs(values))
 
@@ -158,13 +154,11 @@ def _bounds(model: Unlisted, values: Array, candidate: Any, rise: Array) -> Arra
 
 
 @cached_jit
-def _first_bounds(model: Unlisted, found: Iterate, tolerance: Array) -> tuple[Array, Array]:
+def _first_bounds(model: Unlisted, rule: Rule, goal: Goal, found: Iterate) -> tuple[Array, Array]:
     """And whether there is no use in trying for better."""
     errors = _bounds(model, found.values, 0, jnp.maximum(found.last.upper, -found.last.lower))
-    scale = jnp.maximum(jnp.abs(found.values[:, 0]), _least_scale(model))
-    return errors, (
-        errors <= jnp.where(tolerance > 0, tolerance, AIM * scale)
-    ).all() | ~found.finished
+    scale = jnp.maximum(jnp.abs(found.values[:, 0]), least_scale(model, rule, 1 / _leak(model)))
+    return errors, goal.is_met(errors, scale, STRICT).all() | ~found.finished
 
 
 @cached_jit
@@ -184,49 +178,65 @@ def _second_bounds(
 ) -> Array:
     gap = (above.values - found.values).sum(axis=1)
     held = rule if rule.temperature is not None else Rule(policy=found.last.policy)
-    below = measured(model, held, shifted(found.values, -gap))
+    below = model.stand_in(measured(model, held, shifted(found.values, -gap)))
     rise = jnp.maximum(above.last.upper, -below.lower)
     return jnp.minimum(errors, _bounds(model, found.values, jnp.abs(gap), rise))
 
 
-@functools.partial(cached_jit, static=(5,))
+def _is_met(model: Unlisted, rule: Rule, goal: Goal, found: Iterate, errors: Array) -> Array:
+    """Where rewards cancel, a state's scale is far above its value. A few sweeps show that."""
+    least = least_scale(model, rule, 1 / _leak(model))
+    leniency = jnp.where(found.finished, LENIENT, STRICT)
+
+    def is_met(scales: Array) -> Array:
+        return goal.is_met(errors, jnp.maximum(scales, least), leniency).all()
+
+    def goes_on(last: tuple[Array, int]) -> Array:
+        return ~is_met(last[0]) & (last[1] < _SCALE_SWEEPS) & (goal.tolerance == 0)
+
+    def swept(last: tuple[Array, int]) -> tuple[Array, int]:
+        return jnp.maximum(last[0], scales_under(model, found.last.policy, last[0])), last[1] + 1
+
+    return is_met(lax.while_loop(goes_on, swept, (jnp.abs(found.values[:, 0]), 0))[0])
+
+
+@functools.partial(cached_jit, static=(6,))
 def _reported(
-    model: Unlisted, rule: Rule, found: Iterate, errors: Array, tolerance: Array, keeps: bool
+    model: Unlisted,
+    legal: Array,
+    rule: Rule,
+    goal: Goal,
+    found: Iterate,
+    errors: Array,
+    keeps: bool,
 ) -> Estimate:
-    values, last, survey = found.values[:, 0], found.last, model.storage.survey
+    available, last, centres = model.storage.available(legal), found.last, found.values
+    lost = jnp.zeros(len(legal), bool) if model.lost is None else model.lost
     advantage: Any = last.advantage
+    if model.lost is not None:  # Such a state has stood in for another, but has a Q of its own.
+        advantage, centres = None, jnp.where(lost[:, None], 0, centres)
     if advantage is None:
-        advantage = backed_up(model, found.values, kept=("advantage",)).advantage
+        advantage = backed_up(model, centres, kept=("advantage",)).advantage
+    policy = last.policy if last.policy.ndim == 1 else advantage.argmax(axis=1).astype(jnp.int32)
+    fallback, uniform_logs = without_choice(available)
+    if rule.temperature is None:
+        relative = advantage - last.held[:, None]
+    else:
+        relative = jnp.where(lost[:, None], uniform_logs, softmax(advantage, rule.temperature)[1])
 
-    # Where rewards cancel, a state's scale is far above its value, but not below what follows it.
-    def is_short(scale: Any) -> Array:
-        return ~(errors <= jnp.where(tolerance > 0, tolerance, ACCEPTED * scale[0])).all()
-
-    scale = lax.while_loop(
-        lambda scale: is_short(scale) & (scale[1] < _SCALE_SWEEPS) & (tolerance == 0),
-        lambda scale: (jnp.maximum(scale[0], under(model, last.policy, scale[0])), scale[1] + 1),
-        (jnp.maximum(jnp.abs(values), _least_scale(model)), 0),
-    )
-    valid = survey.valid & (model.discount >= 0) & (model.discount <= 1)  # type: ignore[union-attr]
-    if rule.policy is not None and rule.policy.ndim == 2:
-        valid &= (rule.policy >= 0).all() & (jnp.abs(rule.policy.sum(axis=1) - 1) < 1e-3).all()
-    elif rule.policy is not None:
-        valid &= ((rule.policy >= 0) & (rule.policy < model.storage.actions)).all()
-    relative = advantage - last.held[:, None]
-    if rule.temperature is not None:
-        valid &= rule.temperature > 0
-        relative = log_policy(relative, rule.temperature)
-    errors = jnp.where(valid, errors, np.inf)
+    valid = is_valid(model, available, rule) & (model.discount <= 1)
+    is_met = lost.all() | _is_met(model, rule, goal, found, errors)
+    errors = jnp.where(valid, jnp.where(lost, 0, errors), np.inf)
     return Estimate(
-        values=jnp.where(valid, values, np.nan),
-        q=values[:, None] + (advantage + found.values[:, 1:]),
-        policy=last.policy if last.policy.ndim == 1 else advantage.argmax(axis=1).astype(jnp.int32),
+        values=jnp.where(valid, jnp.where(lost, -np.inf, centres[:, 0]), np.nan),
+        q=jnp.where(valid, centres[:, :1] + (advantage + centres[:, 1:]), np.nan),
+        policy=jnp.where(lost, fallback, policy),
         state_bounds=errors,
         error_bound=errors.max(),
         iterations=found.rounds - 1,
         method=jnp.int32(0),
         culprit=jnp.int32(-1),
-        endless=jnp.zeros(len(values), bool),
-        advantage=relative if keeps else values[:1],
-        converged=valid & ~is_short(scale) & (found.finished | (tolerance > 0)),
+        endless=lost,
+        advantage=jnp.where(valid, relative, np.nan) if keeps else errors[:1],
+        converged=valid & is_met,
     )

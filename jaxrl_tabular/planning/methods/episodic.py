@@ -154,9 +154,8 @@ def _merged(rows: Rows, reduction: Reduction, allowed: Flags, safe: Flags) -> Ro
 
 def redirected(rows: Rows, destination: Ints) -> Rows:
     """A move into a state leads to its `destination` instead."""
-    count = rows.states if rows.shared else rows.end[rows.states * rows.actions - 1]
-    successor = ints(count)
-    for k in range(count):
+    successor = ints(rows.outcomes)
+    for k in range(rows.outcomes):
         old = rows.successor[k]
         successor[k] = destination[old] if old < rows.states else old
     return replace(rows, successor=successor, contiguous=False, can_end=True)

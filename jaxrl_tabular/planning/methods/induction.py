@@ -1,196 +1,106 @@
-"""Backward induction, which carries each state's error and scale beside its value."""
+"""The routine behind `finite_horizon`: from a model's arrays to proved values."""
 
 import math
 
-from jaxrl_tabular.chains.policies import read_choice
-from jaxrl_tabular.chains.rows import ROUNDOFF, SLACK, Rows, Table, read
-from jaxrl_tabular.chains.stages import Steps
-from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats, in_parallel
-from jaxrl_tabular.planning.bounds.accuracy import ACCEPTED, Goal, least_scale
-from jaxrl_tabular.planning.bounds.residuals import backup_error
-from jaxrl_tabular.planning.methods.evaluation import mixing_error
-from jaxrl_tabular.planning.methods.quick_induction import Choice, Stages, is_quickly_solved
-from jaxrl_tabular.planning.methods.total_reward import LOWEST_LOG
-
-_NEGLIGIBLE_LOG = 45  # An action this far behind, in temperatures, has less weight than a rounding.
-
-
-class _Stage(Record):
-    values: Floats
-    errors: Floats
-    scales: Floats
-
-
-class _Induction(Record):
-    later: _Stage
-    now: _Stage
-    step: int
-    states: int
-    first: int  # This step's first state among the rows
-    worst: float  # No later error is larger.
-    weights: Floats
-    q: Floats
-    noise: Floats  # Of each pair's Q, with `worst` for the later errors
-    tolerance: float
-    converged: bool
-
-
-def _stage(size: int) -> _Stage:
-    return _Stage(
-        values=filled(floats(size), size, 0.0),
-        errors=filled(floats(size), size, 0.0),
-        scales=filled(floats(size), size, 0.0),
-    )
+from jaxrl_tabular.chains.rows import Rows, Table, read_model
+from jaxrl_tabular.chains.stages import Steps, inverse_totals
+from jaxrl_tabular.compiler.routines import Floats, filled, flags, floats, in_parallel
+from jaxrl_tabular.planning.bounds.accuracy import least_scale
+from jaxrl_tabular.planning.bounds.stages import (
+    bound_all,
+    bound_each,
+    common_bound,
+    is_met_by_all,
+    separate_bounds,
+)
+from jaxrl_tabular.planning.goal import LEAST_ENTROPY, Goal
+from jaxrl_tabular.planning.methods.stage import Choice, Level, Stage, Stages, step_back
 
 
 def induct(
     table: Table, steps: Steps, goal: Goal, choice: Choice, final: Floats, stages: Stages
 ) -> int:
-    rows, pairs = read(table), steps.states * table.actions
+    """If one bound for all states is not small enough, it starts again with one for each."""
+    rows, converged = read_model(table), False
     rows.valid = rows.valid and (0 < choice.temperature < math.inf or not choice.soft)
-    if (
-        rows.valid
-        and not choice.follows
-        and is_quickly_solved(rows, steps, goal, choice, final, stages)
-    ):
-        return 1
-    work = _Induction(
-        later=_stage(rows.states + 1),
-        now=_stage(rows.states + 1),
-        step=0,
-        states=steps.states,
-        first=0,
-        worst=0.0,
-        weights=floats(pairs),
-        q=floats(pairs),
-        noise=floats(pairs),
-        tolerance=goal.tolerance,
-        converged=False,
-    )
-    states, bound, work.converged = steps.states, 0.0, rows.valid
+    for state in range(steps.states):
+        rows.valid = rows.valid and final[state] < math.inf
+    for attempt in range(2):
+        if rows.valid and not converged:
+            converged = _attempt(rows, steps, goal, choice, final, stages, attempt > 0)
+    if not rows.valid:
+        _refuse(steps.horizon * steps.states, steps.states, rows.actions, choice, stages)
+    return 1 if converged and rows.valid else 0
+
+
+def _attempt(
+    rows: Rows,
+    steps: Steps,
+    goal: Goal,
+    choice: Choice,
+    final: Floats,
+    stages: Stages,
+    is_separate: bool,
+) -> bool:
+    states, stage = steps.states, _last_stage(rows, final, steps.states)
     for state in range(states):
-        value = final[state] if rows.valid else math.nan
-        stages.values[steps.horizon * states + state] = work.later.values[state] = value
-        work.later.errors[state], work.later.scales[state] = (
-            rows.rounding.stored * abs(value),
-            abs(value),
-        )
-        bound = max(bound, work.later.errors[state])
-    cost = (2 * rows.work + 16 * choice.soft * rows.states * rows.actions) // rows.states * states
+        stages.values[steps.horizon * states + state] = final[state]
+    common = common_bound(rows, stage.later.values, states)
+    separate, bound = separate_bounds(rows, stage.later.values, states), common.error
+    work = rows.work + 8 * rows.states * rows.actions if choice.soft else rows.work
+    work = work // rows.states * states
     for step in range(steps.horizon - 1, -1, -1):
-        work.step, work.first, work.worst = step, steps.enter(rows, step), bound
-        bound = max(bound, in_parallel(_step_back, states, cost, rows, choice, work, stages))
-        work.later, work.now = work.now, work.later
-    stages.error_bound[0] = bound if bound < math.inf and rows.valid else math.inf
-    return 0 + work.converged
+        stage.first, stage.row, stage.now.some_lost = steps.enter(rows, step), step * states, False
+        inverse_paid = in_parallel(step_back, states, work, rows, choice, stage, stages)
+        least = max(least_scale(rows), LEAST_ENTROPY * choice.temperature * (steps.horizon - step))
+        if is_separate:
+            separate.least_scale = least
+            separate.noise = (rows.discount + rows.rounding.discount) * bound + common.noise(rows)
+            error = in_parallel(bound_each, states, 2 * work, rows, goal, choice, stage, separate)
+            common.note_range(rows, stage.now.values, states)
+            separate.later, separate.now = separate.now, separate.later
+        else:
+            paid = 1 / inverse_paid if inverse_paid > 0 else 0.0
+            error = bound_all(rows, choice, stage, common, states, paid)
+            if not is_met_by_all(goal, common, error, least):
+                return False
+        bound, stage.later, stage.now = max(bound, error), stage.now, stage.later
+    stages.error_bound[0] = bound if bound < math.inf else math.inf
+    return separate.is_met
 
 
-def _own_error(rows: Rows, later: _Stage, pair: int, q: float) -> float:
-    mean = (q - rows.reward[pair]) / rows.discount if rows.discount > 0 else 0.0
-    change, spread = rows.change(pair, later.values, mean)
-    # Q was summed from 0, and not in differences.
-    arithmetic = 2 * (rows.end[pair] - rows.begin[pair] + 1) * ROUNDOFF * abs(mean)
-    carried = rows.change(pair, later.errors, 0.0)[0] * (rows.discount + rows.rounding.discount)
-    growth = 1 + 2 * rows.rounding.probability * (spread > 0)
-    return backup_error(rows, pair, mean, change, spread) + arithmetic + growth * carried
+def _last_stage(rows: Rows, final: Floats, states: int) -> Stage:
+    later, pairs = _level(rows.states + 1), states * rows.actions
+    for state in range(states):
+        if final[state] == -math.inf:
+            later.lost[state] = later.some_lost = True
+        else:
+            later.values[state] = final[state]
+    return Stage(
+        first=0,
+        row=0,
+        inverse=inverse_totals(rows),
+        later=later,
+        now=_level(rows.states + 1),
+        q=floats(pairs),
+        tops=floats(states),
+        gaps=floats(pairs),
+        weights=floats(pairs),
+    )
 
 
-def _step_back(
-    rows: Rows, choice: Choice, work: _Induction, stages: Stages, start: int, end: int
-) -> float:
-    """Gives the largest error, with the rounding to the model's floats."""
-    later, now, actions, worst = work.later, work.now, rows.actions, 0.0
-    carried, temperature = (rows.discount + rows.rounding.discount) * work.worst, choice.temperature
-    for state in range(start, end):
-        first, row = (work.first + state) * actions, work.step * work.states + state
-        q, noise, weights = (
-            work.q[state * actions :],
-            work.noise[state * actions :],
-            work.weights[state * actions :],
-        )
-        best = 0
-        for action in range(actions):
-            q[action], noise[action] = rows.reward[first + action], 0.0
-            if q[action] > -math.inf:
-                change, spread = rows.change(first + action, later.values, 0.0)
-                q[action] += rows.discount * change
-                noise[action] = backup_error(rows, first + action, 0.0, change, spread) + carried
-            best = action if q[action] > q[best] else best
-
-        value, entropy = _chosen(rows, choice, work, state, best, q, weights)
-        error, scale, floor = 0.0, entropy, value - _NEGLIGIBLE_LOG * temperature
-        for action in range(actions):
-            pair, weight, own = first + action, weights[action], noise[action]
-            counts = weight > 0 if choice.follows else q[action] + 2 * own >= floor
-            if counts:
-                own = _own_error(rows, later, pair, q[action])
-            if counts and choice.follows:
-                own += 2 * rows.rounding.stored * choice.policy.is_mixed * abs(q[action] - value)
-                error += weight * (own + mixing_error(rows) * abs(q[action]))
-            elif counts:
-                error = max(error, own + min(q[action] - floor, 0.0))
-            if weight > 0:
-                scale += weight * (
-                    rows.size[pair] + rows.discount * rows.change(pair, later.scales, 0.0)[0]
-                )
-        if choice.soft:  # The temperature's own rounding, a sum of exponentials, and its log
-            error += rows.rounding.stored * entropy + ROUNDOFF * (
-                (actions + 8) * temperature + abs(value)
-            )
-        scale = max(scale, abs(value))
-        now.values[state], now.errors[state], now.scales[state] = value, error, scale
-
-        error = SLACK * (error + rows.rounding.stored * abs(value))
-        wanted = ACCEPTED * max(scale, least_scale(rows))
-        if not (
-            error <= (work.tolerance if work.tolerance > 0 else wanted)
-            and abs(value) <= rows.largest
-        ):
-            work.converged = False
-        worst, stages.values[row], stages.policy[row] = max(worst, error), value, best
-        _write(rows, choice, q, weights, value, row * actions, stages)
-    return worst
+def _level(size: int) -> Level:
+    values, lost = filled(floats(size), size, 0.0), filled(flags(size), size, False)
+    return Level(values=values, lost=lost, some_lost=False)
 
 
-def _chosen(
-    rows: Rows, choice: Choice, work: _Induction, state: int, best: int, q: Floats, weights: Floats
-) -> tuple[float, float]:
-    """The state's value, and what entropy adds to that. It leaves the policy in `weights`."""
-    total = mean = 0.0
-    if choice.follows:
-        row = state + choice.per_step * work.step * work.states
-        if not read_choice(rows, work.first + state, choice.policy, row, weights):
-            work.converged, total = False, math.nan
-        for action in range(rows.actions):
-            total += weights[action] * q[action] if weights[action] > 0 else 0.0
-        return total, 0.0
-    acts = q[best] > -math.inf or q[best] != q[best]
-    for action in range(rows.actions):
-        weights[action] = float(action == best and acts)
-    if not (choice.soft and acts):
-        return q[best] if acts else 0.0, 0.0
-    for action in range(rows.actions):
-        if action != best and q[action] > -math.inf:
-            weights[action] = math.exp((q[action] - q[best]) / choice.temperature)
-            mean += weights[action] * (q[action] - q[best])
-        total += weights[action]
-    share, added = 1 / total, choice.temperature * math.log(total)
-    for action in range(rows.actions):
-        weights[action] *= share
-    return q[best] + added, added - mean * share
-
-
-def _write(
-    rows: Rows, choice: Choice, q: Floats, weights: Floats, value: float, first: int, stages: Stages
-) -> None:
-    acts, coldness = False, 1 / choice.temperature if choice.soft else 0.0
-    for action in range(rows.actions):
-        stages.q[first + action], acts = q[action], acts or q[action] != -math.inf
-        if stages.has_advantage:
-            stages.advantage[first + action] = q[action] - value
-    for action in range(rows.actions if choice.soft else 0):
-        logged = (
-            max((q[action] - value) * coldness, LOWEST_LOG) if q[action] != -math.inf else q[action]
-        )
-        stages.advantage[first + action] = logged if acts else -math.log(rows.actions)
-        stages.probabilities[first + action] = weights[action] if acts else 1 / rows.actions
+def _refuse(rows: int, states: int, actions: int, choice: Choice, stages: Stages) -> None:
+    """`rows` is the number of states at all the steps together."""
+    filled(stages.values, rows + states, math.nan)
+    filled(stages.q, rows * actions, math.nan)
+    filled(stages.policy, rows, 0)
+    if stages.has_advantage or choice.soft:
+        filled(stages.advantage, rows * actions, math.nan)
+    if choice.soft:
+        filled(stages.probabilities, rows * actions, math.nan)
+    stages.error_bound[0] = math.inf

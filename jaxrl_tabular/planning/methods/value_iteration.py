@@ -82,15 +82,17 @@ def back_up_in_place(mdp: MDP, values: Array, order: Array) -> tuple[Array, Arra
     backup = Backup.of(mdp)
     onward = backup.storage.listed().padded("probability")
     rows = [array[order] for array in (mdp.next_state, onward, backup.reward, backup.available)]
+    acts = mdp.legal.any(axis=1)
 
     def visit(carry: Any, row: Any) -> Any:
         # The last state's write comes first, since XLA copies an array that is read, then written.
         values, pending, value = carry
         state, next_state, probability, reward, available = row
         values = values.at[pending].set(value)
-        q = reward + mdp.discount * (probability * values[next_state]).sum(axis=1)
+        reached = jnp.where(mdp.discount * probability > 0, values[next_state], 0)
+        q = reward + mdp.discount * (probability * reached).sum(axis=1)
         q = jnp.where(available, q, -jnp.inf)
-        return (values, state, jnp.where(available.any(), q.max(), 0)), q
+        return (values, state, jnp.where(acts[state], q.max(), 0)), q
 
     (values, pending, value), q = lax.scan(visit, (values, jnp.int32(0), values[0]), (order, *rows))
     return values.at[pending].set(value), jnp.empty_like(q).at[order].set(q)

@@ -1,0 +1,85 @@
+"""States that are worth -inf.
+
+A *dead end* has legal actions, and each pays -inf. A state is *infeasible* if it is a dead end, or
+if each of its actions risks an infeasible state. A state with no legal action at all is terminal.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.compiling import cached_jit, without_debugging
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.model.storage import Storage
+
+
+def dead_ends(legal: Any, available: Any) -> Any:
+    return legal.any(axis=-1) & ~available.any(axis=-1)
+
+
+def infeasible_states(storage: Storage, legal: Any, available: Any) -> Any:
+    """[S]: where no policy can stay clear of the dead ends."""
+    return _spread_back(storage, dead_ends(legal, available), available, needs_all=True)
+
+
+def endangered_states(storage: Storage, legal: Any, available: Any, taken: Any) -> Any:
+    """[S]: where the [S, A] actions that are `taken` have some chance of reaching a dead end."""
+    return _spread_back(storage, dead_ends(legal, available), available & taken, needs_all=False)
+
+
+def risks(onward: Storage, lost: Array) -> Array:
+    """[S, A]: whether the pair can go on in a state that is `lost`."""
+    return onward.ahead(lost.astype(float_type())) > 0
+
+
+def _spread_back(storage: Storage, lost: Any, used: Any, *, needs_all: bool) -> Any:
+    """A state is lost too if all its `used` pairs risk a lost state, or else if one does."""
+    if checks.is_traced(storage, lost, used):
+        return _in_passes(*lax.stop_gradient((storage, lost, used)), needs_all)
+    lost = np.asarray(lost)
+    if not lost.any():
+        return lost
+    if storage.is_listed:
+        return _by_search(storage, lost, np.asarray(used), needs_all)
+    with without_debugging():
+        return _in_passes(storage, lost, used, needs_all)
+
+
+@functools.partial(cached_jit, static=(3,))
+def _in_passes(storage: Storage, lost: Array, used: Array, needs_all: bool) -> Array:
+    def one_pass(last: tuple[Array, Array]) -> tuple[Array, Array]:
+        lost = last[0]
+        risky = used & risks(storage.onward(used), lost)
+        found = risky.any(axis=1) & ~lost
+        if needs_all:
+            found &= (risky == used).all(axis=1)
+        return lost | found, found.any()
+
+    return lax.while_loop(lambda last: last[1], one_pass, (jnp.asarray(lost), lost.any()))[0]
+
+
+def _by_search(storage: Storage, lost: np.ndarray, used: np.ndarray, needs_all: bool) -> np.ndarray:
+    """Each outcome is looked at once, where passes would take one for each link of a long chain."""
+    entries, actions = storage.listed().entries(used), used.shape[1]
+    goes_on = ~entries.terminated
+    reached = entries.next_state[goes_on]
+    incoming = (entries.state * actions + entries.action)[goes_on][np.argsort(reached)]
+    counts = np.bincount(reached, minlength=len(lost))
+    ends = np.cumsum(counts)
+
+    lost, is_safe, newest = lost.copy(), used.flatten(), np.flatnonzero(lost)
+    left = used.sum(axis=1) if needs_all else np.ones(len(lost), int)
+    while len(newest):
+        sizes = counts[newest]
+        places = np.repeat(ends[newest] - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
+        pairs = np.unique(incoming[places][is_safe[incoming[places]]])
+        is_safe[pairs] = False
+        owners, risky = np.unique(pairs // actions, return_counts=True)
+        left[owners] -= risky
+        newest = owners[(left[owners] <= 0) & ~lost[owners]]
+        lost[newest] = True
+    return lost

@@ -1,0 +1,110 @@
+"""A model that varies in time: a stack of MDPs, one for each step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.numerics import float_type, namespace
+from jaxrl_tabular.core.structs import form_of, row_of
+from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp, with_lists
+from jaxrl_tabular.model.policies import checked_policy
+from jaxrl_tabular.model.storage import COLUMNS, Lists
+from jaxrl_tabular.model.storage.padded import Padded
+from jaxrl_tabular.model.validation import as_indices
+
+
+def varies(mdp: MDP) -> bool:
+    return mdp.legal.ndim == 3
+
+
+def at_step(mdp: MDP, step: Any) -> MDP:
+    return row_of(mdp, step) if varies(mdp) else mdp
+
+
+def checked_model(mdp: MDP | Sequence[MDP], horizon: Any) -> tuple[MDP, MDP, int]:
+    """The model or its stack, the first step's MDP, and the horizon."""
+    if not isinstance(mdp, list | tuple):
+        require_one_mdp(mdp)
+        one: Any = mdp
+        if horizon is None and one.time_limit is None:
+            raise ValueError("give a horizon, since the MDP has no time limit")
+        if horizon is None and checks.is_traced(one.time_limit):
+            raise TypeError("give a horizon, since the time limit of a traced MDP is not known")
+        horizon = one.time_limit if horizon is None else horizon
+        return one, one, checks.whole_number("horizon", horizon, least=1, most=2**31 - 1)
+    if not mdp or horizon not in (None, len(mdp)):
+        raise ValueError(
+            f"a list needs one MDP for each step, but has {len(mdp)} for horizon {horizon}"
+        )
+    return stack_of(mdp), mdp[0], len(mdp)
+
+
+def stack_of(mdps: Sequence[MDP]) -> MDP:
+    """A step that has fewer actions than another gets illegal ones after its own."""
+    for step, each in enumerate(mdps):
+        require_one_mdp(each)
+        if each.num_states != mdps[0].num_states:
+            raise ValueError(
+                f"every step needs the same states, but step {step} has {each.num_states}, "
+                f"and step 0 has {mdps[0].num_states}"
+            )
+    listed = [
+        concrete_if_known(with_lists(x).unnamed()._changed(time_limit=None, reward_std=None))
+        for x in mdps
+    ]
+    for step in range(1, len(mdps)):
+        _require_actions(listed[step - 1], mdps[step], step)
+    if len({*map(form_of, listed)}) > 1 or not listed[0].storage.listed().strides.width:
+        actions, width = (max(x.storage.shape[axis] for x in listed) for axis in (1, 2))
+        listed = [_padded(x, actions, width) for x in listed]
+    return jax.tree.map(lambda *x: namespace(x).stack(x), *listed)
+
+
+def _require_actions(before: MDP, mdp: MDP, step: int) -> None:
+    if checks.is_traced(before, mdp.legal) or (acts := np.asarray(mdp.legal).any(axis=1)).all():
+        return
+    entries = before.storage.listed().entries(before.available)
+    if (wrong := ~entries.terminated & ~acts[entries.next_state]).any():
+        name = mdp.state_name(int(entries.next_state[wrong.argmax()]))
+        raise ValueError(
+            f"state {name!r} has no legal action at step {step}, but an episode can go on there "
+            f"from step {step - 1}; give it an action, or end the episodes that enter it"
+        )
+
+
+def _padded(mdp: MDP, actions: int, width: int) -> MDP:
+    lists: Lists = mdp.storage.listed()
+    room, xp = [(0, 0), (0, actions - lists.shape[1]), (0, width - lists.shape[2])], namespace(mdp)
+    columns = {name: xp.pad(lists.padded(name), room) for name in COLUMNS}
+    # A pair stays ruled out only if its padding pays -inf too.
+    columns["reward"] = xp.pad(lists.padded("reward"), room, constant_values=-np.inf)
+    return mdp._changed(storage=Padded(**columns), legal=xp.pad(mdp.legal, room[:2]))
+
+
+def checked_steps_policy(policy: Any, mdp: MDP, horizon: int) -> tuple[Any, bool]:
+    """And whether it has a row for each step. What such a one holds is checked where it is used."""
+    policy, (states, actions) = checks.numeric_array("policy", policy), mdp.legal.shape[-2:]
+    if policy.ndim == 3 or (policy.shape == (horizon, states) and policy.dtype.kind in "iu"):
+        checks.shaped("a policy for each step", policy, (horizon, states, actions)[: policy.ndim])
+        if policy.ndim == 3:
+            return policy.astype(float_type(), copy=False), True
+        return as_indices(policy, actions), True
+    if varies(mdp):
+        return checked_policy(policy, legal=np.ones((states, actions), bool)), False
+    return checked_policy(policy, mdp), False
+
+
+def checked_at_each_step(policy: Any, per_step: bool, mdp: MDP, horizon: int) -> list[Any]:
+    """Raises the error of the first step whose policy does not suit its model, if there is one."""
+    policies = []
+    for step in range(horizon if per_step or varies(mdp) else 1):
+        try:
+            policies.append(
+                checked_policy(policy[step] if per_step else policy, at_step(mdp, step))
+            )
+        except ValueError as error:
+            raise ValueError(f"at step {step}, {error}") from None
+    return policies
