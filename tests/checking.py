@@ -4,13 +4,11 @@ import contextlib
 import logging
 import logging.handlers
 import math
-import os
 
 import jax
 import pytest
 
 from jaxrl_tabular.compiler.routines import checked
-from jaxrl_tabular.core import disk_cache
 
 _mode = jax.make_user_context()  # It keeps JAX from reusing a trace of the other mode.
 
@@ -22,10 +20,12 @@ def checking():
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv(checked.VARIABLE, "1")
-        patch.setenv(disk_cache.VARIABLE, os.path.join(disk_cache.folder(), "checked"))
         stack.callback(_mode.set_global, _mode.get_global())
         _mode.set_global("checked")
         log.addHandler(faults)
         stack.callback(log.removeHandler, faults)
         yield
+        for array in jax.live_arrays():  # A call whose inputs were not ready may have yet to run.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                array.block_until_ready()
     assert not faults.buffer, faults.buffer[0].getMessage()

@@ -154,6 +154,14 @@ def test_a_fault_under_a_transformation_cannot_be_missed(transform):
         assert_fails(function, np.int32([0, 4, 1]))
 
 
+def test_a_fault_in_a_call_that_is_still_pending_is_not_missed():
+    slow_zero, zeros = jax.jit(lambda x: (x @ x).sum().astype(int)), jax.numpy.zeros((1500, 1500))
+    function, results = jax.jit(lambda i, zero: run(wanted, i + zero, GIVEN, WANTED)[0]), []
+    with pytest.raises((AssertionError, ValueError), match="index 4"), checking():
+        function(0, slow_zero(zeros)).block_until_ready()
+        results.append(function(4, slow_zero(zeros)))
+
+
 def test_each_member_of_a_batch_has_only_its_own_array():
     with pytest.raises(AssertionError, match="index 3 is outside an array of length 3"), checking():
         assert_fails(jax.vmap(lambda x: run(given, 3, x, WANTED)[0]), GIVEN)

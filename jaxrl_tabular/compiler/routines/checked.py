@@ -106,7 +106,7 @@ define internal void @dismiss(ptr %team) {{ ret void }}
 
 
 def is_on() -> bool:
-    """JAX keeps what it has traced, so a process should not change the variable."""
+    """A function that `jax.jit` has traced keeps the mode that it was traced in."""
     return os.environ.get(VARIABLE, "") not in ("", "0")
 
 
