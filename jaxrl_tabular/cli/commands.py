@@ -24,11 +24,12 @@ def _solve(options: Namespace) -> None:
         solution = jax.device_get(jt.solve(mdp, tolerance=options.tolerance))
         start, legal = np.asarray(mdp.start, float), np.asarray(mdp.available)
     actions = mdp.action_names or range(mdp.num_actions)
+    has_choice = legal.any(axis=1) & (solution.values > -np.inf)
     rows = [
         {
             "state": _plain(mdp.state_name(state)),
             "value": float(str(value)),
-            "action": _plain(actions[action]) if legal[state].any() else None,
+            "action": _plain(actions[action]) if has_choice[state] else None,
         }
         for state, (value, action) in enumerate(zip(solution.values, solution.policy, strict=True))
     ]

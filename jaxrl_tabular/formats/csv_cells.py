@@ -1,6 +1,5 @@
 """Numbers and truth values as people and spreadsheets write them."""
 
-import math
 import re
 from collections.abc import Iterable
 
@@ -16,7 +15,7 @@ _GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
 }
-_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-inf(inity)?", re.IGNORECASE)
+_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
 
 
 def truth(text: str) -> bool:
@@ -41,7 +40,7 @@ def number(text: str, mark: str | None) -> float:
     if len(readings) > 1:
         option = wording.options.decimal
         raise ValueError(f'can be read in two ways; pass {option}"." or {option}","')
-    if (value := readings.pop() if readings else None) is None or value == math.inf:
+    if (value := readings.pop() if readings else None) is None:
         raise ValueError("is not a number" if text else "is empty")
     return value
 

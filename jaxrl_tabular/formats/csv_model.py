@@ -9,12 +9,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.formats import csv_cells
 from jaxrl_tabular.formats.csv_rows import SPELLINGS, Rows, read_rows
 from jaxrl_tabular.formats.function import from_function
+from jaxrl_tabular.model.feasibility import infeasible_states
 from jaxrl_tabular.model.mdp import MDP
 
 _log = logging.getLogger("jaxrl_tabular")
@@ -40,7 +42,8 @@ def from_csv(
     Args:
         path: The file, of at most 200 MB.
         discount: From 0 to 1.
-        start: A state's name, or `{name: probability}`. By default any state with an action.
+        start: A state's name, or `{name: probability}`. By default any feasible state with an
+            action.
         terminal: The names of states that end the episode when they are entered.
         time_limit: As for `MDP`.
         decimal: "." or ",", for a file whose own numbers do not show which it uses.
@@ -77,6 +80,8 @@ def from_csv(
             raise ValueError(
                 f"line {line}: the probability {row['probability']!r} is not from 0 to 1"
             )
+        if sign * reward == np.inf:
+            raise ValueError(f"line {line}: the {pay} {row[pay]!r} is an infinite gain")
         if chance and not ends and row["next_state"] not in acting:
             raise ValueError(
                 f"line {line}: the next state {row['next_state']!r} has no row of its own; "
@@ -104,12 +109,13 @@ def from_csv(
                 f"state {state!r}, action {action!r} sum to {total:.9g}, not 1; {hint}"
             )
 
-    if start is None:
+    has_start = start is not None
+    if not has_start:
         start = dict.fromkeys(acting, 1 / max(len(acting), 1))
     start = (
         {str(name): p for name, p in start.items()} if isinstance(start, Mapping) else str(start)
     )
-    return from_function(
+    mdp = from_function(
         lambda state, action: outcomes.get((state, action), ()),
         states=states,
         actions=actions,
@@ -117,6 +123,16 @@ def from_csv(
         discount=discount,
         time_limit=time_limit,
     )
+    return mdp if has_start else _starting_where_feasible(mdp)
+
+
+def _starting_where_feasible(mdp: MDP) -> MDP:
+    storage, legal = jax.device_get((mdp.storage, mdp.legal))
+    infeasible = infeasible_states(storage, legal, storage.available(legal))
+    feasible = legal.any(axis=1) & ~infeasible
+    if not (infeasible.any() and feasible.any()):
+        return mdp
+    return mdp.replace(start=feasible / feasible.sum())
 
 
 def _cell(line: int, row: dict[str, str], column: str, read: Callable[[str], Any]) -> Any:

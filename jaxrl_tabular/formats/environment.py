@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from jaxrl_tabular.model.feasibility import dead_ends
 from jaxrl_tabular.model.mdp import MDP
 
 
@@ -17,6 +18,7 @@ class TabularEnv(gymnasium.Env[int, int]):
         self.observation_space: Any = gymnasium.spaces.Discrete(mdp.num_states)
         self.action_space: Any = gymnasium.spaces.Discrete(mdp.num_actions)
         self._legal = np.asarray(mdp.available)
+        self._is_dead_end = dead_ends(np.asarray(mdp.legal), self._legal)
         self._entries = entries = mdp.storage.listed().entries(self._legal)
         pairs = entries.state * mdp.num_actions + entries.action
         self._offsets = np.searchsorted(pairs, np.arange(self._legal.size + 1))
@@ -73,6 +75,8 @@ class TabularEnv(gymnasium.Env[int, int]):
         )
 
     def _listed(self, state: int, action: int) -> list[tuple[float, int, float, bool]]:
+        if self._is_dead_end[state]:
+            return [(1.0, state, -np.inf, True)]
         pair, entries = state * self._legal.shape[1] + action, self._entries
         own = slice(*self._offsets[pair : pair + 2])
         chances = entries.probability[own].astype(float)

@@ -71,6 +71,7 @@ def from_dense(
     ends = Terminals.checked(states, **ending)
     if R.shape != P.shape:
         fields["legal"] = _without_ruled_out(fields["legal"], reward[..., 0], ends)
+        by_state = _staying_in_dead_ends(by_state, fields["legal"] & (reward[..., 0] == -np.inf))
     lengths = np.full((1, 1), states) if checks.is_traced(P) else np.count_nonzero(by_state, axis=2)
     width = max(lengths.max(), 1)
     if 2 * width >= states and not ends.mask.any():
@@ -209,14 +210,15 @@ def from_pairs(
     row_of = np.zeros(len(listed), int)
     listed[pair], row_of[pair] = lengths, np.arange(count)
     by_pair = R[row_of].reshape(shape)
-    if not checks.is_traced(R):
-        legal = _without_ruled_out(legal, by_pair, ends)
+    if not checks.is_traced(by_pair == -np.inf):  # Under `grad` alone, this is known.
+        legal = np.asarray(_without_ruled_out(legal, by_pair, ends))
     ends.require_rewards_kept(state, R)
     fields = matlab.plain_fields(fields | {"legal": legal, "discount": discount}, size)
-    if ends.mask.any():
+    empty = listed.reshape(shape) == 0
+    if ends.mask.any() or (empty & legal).any():
         row = np.repeat(np.arange(count), lengths)
         columns = [state[row], action[row], matrix.data, matrix.indices, R[row]]
-        columns = _with_empty_rows(columns, listed.reshape(shape) == 0, legal, by_pair)
+        columns = _with_empty_rows(columns, empty, legal, by_pair)
         return _from_listed(shape, columns, ends, fields)
     if (pair[1:] < pair[:-1]).any():
         matrix = matrix[row_of[listed > 0]]
@@ -313,13 +315,25 @@ def _without_ruled_out(legal: Any, reward: Any, ends: Terminals) -> Any:
     return allowed | (legal & is_dead_end[:, None])
 
 
+def _staying_in_dead_ends(P: Any, ruled_out: Any) -> Any:
+    """Their rows may be anything, but under `grad` validation cannot see their rewards."""
+    if checks.is_traced(P, ruled_out) or not ruled_out.any():
+        return P
+    P, (state, action) = P.copy(), np.nonzero(np.asarray(ruled_out))
+    P[state, action] = 0
+    P[state, action, state] = 1
+    return P
+
+
 def _with_empty_rows(columns: list[Any], empty: np.ndarray, legal: Any, reward: Any) -> list[Any]:
     """A legal pair whose row is all zero needs an outcome, to carry a `reward` of -inf."""
-    state, action = np.nonzero(empty if checks.is_traced(legal) else empty & legal)
+    state, action = np.nonzero(empty if checks.is_traced(legal) else empty & np.asarray(legal))
     if not len(state):
         return columns
     paid = reward[state, action]
-    chance = (paid == -np.inf).astype(np.result_type(columns[2].dtype, np.float32))
+    chance = (paid == -np.inf).astype(np.float32)
+    if checks.is_traced(chance) and not checks.is_traced(legal):
+        return columns  # Then validation can still read the other rows, and it names this one.
     return _joined(columns, [state, action, chance, state, paid])
 
 

@@ -44,7 +44,8 @@ def values(
     """[S] values as colours, with an arrow for each action that `policy` takes.
 
     Args:
-        mdp: A grid world. Cells in which no agent acts, such as walls and goals, are grey.
+        mdp: A grid world. Cells in which no agent acts, such as walls and goals, are grey, and so
+            are those worth -inf.
         values: V.
         policy: [S] actions, or [S, A] probabilities, which set the arrows' lengths.
         shape: (rows, columns); by default as the moves show.
@@ -68,8 +69,10 @@ def values(
     if policy is not None:
         policy = np.asarray(checked_policy(policy, mdp))
         chances = np.eye(4)[policy] if policy.ndim == 1 else policy
-        lengths = chances / chances.max(axis=1, keepdims=True)
-        states, action = np.nonzero((lengths > 0.05) & layout.active[:, None])
+        largest = chances.max(axis=1, keepdims=True)
+        lengths = chances / np.where(largest > 0, largest, 1)
+        has_choice = layout.active & np.asarray(mdp.available).any(axis=1)
+        states, action = np.nonzero((lengths > 0.05) & has_choice[:, None])
         alone = (lengths > 0.05).sum(axis=1)[states, None] == 1
         arrows = layout.moves[action] * lengths[states, action, None] * np.where(alone, 0.46, 0.3)
         tails = np.stack([rows[states] - 0.1 * with_text, columns[states]], 1) - alone * arrows / 2
@@ -107,6 +110,8 @@ def q_values(
     legal = np.asarray(mdp.available)
     q = np.where(legal, checks.shaped("q", q, legal.shape), -np.inf)
     ax, cell = _cells(ax, layout, 1.1)
+    finite = np.isfinite(q)
+    has_fractions = len(np.unique(q[finite] % 1)) > 1
     for state, row_of_q in enumerate(q):
         centre = np.array(divmod(state, layout.shape[1]))[::-1]
         face = "white" if layout.active[state] else "0.85"
@@ -116,7 +121,7 @@ def q_values(
             )
         )
         for action in range(4 * layout.active[state]):
-            best = legal[state, action] and np.isclose(row_of_q[action], row_of_q.max(), 1e-6, 0)
+            best = finite[state, action] and np.isclose(row_of_q[action], row_of_q.max(), 1e-6, 0)
             x, y = centre + layout.moves[action, ::-1] * (0.26, 0.33)
             ax.text(
                 x,
@@ -124,7 +129,7 @@ def q_values(
                 _number(row_of_q[action]) if legal[state, action] else "\N{MULTIPLICATION SIGN}",
                 ha="center",
                 va="center",
-                fontsize=min(0.15 * cell if np.ptp(q[legal] % 1) else 0.22 * cell, 11),
+                fontsize=min(0.15 * cell if has_fractions else 0.22 * cell, 11),
                 fontweight="bold" if best else "normal",
                 color="black" if best else "0.4",
             )

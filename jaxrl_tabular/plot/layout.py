@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from jaxrl_tabular.model.feasibility import dead_ends
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 
 _STEPS = {"U": (-1, 0), "R": (0, 1), "D": (1, 0), "L": (0, -1)}
@@ -25,7 +26,8 @@ class Layout:
         states = np.arange(mdp.num_states)
         state, action, target, chance, reward, ends = mdp.storage.listed().entries(mdp.available)
         entered = np.isin(states, target[~ends]) | (np.asarray(mdp.start) > 0)
-        active = entered & np.isin(states, state[~ends | (reward != 0)])
+        is_dead_end = dead_ends(np.asarray(mdp.legal), np.asarray(mdp.available))
+        active = is_dead_end | (entered & np.isin(states, state[~ends | (reward != 0)]))
         shift = target - state
         chance = chance * (shift != 0) * active[state]
 
