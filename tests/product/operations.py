@@ -1,0 +1,251 @@
+"""Each public operation: how it is called with each option, and what its answer must be.
+
+`call` gives a dictionary of arrays, whose "answer" is what a derivative is taken of. `exact` gives
+that answer in decimals, and `check` holds the rest to its promises.
+"""
+
+from dataclasses import dataclass, replace
+from decimal import Decimal
+
+import exact
+import numpy as np
+from exact import LOST, ZERO, decimals
+from instances import ACTIONS, HORIZON, STATES
+
+import jaxrl_tabular as jt
+
+OPTIONS = "default", "tolerance", "other"
+TEMPERATURE, TOLERANCE = 0.5, 1e-2
+GUESS = np.array([40.0, -3, 0, 1e4, -np.inf, 2])
+FINAL = np.array([1.5, -1e9, -np.inf, 0, 2, -1])
+SAFE = np.zeros(STATES, np.int32)
+BOLD = np.array([1, 2, 0, 1, 2, 1], np.int32)
+MIXED = np.array([[2, 1, 1], [1, 2, 1], [4, 0, 0], [2, 0, 2], [3, 0, 1], [1, 0, 3]]) / 4
+BY_STEP = np.array([np.eye(ACTIONS)[SAFE], MIXED, np.eye(ACTIONS)[BOLD]])
+
+
+def floats(numbers):
+    return np.asarray(numbers, float)
+
+
+def assert_close(found, right, allowed):
+    """-inf must be exactly where it belongs."""
+    finite = right > LOST
+    np.testing.assert_array_equal(floats(found) == -np.inf, ~finite)
+    errors = abs(decimals(floats(found)[finite]) - right[finite])
+    allowed = np.broadcast_to(decimals(allowed), right.shape)[finite]
+    assert (errors <= allowed + Decimal("1e-30")).all(), (floats(errors), floats(allowed))
+
+
+def least_scale(models):
+    sizes = np.concatenate([x.sizes.ravel() for x in models])
+    return min([*sizes[sizes > 0], Decimal("inf")]) if (sizes > 0).any() else Decimal("1e-20")
+
+
+def assert_is_softmax(found, q, allowed):
+    """`allowed` is the error of each Q."""
+    policy, logs = floats(found["policy"]), floats(found["log_policy"])
+    np.testing.assert_allclose(policy.sum(-1), 1, rtol=2e-6)
+    np.testing.assert_allclose(policy, np.exp(logs), rtol=1e-5, atol=1e-37)
+    for row, (own, errors) in enumerate(zip(q, allowed, strict=True)):
+        if (own > LOST).any():
+            right = (own - exact.soft_maxima(own[None], Decimal(TEMPERATURE))[0]) / Decimal(
+                TEMPERATURE
+            )
+            assert_close(logs[row], right, 4 * (errors + errors[own.argmax()]) + Decimal("1e-5"))
+
+
+def q_errors(model, errors):
+    """What errors of the next values, and the last digits, can make of Q."""
+    sizes = Decimal("1e-5") * model.sizes
+    return 2 * (model.discount * model.P @ errors + errors[:, None]) + sizes
+
+
+@dataclass(frozen=True)
+class Operation:
+    function: object = None
+    takes_list = uses_start = False
+    has_derivative = has_horizon = uses_discount = ends = True
+    options = OPTIONS
+
+    def failed(self, found):
+        return not found["converged"] and np.isnan(found["answer"]).all()
+
+
+@dataclass(frozen=True)
+class Total(Operation):
+    """The discounted or total reward: the best, a soft one, or a policy's."""
+
+    other: tuple = ("initial_values", GUESS)
+    policy: object = None
+    temperature: object = None
+    has_horizon = False
+
+    def call(self, mdp, option):
+        keywords = {"tolerance": {"tolerance": TOLERANCE}, "other": dict([self.other])}
+        given = () if self.policy is None else (self.policy,)
+        soft = {} if self.temperature is None else {"temperature": self.temperature}
+        found = self.function(mdp, *given, **soft, **keywords.get(option, {}))
+        return vars(found) | {"answer": found.values}
+
+    def solution(self, model):
+        if self.policy is None:
+            return model.optimum(self.temperature and Decimal(self.temperature))
+        return model.values(weights := model.weights(self.policy)), weights
+
+    def exact(self, models, option):
+        return self.solution(models[0])[0]
+
+    def check(self, found, models, option):
+        (model,), bounds = models, decimals(floats(found["state_bounds"]))
+        values, weights = self.solution(model)
+        scales = np.where(values > LOST, np.maximum(model.scales(weights), abs(values)), ZERO)
+        scales = np.maximum(scales, least_scale(models))
+        assert found["converged"] and found["error_bound"] == found["state_bounds"].max()
+        assert_close(found["values"], values, bounds)
+        if option == "tolerance":
+            assert found["error_bound"] <= TOLERANCE
+        else:
+            assert (bounds <= Decimal("1e-3") * scales).all()
+            assert_close(found["values"], values, Decimal("1e-5") * scales)
+        q, errors = model.q(values), q_errors(model, bounds)
+        assert_close(found["q"], q, errors)
+        if self.temperature:
+            assert_is_softmax(found, q, errors)
+        elif self.policy is None:
+            taken = model.R[np.arange(STATES), found["policy"]]
+            assert ((taken > LOST) | (model.R == LOST).all(1)).all()
+            assert_close(found["values"], model.values(model.weights(found["policy"])), bounds)
+
+
+@dataclass(frozen=True)
+class Horizon(Operation):
+    policy: object = None
+    temperature: object = None
+    takes_list = True
+
+    def call(self, mdp, option):
+        keywords = {"tolerance": {"tolerance": TOLERANCE}, "other": {"final_values": FINAL}}
+        rule = {"policy": self.policy, "temperature": self.temperature}
+        found = jt.finite_horizon(mdp, HORIZON, **rule, **keywords.get(option, {}))
+        return vars(found) | {"answer": found.values}
+
+    def solution(self, models, option, policies=None):
+        final = decimals(FINAL if option == "other" else np.zeros(STATES))
+        if policies is None and self.policy is not None:
+            policies = self.policy if self.policy.ndim == 3 else [self.policy] * HORIZON
+        steps = models * (HORIZON // len(models))
+        return exact.induction(steps, final, self.temperature and Decimal(TEMPERATURE), policies)
+
+    def exact(self, models, option):
+        return self.solution(models, option)[0]
+
+    def check(self, found, models, option):
+        values, scales, q, _ = self.solution(models, option)
+        errors = Decimal("1e-5") * np.maximum(scales, least_scale(models))
+        assert found["converged"] and (option != "tolerance" or found["error_bound"] <= TOLERANCE)
+        assert_close(found["values"], values, np.minimum(errors, decimals(found["error_bound"])))
+        for step in range(HORIZON):
+            allowed = q_errors(models[step % len(models)], errors[step + 1])
+            allowed += errors[step][:, None]
+            assert_close(found["q"][step], q[step], allowed)
+            if self.temperature:
+                rows = {name: found[name][step] for name in ("policy", "log_policy")}
+                assert_is_softmax(rows, q[step], allowed)
+        if self.policy is None and self.temperature is None:
+            assert_close(found["values"], self.solution(models, option, found["policy"])[0], errors)
+
+
+class Average(Operation):
+    has_derivative = uses_discount = ends = False
+    options = "default", "tolerance"
+
+    def call(self, mdp, option):
+        found = jt.average_reward(mdp, tolerance=TOLERANCE if option == "tolerance" else None)
+        return vars(found) | {"answer": found.gain}
+
+    def exact(self, models, option):
+        return np.array(models[0].gains().max())
+
+    def check(self, found, models, option):
+        model, bound = replace(models[0], discount=Decimal(1)), decimals(found["error_bound"])
+        gains, weights = model.gains(), model.weights(found["policy"])
+        scale = max(replace(model, R=model.sizes).gains(weights)[-1], least_scale(models))
+        assert found["converged"]
+        assert bound <= (TOLERANCE if option == "tolerance" else Decimal("1e-3") * scale)
+        np.testing.assert_array_equal(found["bias"] == -np.inf, gains == LOST)
+        shown = np.where(gains > LOST, found["gain"], -np.inf)
+        assert_close(shown, gains, bound + Decimal("1e-10") * scale)
+        assert_close(shown, model.gains(weights), bound + Decimal("1e-10") * scale)
+
+
+@dataclass(frozen=True)
+class Distribution(Operation):
+    """`exact` is None where the policy can reach a dead end."""
+
+    uses_start = True
+    has_horizon = False
+    options = "default", "other"
+
+    def policy(self, option):
+        return MIXED if option == "other" else SAFE
+
+    def call(self, mdp, option):
+        return {"answer": self.function(mdp, self.policy(option))}
+
+    def failed(self, found):
+        return np.isnan(found["answer"]).all()
+
+    def check(self, found, models, option):
+        right = floats(self.exact(models, option))
+        right = np.where(right > 1e30, np.inf, right)
+        np.testing.assert_allclose(found["answer"], right, rtol=2e-5, atol=1e-30)
+
+
+class Occupancy(Distribution):
+    def exact(self, models, option):
+        weights = (model := models[0]).weights(self.policy(option))
+        if not model.lost(weights)[model.start > 0].any():
+            return model.visits(weights)[:, None] * weights
+
+
+class Stationary(Distribution):
+    uses_discount = False
+
+    def exact(self, models, option):
+        weights = (model := replace(models[0], discount=Decimal(1))).weights(self.policy(option))
+        if not model.lost(weights)[model.start > 0].any():
+            return model.stationary(weights)
+
+
+class HorizonOccupancy(Distribution):
+    takes_list = has_horizon = True
+
+    def policy(self, option):
+        return BY_STEP if option == "other" else SAFE
+
+    def call(self, mdp, option):
+        return {"answer": jt.occupancy(mdp, self.policy(option), HORIZON)}
+
+    def exact(self, models, option):
+        policies = BY_STEP if option == "other" else [SAFE] * HORIZON
+        return exact.visits_by_step(models * (HORIZON // len(models)), policies)
+
+
+OPERATIONS = {
+    "solve": Total(jt.solve),
+    "value_iteration": Total(jt.value_iteration, ("order", [3, 0, 5])),
+    "modified_policy_iteration": Total(jt.modified_policy_iteration, ("sweeps", 2)),
+    "policy_iteration": Total(jt.policy_iteration, ("initial_policy", BOLD)),
+    "soft_value_iteration": Total(jt.soft_value_iteration, temperature=TEMPERATURE),
+    "evaluate actions": Total(jt.evaluate, policy=BOLD),
+    "evaluate probabilities": Total(jt.evaluate, policy=MIXED),
+    "finite_horizon": Horizon(),
+    "soft finite_horizon": Horizon(temperature=TEMPERATURE),
+    "finite_horizon of a policy": Horizon(policy=BOLD),
+    "finite_horizon of a policy by step": Horizon(policy=BY_STEP),
+    "average_reward": Average(),
+    "occupancy": Occupancy(jt.occupancy),
+    "occupancy by step": HorizonOccupancy(),
+    "stationary_distribution": Stationary(jt.stationary_distribution),
+}
