@@ -1,13 +1,8 @@
 """Runs routines as plain Python, where an index out of range raises and unset memory is NaN."""
 
-import contextlib
-import sys
-
 import jax
 import numpy as np
-import pytest
 
-from jaxrl_tabular.compiler.launch import routine
 from jaxrl_tabular.compiler.routines import Record
 
 
@@ -27,13 +22,3 @@ def interpreted(function, *arguments):
 
     with np.errstate(all="ignore"):
         return int(function(*map(plain, arguments))), outputs
-
-
-@contextlib.contextmanager
-def interpreting():
-    compiled = routine.run
-    with pytest.MonkeyPatch.context() as patch:
-        for module in [*sys.modules.values()]:
-            if vars(module).get("run") is compiled:
-                patch.setattr(module, "run", interpreted)
-        yield

@@ -19,7 +19,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxrl_tabular.chains.rows import Table, table_of
 from jaxrl_tabular.compiler.launch.gpu_routine import threads_for
-from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.compiler.launch.routine import run, to_fill
 from jaxrl_tabular.compiler.routines import LANES
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.metrics.distinct_chains import OWN_ARRAYS, Models, Steps, score_distinct
@@ -87,7 +87,7 @@ def _in_parts(
     cores = 1 if machine.platform() == "cpu" else machine.thread_count()
     on_gpu = count >= _WORTH_A_GPU * cores and threads_for(-(-count // LANES), room) > 0
     most = LANES if on_gpu else min(count, LANES * -(-count // (LANES * cores)), _MOST_TOGETHER)
-    types = (jax.ShapeDtypeStruct((most, *x.shape[1:]), x.dtype) for x in (runs[3], runs[2]))
+    types = (to_fill((most, *x.shape[1:]), x.dtype) for x in (runs[3], runs[2]))
     all_runs = Runs(count=count, **dict(zip(_ARRAYS, (*runs, *types), strict=True)))
 
     def part(first: Array) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.core.structs import form_of, row_of
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp, with_lists
 from jaxrl_tabular.model.policies import checked_policy
-from jaxrl_tabular.model.storage import COLUMNS, Lists
+from jaxrl_tabular.model.storage import COLUMNS
 from jaxrl_tabular.model.storage.padded import Padded
 from jaxrl_tabular.model.validation import as_indices
 
@@ -76,7 +76,7 @@ def _require_actions(before: MDP, mdp: MDP, step: int) -> None:
 
 
 def _padded(mdp: MDP, actions: int, width: int) -> MDP:
-    lists: Lists = mdp.storage.listed()
+    lists: Any = mdp.storage.listed()
     room, xp = [(0, 0), (0, actions - lists.shape[1]), (0, width - lists.shape[2])], namespace(mdp)
     columns = {name: xp.pad(lists.padded(name), room) for name in COLUMNS}
     # A pair stays ruled out only if its padding pays -inf too.

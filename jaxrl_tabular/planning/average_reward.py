@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular.chains.rows import table_of
-from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.compiler.launch.routine import run, to_fill
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.core.numerics import float_type
@@ -80,7 +80,7 @@ def best_gain(mdp: MDP, goal: Goal, watch: Watch | None = None) -> tuple[Average
         "advantage": (shape, number),
         "obstacle": ((3,), index),
     }
-    answer = long_run.Answer(**{name: jax.ShapeDtypeStruct(*type) for name, type in types.items()})
+    answer = long_run.Answer(**{name: to_fill(*type) for name, type in types.items()})
     status, (*arrays, advantage, obstacle) = run(long_run.optimise, table_of(mdp), goal, answer)
     solution = AverageSolution(
         **dict(zip(types, arrays, strict=False)), converged=np.True_ & (status == 1)

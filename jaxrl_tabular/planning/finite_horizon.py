@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxrl_tabular.chains.policies import policy_of
 from jaxrl_tabular.chains.stages import table_and_steps
-from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.compiler.launch.routine import run, to_fill
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device, require_memory
 from jaxrl_tabular.core.numerics import float_type
@@ -129,7 +128,7 @@ def inducted(
 def _from_lists(
     mdp: MDP, goal: Goal, horizon: int, rule: Rule, final: Any, per_step: bool, advantage: bool
 ) -> tuple[Any, list[Any]]:
-    shape, number, array = (horizon, *mdp.legal.shape[-2:]), float_type(), jax.ShapeDtypeStruct
+    shape, number = (horizon, *mdp.legal.shape[-2:]), float_type()
     soft = rule.temperature is not None
     choice = Choice(
         follows=rule.policy is not None,
@@ -139,13 +138,13 @@ def _from_lists(
         temperature=rule.temperature if soft else number.type(0),  # type: ignore[arg-type]
     )
     stages = Stages(
-        values=array((horizon + 1, shape[1]), number),
-        q=array(shape, number),
-        policy=array(shape[:2], np.int32),
-        error_bound=array((), number),
+        values=to_fill((horizon + 1, shape[1]), number),
+        q=to_fill(shape, number),
+        policy=to_fill(shape[:2], np.int32),
+        error_bound=to_fill((), number),
         has_advantage=advantage,
-        advantage=array(shape if advantage or soft else (1,), number),
-        probabilities=array(shape if soft else (1,), number),
+        advantage=to_fill(shape if advantage or soft else (1,), number),
+        probabilities=to_fill(shape if soft else (1,), number),
     )
     status, arrays = run(induct, *table_and_steps(mdp, horizon), goal, choice, final, stages)
     return np.True_ & (status == 1), arrays

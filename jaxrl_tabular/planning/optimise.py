@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxrl_tabular.chains.policies import policy_of
 from jaxrl_tabular.chains.rows import table_of
-from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.compiler.launch.routine import run, to_fill
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.mdp import MDP, with_lists
@@ -149,19 +149,19 @@ def _start(values: Any) -> Start:
 def _estimate(
     routine: Callable[..., int], mdp: MDP, *arguments: Any, advantage: bool = False
 ) -> Estimate:
-    pairs, number, array = mdp.legal.shape, float_type(), jax.ShapeDtypeStruct
+    pairs, number = mdp.legal.shape, float_type()
     answer = Answer(
-        values=array(pairs[:1], number),
-        q=array(pairs, number),
-        policy=array(pairs[:1], np.int32),
-        state_bounds=array(pairs[:1], number),
-        error_bound=array((), number),
-        iterations=array((), np.int32),
-        method=array((), np.int32),
-        culprit=array((), np.int32),
-        endless=array(pairs[:1], bool),
+        values=to_fill(pairs[:1], number),
+        q=to_fill(pairs, number),
+        policy=to_fill(pairs[:1], np.int32),
+        state_bounds=to_fill(pairs[:1], number),
+        error_bound=to_fill((), number),
+        iterations=to_fill((), np.int32),
+        method=to_fill((), np.int32),
+        culprit=to_fill((), np.int32),
+        endless=to_fill(pairs[:1], bool),
         has_advantage=advantage,
-        advantage=array(pairs if advantage else (1,), number),
+        advantage=to_fill(pairs if advantage else (1,), number),
     )
     status, arrays = run(routine, table_of(mdp), *arguments, answer)
     names = (name for name in vars(answer) if name != "has_advantage")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from interpreting import interpreting
+from checking import checking
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
@@ -292,8 +292,8 @@ def test_large_chains_of_every_shape(kind, discount):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", KINDS)
-def test_uncompiled_no_routine_leaves_its_arrays_or_reads_what_it_has_not_set(kind):
-    with interpreting():
+def test_no_routine_leaves_its_arrays_or_reads_what_it_has_not_set(kind):
+    with checking():
         for discount in 0.9, 1:
             assert_solves_a_large_chain(kind, discount, 300)
         model = Awkward(KINDS.index(kind), 0.9)

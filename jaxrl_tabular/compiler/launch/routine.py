@@ -39,10 +39,15 @@ _REPORT = jax.ShapeDtypeStruct((checked.REPORT_LENGTH,), np.int32)
 _leaf = functools.cache(Form)  # Finding one is quicker than making it, and each call needs dozens.
 
 
+def to_fill(shape: tuple[int, ...], dtype: Any) -> Any:
+    """It stands for an array in an argument of `run`, whose routine gets the array itself."""
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
 def run(function: Callable[..., int], *arguments: Any, room: int = 0) -> tuple[Any, list[Any]]:
     """The whole number that the routine returns, and the arrays that it has filled.
 
-    An argument is an `int`, a `bool`, an array, a `ShapeDtypeStruct` for an array to fill, or a
+    An argument is an `int`, a `bool`, an array, an array `to_fill`, or a
     `Record` of these. The routine sees arrays flat, and a given one with no axes as a number. A
     plain call gives NumPy's arrays. No derivative passes through.
 

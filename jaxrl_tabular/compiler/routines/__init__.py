@@ -24,16 +24,30 @@ The bodies below say what the compiled functions do. The translator is tested ag
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias, dataclass_transform
+from typing import Any, Protocol, TypeAlias, TypeVar, dataclass_transform
 
 import numpy as np
 
-Floats: TypeAlias = Any
-Ints: TypeAlias = Any
-Flags: TypeAlias = Any
-Lanes: TypeAlias = Any
 LANES = 8
 _HOOKS = {"__new__", "__init__", "__post_init__", "__getattribute__", "__setattr__"}
+_Element = TypeVar("_Element", bound=np.generic, covariant=True)
+
+
+class _Array(Protocol[_Element]):
+    """Within a routine, or else one of JAX or NumPy that is given to it."""
+
+    @property
+    def dtype(self) -> np.dtype[_Element]: ...
+    @property
+    def size(self) -> int: ...
+    def __getitem__(self, index: Any, /) -> Any: ...
+    def __setitem__(self, index: Any, value: Any, /) -> None: ...
+
+
+Floats: TypeAlias = _Array[np.floating]
+Ints: TypeAlias = _Array[np.integer]
+Flags: TypeAlias = _Array[np.bool_]
+Lanes: TypeAlias = Any  # A vector or an array of them, or else floats: one source serves all.
 
 
 @dataclass_transform(kw_only_default=True)

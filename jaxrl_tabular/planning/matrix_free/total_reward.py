@@ -142,6 +142,9 @@ def _begun(
         limit=jnp.minimum(goal.limit, 2**31 - 2).astype(jnp.int32),
         patience=jnp.int32(PATIENCE_WITH_ONE_POLICY),
     )
+    # With no reward at all, iteration would never bring a guess down to 0.
+    assert model.storage.survey
+    values = jnp.where(model.storage.survey.least_reward > 0, values, 0)
     return aim, first_iterate(model, rule, as_pairs(values))
 
 
@@ -163,11 +166,11 @@ def _first_bounds(model: Unlisted, rule: Rule, goal: Goal, found: Iterate) -> tu
 
 @cached_jit
 def _with_bonus(aim: Aim, found: Iterate) -> tuple[Aim, Iterate]:
-    bonus, zero = (
-        _ROOM * jnp.maximum(found.last.upper, -found.last.lower),
-        jnp.zeros_like(aim.relative),
-    )
-    aim = aim.replace(bonus=bonus, absolute=bonus / 4, relative=zero, sweeps=jnp.int32(-1))
+    # The values must move away from both sides, so a residual below 0 is made up for first.
+    last, zero = found.last, jnp.zeros_like(aim.relative)
+    margin = _ROOM * jnp.maximum(last.upper, -last.lower)
+    bonus = margin + jnp.maximum(-last.held, 0)
+    aim = aim.replace(bonus=bonus, absolute=margin / 4, relative=zero, sweeps=jnp.int32(-1))
     start = {"least_misfit": zero + np.inf, "switched": jnp.bool_(False), "rounds": jnp.int32(1)}
     return aim, found.replace(goes_on=jnp.bool_(True), **start)
 
