@@ -111,6 +111,8 @@ def whole(part: "xarray.Dataset", recipe: Recipe, axes: list[str]) -> "xarray.Da
         "target": [x for x in lost if x != "seed"],
     }
     spans |= dict.fromkeys(OF_THE_MODEL, lost)
+    if "point" in lost:  # Its keywords label it too.
+        spans |= {name: ["point"] for name in recipe.points[0]["labels"] if name != "point"}
     extra = {
         name: part[name].expand_dims(x).variable for name, x in spans.items() if name in part.coords
     }

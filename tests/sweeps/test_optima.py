@@ -105,3 +105,9 @@ def test_an_earlier_release_left_no_optimum_for_the_past():
     longer = study({"changed": paying(3)}, 150, stored)
     np.testing.assert_allclose(longer["optimal_value"], [[np.nan, np.nan, 6, 6, 6, 6]])
     assert jt.stats.steps_to_reach(longer["policy_value"], 6)["never"] == 0
+
+
+def test_single_points_of_a_list_keep_their_keywords_and_optima():
+    points = [{"pay": 1}, {"pay": 2}]
+    whole = jt.sweep(lambda pay: (paying(pay), jt.QLearning()), points, seeds=3, steps=50)
+    assert jt.merge([whole.sel(point=0), whole.sel(point=1)]).equals(whole)
