@@ -16,11 +16,23 @@ plt.switch_backend("agg")
 gc.set_threshold(200_000)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--compiled-code",
+        metavar="FOLDER",
+        help="keep compiled code here, so that a second run tests what the first has stored",
+    )
+
+
 def pytest_configure(config):
-    """The workers, and the processes that tests start, inherit a cache that begins empty."""
-    if not hasattr(config, "workerinput"):
-        os.environ["JAXRL_TABULAR_CACHE"] = folder = tempfile.mkdtemp()
+    """The workers, and the processes that tests start, inherit a cache. By default it is empty."""
+    if hasattr(config, "workerinput"):
+        return
+    folder = config.getoption("--compiled-code")
+    if folder is None:
+        folder = tempfile.mkdtemp()
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["JAXRL_TABULAR_CACHE"] = os.path.abspath(folder)
 
 
 @pytest.fixture(autouse=True)
