@@ -1,17 +1,15 @@
 """Kernels as XLA calls them."""
 
-import os
-import subprocess
-import sys
 import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from processes import python
 
 import jaxrl_tabular as jt
-from jaxrl_tabular.compiler.backends import cpu
+from jaxrl_tabular.compiler.backends import cpu, optimiser
 from jaxrl_tabular.compiler.launch import kernel
 from jaxrl_tabular.compiler.launch.kernel import CpuShare
 
@@ -75,11 +73,10 @@ def test_a_kernel_that_cannot_be_compiled_is_an_error(monkeypatch, caplog):
     assert "no back end" in caplog.text
 
 
-def python(script, *arguments, **environment):
-    command = [sys.executable, "-c", script, *arguments]
-    return subprocess.run(
-        command, env=os.environ | environment, check=True, text=True, stdout=subprocess.PIPE
-    ).stdout
+def test_an_llvmlite_that_is_too_old_is_refused_with_the_remedy(monkeypatch):
+    monkeypatch.setattr(optimiser.llvm, "llvm_version_info", (20, 1, 8))
+    with pytest.raises(RuntimeError, match=r"llvmlite 0\.48 or later.*upgrade numba"):
+        cpu.plain_code("define void @nothing() { ret void }")
 
 
 LOAD = """
@@ -102,7 +99,7 @@ def test_an_export_runs_in_another_process_with_nothing_cached(tmp_path):
     exported = jax.export.export(jax.jit(values), disabled_checks=[allowed])(1.0)
     (tmp_path / "program").write_bytes(exported.serialize())
     found = python(LOAD, tmp_path / "program", JAXRL_TABULAR_CACHE="off")
-    np.testing.assert_allclose(np.float32(found.split()), [4, 3], rtol=1e-5)
+    np.testing.assert_allclose(np.float32(found), [4, 3], rtol=1e-5)
 
 
 COUNT_HITS = """
@@ -122,7 +119,7 @@ def test_jaxs_persistent_cache_keeps_programs_with_kernels(tmp_path):
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    assert [python(COUNT_HITS, **settings).split() for _ in range(2)] == [
+    assert [python(COUNT_HITS, **settings) for _ in range(2)] == [
         ["1.5", "0"],
         ["1.5", "1"],
     ]

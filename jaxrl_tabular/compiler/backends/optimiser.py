@@ -5,6 +5,7 @@ import threading
 import llvmlite.binding as llvm
 
 LOCK = threading.Lock()  # Its context is global.
+_OLDEST_LLVM = 22  # LLVM 20 aborts the process on some kernels.
 
 
 def target_machine(triple: str, cpu: str, features: str, *, jit: bool) -> llvm.TargetMachine:
@@ -19,6 +20,11 @@ def optimised(
     text: str, triple: str, cpu: str, features: str, *, jit: bool
 ) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     """No instruction carries a fast-math flag, so LLVM neither reorders nor contracts any."""
+    if llvm.llvm_version_info[0] < _OLDEST_LLVM:
+        raise RuntimeError(
+            "jaxrl_tabular needs llvmlite 0.48 or later. Installing an older Numba brings back an "
+            "older llvmlite; if you use Numba, run pip install --upgrade numba llvmlite"
+        )
     machine, module = target_machine(triple, cpu, features, jit=jit), llvm.parse_assembly(text)
     module.triple, module.data_layout = triple, str(machine.target_data)
     module.verify()
