@@ -58,7 +58,8 @@ class Npz(np.lib.npyio.NpzFile):
     """An open .npz file, which holds no pickle, and may be read while other threads read theirs."""
 
     def __getitem__(self, name: str) -> Any:
-        return undisturbed(super().__getitem__, name)
+        with undisturbed():
+            return super().__getitem__(name)
 
 
 @contextlib.contextmanager

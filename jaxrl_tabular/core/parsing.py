@@ -1,20 +1,31 @@
 """Parsing Python while other threads do so too."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator
 
-Parsed = TypeVar("Parsed")
+_counting = threading.Lock()
+_parsers, _was_collecting = 0, False
 
 
-def undisturbed(parse: Callable[[str], Parsed], text: str) -> Parsed:
-    """`parse(text)`, for a function that calls `ast.parse`, as NumPy does on an array's header.
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """For code that calls `ast.parse`, as NumPy does on an array's header.
 
-    Early releases of Python 3.11 and 3.12 count a tree's depth in one variable for all threads, and
-    fail if another thread parses meanwhile. A lock would not keep other packages from doing so.
+    Python 3.11 raises `SystemError` if another thread parses anything in the meantime. That thread
+    can get its turn only during a garbage collection, for which JAX has a callback.
     """
-    while True:
-        try:
-            return parse(text)
-        except SystemError as error:
-            if "recursion depth mismatch" not in str(error):
-                raise
+    global _parsers, _was_collecting
+    with _counting:
+        if _parsers == 0:
+            _was_collecting = gc.isenabled()
+            gc.disable()
+        _parsers += 1
+    try:
+        yield
+    finally:
+        with _counting:
+            _parsers -= 1
+            if _parsers == 0 and _was_collecting:
+                gc.enable()

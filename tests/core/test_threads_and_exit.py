@@ -49,11 +49,10 @@ def test_threads_may_make_their_first_calls_at_once(tmp_path):
 def test_an_array_is_read_though_something_else_is_parsed_meanwhile(tmp_path):
     """The collector is where a parse gives way to other threads, so it plays their part."""
     np.savez(tmp_path / "a.npz", numbers=[1, 2, 3])
-    interruptions = []
 
     def parse_meanwhile(phase, _):
-        if sys._getframe(1).f_code is ast.parse.__code__ and len(interruptions) < 20:
-            interruptions.append(ast.parse("0"))
+        if sys._getframe(1).f_code is ast.parse.__code__:
+            ast.parse("0")
 
     thresholds = gc.get_threshold()
     with checked_npz(tmp_path / "a.npz") as archive:
@@ -67,12 +66,13 @@ def test_an_array_is_read_though_something_else_is_parsed_meanwhile(tmp_path):
     assert found.tolist() == [1, 2, 3]
 
 
-def test_another_system_error_is_not_taken_for_a_disturbed_parse():
-    def failing(text):
-        raise SystemError(text)
-
-    with pytest.raises(SystemError, match="something else"):
-        undisturbed(failing, "something else")
+def test_the_collector_is_back_once_the_last_parse_has_ended():
+    first, second = undisturbed(), undisturbed()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert not gc.isenabled()
+    assert gc.isenabled()
 
 
 UNFINISHED = """
