@@ -31,8 +31,8 @@ def _trailer(content: Any) -> bytes:
 
 
 def _objects(results: "xarray.Dataset") -> list[tuple[Hashable, "xarray.Variable"]]:
-    """The variables that hold Python's objects, as text and pandas' categories do."""
-    return [(name, x) for name, x in results.variables.items() if x.dtype.kind == "O"]
+    """The variables that hold objects, pandas' categories, or strings of any length."""
+    return [(name, x) for name, x in results.variables.items() if x.dtype.kind in "OT"]
 
 
 def _encoded(name: Hashable, variable: "xarray.Variable") -> tuple[Any, ...]:
