@@ -1,6 +1,7 @@
 """Ways to choose an action from a row of Q."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxrl_tabular.learners.parts.schedules import counts_used, is_schedule, sch
 from jaxrl_tabular.model.targets import EpsilonGreedyQ, OptimalQ, Target
 
 _MOST_TO_UNROLL = 16
+_ROOM_FOR_TANGENTS = 1e4
 
 
 class Exploration(Struct, ABC):
@@ -44,6 +46,10 @@ class Exploration(Struct, ABC):
         return jax.tree.map(read, self, is_leaf=is_schedule)
 
 
+def _floats(q: Any) -> Array:
+    return jnp.asarray(q, jnp.result_type(q, float))
+
+
 def best_value(q: Array) -> Array:
     """`q.max()` at a third of the cost, since it may overlook a NaN."""
     return q.max() if len(q) > _MOST_TO_UNROLL else _largest(list(q))
@@ -56,7 +62,7 @@ def _largest(values: list[Array]) -> Array:
 
 def best_actions(q: Array, or_any: Any = False) -> Array:
     """No illegal action counts, but beside a NaN, in a run that has diverged, any other may."""
-    q = jnp.asarray(q, jnp.result_type(q, float))
+    q = _floats(q)
     lowest = jnp.finfo(q.dtype).min
     return ~(q < jnp.where(or_any, lowest, larger(best_value(q), lowest)))
 
@@ -104,11 +110,34 @@ class EpsilonGreedy(Exploration):
         return pick_evenly(best_actions(q, or_any=explore), die)
 
     def probabilities(self, q: Array) -> Array:
+        q = _floats(q)
         epsilon, legal = _now(self.epsilon), q != -jnp.inf
         return epsilon * evenly(legal, q.dtype) + (1 - epsilon) * evenly(best_actions(q), q.dtype)
 
     def on_policy_target(self) -> Target:
         return OptimalQ() if is_schedule(self.epsilon) else EpsilonGreedyQ(epsilon=self.epsilon)
+
+
+@jax.custom_jvp
+def _boltzmann(gap: Array, temperature: Array) -> Array:
+    """exp(gap / temperature), for gaps that are not positive."""
+    exponent = gap * (1 / temperature)
+    # At temperature 0 a best action's exponent is NaN, as are all in a diverged run.
+    return jnp.where(exponent < 0, elementary.exp(exponent), 1)
+
+
+@_boltzmann.defjvp
+def _differentiate_boltzmann(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """No factor of the first two derivatives overflows, which would give NaN in place of 0.
+
+    So a temperature whose square is nearly too small to hold counts as 0, where the rule is greedy.
+    """
+    (gap, temperature), (gap_tangent, temperature_tangent) = primals, tangents
+    weight = _boltzmann(gap, temperature)
+    is_greedy = temperature < _ROOM_FOR_TANGENTS * math.sqrt(jnp.finfo(gap.dtype).tiny)
+    inverse = jnp.where(is_greedy, 0, 1 / jnp.where(is_greedy, 1, temperature))
+    exponent = jnp.where(weight > 0, gap, 0) * inverse
+    return weight, weight * inverse * (gap_tangent - exponent * temperature_tangent)
 
 
 class Softmax(Exploration):
@@ -121,19 +150,10 @@ class Softmax(Exploration):
         vars(self)["temperature"] = scheduled(check, "temperature", self.temperature)
 
     def _weights(self, q: Array) -> Array:
+        q = _floats(q)
         legal, best = q != -jnp.inf, best_value(q)
-        temperature, gap = (
-            jnp.asarray(_now(self.temperature), q.dtype),
-            jnp.where(legal, q, best) - best,
-        )
-        frozen = temperature < 1e-15  # A derivative would overflow, and give NaN in place of 0.
-        exponent = jnp.where(
-            frozen,
-            lax.stop_gradient(gap * (1 / temperature)),
-            gap * (1 / jnp.where(frozen, 1, temperature)),
-        )
-        # At temperature 0 a best action's exponent is NaN, as are all in a diverged run.
-        return jnp.where(legal, jnp.where(exponent < 0, elementary.exp(exponent), 1), 0)
+        temperature = jnp.asarray(_now(self.temperature), q.dtype)
+        return jnp.where(legal, _boltzmann(jnp.where(legal, q, best) - best, temperature), 0)
 
     def select(self, q: Array, key: Array) -> Array:
         unit = 2.0 ** (31 - (len(q) - 1).bit_length())
@@ -173,4 +193,5 @@ class UCB(Exploration):
         return pick_evenly(self._best(q), jax.random.bits(key, dtype=jnp.uint32))
 
     def probabilities(self, q: Array) -> Array:
+        q = _floats(q)
         return evenly(self._best(lax.stop_gradient(q)), q.dtype)
