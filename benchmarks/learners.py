@@ -94,7 +94,7 @@ def compare_with_numba(models, only):
     from learning_peers import from_numba
 
     loops = {
-        "MonteCarloControl": [peers.monte_carlo(jt.MonteCarloControl().buffer_size)],
+        "MonteCarloControl": [peers.monte_carlo()],
         "SarsaLambda": [peers.sarsa_lambda(TRACE_DECAY, dense) for dense in (False, True)],
         "DynaQ": [peers.dyna_q(PLANNING_STEPS)],
     }

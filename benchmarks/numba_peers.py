@@ -97,7 +97,7 @@ def q_learning(uniform=splitmix_uniform):
     return loop
 
 
-def monte_carlo(capacity):
+def monte_carlo():
     """First-visit, with a constant step. An episode that is cut bootstraps."""
     start, choose, outcome = draws(splitmix_uniform)
 
@@ -108,6 +108,7 @@ def monte_carlo(capacity):
         for run in numba.prange(len(tables)):
             q, time, length, episode = tables[run], 0, 0, 1
             flat, last_seen = q.ravel(), np.zeros(q.size, np.int32)
+            capacity = min(limit, steps)
             firsts, rewards = np.empty(capacity, np.int32), np.empty(capacity, np.float32)
             rng, state = start(seeded(run), starts)
             for _ in range(steps):
@@ -118,7 +119,7 @@ def monte_carlo(capacity):
                 last_seen[pair], rewards[length] = episode, reward[state, action, k]
                 ended, state = ends[state, action, k], successor[state, action, k]
                 time, length = time + 1, length + 1
-                if ended or time >= limit or length == capacity:
+                if ended or time >= limit:
                     total = ZERO
                     if not ended:
                         total = (1 - epsilon) * best_value(q, state) + epsilon * q[state].mean()
@@ -127,7 +128,6 @@ def monte_carlo(capacity):
                         if firsts[t] >= 0:
                             flat[firsts[t]] += alpha * (total - flat[firsts[t]])
                     length, episode = 0, episode + 1
-                if ended or time >= limit:
                     (rng, state), time = start(rng, starts), 0
 
     return loop

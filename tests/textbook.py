@@ -76,8 +76,8 @@ def pieces(episodes, length):
     return [steps[i : i + length] for steps in episodes for i in range(0, len(steps), length)]
 
 
-def monte_carlo(table, episodes, size, value=following, first_visit=True, buffer_size=1000):
-    for steps in pieces(episodes, buffer_size):
+def monte_carlo(table, episodes, size, value=following, first_visit=True):
+    for steps in episodes:
         entries = [entry_of(table, step) for step in steps]
         totals = returns(steps, value(table, steps[-1]))
         for time, entry in reversed(list(enumerate(entries))):
@@ -143,10 +143,10 @@ def adam(rate):
     return change
 
 
-def policy_gradient(table, episodes, change, critic_size, buffer_size, fading=1.0):
-    """REINFORCE, which with a buffer of one step is actor-critic. Leaves the probabilities."""
+def policy_gradient(table, episodes, change, critic_size, fading=1.0):
+    """REINFORCE, which on `pieces` of one step is actor-critic. Leaves the probabilities."""
     critic = np.zeros(len(table))
-    for steps in pieces(episodes, buffer_size):
+    for steps in episodes:
         gradient, totals = np.zeros(table.shape), returns(steps, following(critic, steps[-1]))
         for step, total in zip(steps, totals, strict=True):
             score = np.eye(table.shape[1])[step.action] - softmax(table[step.state])

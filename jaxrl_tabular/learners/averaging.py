@@ -1,20 +1,24 @@
 """Polyak-Ruppert averaging."""
 
-from typing import Any
+from typing import Any, Self, TypeGuard
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.numerics import RunningSum, lookup, one_more
+from jaxrl_tabular.core.numerics import RunningSum, one_more
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.linear import LinearLearner
-from jaxrl_tabular.learners.parts.estimates import pair_entry, read, write
+from jaxrl_tabular.learners.parts.estimates import read, write
 from jaxrl_tabular.learners.parts.tabular import TableLearner
+from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.wrapper import Wrapper
 from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.targets import LinearValues
 from jaxrl_tabular.model.task import Task
+
+# A subclass that overrides only these changes the same entries as its base.
+_METHODS_THAT_WRITE_NOTHING = {"act", "check", "next_value", "one_step_target", "target"}
 
 
 class Averages(Struct):
@@ -37,13 +41,40 @@ class Averages(Struct):
             usable, total / jnp.maximum(self.counted, 1).astype(total.dtype), self.held
         )
 
+    def holding(self, entry: Array | None, value: Array) -> Self:
+        """The entry, or with None the whole table, has this value from the present step on."""
+        old, steps = read(self.held, entry), self.counted - read(self.since, entry)
+        total, lost = self.total.total, self.total.lost
+        own = RunningSum(total=read(total, entry), lost=read(lost, entry))
+        own = own.add(jnp.where(old == -jnp.inf, 0, old) * steps.astype(old.dtype))
+        return self.replace(
+            held=write(self.held, entry, value),
+            since=write(self.since, entry, jnp.broadcast_to(self.counted, old.shape)),
+            total=RunningSum(
+                total=write(total, entry, own.total), lost=write(lost, entry, own.lost)
+            ),
+        )
+
+
+def _knows_its_changes(learner: Learner) -> TypeGuard[TableLearner]:
+    """A user's own method may write anywhere in the table."""
+    classes = type(learner).__mro__
+    ours = [x for x in classes if x.__module__.startswith(f"{__package__}.")]
+    overridden = {
+        name
+        for cls in classes[: classes.index(Learner)]
+        if cls not in ours
+        for name in vars(cls)
+        if not name.startswith("__") and any(callable(vars(x).get(name)) for x in ours)
+    }
+    return isinstance(learner, TableLearner) and overridden <= _METHODS_THAT_WRITE_NOTHING
+
 
 class PolyakAveraging(Wrapper):
     """Acts and learns as `inner` does, but shows the mean of its tables since step `burn_in`.
 
-    A step reads only the entry that it began with, and holds that until the next visit. So the mean
-    is exact for one-step learners. Of a synchronous learner the whole table is read, and of a
-    linear one the weights. It covers the first 2^32 - 1 steps.
+    A step reads the entries that it may have changed, which for traces and for a learner of your
+    own are all. Of a linear learner it reads the weights. The mean covers the first 2^32 - 1 steps.
     """
 
     burn_in: Any = 0
@@ -71,19 +102,35 @@ class PolyakAveraging(Wrapper):
     def _whole(self, memory: Any) -> Array:
         return memory.weights if isinstance(self.inner, LinearLearner) else self.inner.table(memory)
 
-    def _changed(
-        self, memory: Any, transition: Transition, axes: int
-    ) -> tuple[Array | None, Array]:
-        """An entry, or None for all; and its value."""
-        if self.is_synchronous or isinstance(self.inner, LinearLearner):
-            return None, self._whole(memory)
-        if isinstance(self.inner, TableLearner):
-            row = self.inner.estimate(memory, transition.state)
-        else:
-            row = lookup(self.inner.table(memory), transition.state)
-        if axes == 1:
-            return transition.state.astype(jnp.uint32), row
-        return pair_entry(transition), row[transition.action]
+    def _followed(
+        self, averages: Averages, inner: Any, transition: Transition, key: Array
+    ) -> Averages:
+        """`averages`, holding the table of the memory `inner`, which this transition has given."""
+        learner = self.inner
+
+        def hold_all(averages: Averages) -> Averages:
+            return averages.holding(None, self._whole(inner))
+
+        if not _knows_its_changes(learner):
+            return hold_all(averages)
+        changes = learner._changes(inner, transition, key)
+        if changes.everything is True:
+            return hold_all(averages)
+
+        def hold(averages: Averages, entry: Array, state: Array, action: Array) -> Averages:
+            row = learner.estimate(inner, state)
+            return averages.holding(entry, row[action] if row.ndim else row)
+
+        def hold_other(averages: Averages, entry: Array) -> tuple[Averages, None]:
+            in_a_row = averages.held.size // len(averages.held)
+            return hold(averages, entry, *divmod(entry, in_a_row)), None
+
+        averages = hold(averages, learner.entry(transition), transition.state, transition.action)
+        if changes.entries is not None:
+            averages = lax.scan(hold_other, averages, changes.entries)[0]
+        if changes.everything is False:
+            return averages
+        return lax.cond(changes.everything, hold_all, lambda same: same, averages)
 
     def inner_memory(self, memory: Averages) -> Any:
         return memory.inner
@@ -100,18 +147,9 @@ class PolyakAveraging(Wrapper):
         )
 
     def update(self, memory: Averages, transition: Transition, key: Array) -> Averages:
-        inner, sums = self.inner.update(memory.inner, transition, key), memory.total
-        entry, value = self._changed(inner, transition, memory.held.ndim)
-        old, steps = read(memory.held, entry), memory.counted - read(memory.since, entry)
-        own = RunningSum(total=read(sums.total, entry), lost=read(sums.lost, entry))
-        own = own.add(jnp.where(old == -jnp.inf, 0, old) * steps.astype(old.dtype))
-        return Averages(
+        inner = self.inner.update(memory.inner, transition, key)
+        return self._followed(memory.replace(inner=None), inner, transition, key).replace(
             inner=inner,
-            held=write(memory.held, entry, value),
-            since=write(memory.since, entry, jnp.broadcast_to(memory.counted, old.shape)),
-            total=RunningSum(
-                total=write(sums.total, entry, own.total), lost=write(sums.lost, entry, own.lost)
-            ),
             counted=jnp.where(memory.waiting > 0, 0, one_more(memory.counted)),
             waiting=jnp.maximum(memory.waiting, 1) - 1,
         )

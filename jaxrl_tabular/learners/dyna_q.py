@@ -13,7 +13,7 @@ from jaxrl_tabular.core.wide_product import high_word
 from jaxrl_tabular.learners.parts.estimates import write
 from jaxrl_tabular.learners.parts.exploration import best_value
 from jaxrl_tabular.learners.parts.returns import Return
-from jaxrl_tabular.learners.parts.tabular import Memory, OffPolicy
+from jaxrl_tabular.learners.parts.tabular import Changes, Memory, OffPolicy
 from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.task import Task
 
@@ -133,6 +133,16 @@ class DynaQ(OffPolicy):
 
         memory = super().learn(memory.replace(extra=None), transition, key)
         if self.planning_steps:
-            words = jax.random.bits(key, (self.planning_steps,), jnp.uint32)
-            memory = lax.scan(plan, memory, words)[0]
+            memory = lax.scan(plan, memory, self._words(key))[0]
         return memory.replace(extra=model)
+
+    def _words(self, key: Array) -> Array:
+        return jax.random.bits(key, (self.planning_steps,), jnp.uint32)
+
+    def _changes(self, memory: Memory, transition: Transition, key: Array) -> Changes:
+        def planned(word: Array) -> Array:
+            return self.imagined(memory, memory.extra, word)[0]
+
+        if not self.planning_steps:
+            return Changes()
+        return Changes(entries=lax.map(planned, self._words(key)))

@@ -34,6 +34,7 @@ class DynaQPlus(DynaQ):
     """
 
     bonus: Any = 1e-3
+    exploration_fields = ("bonus",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

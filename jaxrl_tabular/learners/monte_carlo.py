@@ -1,5 +1,6 @@
 """Monte Carlo prediction and control."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -9,11 +10,12 @@ from jax import Array, lax
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.structs import static
-from jaxrl_tabular.learners.parts.episode import Episode
+from jaxrl_tabular.learners.parts.backlog import Backlog, Pending, Stretch
+from jaxrl_tabular.learners.parts.episode import Episode, Episodic, Overflow
 from jaxrl_tabular.learners.parts.estimates import Estimates
 from jaxrl_tabular.learners.parts.exploration import pick_evenly
 from jaxrl_tabular.learners.parts.returns import Return
-from jaxrl_tabular.learners.parts.tabular import Memory, OnPolicy, Prediction, TableLearner
+from jaxrl_tabular.learners.parts.tabular import Changes, Memory, OnPolicy, Prediction, TableLearner
 from jaxrl_tabular.model.sampler import Observation, Transition
 from jaxrl_tabular.model.task import Task
 
@@ -32,22 +34,20 @@ def _noted(notes: Sequence[Array], like: Estimates) -> Estimates:
     return entry.replace(updates=notes[-2].astype(jnp.uint32) << 16 | notes[-1].astype(jnp.uint32))
 
 
-class _MonteCarlo(TableLearner):
+class _MonteCarlo(Episodic, TableLearner):
     first_visit: bool = static(default=True)
     exploring_starts: bool = static(default=False)
-    buffer_size: int = static(default=1000)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("first_visit", "exploring_starts"):
             vars(self)[name] = checks.flag(name, getattr(self, name))
-        size = checks.whole_number("buffer_size", self.buffer_size, least=1, most=2**31 - 1)
-        vars(self)["buffer_size"] = size
+        self._check_buffer_size()
 
     def first_extra(self, task: Task, table: Array) -> Episode:
         before = _notes(Estimates.of(table.ravel()[0], self.step_size, task)) * self.first_visit
         is_weighted = getattr(self, "behaviour", None) is not None
-        return Episode.empty(self.buffer_size, task.discount, notes=len(before) + is_weighted)
+        return self._first_episode(task, len(before) + is_weighted, table)
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         entry = self.entry(transition)
@@ -72,28 +72,56 @@ class _MonteCarlo(TableLearner):
                 estimates=memory.estimates.with_entry(entry, after, self.step_size)
             )
 
-        def finish(memory: Memory) -> Memory:
+        def finish(memory: Memory, overflow: Overflow | None) -> tuple[Memory, Overflow | None]:
             unseen = lax.cond(
                 transition.terminated,
                 lambda: Return(value=jnp.zeros_like(transition.reward)),
                 lambda: self.next_value(memory, transition),
             )
+            held = episode
+            if overflow is not None:
+                add = functools.partial(self._added, memory)
+                held, (backlog,) = episode.spilled(overflow, transition.done, add, bool(ratios))
+                memory = backlog.each(self._settled, memory, unseen, transition.done)
+                overflow = overflow.replace(backlogs=(backlog.emptied(transition.done),))
             if ratios:
-                return episode.backward(weighted_visit, (memory, jnp.ones_like(ratios[0])), unseen)[
-                    0
-                ]
-            return episode.backward(visit, memory, unseen)
+                first = memory, jnp.ones_like(ratios[0])
+                return held.backward(weighted_visit, first, unseen)[0], overflow
+            return held.backward(visit, memory, unseen), overflow
 
-        memory = lax.cond(due, finish, lambda same: same, memory.replace(extra=None))
-        return memory.replace(extra=episode.emptied(due))
+        changing = memory.replace(extra=None), episode.overflow
+        memory, overflow = lax.cond(due, finish, lambda *same: same, *changing)
+        return memory.replace(extra=episode.emptied(due).replace(overflow=overflow))
+
+    def _added(
+        self, memory: Memory, backlogs: tuple[Backlog], stretch: Stretch, entry: Array, *_: Array
+    ) -> tuple[Backlog]:
+        (backlog,) = backlogs
+        if self.first_visit:
+            return (backlog.added_alone(entry, stretch),)
+        fading = memory.estimates.fading(entry, self.step_size, memory.clock, backlog.visits(entry))
+        return (backlog.added(entry, stretch, 1, fading),)
+
+    def _settled(self, memory: Memory, pending: Pending) -> Memory:
+        """Steps toward each of several returns come to as many steps toward their weighted mean."""
+        mean = Return(value=pending.total / pending.weight)
+        if self.first_visit:
+            return self.moved(memory, pending.entry, mean)
+        estimates = memory.estimates.repeatedly_toward(
+            pending.entry, mean, pending.visits, self.step_size, memory.clock
+        )
+        return memory.replace(estimates=estimates)
+
+    def _changes(self, memory: Memory, transition: Transition, key: Array) -> Changes:
+        return Changes(everything=memory.extra.length == 0)
 
 
 class MonteCarloPrediction(_MonteCarlo, Prediction):
     """When an episode ends, V of each of its states moves toward the return that followed.
 
     Only the first visit counts, unless `first_visit` is false. `step_size=Harmonic()` gives sample
-    averages. An episode that a time limit or a full buffer cuts is not complete: its returns are
-    finished with the estimate of the state reached.
+    averages. An episode that a time limit cuts is not complete: its returns are finished with the
+    estimate of the state reached. An episode may be longer than `buffer_size`.
 
     From a `behaviour`, a return is multiplied by the importance ratios of all its actions, which is
     ordinary importance sampling.

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.structs import Struct, static
-from jaxrl_tabular.learners.parts.tabular import Memory, OnPolicy, Prediction, TableLearner
+from jaxrl_tabular.learners.parts.tabular import Changes, Memory, OnPolicy, Prediction, TableLearner
 from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.task import Task
 
@@ -71,6 +71,9 @@ class _NStep(TableLearner):
             ratios=ratios,
         )
         return memory.replace(extra=window)
+
+    def _changes(self, memory: Memory, transition: Transition, key: Array) -> Changes:
+        return Changes(entries=memory.extra.entries)
 
 
 class NStepTD(_NStep, Prediction):

@@ -35,6 +35,7 @@ class OptimisticQLearning(WithinHorizon):
     """
 
     bonus: Any = 0.01
+    exploration_fields = ("bonus",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

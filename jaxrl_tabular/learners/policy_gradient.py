@@ -1,5 +1,6 @@
 """Softmax policy gradients: REINFORCE with a baseline, and actor-critic."""
 
+import functools
 import inspect
 import sys
 from typing import Any
@@ -11,8 +12,9 @@ from jax import Array, lax
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, lookup, stored, two_sum
 from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.learners.parts.backlog import Backlog, Pending, Stretch
 from jaxrl_tabular.learners.parts.clock import Clock
-from jaxrl_tabular.learners.parts.episode import Episode
+from jaxrl_tabular.learners.parts.episode import Episode, Episodic, Overflow
 from jaxrl_tabular.learners.parts.estimates import Estimates, may_stall, pair_entry
 from jaxrl_tabular.learners.parts.exploration import Softmax
 from jaxrl_tabular.learners.parts.returns import Return
@@ -172,57 +174,107 @@ class ActorCritic(_PolicyGradient):
         return self._ticked(self._criticised(memory, state, target), transition)
 
 
-class Reinforce(_PolicyGradient):
+class Reinforce(Episodic, _PolicyGradient):
     """One step of the optimizer for each episode (Williams, 1992), along
 
         sum_t (return_t - V(s_t)) * grad log policy(a_t | s_t)
 
-    V is learned by every-visit Monte Carlo, and finishes the returns of an episode that is cut.
+    V is learned by every-visit Monte Carlo, and finishes the returns of an episode that a time
+    limit cuts.
     """
-
-    buffer_size: int = static(default=1000)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        size = checks.whole_number("buffer_size", self.buffer_size, least=1, most=2**31 - 1)
-        vars(self)["buffer_size"] = size
+        self._check_buffer_size()
 
     def init(self, task: Task, key: Array) -> PolicyMemory:
-        episode = Episode.empty(self.buffer_size, task.discount, notes=2)
-        return super().init(task, key).replace(episode=episode)
+        memory = super().init(task, key)
+        tables = memory.preferences, memory.critic.values
+        return memory.replace(episode=self._first_episode(task, 2, *tables))
 
     def update(self, memory: Any, transition: Transition, key: Array) -> PolicyMemory:
-        state, actions = transition.state, memory.legal.shape[1]
         # The baseline is noted now, so that this episode's returns cannot bias it.
+        baseline = memory.critic.values[transition.state]
         episode, due = memory.episode.extended(
-            transition,
-            pair_entry(transition),
-            memory.critic.values[state],
-            memory.weight,
+            transition, pair_entry(transition), baseline, memory.weight
         )
+        finish = functools.partial(self._finished, episode, transition)
+        changing = memory.replace(episode=None), episode.overflow
+        memory, overflow = lax.cond(due, finish, lambda *same: same, *changing)
+        episode = episode.emptied(due).replace(overflow=overflow)
+        return self._ticked(memory.replace(episode=episode), transition)
 
-        def finish(memory: PolicyMemory) -> PolicyMemory:
-            value = jnp.where(transition.terminated, 0, memory.critic.values[transition.next_state])
-            unseen, size = Return(value=value), memory.clock.read(self.step_size)
+    def _finished(
+        self, episode: Episode, last: Transition, memory: PolicyMemory, overflow: Overflow | None
+    ) -> tuple[PolicyMemory, Overflow | None]:
+        """When the episode is over, or the buffer is full."""
+        value = jnp.where(last.terminated, 0, memory.critic.values[last.next_state])
+        unseen, actions = Return(value=value), memory.legal.shape[1]
 
-            def visit(
-                carry: Any, total: Return, pair: Array, baseline: Array, weight: Array
-            ) -> Any:
-                (memory, gradient), (state, action) = carry, divmod(pair, actions)
-                row = weight * (total.value - baseline) * _score(memory, state, action)
-                row = lookup(gradient, state) + (size * row if self._is_plain else row)
-                return self._criticised(memory, state, total), stored(gradient, row, state)
+        def visit(carry: Any, total: Return, pair: Array, baseline: Array, weight: Array) -> Any:
+            memory, gradient = carry
+            gradient = self._with_term(memory, gradient, pair, weight * (total.value - baseline))
+            return self._criticised(memory, pair // actions, total), gradient
 
-            if not self._is_plain:
-                start = memory, jnp.zeros_like(memory.preferences)
-                return self._ascended(*episode.backward(visit, start, unseen))
-            # The changes wait in `lost`, since every score needs the policy that was followed.
-            memory, lost = episode.backward(visit, (memory.replace(lost=None), memory.lost), unseen)
-            return episode.backward(
+        def visit_pending(gradient: Array, pair: Pending) -> Array:
+            baseline = lookup(memory.critic.values, pair.entry // actions)
+            advantage = pair.total - pair.weight * baseline
+            return self._with_term(memory, gradient, pair.entry, advantage)
+
+        def criticise_pending(critic: Estimates, state: Pending) -> Estimates:
+            mean, size = Return(value=state.total / state.weight), self.critic_step_size
+            return critic.repeatedly_toward(state.entry, mean, state.visits, size, memory.clock)
+
+        # Plain changes wait in `lost`, since every score needs the policy that was followed.
+        gradient = memory.lost if self._is_plain else jnp.zeros_like(memory.preferences)
+        if overflow is not None:
+            add = functools.partial(self._added, memory)
+            episode, (pairs, states) = episode.spilled(overflow, last.done, add)
+            gradient = pairs.each(visit_pending, gradient, unseen, last.done)
+            critic = states.each(criticise_pending, memory.critic, unseen, last.done)
+            memory = memory.replace(critic=critic)
+
+        if self._is_plain:
+            memory, lost = episode.backward(visit, (memory.replace(lost=None), gradient), unseen)
+            memory = episode.backward(
                 lambda memory, _, pair, *notes: _shifted(memory, 0, pair // actions),
                 memory.replace(lost=lost),
                 unseen,
             )
+            if overflow is not None:
+                memory = states.each(
+                    lambda memory, state: _shifted(memory, 0, state.entry),
+                    *(memory, unseen, last.done),
+                )
+        else:
+            memory, gradient = episode.backward(visit, (memory, gradient), unseen)
+            is_over = True if overflow is None else last.done | overflow.is_endless
+            memory = lax.cond(is_over, self._ascended, lambda same, _: same, memory, gradient)
+        if overflow is None:
+            return memory, None
+        backlogs = pairs.emptied(last.done), states.emptied(last.done)
+        return memory, overflow.replace(backlogs=backlogs)
 
-        memory = lax.cond(due, finish, lambda same: same, memory.replace(episode=None))
-        return self._ticked(memory.replace(episode=episode.emptied(due)), transition)
+    def _with_term(
+        self, memory: PolicyMemory, gradient: Array, pair: Array, advantage: Array
+    ) -> Array:
+        """For plain SGD, each term is times the step size."""
+        state, action = divmod(pair, memory.legal.shape[1])
+        row = advantage * _score(memory, state, action)
+        if self._is_plain:
+            row = memory.clock.read(self.step_size) * row
+        return stored(gradient, lookup(gradient, state) + row, state)
+
+    def _added(
+        self,
+        memory: PolicyMemory,
+        backlogs: tuple[Backlog, Backlog],
+        stretch: Stretch,
+        pair: Array,
+        _baseline: Array,
+        weight: Array,
+    ) -> tuple[Backlog, Backlog]:
+        (pairs, states), state = backlogs, pair // memory.legal.shape[1]
+        size, visits = self.critic_step_size, states.visits(state)
+        fading = memory.critic.fading(state, size, memory.clock, visits)
+        return pairs.added(pair, stretch, weight, 1), states.added(state, stretch, 1, fading)

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -36,6 +36,12 @@ class Learner(Struct, ABC):
 
     is_synchronous: ClassVar[bool] = False
     """Set by `SynchronousLearner`."""
+
+    exploration_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that steer exploration by way of the table, as a bonus in the target does.
+
+    `train` refuses a derivative by them, as it does by those that `act` reads.
+    """
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -76,6 +82,10 @@ class Learner(Struct, ABC):
     def _may_stall(self, task: Task) -> bool:
         """Whether a table of the library's may need compensated sums; see `Estimates`."""
         return True
+
+    def _fitted(self, task: Task | None) -> Self:
+        """The same learner, with no memory that this task cannot use. None stands for any task."""
+        return self
 
 
 def _checked_update(learner: Learner, update: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -20,6 +20,7 @@ class PSRL(Replanning):
     """
 
     prior: Any = 1.0
+    exploration_fields = ("prior",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

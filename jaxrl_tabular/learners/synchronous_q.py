@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxrl_tabular.learners.parts.returns import Return
 from jaxrl_tabular.learners.parts.schedules import counts_used
-from jaxrl_tabular.learners.parts.tabular import Memory, TableLearner
+from jaxrl_tabular.learners.parts.tabular import Changes, Memory, TableLearner
 from jaxrl_tabular.learners.protocol import SynchronousLearner
 from jaxrl_tabular.model.sampler import Transition
 
@@ -26,3 +26,6 @@ class SynchronousQLearning(SynchronousLearner, TableLearner):
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         target = self.one_step_target(memory, transition)
         return self.moved(memory, None, target, where=memory.estimates.values != -jnp.inf)
+
+    def _changes(self, memory: Memory, transition: Transition, key: Array) -> Changes:
+        return Changes(everything=True)

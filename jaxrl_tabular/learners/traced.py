@@ -38,7 +38,7 @@ class Methods:
         """`source` is as for `Program`."""
         key = key_type()
         init = Program(_init, learner, task, key, source=source)
-        observation, transition = _experience(learner, task)
+        observation, transition = experience_of(learner, task)
         shape = tuple(learner.target().table_axes(*task.legal.shape).values())
         return cls(
             init=init,
@@ -83,7 +83,7 @@ class TracedLearner(Learner):
         return self.methods.target.unflatten([None] * self.methods.target.num_leaves)
 
 
-def _experience(learner: Learner, task: Task) -> tuple[Observation, Transition]:
+def experience_of(learner: Learner, task: Task) -> tuple[Observation, Transition]:
     """The shapes and types of what it is shown."""
     pairs = task.legal.shape if learner.is_synchronous else ()
 

@@ -17,6 +17,7 @@ from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.learners.parts.estimates import Estimates, read, write
 from jaxrl_tabular.learners.parts.exploration import best_value
 from jaxrl_tabular.learners.parts.tabular import (
+    Changes,
     Memory,
     OffPolicy,
     OnPolicy,
@@ -115,6 +116,9 @@ class WithTraces(TableLearner):
     def importance(self, memory: Memory, transition: Transition) -> Array | None:
         """What multiplies all traces, the newest too."""
         return memory.ratio(transition)
+
+    def _changes(self, memory: Memory, transition: Transition, key: Array) -> Changes:
+        return Changes(everything=True)
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         entry, traces = self.entry(transition), memory.extra

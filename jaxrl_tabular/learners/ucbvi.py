@@ -19,6 +19,7 @@ class UCBVI(Replanning):
     """
 
     bonus: Any = 1.0
+    exploration_fields = ("bonus",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,6 +1,7 @@
 """A base for learners that are built around another."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 from jax import Array
 
@@ -56,3 +57,8 @@ class Wrapper(Learner):
 
     def check(self, task: Task) -> None:
         self.inner.check(task)
+
+    def _fitted(self, task: Task | None) -> Self:
+        fitted = copy.copy(self)
+        vars(fitted)["inner"] = self.inner._fitted(task)
+        return fitted

@@ -2,6 +2,9 @@
 
 The first byte says whether the run's tables may stall, and the next seven are a digest of the
 names, shapes and types of its arrays. Their contents follow in that order.
+
+The overflow of an episode buffer comes last, and is not in the digest. An empty one is all zeros,
+as the padding is, so a row that has none reads as having an empty one.
 """
 
 import numpy as np
@@ -12,6 +15,12 @@ from jaxrl_tabular.records.encoding import Arrays
 STATE, STATE_AXIS, HEADER_BYTES = "run_state", "run_state_byte", 8
 
 
+def _parted(state: Arrays) -> tuple[Arrays, Arrays]:
+    """All but the overflow, and the overflow."""
+    overflow = {name: x for name, x in state.items() if ".overflow." in name}
+    return {name: x for name, x in state.items() if name not in overflow}, overflow
+
+
 def _header(state: Arrays, may_stall: bool) -> np.ndarray:
     form = digest([[name, x.shape[1:], x.dtype.name] for name, x in state.items()])
     return np.array([may_stall, *bytes.fromhex(form)[: HEADER_BYTES - 1]], np.uint8)
@@ -19,16 +28,21 @@ def _header(state: Arrays, may_stall: bool) -> np.ndarray:
 
 def packed(state: Arrays, may_stall: bool, width: int) -> np.ndarray:
     """[runs, width]"""
-    parts = [np.ascontiguousarray(x).reshape(len(x), -1).view(np.uint8) for x in state.values()]
-    rows = np.hstack([np.tile(_header(state, may_stall), (len(parts[0]), 1)), *parts])
+    main, overflow = _parted(state)
+    arrays = (main | overflow).values()
+    parts = [np.ascontiguousarray(x).reshape(len(x), -1).view(np.uint8) for x in arrays]
+    rows = np.hstack([np.tile(_header(main, may_stall), (len(parts[0]), 1)), *parts])
     return np.pad(rows, [(0, 0), (0, width - rows.shape[1])])
 
 
 def unpacked(rows: np.ndarray, like: Arrays, may_stall: bool) -> Arrays | None:
     """None if they have another form."""
-    if (rows[:, :HEADER_BYTES] != _header(like, may_stall)).any():
-        return None
+    main, overflow = _parted(like)
+    like = main | overflow
     ends = HEADER_BYTES + np.cumsum([x.nbytes // len(x) for x in like.values()])
+    if (rows[:, :HEADER_BYTES] != _header(main, may_stall)).any() or rows[:, ends[-1] :].any():
+        return None
+    rows = np.pad(rows, [(0, 0), (0, max(ends[-1] - rows.shape[1], 0))])
     parts = np.split(rows, [HEADER_BYTES, *ends], axis=1)[1:-1]
     return {
         name: part.copy().view(x.dtype).reshape(x.shape)

@@ -17,6 +17,7 @@ from jaxrl_tabular.core.structs import gathered, stacked
 from jaxrl_tabular.runs import batch_programs
 from jaxrl_tabular.runs.batch_programs import Inputs, Procedure
 from jaxrl_tabular.runs.interaction import Agent, RunState
+from jaxrl_tabular.runs.migration import with_compensation, with_overflow
 from jaxrl_tabular.runs.placement import EACH_RUN, Placement
 from jaxrl_tabular.runs.problem import Plan, Point
 from jaxrl_tabular.runs.settings import Settings
@@ -175,7 +176,7 @@ class Batch:
     def restore(self, state: Mapping[str, np.ndarray], steps: int, logged: int) -> bool:
         """Go on from another batch's `state`, unless that has another form."""
         first = self.state()
-        state = _with_compensation(state, first)
+        state = with_overflow(with_compensation(state, first), first)
         forms = [{name: (x.shape, x.dtype) for name, x in s.items()} for s in (state, first)]
         if forms[0] != forms[1]:
             return False
@@ -191,18 +192,8 @@ class Batch:
         return True
 
 
-def named(state: Any, rows: Callable[[Any], np.ndarray]) -> dict[str, np.ndarray]:
+def named(state: Any, rows: Callable[[Any], Any] = lambda x: x) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): rows(x) for path, x in jax.tree.leaves_with_path(state)}
-
-
-def _with_compensation(state: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:
-    """Migrates the state of a release up to 0.2.0, whose plain step sizes kept nothing `lost`."""
-    added = {x for x in first.keys() - state.keys() if x.endswith((".lost", ".least_plain_step"))}
-    state = {**state, **{name: first[name] for name in added}}
-    for name in (x for x in first.keys() & state.keys() if added and x.endswith(".extra.rows")):
-        if first[name].shape[-1] == state[name].shape[-1] + 1:  # Monte Carlo notes it last.
-            state[name] = np.pad(state[name], [(0, 0), (0, 0), (0, 1)])
-    return state
 
 
 def _with_shared_fields(learners: Sequence[Any], rows: np.ndarray) -> tuple[Any, tuple[bool, ...]]:

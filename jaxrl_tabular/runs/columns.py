@@ -13,6 +13,7 @@ from jaxrl_tabular.runs.rollout import Rollout
 
 _REQUIRED = "state", "action", "reward", "next_state", "terminated"
 _OPTIONAL = "truncated", "next_action"
+_UNKNOWN_LIMIT = np.int32(2**31 - 1)  # It tells a learner that the episodes do end.
 Columns = dict[str, np.ndarray]
 
 
@@ -71,13 +72,14 @@ def seen_task(columns: Columns, legal: Any, discount: Any) -> Task:
     changes = np.array([key[order][1:] != key[order][:-1] for key in keys])
     pair = np.cumsum(np.append(True, changes[:2].any(axis=0)))
     outcomes = np.bincount(pair[np.append(True, changes.any(axis=0))])
-    rewards = columns["reward"]
+    rewards, can_terminate = columns["reward"], columns["terminated"].any()
+    is_only_cut = not can_terminate and np.any(columns.get("truncated", False))
     return Task(
         legal=legal,
         discount=discount,
-        time_limit=None,
+        time_limit=_UNKNOWN_LIMIT if is_only_cut else None,  # type: ignore[arg-type]
         reward_range=np.array([rewards.min(), rewards.max()], float_type()),  # type: ignore[arg-type]
-        can_terminate=columns["terminated"].any(),  # type: ignore[arg-type]
+        can_terminate=can_terminate,  # type: ignore[arg-type]
         max_outcomes=int(outcomes.max()),
     )
 

@@ -1,5 +1,7 @@
 """Whether a finished run can go on as it is asked to."""
 
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -8,6 +10,7 @@ import numpy as np
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.randomness import as_numbers
+from jaxrl_tabular.learners.parts.episode import Overflow
 from jaxrl_tabular.runs.problem import Point
 from jaxrl_tabular.runs.run import Progress, Run
 
@@ -20,6 +23,16 @@ OTHER_MEMORY = (
     "the run's memory has another form than this learner's in this MDP, "
     "as when a model's lists have another length"
 )
+_INSTEAD_OF_A_TABLE = (
+    "A run goes on from its memory. To start from another table, give that to a new run's learner "
+    "as initial=; to go on with this run, edit its memory alone, as run.replace(memory=...)"
+)
+_INSTEAD_OF_AN_EDIT = {
+    "diverged": "It follows from the memory; start a new run, with initial= for a table to keep",
+    "log_steps": "Resume the run as it was, and give the later log points as log_points=",
+    "target": "The learner decides the target; start a new run, with initial= for a table to keep",
+    "engine": "Resume the run as it was, and give engine= to train",
+}
 
 
 def marks_of(point: Point) -> np.ndarray:
@@ -67,3 +80,19 @@ def require_resumable(progress: Progress, point: Point, seed: Any) -> None:
         )
     if task:
         raise ValueError(OTHER_TASK)
+
+
+def require_unedited(run: Run) -> Any:
+    """It gives whether a traced field was edited, which cannot raise an error; or else None."""
+    suspected, replaced = run._suspected_edits(), progress_of(run).replaced
+    if edited := [name for name, flag in suspected.items() if flag is True or name in replaced]:
+        raise ValueError(
+            f"this run's {edited[0]} was edited, and resuming would ignore that. "
+            + _INSTEAD_OF_AN_EDIT.get(edited[0], _INSTEAD_OF_A_TABLE)
+        )
+    return functools.reduce(operator.or_, suspected.values()) if suspected else None
+
+
+def has_overflow(memory: Any) -> bool:
+    parts = jax.tree.leaves(memory, is_leaf=lambda x: isinstance(x, Overflow))
+    return any(isinstance(part, Overflow) for part in parts)

@@ -2,13 +2,19 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.model.targets import LinearValues, PolicyQ, Target
+
+_SHOWN = "q", "values", "action_probability", "weights", "diverged"
+_LABELS = "log_steps", "target", "engine"
 
 
 class Progress(Struct):
@@ -18,7 +24,10 @@ class Progress(Struct):
     guess: Array
     seed: Array
     marks: Array  # [3] uint32 digests, or 0 for what was traced: see `resuming`
+    shown: dict[str, Any]  # Copies of the run's arrays that follow from its memory
+    labels: tuple[tuple[str, Any], ...] = static()  # Its static fields, likewise
     may_stall: bool = static()
+    replaced: tuple[str, ...] = static(default=())  # Those of both kinds that `replace` has changed
 
 
 class Run(Struct):
@@ -49,6 +58,38 @@ class Run(Struct):
         else:
             tables[target.table_name] = table
         return cls(**tables, target=target.name, **fields)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. Resuming heeds `memory`, `metrics` and `capped`."""
+        run = super().replace(**changes)
+        if (progress := self._progress) is None or "_progress" in changes:
+            return run
+        # Under a transformation the numbers cannot be compared, so the edit is noted here.
+        touched = {name for name, x in changes.items() if x is not getattr(self, name)}
+        replaced = (touched | set(progress.replaced)) & set(run._suspected_edits())
+        return run.replace(_progress=progress.replace(replaced=tuple(sorted(replaced))))
+
+    def _resumable(self, **progress: Any) -> Self:
+        # Copies, since `jit` refuses to be donated one array twice.
+        shown = {name: getattr(self, name) for name in _SHOWN}
+        shown = jax.tree.map(lambda x: x if checks.is_traced(x) else np.array(x), shown)
+        labels = tuple((name, getattr(self, name)) for name in _LABELS)
+        return self.replace(_progress=Progress(**progress, shown=shown, labels=labels))
+
+    def _suspected_edits(self) -> dict[str, Any]:
+        """True or a traced flag, for each field that resuming ignores and that may have changed."""
+        assert self._progress
+        found = {x: _differs(getattr(self, x), y) for x, y in self._progress.shown.items()}
+        found |= {name: getattr(self, name) != x for name, x in self._progress.labels}
+        return {name: flag for name, flag in found.items() if flag is not False}
+
+
+def _differs(new: Any, old: Any) -> Any:
+    if new is None or old is None or np.shape(new) != np.shape(old):
+        return new is not old
+    if checks.is_traced(new, old):
+        return ~jnp.array_equal(jnp.asarray(new), old, equal_nan=True)
+    return not np.array_equal(new, old, equal_nan=True)
 
 
 @cached_jit

@@ -73,11 +73,17 @@ def _log_steps(steps: int, log_points: Any) -> tuple[int, ...]:
 
 
 def checked_learner(
-    task: Task, learner: Any, *, acts: bool = True, kept: Callable[[Any], Any] = lambda x: x
+    task: Task,
+    learner: Any,
+    *,
+    acts: bool = True,
+    is_only_task: bool = True,
+    kept: Callable[[Any], Any] = lambda x: x,
 ) -> Learner:
     """The learner with arrays for leaves, once it and the task are known to suit each other.
 
     The arrays are copies, since `setup` may refill its own. `kept` may swap one for its equal.
+    Unless this `is_only_task` for its memory, that keeps room for episodes of any length.
     """
     if not isinstance(learner, Learner):
         raise TypeError(f"expected a learner such as QLearning(step_size=0.1), not {learner!r}")
@@ -88,7 +94,7 @@ def checked_learner(
     learner.check(task)
     if acts and task.is_known:
         _require_episodes(learner, target, task)
-    leaves, structure = jax.tree.flatten(learner)
+    leaves, structure = jax.tree.flatten(learner._fitted(task if is_only_task else None))
 
     def as_array(number: int, leaf: Any) -> Any:
         if not isinstance(leaf, float | np.ndarray):

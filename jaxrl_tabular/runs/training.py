@@ -1,5 +1,6 @@
 """`train`: one run."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,15 +21,16 @@ from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
-from jaxrl_tabular.runs import interaction, resuming
+from jaxrl_tabular.runs import derivatives, interaction, resuming
 from jaxrl_tabular.runs.batch import Batch, named
 from jaxrl_tabular.runs.draws import Draw, drawn
 from jaxrl_tabular.runs.interaction import Agent, RunState
 from jaxrl_tabular.runs.log_points import over_log_points
+from jaxrl_tabular.runs.migration import with_overflow
 from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan, Point, Problem, begin
-from jaxrl_tabular.runs.run import Progress, Run
+from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.scoring import built_in_scores, table_of, unless_capped
 from jaxrl_tabular.runs.selection import Metrics
 from jaxrl_tabular.runs.settings import Settings, checked_learner, require_countable_episodes
@@ -57,7 +59,8 @@ def train(
 ) -> Run:
     """Run one learner on one MDP: the very run that a sweep makes with this seed.
 
-    It works under `jit`, `vmap` and `grad`, where `steps` to `log_points` are static.
+    It works under `jit`, `vmap` and `grad`, where `steps` to `log_points` are static. A derivative
+    by what acts through the sampling, such as epsilon or a transition probability, is refused.
 
     Args:
         mdp: The model to sample from, or a function that draws one from the seed's key.
@@ -68,7 +71,8 @@ def train(
         engine: "fused", "scan", or "auto" for fused where it can run.
         metrics: Names, and functions of a `Snapshot`; by default all built-in ones that apply.
         log_points: How many evenly spaced steps to record at, or the steps themselves.
-        resume: A run of this learner, to go on with until `steps` or `episodes` in all.
+        resume: A run of this learner, to go on with until `steps` or `episodes` in all. It
+            goes on from its `memory`, so one whose table was edited is refused.
     """
     settings = Settings.checked(steps, log_points, metrics, engine, episodes)
     given = None if seed is None else seed_words(seed)
@@ -78,10 +82,13 @@ def train(
         mdp = (
             drawn(mdp, words) if checks.is_transformed(words, learner) else _drawn_alike(mdp, words)
         )
-    point = point_of(mdp, learner, settings)
+    has_overflow = resume is not None and resuming.has_overflow(resume.memory)
+    point = point_of(mdp, learner, settings, is_only_task=not has_overflow)
     plan = Plan.of(point, settings, earlier.may_stall if earlier else point.may_stall)
-    agent, start, logged = Agent(learner=point.learner, seed=jax.device_put(words)), None, 0
+    agent = Agent(learner=point.learner, seed=_guarded(jax.device_put(words), point))
+    start, logged, is_edited = None, 0, None
     if resume and earlier:
+        is_edited = resuming.require_unedited(resume)
         resuming.require_resumable(earlier, point, given)
         axis, logged = "step" if resume.capped is None else "episode", len(resume.log_steps)
         settings = settings.after(resume.log_steps, axis)
@@ -97,6 +104,8 @@ def train(
         end = _jitted(*arguments)
     else:
         end = _in_slices(plan, settings, point, words, start, logged)
+    if is_edited is not None:
+        end = _spoiled(end, is_edited)
     scores: Any = end.scores
     capped: Any = end.state.tally and end.state.tally.is_capped
     if resume:
@@ -104,23 +113,22 @@ def train(
     if resume and capped is not None:  # Its curve keeps the gap.
         flags: Any = capped, resume.capped
         capped = capped | flags[1] if checks.is_traced(flags) else jax.device_put(np.any(flags))
-    progress = Progress(
-        state=end.state.replace(memory=None),
-        guess=end.guess,
-        seed=agent.seed,
-        marks=jax.device_put(resuming.marks_of(point)),
-        may_stall=plan.may_stall,
-    )
-    return Run.of(
+    run = Run.of(
         end.table,
         point.target,
         metrics=scores,
         memory=end.state.memory,
         diverged=end.diverged,
         capped=capped,
-        _progress=progress,
         log_steps=settings.log_steps,
         engine=plan.engine.name,
+    )
+    return run._resumable(
+        state=end.state.replace(memory=None),
+        guess=end.guess,
+        seed=agent.seed,
+        marks=jax.device_put(resuming.marks_of(point)),
+        may_stall=plan.may_stall,
     )
 
 
@@ -130,9 +138,31 @@ def _drawn_alike(function: Callable[[Array], MDP], seed: Any) -> MDP:
     return mdp if checks.is_traced(mdp) else Draw(function).one(seed)
 
 
-def point_of(mdp: MDP, learner: Learner, settings: Settings) -> Point:
+def _guarded(seed: Array, point: Point) -> Array:
+    if checks.is_traced(point.given):
+        task = derivatives.shapes_of(point.problem.task)
+        in_learner = functools.partial(derivatives.sampled_in_learner, task=task)
+        seed = derivatives.guarded(seed, "train", point.given, in_learner)
+    return derivatives.guarded(seed, "train", point.problem.mdp, derivatives.sampled_in_model)
+
+
+def _spoiled(outcome: _Outcome, where: Array) -> _Outcome:
+    """What stands for an error under a transformation."""
+
+    def lost(x: Array) -> Array:
+        return jnp.where(where, jnp.nan, x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    return outcome._replace(
+        table=lost(outcome.table),
+        diverged=outcome.diverged | where,
+        state=outcome.state.replace(strayed=outcome.state.strayed | where),
+        scores=jax.tree.map(lost, outcome.scores),
+    )
+
+
+def point_of(mdp: MDP, learner: Learner, settings: Settings, is_only_task: bool = True) -> Point:
     task = Task.of(mdp)
-    learner = checked_learner(task, learner)
+    learner = checked_learner(task, learner, is_only_task=is_only_task)
     if settings.cap:
         require_countable_episodes(learner, task)
     code = CodeReader(settings.metrics.own).read(learner, task, mdp.unnamed())
@@ -193,9 +223,7 @@ def _in_one_computation(
         begin(problem.world, task, agent, plan.metrics, plan.by_episodes),
         jnp.zeros(task.num_states),
     )
-    if start and form_of(start) != form_of(first):
-        raise ValueError(resuming.OTHER_MEMORY)
-    run, guess = start or first
+    run, guess = _in_form_of(first, start) if start else first
     end = over_log_points(learn, score, run, guess, jnp.asarray(stretches, jnp.int32))
     run, scores = end.run, end.records
     if count := scores.get("episodes"):
@@ -205,6 +233,13 @@ def _in_one_computation(
         else:
             scores["episodes"] = count.high.astype(wide) << 32 | count.low.astype(wide)
     return _Outcome(*table_of(problem.available, agent.learner, run), run, end.guess, scores)
+
+
+def _in_form_of(first: Any, start: Any) -> Any:
+    wanted = named(first)
+    if form_of(arrays := with_overflow(named(start), wanted)) != form_of(wanted):
+        raise ValueError(resuming.OTHER_MEMORY)
+    return jax.tree.unflatten(jax.tree.structure(first), [arrays[name] for name in wanted])
 
 
 _jitted = jax.jit(_in_one_computation, static_argnames=("plan", "ends", "cap"))

@@ -80,11 +80,11 @@ def cases():
         ),
         "every visit, small buffer": (
             jt.MonteCarloPrediction(**predict, first_visit=False, buffer_size=7),
-            *(book.monte_carlo, fixed, {"first_visit": False, "buffer_size": 7}),
+            *(book.monte_carlo, fixed, {"first_visit": False}),
         ),
         "monte carlo control": (
             jt.MonteCarloControl(**control, exploration=GREEDY, buffer_size=15),
-            *(book.monte_carlo, fixed, {"value": on_average, "buffer_size": 15}),
+            *(book.monte_carlo, fixed, {"value": on_average}),
         ),
         "td(0.3)": (
             *(jt.TDLambda(**predict, trace_decay=0.3), book.traces, fixed),
@@ -195,20 +195,20 @@ def test_synchronous_q_learning_backs_every_pair_up_from_the_same_table():
 
 
 @pytest.mark.parametrize(
-    ("make", "change", "buffer_size", "fading"),
+    ("make", "change", "length", "fading"),
     [
         (partial(jt.ActorCritic, step_size=0.3), lambda: lambda g: 0.3 * g, 1, 1),
         (partial(jt.ActorCritic, optimizer=optax.adam(0.01)), partial(book.adam, 0.01), 1, 1),
         (
             partial(jt.Reinforce, optimizer=optax.adam, buffer_size=12, discount_gradient=True),
-            *(partial(book.adam, 0.1), 12, 0.9),
+            *(partial(book.adam, 0.1), 20, 0.9),
         ),
     ],
 )
-def test_policy_gradients_match_numpy(make, change, buffer_size, fading):
+def test_policy_gradients_match_numpy(make, change, length, fading):
     learner = make(critic_step_size=0.2)
     expected = first_table(learner)
-    book.policy_gradient(expected, EPISODES, change(), 0.2, buffer_size, fading)
+    book.policy_gradient(expected, book.pieces(EPISODES, length), change(), 0.2, fading)
     run = jt.replay(learner, COLUMNS, MODEL.mdp(), engine="fused")
     np.testing.assert_allclose(run.action_probability, expected, rtol=0, atol=1e-7)
 

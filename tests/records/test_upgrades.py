@@ -99,6 +99,33 @@ def test_a_users_learner_resumes_from_an_earlier_release_on_their_word(stored, s
     assert json.loads((folder / "checkpoint.json").read_text())["jaxrl_tabular_format"] == 1
 
 
+def walking(steps, **options):
+    """Episodes have 121 steps on average. The stored runs stopped before any buffer was full."""
+    mdp, size = jt.envs.random_walk(21, steered=True), {"buffer_size": 80}
+    uniform = np.full(mdp.legal.shape, 0.5)
+    learners = {
+        "control": jt.MonteCarloControl(exploration=jt.EpsilonGreedy(epsilon=1), **size),
+        "averaged": jt.PolyakAveraging(
+            inner=jt.MonteCarloPrediction(policy=uniform, step_size=jt.Harmonic(), **size),
+            burn_in=100,
+        ),
+        "reinforce": jt.Reinforce(**size),
+    }
+    options |= {"seeds": 3, "steps": steps, "log_points": [64], "metrics": TOTALS, "tables": True}
+    return jt.sweep(lambda name: (mdp, learners[name]), {"name": list(learners)}, **options)
+
+
+def test_episode_buffers_that_had_no_overflow_go_on_with_one(stored, steps_taken):
+    resumed = walking(2000, checkpoint=stored("checkpoint_1_episode_buffers"))
+    assert sum(steps_taken) == 9 * (2000 - 64)
+    continued = walking(2000, resume=jt.load_results(STORED / "results_1_episode_buffers.nc"))
+    lengthened = walking(2000, checkpoint=stored("checkpoint_1_finished_episode_buffers"))
+    assert sum(steps_taken) == 3 * 9 * (2000 - 64)
+    fresh = walking(2000)
+    for found in resumed, continued, lengthened:
+        assert_same_bits(found, fresh)
+
+
 def test_results_of_format_1_open_and_run_again():
     stored = jt.load_results(STORED / "results_1.nc")
     assert_same_bits(jt.sweep(**jt.sweep_arguments(stored)), stored)

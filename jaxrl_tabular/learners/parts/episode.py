@@ -1,29 +1,39 @@
-"""A buffer for the episode under way."""
+"""A buffer for the episode under way, and the learners that keep one."""
 
+import copy
+import dataclasses
+import enum
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import bitcast_to_float, bitcast_to_int, float_type
-from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.learners.parts.backlog import Backlog, Stretch
 from jaxrl_tabular.learners.parts.returns import Return
+from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.sampler import Transition
+from jaxrl_tabular.model.task import Task
+
+
+class Overflow(Struct):
+    """Where a full buffer is emptied into."""
+
+    backlogs: tuple[Backlog, ...]  # One for each table
+    is_endless: Array  # No episode ever ends, so a full buffer must stand for an ending.
 
 
 class Episode(Struct):
     rows: Array  # For each step its reward, an index and any notes, together in one cache line
     length: Array
     discount: Array
-
-    @classmethod
-    def empty(cls, capacity: int, discount: Array, notes: int = 0) -> Self:
-        rows = jnp.zeros((capacity, 2 + notes), float_type())
-        return cls(rows=rows, length=jnp.uint32(0), discount=discount)
+    overflow: Overflow | None  # None if it is known that it would stay empty
 
     def extended(self, transition: Transition, index: Array, *notes: Array) -> tuple[Self, Array]:
-        """With one more step; and whether it must now be learned from, being over or full."""
+        """With one more step; and whether it must now be emptied, being over or full."""
         row = jnp.stack([transition.reward, bitcast_to_float(index, transition.reward), *notes])
         episode = self.replace(
             rows=self.rows.at[self.length].set(row, mode="clip"), length=self.length + 1
@@ -52,3 +62,78 @@ class Episode(Struct):
         return lax.while_loop(lambda state: state[0] > 0, step_back, (self.length, unseen, carry))[
             2
         ]
+
+    def spilled(
+        self,
+        overflow: Overflow,
+        done: Array,
+        add: Callable[..., tuple[Backlog, ...]],
+        has_ratios: bool = False,
+    ) -> tuple[Self, tuple[Backlog, ...]]:
+        """Of an episode that outgrows the buffer, move the steps to the backlogs.
+
+        That is `backlogs = add(backlogs, stretch, index, *notes)` for each step. If it
+        `has_ratios`, a step's last note is its importance ratio.
+        """
+        is_long = (overflow.backlogs[0].count > 0) | ~(done | overflow.is_endless)
+
+        def visit(carry: Any, total: Return, index: Array, *notes: Array) -> Any:
+            backlogs, later = carry
+            stretch = Stretch(
+                reward=total.value,
+                discount=later.discount * self.discount,
+                ratio=later.ratio * notes[-1] if has_ratios else later.ratio,
+            )
+            return add(backlogs, stretch, index, *notes), stretch
+
+        zero, one = jnp.zeros((), self.rows.dtype), jnp.ones((), self.rows.dtype)
+        first = overflow.backlogs, Stretch(reward=zero, discount=one, ratio=one)
+        backlogs, whole = self.emptied(~is_long).backward(visit, first, Return(value=zero))
+        return self.emptied(is_long), tuple(backlog.merged(whole) for backlog in backlogs)
+
+
+class _Room(enum.Enum):
+    BUFFER_AND_OVERFLOW = enum.auto()
+    BUFFER_ALONE = enum.auto()
+
+
+def _is_endless(task: Task) -> Any:
+    return task.time_limit is None and ~task.can_terminate
+
+
+class Episodic(Learner):
+    """Learns from whole episodes, of which it holds `buffer_size` steps at a time."""
+
+    buffer_size: int = static(default=1000)
+    _room: _Room = dataclasses.field(
+        default=_Room.BUFFER_AND_OVERFLOW, repr=False, metadata={"static": True}
+    )
+
+    def _check_buffer_size(self) -> None:
+        size = checks.whole_number("buffer_size", self.buffer_size, least=1, most=2**31 - 1)
+        vars(self)["buffer_size"] = size
+
+    def _arguments(self) -> dict[str, Any]:
+        return {name: x for name, x in super()._arguments().items() if name != "_room"}
+
+    def _fitted(self, task: Task | None) -> Self:
+        """An overflow takes several times the memory of its table, so few runs should have one."""
+        fitted, room = copy.copy(self), _Room.BUFFER_AND_OVERFLOW
+        if task is not None and task.is_known:
+            is_short = task.time_limit is not None and int(task.time_limit) <= self.buffer_size
+            if is_short or _is_endless(task):
+                room = _Room.BUFFER_ALONE
+        vars(fitted)["_room"] = room
+        return fitted
+
+    def _first_episode(self, task: Task, notes: int, *tables: Array) -> Episode:
+        overflow = None
+        if self._room is _Room.BUFFER_AND_OVERFLOW:
+            backlogs = tuple(Backlog.empty(table.size) for table in tables)
+            overflow = Overflow(backlogs=backlogs, is_endless=jnp.asarray(_is_endless(task)))
+        return Episode(
+            rows=jnp.zeros((self.buffer_size, 2 + notes), float_type()),
+            length=jnp.uint32(0),
+            discount=task.discount,
+            overflow=overflow,
+        )

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.numerics import float_type, lookup, one_more, stored, two_sum
+from jaxrl_tabular.core.numerics import float_type, lookup, one_more, stored, two_sum, unit_roundoff
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.parts.clock import Clock
 from jaxrl_tabular.learners.parts.returns import Return
@@ -19,6 +19,8 @@ from jaxrl_tabular.model.task import Task
 _TOLERANCE = 1e-4  # Of a fixed point, as a share of the largest value
 _ROUNDINGS_OF_A_TARGET = 5  # Three in a mean over actions, its discounting, and adding the reward
 _LONGEST_HORIZON = 2.0**31  # What discount 1 counts as
+_ROUNDINGS_OF_A_FADING = 6
+_NEGLIGIBLE_STEP = 1e-12  # The ratio of a step to one below this could overflow.
 
 
 def pair_entry(transition: Transition) -> Array:
@@ -175,3 +177,25 @@ class Estimates(Struct):
         return counted.shifted(
             entry, size * (error if weight is None else weight * error), size, where
         )
+
+    def repeatedly_toward(
+        self, entry: Array, target: Return, times: Array, step_size: Any, clock: Clock
+    ) -> Self:
+        def move(_: Array, estimates: Self) -> Self:
+            return estimates.toward(entry, target, step_size, clock)
+
+        return lax.fori_loop(jnp.zeros_like(times), times, move, self)
+
+    def fading(self, entry: Array, step_size: Any, clock: Clock, updates: Array) -> Any:
+        """The weight of an update's target in the entry, over that of the next update's.
+
+        The entry is to have this many more `updates` before that next one.
+        """
+        if self.updates is None:
+            return 1 - clock.read(step_size)
+        count = jnp.maximum(read(self.updates, entry).astype(updates.dtype) + updates, 1)
+        size, next_size = (jnp.maximum(step_size(n), _NEGLIGIBLE_STEP) for n in (count - 1, count))
+        fading = size * (1 - next_size) / next_size
+        # In a sample average it is 1, and its roundings would add up over a long episode.
+        is_one = jnp.abs(fading - 1) <= _ROUNDINGS_OF_A_FADING * unit_roundoff(fading)
+        return fading + lax.stop_gradient(jnp.where(is_one, 1 - fading, 0))

@@ -1,7 +1,7 @@
 """What the learners of one table share: prediction of V, and control with Q."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +37,13 @@ class Memory(Struct):
             if self.ratios is None
             else lookup(self.ratios, transition.state, transition.action)
         )
+
+
+class Changes(NamedTuple):
+    """What an update may have changed in the table, besides the entry of its own transition."""
+
+    entries: Array | None = None  # Flat uint32 indices
+    everything: bool | Array = False
 
 
 class TableLearner(Learner):
@@ -116,6 +123,10 @@ class TableLearner(Learner):
     def entry(self, transition: Transition) -> Array:
         """The flat index of what the transition begins with."""
         return pair_entry(transition)
+
+    def _changes(self, memory: Memory, transition: Transition, key: Array) -> Changes:
+        """From the memory after an update, and that update's other arguments."""
+        return Changes()
 
     def estimate(self, memory: Memory, *index: Array) -> Array:
         """Part of the table."""
