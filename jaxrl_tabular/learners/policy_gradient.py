@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
 from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.jaxprs import with_substitutes
 from jaxrl_tabular.core.numerics import float_type, lookup, stored, two_sum
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.learners.parts.backlog import Backlog, Pending, Stretch
@@ -42,6 +44,22 @@ def _takes_a_learning_rate(function: Any) -> bool:
     if getattr(function, "__module__", "").startswith("optax"):
         return next(iter(inspect.signature(function).parameters), None) == "learning_rate"
     return callable(function)
+
+
+@jax.custom_jvp
+def _root(x: Array) -> Array:
+    return jnp.sqrt(x)
+
+
+_root.defjvps(lambda tangent, root, x: tangent * (0.5 / jnp.where(x == 0, jnp.inf, root)))
+
+
+def _roots_flat_at_zero(equation: JaxprEqn) -> Any:
+    """Adam and its kin divide a mean gradient by the root of its mean square.
+
+    Until a pair has a gradient both are 0, and the root's infinite slope would give NaN.
+    """
+    return _root if equation.primitive.name == "sqrt" else None
 
 
 class _PolicyGradient(Learner):
@@ -113,9 +131,9 @@ class _PolicyGradient(Learner):
         return OptimalPolicy()
 
     def _ascended(self, memory: PolicyMemory, gradient: Array) -> PolicyMemory:
-        changes, state = self._optimizer(memory.clock).update(
-            -gradient, memory.optimizer_state, memory.preferences
-        )
+        update = self._optimizer(memory.clock).update
+        arguments = -gradient, memory.optimizer_state, memory.preferences
+        changes, state = with_substitutes(update, _roots_flat_at_zero, *arguments)(*arguments)
         return _shifted(memory, changes).replace(optimizer_state=state)
 
     def _criticised(self, memory: PolicyMemory, state: Array, target: Return) -> PolicyMemory:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from test_updates import COLUMNS, MODEL, UNIFORM, table_of
 
@@ -122,6 +123,10 @@ LEARNERS = {
         [0, 0.3],
     ),
     "actor-critic": (lambda x: jt.ActorCritic(step_size=x[0], critic_step_size=x[1]), [0, 0.1]),
+    "adam": (
+        lambda x: jt.ActorCritic(step_size=x[0], critic_step_size=x[1], optimizer=optax.adam),
+        [0.01, 0.1],
+    ),
     "reinforce": (lambda x: jt.Reinforce(step_size=x[0], critic_step_size=x[1]), [0, 0]),
     "tree backup": (cut_traces(jt.TreeBackup), [0, 0.8]),
     "retrace": (cut_traces(jt.Retrace), [0, 0.8]),
