@@ -11,7 +11,6 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import get_opaque_trace_state, take_current_trace
 
 # Within `with trace_key(value)`, JAX reuses only what it traced under that value. Making a context
 # empties JAX's caches, so it is made here, before the library has compiled anything.
@@ -42,9 +41,9 @@ def _required(name: str, purpose: str) -> Any:
 
 
 def outside_any_trace() -> bool:
-    current = get_opaque_trace_state()
-    with take_current_trace():  # Inside it, JAX evaluates.
-        return get_opaque_trace_state() == current
+    """Whether that is known. It allows short cuts, so False is always a safe answer."""
+    is_clean = _found("jax._src.core:trace_state_clean")
+    return is_clean is not None and is_clean()
 
 
 def trace_context() -> Hashable:

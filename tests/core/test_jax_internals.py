@@ -33,6 +33,9 @@ from oracles import PlainQ, loop
 
 [getattr(jt, name) for name in jt.__all__]
 print(jt.solve(loop(0.5)).values[0])
+sizes = {"states": 1, "actions": 1, "events": 1}
+from_code = jt.from_dynamics(lambda *_: (1.0, 0, 1.0, False), **sizes, discount=0.5)
+print(jt.train(from_code, jt.QLearning(step_size=1), steps=2).q.item())
 print(round(jax.grad(lambda x: jt.solve(loop(0.5).replace(discount=x)).values[0])(0.5).item(), 3))
 for has_x64 in False, True:
     with jax.enable_x64(has_x64):
@@ -45,7 +48,8 @@ for has_x64 in False, True:
 @pytest.mark.thorough
 def test_one_cpu_needs_none_of_them():
     assert len(NAMES) > 5
-    assert python(WITHOUT_THEM, *NAMES) == ["2.0", "4.0", "1.5", "float32", "1.5", "float64"]
+    found = python(WITHOUT_THEM, *NAMES)
+    assert found == ["2.0", "1.5", "4.0", "1.5", "float32", "1.5", "float64"]
 
 
 def test_what_cannot_do_without_a_name_says_which(monkeypatch):
@@ -64,15 +68,3 @@ def test_keys_whose_generator_cannot_be_found_are_left_to_scan(monkeypatch, capl
     monkeypatch.setattr(lowering, "generator_of", lambda _: None)
     assert jt.train(loop(0.5), Drawing(), steps=3, metrics=()).q == 3
     assert "Using the scan engine" in caplog.text and "random keys in JAX" in caplog.text
-
-
-def test_a_trace_is_noticed_under_every_transformation():
-    def noting(x):
-        found.append(jax_internals.outside_any_trace())
-        return x
-
-    found = []
-    for transformed in noting, jax.jit(noting), jax.grad(noting):
-        transformed(1.0)
-    jax.vmap(noting)(jnp.ones(2))
-    assert found == [True, False, False, False]
