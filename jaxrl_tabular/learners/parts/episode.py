@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -24,6 +24,18 @@ class Overflow(Struct):
 
     backlogs: tuple[Backlog, ...]  # One for each table
     is_endless: Array  # No episode ever ends, so a full buffer must stand for an ending.
+
+
+class _Spilling(NamedTuple):
+    position: Array  # The steps before it are left.
+    backlogs: tuple[Backlog, ...]
+    later: Stretch  # From that position on
+    next_reward: Array  # The first in that stretch
+    after_next: Array  # The discounted sum of its others
+
+
+def _index_in(carrier: Array) -> Array:
+    return bitcast_to_int(carrier).astype(jnp.uint32)
 
 
 class Episode(Struct):
@@ -56,7 +68,7 @@ class Episode(Struct):
             return (
                 position - 1,
                 total,
-                visit(carry, total, bitcast_to_int(index).astype(jnp.uint32), *notes),
+                visit(carry, total, _index_in(index), *notes),
             )
 
         return lax.while_loop(lambda state: state[0] > 0, step_back, (self.length, unseen, carry))[
@@ -77,18 +89,23 @@ class Episode(Struct):
         """
         is_long = (overflow.backlogs[0].count > 0) | ~(done | overflow.is_endless)
 
-        def visit(carry: Any, total: Return, index: Array, *notes: Array) -> Any:
-            backlogs, later = carry
+        def step_back(carry: _Spilling) -> _Spilling:
+            reward, index, *notes = self.rows[carry.position - 1]
+            later, two_rewards = carry.later, reward + self.discount * carry.next_reward
+            # By two steps at once, so that a step need not wait for the sum of the one after it.
             stretch = Stretch(
-                reward=total.value,
+                reward=two_rewards + self.discount * self.discount * carry.after_next,
                 discount=later.discount * self.discount,
                 ratio=later.ratio * notes[-1] if has_ratios else later.ratio,
             )
-            return add(backlogs, stretch, index, *notes), stretch
+            backlogs = add(carry.backlogs, stretch, _index_in(index), *notes)
+            return _Spilling(carry.position - 1, backlogs, stretch, reward, later.reward)
 
         zero, one = jnp.zeros((), self.rows.dtype), jnp.ones((), self.rows.dtype)
-        first = overflow.backlogs, Stretch(reward=zero, discount=one, ratio=one)
-        backlogs, whole = self.emptied(~is_long).backward(visit, first, Return(value=zero))
+        nothing, length = Stretch(zero, one, one), jnp.where(is_long, self.length, 0)
+        first = _Spilling(length, overflow.backlogs, nothing, zero, zero)
+        last = lax.while_loop(lambda carry: carry.position > 0, step_back, first)
+        backlogs, whole = last.backlogs, last.later
         return self.emptied(is_long), tuple(backlog.merged(whole) for backlog in backlogs)
 
 
