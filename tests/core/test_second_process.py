@@ -150,9 +150,10 @@ def test_a_program_from_under_a_mesh_is_not_used_outside_it():
     def sharding():
         return cached_jit(lambda x: x + 1)(np.ones(2, np.float32)).sharding
 
+    usual = jax.numpy.ones(2).sharding
     with jax.set_mesh(jax.make_mesh((1,), ("runs",), (jax.sharding.AxisType.Explicit,))):
-        assert isinstance(sharding(), jax.sharding.NamedSharding)
-    assert isinstance(sharding(), jax.sharding.SingleDeviceSharding)
+        assert sharding() != usual
+    assert sharding() == usual
 
 
 class Factor(enum.Enum):
