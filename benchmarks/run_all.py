@@ -14,6 +14,7 @@ NAMES = (
     "sweeps",
     "scaling",
     "start_up",
+    "caches",
     "launch",
     "planning",
     "traced_planning",
