@@ -22,7 +22,6 @@ import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.launch.cuda import Grid
 from jaxrl_tabular.compiler.launch.gpu import on_stream
 from jaxrl_tabular.engines import mapping
-from jaxrl_tabular.planning.methods.value_iteration import back_up
 
 SHARED_BYTES = 48 * 1024
 
@@ -152,15 +151,17 @@ def compare_functions(lives):
 
 
 def compare_bandwidth(states):
-    """A sweep must read each outcome's next state, probability and next value, and each reward."""
+    """A sweep reads each outcome's next state, probability and next value, and each reward."""
     mdp, block = jt.envs.garnet(0, states, 4, 2, discount=0.999), jnp.zeros(64 * states)
     copy = 2 * block.nbytes / median_seconds(functools.partial(jax.jit(jnp.negative), block))
 
-    limits = np.float32(1e-9), np.float32(0), np.int32(24)
-    backups = functools.partial(back_up, mdp, jnp.zeros(states), *limits)
-    sweep = median_seconds(backups) / int(backups().count)
+    def backups(count):
+        planner = functools.partial(jt.value_iteration, max_iterations=count, engine="xla")
+        return median_seconds(functools.partial(jax.jit(lambda x: planner(x).values), mdp))
+
+    sweep = (backups(48) - backups(24)) / 24
     whole = in_turns({"": lambda: jax.block_until_ready(jt.solve(mdp))}, 2)[""]
-    rate = 4 * (3 * mdp.reward.size + mdp.legal.size + states) / sweep
+    rate = (20 * mdp.reward.size + 8 * (mdp.legal.size + states)) / sweep  # Floats take 8 bytes.
     row = [f"{1e3 * sweep:.2f}", f"{rate / 1e9:.0f}", f"{copy / 1e9:.0f}", f"{rate / copy:.0%}"]
     header = ["ms a sweep", "GB/s", "GB/s of a copy", "Share", "solve, s"]
     print_table(f"Backups of a Garnet of {states:,} states", header, [[*row, spread(whole)]])

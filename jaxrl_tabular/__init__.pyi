@@ -65,7 +65,6 @@ from .model.targets import (
 from .model.task import Task
 from .planning.average_reward import AverageSolution, average_reward
 from .planning.distributions import is_proper, occupancy, stationary_distribution
-from .planning.estimate import ConvergenceError
 from .planning.finite_horizon import HorizonSolution, finite_horizon
 from .planning.operators import (
     action_values,
@@ -73,6 +72,7 @@ from .planning.operators import (
     greedy_policy,
     state_values,
 )
+from .planning.results import ConvergenceError
 from .planning.solvers import (
     Evaluation,
     Solution,
@@ -83,7 +83,6 @@ from .planning.solvers import (
     solve,
     value_iteration,
 )
-from .records.netcdf import load_results, save_results
 from .runs.own_metrics import Snapshot
 from .runs.protocol_check import LearnerReport, check_learner
 from .runs.replay import replay
@@ -94,6 +93,7 @@ from .runs.training import train
 from .sweeps.describing import sweep_arguments
 from .sweeps.halving import Search, successive_halving
 from .sweeps.merging import merge
+from .sweeps.saving import load_results, save_results
 from .sweeps.sweep import sweep
 
 __version__: str

@@ -1,6 +1,8 @@
 """Imports follow the arrows of docs/architecture.md."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,9 +17,15 @@ ARROWS = {
     "sweeps": ["runs", "records", "stats"],
     "records": ["core"],
     "runs": ["metrics", "learners", "engines"],
-    "metrics": ["planning"],
-    "planning": ["chains"],
-    "chains": ["model", "engines"],
+    "metrics": ["planning", "native.scoring"],
+    "planning": ["xla", "native.control"],
+    "xla": ["contract", "model", "engines"],
+    "native.control": ["native.control.bounds"],
+    "native.control.bounds": ["native.control.methods"],
+    "native.control.methods": ["native.chains"],
+    "native.scoring": ["native.chains"],
+    "native.chains": ["contract"],
+    "contract": ["compiler"],
     "learners": ["model"],
     "engines": ["compiler"],
     "envs": ["formats"],
@@ -40,16 +48,34 @@ def imported(path):
             yield from (alias.name for alias in node.names)
 
 
+def layer_of(parts):
+    """The innermost that holds a module. The command is above everything else in the package."""
+    inside = [x for x in ARROWS if x.split(".") == [*parts[: x.count(".") + 1]]]
+    return max(inside, key=len, default="cli")
+
+
+def modules():
+    paths = (path for path in PACKAGE.rglob("*.py") if path.stem[:2] != "__")
+    return {path: path.relative_to(PACKAGE).with_suffix("").parts for path in paths}
+
+
 def test_no_module_lies_outside_a_layer():
-    assert {path.stem for path in PACKAGE.glob("[!_]*") if path.suffix != ".typed"} == set(ARROWS)
+    assert not [x for x in modules().values() if layer_of(x) == "cli" != x[0]]
 
 
 @pytest.mark.parametrize("layer", ARROWS)
 def test_a_layer_imports_only_those_below_it(layer):
-    for path in (PACKAGE / layer).rglob("*.py"):
-        names = (name.split(".") for name in imported(path))
-        own = {(*parts, "cli")[1] for parts in names if parts[0] == "jaxrl_tabular"}
-        assert own - {"__version__"} <= below(layer), path
+    for path in (PACKAGE / layer.replace(".", "/")).rglob("*.py"):
+        if layer_of(path.relative_to(PACKAGE).parts) == layer:
+            names = (name.split(".") for name in imported(path))
+            own = (x[1:] for x in names if x[0] == "jaxrl_tabular" and x[1:] != ["__version__"])
+            assert {*map(layer_of, own)} <= below(layer), path
+
+
+def test_the_routines_import_no_jax():
+    names = [".".join(("jaxrl_tabular", *x)) for x in modules().values() if x[0] == "native"]
+    script = f"import sys, {', '.join(names)}; sys.exit('jax' in sys.modules)"
+    assert len(names) > 20 and subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_jaxs_private_and_experimental_names_stand_in_one_file():

@@ -50,7 +50,6 @@ def _sweep(options: Namespace) -> None:
     import jax
 
     from jaxrl_tabular.runs.selection import Selection
-    from jaxrl_tabular.sweeps.saving import save_results
 
     if options.out is not None:
         output.require_writable(options.out, force=options.force)
@@ -71,7 +70,7 @@ def _sweep(options: Namespace) -> None:
         )
     if options.out is not None:
         output.require_writable(options.out, force=options.force)
-        save_results(results, options.out)
+        jt.save_results(results, options.out)
     _show_summary(results, options)
 
 
@@ -142,10 +141,8 @@ def _discounts(results: Any) -> list[float]:
 
 
 def _loaded(options: Namespace) -> Any:
-    from jaxrl_tabular.sweeps.saving import load_results
-
     problems.require_file(Path(options.results))
-    results = load_results(options.results)
+    results = jt.load_results(options.results)
     for selection in options.select:
         name, equals, words = selection.partition("=")
         if not equals:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.row_sums import sums_to_one
 
 _PLAIN = float, int, np.ndarray, np.generic  # Asking for these is quicker than for a tracer.
 
@@ -135,10 +136,6 @@ def flags(name: str, value: Any, shape: tuple[int, ...], *, default: bool) -> An
     return array.astype(bool, copy=False)
 
 
-def sums_to_one(total: Any, terms: int) -> Any:
-    return abs(total - 1) <= 2e-6 * terms**0.5
-
-
 class _LastAxis:
     """Rows as an array's last axis, with the methods of a model's storage."""
 
@@ -176,7 +173,7 @@ def distributions(
             f"the probabilities of {describe(*row)} must be finite and not negative: {listed}"
         )
     excess, length = np.abs(total - 1), rows.shape[-1]
-    if (wrong := ~sums_to_one(total, length)).any():
+    if (wrong := ~sums_to_one(np.clip(total, 0, 2), length)).any():
         row = first_index(wrong)
         raise ValueError(f"the probabilities of {describe(*row)} sum to {total[row]:.9g}, not 1")
     # Rows that only rounding keeps from 1 stay as they are, so checking twice changes nothing.

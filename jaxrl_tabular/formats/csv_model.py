@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_tabular.core import checks, wording
+from jaxrl_tabular.core import wording
+from jaxrl_tabular.core.row_sums import sums_to_one
 from jaxrl_tabular.formats import csv_cells
 from jaxrl_tabular.formats.csv_rows import SPELLINGS, Rows, read_rows
 from jaxrl_tabular.formats.function import from_function
@@ -98,7 +99,7 @@ def from_csv(
         slack = sum(csv_cells.rounding(rows[line].get("probability", "")) for line in own)
         if abs(total - 1) <= slack + 1e-12:
             listed[:] = [(x[0] / total, *x[1:]) for x in listed]
-        elif not checks.sums_to_one(total, len(listed)):
+        elif not sums_to_one(total, len(listed)):
             hint = (
                 "a third may be written 1/3 or 0.333"
                 if "probability" in rows[own[0]]

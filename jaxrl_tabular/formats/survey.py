@@ -12,6 +12,7 @@ from jax import Array
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit, without_debugging
 from jaxrl_tabular.core.numerics import float_type, kahan_sum
+from jaxrl_tabular.core.row_sums import sums_to_one
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.engines.mapping import for_each
 from jaxrl_tabular.model.storage.computed import Computed, Survey
@@ -59,7 +60,7 @@ def _pair(storage: Computed, state: Array, action: Array) -> tuple[Array, _Seen]
     first = _nothing(), (zero, zero), jnp.bool_(False)
     seen, (mass, _), may_pay = storage.over_events(add, first, state, action)
     legal = may_pay & (seen.lowest > -np.inf)
-    seen = seen.replace(faulty=seen.faulty | ~checks.sums_to_one(mass, storage.events))
+    seen = seen.replace(faulty=seen.faulty | ~sums_to_one(mass, storage.events))
     return legal, jax.tree.map(functools.partial(jnp.where, legal), seen, _nothing())
 
 

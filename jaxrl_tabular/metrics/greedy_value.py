@@ -17,17 +17,18 @@ import numpy as np
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-from jaxrl_tabular.chains.rows import Table, table_of
 from jaxrl_tabular.compiler.launch.gpu_routine import threads_for
 from jaxrl_tabular.compiler.launch.routine import run, to_fill
 from jaxrl_tabular.compiler.routines import LANES
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.metrics.distinct_chains import OWN_ARRAYS, Models, Steps, score_distinct
-from jaxrl_tabular.metrics.greedy_chains import Runs, is_cheap_to_share, score_part
+from jaxrl_tabular.metrics.planned import evaluated
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.planning.estimate import checked_goal
+from jaxrl_tabular.native.chains.rows import Table
+from jaxrl_tabular.native.scoring.distinct_chains import OWN_ARRAYS, Models, Steps, score_distinct
+from jaxrl_tabular.native.scoring.greedy_chains import Runs, is_cheap_to_share, score_part
+from jaxrl_tabular.planning.asking import goal_of
+from jaxrl_tabular.planning.on_native import table_of
 from jaxrl_tabular.planning.operators import greedy_policy
-from jaxrl_tabular.planning.optimise import evaluated
 
 _MOST_TOGETHER = 256
 _WORTH_A_GPU = 4096  # Runs for each of the host's threads
@@ -146,7 +147,7 @@ def _of_runs(average: bool, sizes: tuple[tuple[str, int], ...]) -> Any:
 def _differentiate(average: bool, primals: Any, tangents: Any) -> Any:
     def earned(mdp: MDP) -> Array:
         policy = greedy_choice(mdp, jax.lax.stop_gradient(primals[3]))
-        return start_value(mdp, evaluated(mdp, checked_goal(mdp, None), policy).values)
+        return start_value(mdp, evaluated(mdp, goal_of(), policy).answer.values)
 
     value, values = greedy_value(average, *primals)
     change = jnp.zeros_like(value) if average else jax.jvp(earned, primals[:1], tangents[:1])[1]

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular.chains.rows import Table, read, table_of
 from jaxrl_tabular.compiler.launch.routine import run
-from jaxrl_tabular.compiler.routines import Flags, Floats, ints
+from jaxrl_tabular.contract.estimate import Estimate
+from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.metrics.greedy_value import start_value, suits_sharing
+from jaxrl_tabular.metrics.planned import engine_for, evaluated
 from jaxrl_tabular.metrics.projection import Projection
 from jaxrl_tabular.model.feasibility import endangered_states
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
@@ -27,12 +28,12 @@ from jaxrl_tabular.model.targets import (
     Target,
 )
 from jaxrl_tabular.model.task import Task
-from jaxrl_tabular.planning.average_reward import best_gain
-from jaxrl_tabular.planning.estimate import ConvergenceError, Estimate, checked_goal
-from jaxrl_tabular.planning.finite_horizon import inducted
-from jaxrl_tabular.planning.goal import Goal
-from jaxrl_tabular.planning.matrix_free.rounds import Rule
-from jaxrl_tabular.planning.optimise import evaluated, exploring, optimise
+from jaxrl_tabular.native.scoring.reachable import mark_reachable
+from jaxrl_tabular.planning.asking import goal_of, request_of, rule_of
+from jaxrl_tabular.planning.criteria import over_horizon, per_step, total_reward
+from jaxrl_tabular.planning.engines import Attempt
+from jaxrl_tabular.planning.on_native import table_of
+from jaxrl_tabular.planning.results import ConvergenceError, require
 
 _ALL_DIGITS = 1e-14  # A learner's error, or the gap between two actions, may be tiny.
 
@@ -57,26 +58,24 @@ class Reference(Struct):
 
 
 def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
-    best: Any
+    engine, goal = engine_for(mdp), _goal()
     if criterion == Criterion():
-        best = _trusted(mdp, optimise(mdp, _goal(mdp), advantage=True))
-        advantage = best.advantage
+        request = request_of(keeps_advantage=True)
+        attempt = _trusted(mdp, total_reward(mdp, rule_of(), goal, request, engine))
     else:
+        if horizon := criterion.horizon:
+            attempt = over_horizon(mdp, rule_of(), goal, horizon, engine, keeps_advantage=True)
+        else:
+            attempt = per_step(mdp, goal, engine)
         try:
-            if criterion.horizon:
-                best, advantage = inducted(
-                    mdp, _goal(mdp), criterion.horizon, Rule(), advantage=True
-                )
-            else:
-                best, advantage = best_gain(mdp, _goal(mdp))
+            require(attempt, mdp, goal)
         except ConvergenceError as error:
             error.add_note(f"Or {_without_planning()}.")
             raise
-        if not checks.is_traced(best):
-            best, advantage = jax.tree.map(np.asarray, (best, advantage))
+    best, converged = attempt.answer, attempt.converged
     xp = namespace(best.q)
     doomed = best.q.max(axis=-1, keepdims=True) == -np.inf
-    gaps = xp.where(best.converged, xp.where(doomed, 0, 0 - advantage), np.nan)
+    gaps = xp.where(converged, xp.where(doomed, 0, 0 - best.advantage), np.nan)
     if checks.is_traced(best.q):
         plain = best.q.max(axis=-1, keepdims=True) - best.q  # It gives the derivative.
         plain = jnp.where(jnp.isfinite(plain), plain, 0)
@@ -85,8 +84,8 @@ def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
         q=best.q,
         values=best.gain if criterion.average else best.values,
         gaps=gaps,
-        converged=best.converged,
-        determined=xp.isfinite(best.bias_error_bound) if criterion.average else best.converged,
+        converged=converged,
+        determined=xp.isfinite(best.bias_error_bound) if criterion.average else converged,
     )
 
 
@@ -97,17 +96,20 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
     value = None
     match target:
         case EpsilonGreedyQ(epsilon=epsilon) if not checks.is_known(epsilon, 0):
-            found = _trusted(mdp, exploring(mdp, _goal(mdp), epsilon + (epsilon == 0)))
-            xp = namespace(found, epsilon == np.int32(0))
-            table = xp.where(epsilon == 0, table, found.q)
+            rule = rule_of(
+                epsilon=namespace(epsilon == np.int32(0)).where(epsilon == 0, 1, epsilon)
+            )
+            found = _trusted(mdp, total_reward(mdp, rule, _goal(), request_of(), "native"))
+            xp = namespace(found.answer, epsilon == np.int32(0))
+            table = xp.where(epsilon == 0, table, found.answer.q)
             converged = xp.where(epsilon == 0, converged, found.converged)
         case OfPolicy(policy=policy):
             policy = checked_policy(policy, mdp)
-            found = _trusted(mdp, evaluated(mdp, _goal(mdp), policy))
-            table, converged = found.values, found.converged
+            found = _trusted(mdp, evaluated(mdp, _goal(), policy))
+            table, converged = found.answer.values, found.converged
             if isinstance(target, PolicyQ):
-                table, policy = found.q, checked_policy(target.acting, mdp)
-                value = jnp.where(converged, start_value(mdp, found.values), np.nan)
+                table, policy = found.answer.q, checked_policy(target.acting, mdp)
+                value = jnp.where(converged, start_value(mdp, found.answer.values), np.nan)
             taken = action_probabilities(policy, mdp.num_actions) > 0
     xp, counted = namespace(optimal, table, converged), _reachable(mdp, taken)
     largest = xp.where(optimal.values == -np.inf, 0, xp.abs(optimal.values)).max()
@@ -131,44 +133,25 @@ def _reachable(mdp: MDP, taken: Any) -> Any:
         return ~endangered_states(mdp.storage, mdp.legal, concrete_if_known(mdp).available, taken)
     limit = np.int32(mdp.num_states) if mdp.time_limit is None else mdp.time_limit
     marks = jax.ShapeDtypeStruct((mdp.num_states,), bool)
-    return run(_mark_reachable, table_of(mdp), taken, mdp.start, limit, marks)[1][0]
+    return run(mark_reachable, table_of(mdp), taken, mdp.start, limit, marks)[1][0]
 
 
-def _goal(mdp: MDP) -> Goal:
-    return checked_goal(mdp, None, relative=_ALL_DIGITS)
+def _goal() -> Goal:
+    return goal_of(relative=_ALL_DIGITS)
 
 
 def _without_planning() -> str:
     return f"record only {wording.options.only_totals}, which need no planning"
 
 
-def _trusted(mdp: MDP, result: Estimate) -> Estimate:
+def _trusted(mdp: MDP, result: Attempt[Estimate]) -> Attempt[Estimate]:
     # Values past the range of floats make the learners diverge too, and the result shows that.
     if not checks.is_traced(result.converged) and not result.converged and not _overflows(mdp):
         remedy = f"lower the discount, {wording.options.float64}, or {_without_planning()}"
-        result.require(mdp, _goal(mdp), remedy)
+        require(result, mdp, _goal(), remedy)
     return result
 
 
 def _overflows(mdp: MDP) -> Array:
     horizon = jnp.where(mdp.discount < 1, 1 / (1 - mdp.discount), mdp.num_states)
     return jnp.isinf(16 * jnp.abs(Task.of(mdp).reward_range).max() * horizon)
-
-
-def _mark_reachable(table: Table, taken: Flags, start: Floats, limit: int, reached: Flags) -> int:
-    """The states in which an agent can have to act, if it takes only the actions `taken`."""
-    rows, found, done = read(table), 0, 0
-    queue, time = ints(rows.states), ints(rows.states)
-    for state in range(rows.states):
-        reached[state], queue[found], time[state] = start[state] > 0, state, 1
-        found += start[state] > 0
-    while done < found and time[queue[done]] < limit:
-        state, done = queue[done], done + 1
-        for pair in range(state * rows.actions, (state + 1) * rows.actions):
-            successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
-            for k in range(rows.end[pair] - rows.begin[pair] if taken[pair] else 0):
-                other = successor[k]
-                if other < rows.states and probability[k] > 0 and not reached[other]:
-                    reached[other], time[other], queue[found] = True, time[state] + 1, other
-                    found += 1
-    return found

@@ -5,13 +5,13 @@ from jax import Array, lax
 
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.metrics.greedy_value import greedy_choice, greedy_value, start_value
+from jaxrl_tabular.metrics.planned import evaluated
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.table_errors import table_errors
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import OptimalPolicy, Target
-from jaxrl_tabular.planning.estimate import checked_goal
+from jaxrl_tabular.planning.asking import goal_of
 from jaxrl_tabular.planning.operators import Backup
-from jaxrl_tabular.planning.optimise import evaluated
 
 
 def shown_table(table: Array, available: Array, target: Target) -> tuple[Array, Array]:
@@ -54,9 +54,9 @@ def table_scores(
     elif with_policy_value and target.criterion.horizon:
         scores["policy_value"] = jnp.where(diverged, jnp.nan, _value_within_horizon(mdp, shown))
     elif with_policy_value and not (mdp.storage.is_listed or average):
-        found = evaluated(mdp, checked_goal(mdp, None), greedy_choice(mdp, table))
+        found = evaluated(mdp, goal_of(), greedy_choice(mdp, table))
         trusted = found.converged & ~diverged
-        scores["policy_value"] = jnp.where(trusted, start_value(mdp, found.values), jnp.nan)
+        scores["policy_value"] = jnp.where(trusted, start_value(mdp, found.answer.values), jnp.nan)
     elif with_policy_value:
         tolerance = jnp.where(strayed, jnp.nan, reference.tolerance)
         scores["policy_value"], guess = greedy_value(

@@ -23,12 +23,12 @@ def dead_ends(legal: Any, available: Any) -> Any:
 
 def infeasible_states(storage: Storage, legal: Any, available: Any) -> Any:
     """[S]: where no policy can stay clear of the dead ends."""
-    return _spread_back(storage, dead_ends(legal, available), available, needs_all=True)
+    return spread_back(storage, dead_ends(legal, available), available, needs_all=True)
 
 
 def endangered_states(storage: Storage, legal: Any, available: Any, taken: Any) -> Any:
     """[S]: where the [S, A] actions that are `taken` have some chance of reaching a dead end."""
-    return _spread_back(storage, dead_ends(legal, available), available & taken, needs_all=False)
+    return spread_back(storage, dead_ends(legal, available), available & taken, needs_all=False)
 
 
 def risks(onward: Storage, lost: Array) -> Array:
@@ -36,7 +36,7 @@ def risks(onward: Storage, lost: Array) -> Array:
     return onward.ahead(lost.astype(float_type())) > 0
 
 
-def _spread_back(storage: Storage, lost: Any, used: Any, *, needs_all: bool) -> Any:
+def spread_back(storage: Storage, lost: Any, used: Any, *, needs_all: bool) -> Any:
     """A state is lost too if all its `used` pairs risk a lost state, or else if one does."""
     if checks.is_traced(storage, lost, used):
         return _in_passes(*lax.stop_gradient((storage, lost, used)), needs_all)

@@ -7,10 +7,9 @@ from jax import Array
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.row_sums import sums_to_one
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.validation import as_indices
-
-SUM_TOLERANCE = 1e-3  # Of a traced row
 
 
 def checked_policy(policy: Any, mdp: MDP | None = None, *, legal: Any = None) -> Any:
@@ -107,7 +106,9 @@ def action_probabilities(policy: Any, num_actions: int) -> Array:
 
 def is_valid_choice(weights: Array, available: Array) -> Array:
     """[S], from traced [S, A] probabilities. Where no action is available, any row will do."""
-    is_distribution = (weights >= 0).all(axis=-1) & (abs(weights.sum(axis=-1) - 1) < SUM_TOLERANCE)
+    is_distribution = (weights >= 0).all(axis=-1) & sums_to_one(
+        weights.sum(axis=-1), weights.shape[-1]
+    )
     is_legal = (available | (weights == 0)).all(axis=-1)
     return is_distribution & is_legal | ~available.any(axis=-1)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.row_sums import sums_to_one
 from jaxrl_tabular.model.mdp import MDP
 
 
@@ -36,7 +37,7 @@ def is_valid_start(mdp: MDP) -> Any:
     if not checks.is_traced(mdp.start, mdp.legal):
         return True
     start, terminal = mdp.start, ~mdp.legal.any(axis=1)
-    is_distribution = (start >= 0).all() & checks.sums_to_one(start.sum(), len(start))
+    is_distribution = (start >= 0).all() & sums_to_one(start.sum(), len(start))
     return is_distribution & ~(terminal & (start > 0)).any()
 
 

@@ -1,1 +1,1 @@
-"""Exact answers from the model, each with a bound on its error."""
+"""The front of planning: the public functions, their derivatives, and the choice of engine."""

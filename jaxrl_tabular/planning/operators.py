@@ -1,19 +1,22 @@
 """The pieces beneath the solvers. All are jitted and differentiable."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit
+from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.feasibility import risks
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.model.storage import Storage
+from jaxrl_tabular.xla.backups import back_up_in_place
 
 
 class Backup(Struct):
@@ -85,3 +88,23 @@ def _table(q: Any) -> Array:
     if (q := checks.numeric_array("q", q)).ndim != 2:
         raise ValueError(f"q must have shape [states, actions], not {q.shape}")
     return jnp.asarray(q, float_type())
+
+
+def iterates_of(mdp: MDP, initial: Any, count: int, order: Any, policy: Any) -> Array:
+    """[count, S, A]: Q after each pass of the textbook's algorithm, in place if it has an order."""
+    require_memory(16 * count * mdp.legal.size, f"keeping {count:,} iterates")
+    return _iterates(mdp.unnamed(), initial, count, order, policy)
+
+
+@functools.partial(cached_jit, static=(2,))
+def _iterates(mdp: MDP, initial: Any, count: int, order: Any, policy: Any) -> Array:
+    def one_pass(values: Array, _: None) -> tuple[Array, Array]:
+        if order is None:
+            return bellman_backup(mdp, values, policy), action_values(mdp, values)
+        backup, terminal = Backup.of(mdp), ~mdp.legal.any(axis=1, keepdims=True)
+        moves = backup.storage.listed().weighted(jnp.full(mdp.legal.shape, mdp.discount))
+        reward = jnp.where(backup.available | terminal, backup.reward, -jnp.inf)
+        values, q = back_up_in_place(moves, reward, values, order)
+        return values, jnp.where(backup.available, q, -jnp.inf)
+
+    return lax.scan(one_pass, initial, length=count)[1]

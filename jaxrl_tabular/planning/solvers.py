@@ -1,38 +1,36 @@
 """The public planners for total reward, discounted or not."""
 
-import functools
 import os
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxrl_tabular.contract.estimate import Estimate
+from jaxrl_tabular.contract.goal import Goal
+from jaxrl_tabular.contract.request import MAX_ITERATIONS, Method
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.compiling import cached_jit
-from jaxrl_tabular.core.machine import on_device, require_memory
+from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.core.numerics import namespace
-from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP, require_discount_up_to_one, require_one_mdp
 from jaxrl_tabular.model.policies import checked_policy
-from jaxrl_tabular.planning.estimate import Estimate, endless_goal
-from jaxrl_tabular.planning.goal import Goal
-from jaxrl_tabular.planning.matrix_free.watching import SavedValues, Watch
-from jaxrl_tabular.planning.methods.plan import MAX_ITERATIONS
-from jaxrl_tabular.planning.methods.total_reward import METHODS
-from jaxrl_tabular.planning.methods.value_iteration import back_up_in_place
-from jaxrl_tabular.planning.operators import action_values, bellman_backup
-from jaxrl_tabular.planning.optimise import Request, evaluated, optimise, softened
+from jaxrl_tabular.planning.asking import goal_of, request_of, rule_of
+from jaxrl_tabular.planning.criteria import total_reward
+from jaxrl_tabular.planning.engines import Attempt
+from jaxrl_tabular.planning.operators import iterates_of
+from jaxrl_tabular.planning.results import UNDECIDED, Result, common_fields, require
+from jaxrl_tabular.xla.watching import SavedValues, Watch
+
+_WATCHED = Watch(progress=None, spreads=True)
 
 
-class Evaluation(Struct):
-    """The values of a policy."""
+class Evaluation(Result):
+    """The values of a policy. `error_bound` is the largest of the `state_bounds`."""
 
     values: Array  # [S]
     q: Array  # [S, A], -inf for illegal actions
     state_bounds: Array  # [S]: no value is further than its own from the exact answer.
-    error_bound: Array  # The largest of them
-    converged: Array  # Whether the bounds meet the tolerance
     iterations: Array  # Greedy backups, or improvements of the policy
     method_number: Array
     iterates: Array | None = None  # [n, S, A]: Q after each of the first n passes, on request
@@ -41,8 +39,8 @@ class Evaluation(Struct):
     def method(self) -> str:
         """The name of the method that ran. For a batch, the names of all that did."""
         if checks.is_traced(self.method_number):
-            return "not chosen until it runs"
-        return ", ".join(METHODS[number] for number in np.unique(self.method_number))
+            return UNDECIDED
+        return ", ".join(Method(number).label for number in np.unique(self.method_number))
 
 
 class Solution(Evaluation):
@@ -60,6 +58,7 @@ def solve(
     max_iterations: int = MAX_ITERATIONS,
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    engine: str = "auto",
 ) -> Solution:
     """Find V*, Q* and an optimal policy, by a method that adapts to the problem.
 
@@ -71,15 +70,14 @@ def solve(
         max_iterations: The most iterations to spend.
         progress: Whether a model that is not stored draws a bar; by default only on a terminal.
         checkpoint: A folder to save the values in, and to resume from.
+        engine: "native", "xla", or "auto" for the one that suits the model and the device.
 
     Raises:
         ConvergenceError: If the tolerance cannot be met, or a value is +inf or has no limit.
             Under `jit` or `vmap`, `converged` is false instead.
     """
-    goal = endless_goal(mdp, tolerance, max_iterations)
-    return _solution(
-        mdp, goal, _watched(mdp, goal, "fastest", initial_values, progress, checkpoint)
-    )
+    goal = _goal(mdp, tolerance, max_iterations)
+    return _optimum(mdp, goal, engine, initial_values, progress, checkpoint)
 
 
 def value_iteration(
@@ -93,6 +91,7 @@ def value_iteration(
     max_iterations: int = MAX_ITERATIONS,
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    engine: str = "auto",
 ) -> Solution:
     """Like `solve`, by repeating Q(s, a) <- E[r + discount * max_b Q(s', b)].
 
@@ -101,12 +100,14 @@ def value_iteration(
         order: The states in the order of an in-place pass, which it implies. Others follow.
         iterates: For how many of the first passes to return Q, in `iterates`.
     """
-    goal = endless_goal(mdp, tolerance, max_iterations)
+    goal = _goal(mdp, tolerance, max_iterations)
     order = _checked_order(order, mdp.num_states) if in_place or order is not None else None
     history = _iterates(mdp, initial_values, iterates, order=order)
-    request: Request = "backups" if order is None else 0
-    found = _watched(mdp, goal, request, initial_values, progress, checkpoint, order)
-    return _solution(mdp, goal, found, iterates=history)
+    options: Any = {"method": Method.VALUE_ITERATION if order is None else Method.IN_PLACE}
+    found = _optimum(
+        mdp, goal, engine, initial_values, progress, checkpoint, order=order, **options
+    )
+    return found if history is None else found.replace(iterates=history)
 
 
 def modified_policy_iteration(
@@ -116,11 +117,13 @@ def modified_policy_iteration(
     tolerance: Any = None,
     initial_values: Any = None,
     max_iterations: int = MAX_ITERATIONS,
+    engine: str = "auto",
 ) -> Solution:
     """Like `solve`, with up to `sweeps` backups of the greedy policy after each greedy backup."""
     count = checks.whole_number("sweeps", sweeps, least=0, most=2**30)
-    goal = endless_goal(mdp, tolerance, max_iterations)
-    return _solution(mdp, goal, _watched(mdp, goal, count, initial_values))
+    goal = _goal(mdp, tolerance, max_iterations)
+    method = Method.MODIFIED_POLICY_ITERATION if count else Method.VALUE_ITERATION
+    return _optimum(mdp, goal, engine, initial_values, method=method, sweeps=count)
 
 
 def policy_iteration(
@@ -129,15 +132,16 @@ def policy_iteration(
     tolerance: Any = None,
     initial_policy: Any = None,
     max_iterations: int = MAX_ITERATIONS,
+    engine: str = "auto",
 ) -> Solution:
     """Like `solve`, by evaluating a policy exactly and improving it, from [S] `initial_policy`."""
-    goal = endless_goal(mdp, tolerance, max_iterations)
+    goal = _goal(mdp, tolerance, max_iterations)
     if (
         initial_policy is not None
         and (initial_policy := checked_policy(initial_policy, mdp)).ndim != 1
     ):
         raise ValueError("initial_policy must be one action for each state")
-    return _solution(mdp, goal, optimise(mdp, goal, "exact", policy=initial_policy, watch=Watch()))
+    return _optimum(mdp, goal, engine, method=Method.POLICY_ITERATION, policy=initial_policy)
 
 
 def soft_value_iteration(
@@ -147,17 +151,18 @@ def soft_value_iteration(
     tolerance: Any = None,
     initial_values: Any = None,
     max_iterations: int = MAX_ITERATIONS,
+    engine: str = "auto",
 ) -> Solution:
     """Like `solve`, for reward plus `temperature` times the policy's entropy.
 
     V(s) = temperature * log sum_a exp(Q(s, a) / temperature), and the policy is their softmax.
     At discount 1, a state whose soft value is unbounded raises an error that names it.
     """
-    goal = endless_goal(mdp, tolerance, max_iterations)
-    temperature = checks.positive("temperature", temperature)
-    found = softened(mdp, goal, temperature, _initial(mdp, initial_values), Watch())
-    policy = namespace(found.advantage).exp(found.advantage)
-    return _solution(mdp, goal, found, policy=policy, log_policy=found.advantage)
+    goal = _goal(mdp, tolerance, max_iterations)
+    request = request_of(values=_initial(mdp, initial_values), keeps_advantage=True)
+    attempt = total_reward(mdp, rule_of(temperature=temperature), goal, request, engine, _WATCHED)
+    fields, logs = _fields(attempt, mdp, goal), attempt.answer.advantage
+    return on_device(Solution(**fields, policy=namespace(logs).exp(logs), log_policy=logs))
 
 
 def evaluate(
@@ -168,44 +173,54 @@ def evaluate(
     initial_values: Any = None,
     iterates: int = 0,
     max_iterations: int = MAX_ITERATIONS,
+    engine: str = "auto",
 ) -> Evaluation:
     """Find V and Q of `policy`, which is [S] actions or [S, A] probabilities.
 
     The other arguments, and the errors, are those of `solve` and `value_iteration`.
     """
-    goal, policy = endless_goal(mdp, tolerance, max_iterations), checked_policy(policy, mdp)
+    goal, policy = _goal(mdp, tolerance, max_iterations), checked_policy(policy, mdp)
     history = _iterates(mdp, initial_values, iterates, policy=policy)
-    found = evaluated(mdp, goal, policy, _initial(mdp, initial_values), Watch())
-    found.require(mdp, goal)
-    return on_device(Evaluation(**_public(found), iterates=history))
+    request = request_of(values=_initial(mdp, initial_values))
+    attempt = total_reward(mdp, rule_of(policy=policy), goal, request, engine, _WATCHED)
+    return on_device(Evaluation(**_fields(attempt, mdp, goal), iterates=history))
 
 
-def _watched(
+def _goal(mdp: MDP, tolerance: Any, max_iterations: Any) -> Goal:
+    require_one_mdp(mdp)
+    require_discount_up_to_one(mdp)
+    return goal_of(tolerance, max_iterations)
+
+
+def _optimum(
     mdp: MDP,
     goal: Goal,
-    request: Request,
-    initial_values: Any,
+    engine: str,
+    initial_values: Any = None,
     progress: bool | None = None,
     checkpoint: Any = None,
-    order: Any = None,
-) -> Estimate:
+    **options: Any,
+) -> Solution:
+    """The `options` are those of `request_of`."""
     saved = None if checkpoint is None else SavedValues(checkpoint, mdp)
     earlier = saved and saved.read()
-    values = _initial(mdp, initial_values if earlier is None else earlier)
-    found = optimise(mdp, goal, request, values=values, order=order, watch=Watch(progress, saved))
+    request = request_of(
+        values=_initial(mdp, initial_values if earlier is None else earlier), **options
+    )
+    attempt = total_reward(
+        mdp, rule_of(), goal, request, engine, Watch(progress, saved, spreads=True)
+    )
     if saved:
-        saved.write(found.values)
-    return found
+        saved.write(attempt.answer.values)
+    return on_device(Solution(**_fields(attempt, mdp, goal), policy=attempt.answer.policy))
 
 
-def _solution(mdp: MDP, goal: Goal, found: Estimate, **fields: Any) -> Solution:
-    found.require(mdp, goal)
-    return on_device(Solution(**_public(found) | {"policy": found.policy} | fields))
-
-
-def _public(found: Estimate) -> dict[str, Any]:
-    names = "values", "q", "state_bounds", "error_bound", "converged", "iterations"
-    return {name: getattr(found, name) for name in names} | {"method_number": found.method}
+def _fields(attempt: Attempt[Estimate], mdp: MDP, goal: Goal) -> dict[str, Any]:
+    """Those of an `Evaluation`, or an error."""
+    require(attempt, mdp, goal)
+    found = attempt.answer
+    own = {name: getattr(found, name) for name in ("values", "state_bounds", "iterations")}
+    return common_fields(attempt) | own | {"method_number": found.method}
 
 
 def _initial(mdp: MDP, values: Any) -> Array | None:
@@ -232,16 +247,5 @@ def _iterates(
 ) -> Array | None:
     if not (count := checks.whole_number("iterates", count, least=0, most=2**31 - 1)):
         return None
-    require_memory(16 * count * mdp.legal.size, f"keeping {count:,} iterates")
     initial = _initial(mdp, np.zeros(mdp.num_states) if initial_values is None else initial_values)
-    return _back_up_repeatedly(mdp.unnamed(), initial, count, order, policy)
-
-
-@functools.partial(cached_jit, static=(2,))
-def _back_up_repeatedly(mdp: MDP, initial: Any, count: int, order: Any, policy: Any) -> Array:
-    def one_pass(values: Array, _: None) -> tuple[Array, Array]:
-        if order is None:
-            return bellman_backup(mdp, values, policy), action_values(mdp, values)
-        return back_up_in_place(mdp, values, order)
-
-    return lax.scan(one_pass, initial, length=count)[1]
+    return iterates_of(mdp, initial, count, order, policy)

@@ -1,7 +1,6 @@
 """An MDP for each seed, from a user's function of a key."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +8,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular.chains.rows import Table, read, table_of
-from jaxrl_tabular.compiler.launch.routine import run
-from jaxrl_tabular.compiler.routines import Floats
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.compiling import cached_jit, is_small, without_debugging
 from jaxrl_tabular.core.hashing import fingerprint
@@ -21,6 +17,7 @@ from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.sources import source_of
 from jaxrl_tabular.core.structs import form_of, joined, row_of, stacked
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.validity import is_valid
 
 _AT_ONCE = 64
 _SEED_0 = np.zeros(2, np.uint32)
@@ -119,14 +116,6 @@ def _number(seed: np.ndarray) -> int:
 def _batch(program: Program, seeds: Array) -> tuple[MDP, Array]:
     def one(seed: Array) -> tuple[MDP, Array]:
         mdp = rounded_as_written(lambda seed: program(seed), seed)(seed)
-        valid = run(_is_valid, table_of(mdp), mdp.start)[0] == 1
-        return mdp, valid & (True if mdp.reward_std is None else (mdp.reward_std >= 0).all())
+        return mdp, is_valid(mdp) & (mdp.discount <= 1)
 
     return jax.vmap(one)(seeds)
-
-
-def _is_valid(table: Table, start: Floats) -> int:
-    rows, total = read(table), 0.0
-    for state in range(rows.states):
-        total += start[state] if start[state] >= 0 else math.inf
-    return 0 + (rows.valid and abs(total - 1) < 1e-4)

@@ -19,7 +19,7 @@ from scipy import sparse, special
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.formats import dynamics
-from jaxrl_tabular.planning import optimise
+from jaxrl_tabular.planning import engines
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -28,7 +28,7 @@ STORED = Path(__file__).parents[1] / "stored"
 def unlisted(monkeypatch):
     """Every model is treated as a huge one is."""
     monkeypatch.setattr(dynamics, "MOST_LISTED", 0)
-    monkeypatch.setattr(optimise, "_MOST_LISTED", 0)
+    monkeypatch.setattr(engines, "_MOST_LISTED", 0)
 
 
 class Tables(jt.Struct):

@@ -28,6 +28,10 @@ def floats(numbers):
     return np.asarray(numbers, float)
 
 
+def fields_of(result):
+    return {name: x for name, x in vars(result).items() if not name.startswith("_")}
+
+
 def assert_close(found, right, allowed):
     """-inf must be exactly where it belongs."""
     finite = right > LOST
@@ -81,12 +85,12 @@ class Total(Operation):
     temperature: object = None
     has_horizon = False
 
-    def call(self, mdp, option):
+    def call(self, mdp, option, engine):
         keywords = {"tolerance": {"tolerance": TOLERANCE}, "other": dict([self.other])}
         given = () if self.policy is None else (self.policy,)
         soft = {} if self.temperature is None else {"temperature": self.temperature}
-        found = self.function(mdp, *given, **soft, **keywords.get(option, {}))
-        return vars(found) | {"answer": found.values}
+        found = self.function(mdp, *given, engine=engine, **soft, **keywords.get(option, {}))
+        return fields_of(found) | {"answer": found.values}
 
     def solution(self, model):
         if self.policy is None:
@@ -124,11 +128,11 @@ class Horizon(Operation):
     temperature: object = None
     takes_list = True
 
-    def call(self, mdp, option):
+    def call(self, mdp, option, engine):
         keywords = {"tolerance": {"tolerance": TOLERANCE}, "other": {"final_values": FINAL}}
         rule = {"policy": self.policy, "temperature": self.temperature}
-        found = jt.finite_horizon(mdp, HORIZON, **rule, **keywords.get(option, {}))
-        return vars(found) | {"answer": found.values}
+        found = jt.finite_horizon(mdp, HORIZON, engine=engine, **rule, **keywords.get(option, {}))
+        return fields_of(found) | {"answer": found.values}
 
     def solution(self, models, option, policies=None):
         final = decimals(FINAL if option == "other" else np.zeros(STATES))
@@ -160,9 +164,10 @@ class Average(Operation):
     has_derivative = uses_discount = ends = False
     options = "default", "tolerance"
 
-    def call(self, mdp, option):
-        found = jt.average_reward(mdp, tolerance=TOLERANCE if option == "tolerance" else None)
-        return vars(found) | {"answer": found.gain}
+    def call(self, mdp, option, engine):
+        tolerance = TOLERANCE if option == "tolerance" else None
+        found = jt.average_reward(mdp, tolerance=tolerance, engine=engine)
+        return fields_of(found) | {"answer": found.gain}
 
     def exact(self, models, option):
         return np.array(models[0].gains().max())
@@ -190,8 +195,8 @@ class Distribution(Operation):
     def policy(self, option):
         return MIXED if option == "other" else SAFE
 
-    def call(self, mdp, option):
-        return {"answer": self.function(mdp, self.policy(option))}
+    def call(self, mdp, option, engine):
+        return {"answer": self.function(mdp, self.policy(option), engine=engine)}
 
     def failed(self, found):
         return np.isnan(found["answer"]).all()
@@ -224,8 +229,8 @@ class HorizonOccupancy(Distribution):
     def policy(self, option):
         return BY_STEP if option == "other" else SAFE
 
-    def call(self, mdp, option):
-        return {"answer": jt.occupancy(mdp, self.policy(option), HORIZON)}
+    def call(self, mdp, option, engine):
+        return {"answer": jt.occupancy(mdp, self.policy(option), HORIZON, engine=engine)}
 
     def exact(self, models, option):
         policies = BY_STEP if option == "other" else [SAFE] * HORIZON

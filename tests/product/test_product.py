@@ -28,6 +28,7 @@ FACTORS = {
     "option": OPTIONS,
     "models": ("one", "list"),
     "transformation": ("plain", "jit", "vmap", "grad"),
+    "engine": ("native", "xla", "auto"),
     "precision": ("float32", "float64"),
 }
 
@@ -38,6 +39,7 @@ class Case(NamedTuple):
     option: str
     models: str
     transformation: str
+    engine: str
     precision: str
 
 
@@ -115,7 +117,9 @@ def instance(case, kind, seed):
 
 def called(case, steps):
     mdps = [instances.model(numbers, case.storage) for numbers in steps]
-    return OPERATIONS[case.operation].call(mdps if case.models == "list" else mdps[0], case.option)
+    return OPERATIONS[case.operation].call(
+        mdps if case.models == "list" else mdps[0], case.option, case.engine
+    )
 
 
 def with_gradient(case, steps):

@@ -14,7 +14,6 @@ from samples import metric
 import jaxrl_tabular as jt
 from jaxrl_tabular import stats
 from jaxrl_tabular.cli.main import main
-from jaxrl_tabular.sweeps.saving import load_results, save_results
 
 ASKS = functools.partial(pytest.raises, ValueError, match="higher_is_better=")
 RIVER = jt.envs.riverswim_strehl_littman()
@@ -219,12 +218,12 @@ def test_a_users_metric_gets_no_direction_from_its_name():
 
 def test_files_and_merging_carry_the_meaning_and_its_loss(results, tmp_path):
     def saved(dataset):
-        save_results(dataset, tmp_path / "r.nc")
-        return load_results(tmp_path / "r.nc")
+        jt.save_results(dataset, tmp_path / "r.nc")
+        return jt.load_results(tmp_path / "r.nc")
 
     def saved_by_xarray(dataset):
         dataset.to_netcdf(tmp_path / "x.nc")
-        return load_results(tmp_path / "x.nc")
+        return jt.load_results(tmp_path / "x.nc")
 
     def merged(dataset):
         return jt.merge([swept(range(16, 18)), dataset])
@@ -248,7 +247,7 @@ def test_a_curve_that_was_altered_stays_so_when_it_goes_on():
 
 def test_the_command_reports_no_optimum_of_an_altered_metric(results, tmp_path, capsys):
     def report(*options, status=0):
-        save_results(results, path := tmp_path / "r.nc")
+        jt.save_results(results, path := tmp_path / "r.nc")
         assert main(["report", str(path), "--format", "json", *options]) == status
         return capsys.readouterr()
 

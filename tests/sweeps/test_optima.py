@@ -9,7 +9,6 @@ import pytest
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.cli.main import main
-from jaxrl_tabular.sweeps.saving import load_results, save_results
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -71,8 +70,8 @@ def test_statistics_plots_and_the_report_follow_it(second, tmp_path, capsys):
     levels = jt.plot.sensitivity(second["policy_value"], "task").lines[1:]
     np.testing.assert_allclose([line.get_ydata()[0] for line in levels], [2, 6])
 
-    save_results(second, path := tmp_path / "r.nc")
-    assert load_results(path).identical(second)
+    jt.save_results(second, path := tmp_path / "r.nc")
+    assert jt.load_results(path).identical(second)
     assert main(["report", str(path), "--select", "task=changed", "--format", "json"]) == 0
     assert json.loads(capsys.readouterr().out)["optimal_value"] == pytest.approx(6)
 
@@ -99,7 +98,7 @@ def test_each_seed_keeps_the_optimum_of_its_own_mdp():
 
 def test_an_earlier_release_left_no_optimum_for_the_past():
     """The file is `second`, as release 0.3.0 made and saved it."""
-    stored = load_results(STORED / "changed_model_1.nc")
+    stored = jt.load_results(STORED / "changed_model_1.nc")
     np.testing.assert_allclose(stored["optimal_value"], [[2] * 4, [np.nan, np.nan, 6, 6]])
     assert jt.stats.best_setting(stored["policy_value"])["task"] == "changed"
     longer = study({"changed": paying(3)}, 150, stored)

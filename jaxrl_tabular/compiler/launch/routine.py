@@ -47,9 +47,9 @@ def to_fill(shape: tuple[int, ...], dtype: Any) -> Any:
 def run(function: Callable[..., int], *arguments: Any, room: int = 0) -> tuple[Any, list[Any]]:
     """The whole number that the routine returns, and the arrays that it has filled.
 
-    An argument is an `int`, a `bool`, an array, an array `to_fill`, or a
-    `Record` of these. The routine sees arrays flat, and a given one with no axes as a number. A
-    plain call gives NumPy's arrays. No derivative passes through.
+    An argument is an `int`, a `bool`, an array, an array `to_fill`, or a `Record` of these, less
+    its fields that are None. The routine sees arrays flat, and a given one with no axes as a
+    number. A plain call gives NumPy's arrays. No derivative passes through.
 
     With `room`, the bytes that one call should need, a batch may run on a GPU.
 
@@ -62,7 +62,8 @@ def run(function: Callable[..., int], *arguments: Any, room: int = 0) -> tuple[A
 
     def form(x: Any) -> Form:
         if isinstance(x, Record):
-            return Form("record", type(x), tuple(vars(x)), tuple(map(form, vars(x).values())))
+            fields = {name: field for name, field in vars(x).items() if field is not None}
+            return Form("record", type(x), tuple(fields), tuple(map(form, fields.values())))
         if isinstance(x, int):
             numbers.append(x)
             return _leaf("number", bool if isinstance(x, bool) else int)

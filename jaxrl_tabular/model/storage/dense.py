@@ -20,5 +20,8 @@ class Dense(Padded):
     def with_reward(self, reward: Any) -> Self:
         return self.replace(reward=reward.reshape(*self.shape[:2], -1))
 
+    def summed_by_state(self) -> Array:
+        return self.probability.sum(axis=1)
+
     def ahead(self, values: Array) -> Array:
         return jnp.dot(self.probability, values, precision=lax.Precision.HIGHEST)

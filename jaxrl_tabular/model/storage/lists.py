@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular.core.checks import sums_to_one
 from jaxrl_tabular.core.numerics import float_type, lookup, namespace
+from jaxrl_tabular.core.row_sums import sums_to_one
 from jaxrl_tabular.model.storage.protocol import Draws, Storage, packed
 
 COLUMNS = "next_state", "probability", "reward", "terminated"
@@ -129,6 +129,25 @@ class Lists(Storage):
     def ahead(self, values: Array) -> Array:
         reached = values.at[self.next_state].get(mode="clip", wrap_negative_indices=False)
         return self.total(self.probability * reached)
+
+    def weighted(self, weights: Array) -> Self:
+        """With each probability times its pair's entry of [S, A] `weights`."""
+        return self.replace(probability=self.probability * self.spread(weights))
+
+    def under(self, actions: Array) -> Self:
+        """Such that only the pairs of these [S] actions count in a sum over a state's actions."""
+        taken = actions[:, None] == jnp.arange(self.shape[1], dtype=actions.dtype)[None]
+        return self.weighted(taken)
+
+    def owners(self) -> Array:
+        """Per outcome, the state that it leaves."""
+        states = jnp.arange(self.shape[0], dtype=jnp.int32)[:, None]
+        return self.spread(jnp.broadcast_to(states, self.shape[:2]))
+
+    def summed_by_state(self) -> Array:
+        """[S, S]: the probabilities from each state to each, over all actions."""
+        empty = jnp.zeros(self.shape[:1] * 2, self.probability.dtype)
+        return empty.at[self.owners(), self.next_state].add(self.probability, mode="drop")
 
     def entries(self, used: Any) -> Entries:
         """The possible outcomes of the [S, A] pairs that are `used`."""

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -60,6 +61,13 @@ class Padded(Lists):
     def with_reward(self, reward: Any) -> Self:
         xp = jnp if isinstance(reward, Array) else np
         return self.replace(reward=xp.broadcast_to(reward.reshape(*self.shape[:2], -1), self.shape))
+
+    def under(self, actions: Array) -> Self:
+        """It keeps one action, so a product with it does no work for the others."""
+        states = jnp.arange(len(actions))
+        return jax.tree.map(
+            lambda x: lookup(x, states, actions)[:, None] if x.shape[1] > 1 else x, self
+        )
 
     def draws(self, rows: Array) -> AliasDraws:
         return AliasDraws(choice=Categorical(columns=alias_columns(self.probability)), rows=rows)

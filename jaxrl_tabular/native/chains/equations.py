@@ -1,0 +1,62 @@
+"""The routine that solves the equations of `planning.equations`, or their transpose."""
+
+import math
+
+from jaxrl_tabular.compiler.routines import Floats, copied, filled, floats, in_parallel
+from jaxrl_tabular.contract.estimate import Status
+from jaxrl_tabular.native.chains.policies import follow, mean_under
+from jaxrl_tabular.native.chains.rows import Rows, Table, read_endless
+from jaxrl_tabular.native.chains.solver import no_experience, solve, solver_of
+
+_ROUNDINGS = 16  # Of the model's floats: the error that iteration may leave
+
+
+def solve_equations(
+    table: Table, given: Floats, transpose: bool, by_state: Floats, answer: Floats
+) -> int:
+    by_pair, pair_answer = by_state[table.states :], answer[table.states :]
+    rows, states, actions = read_endless(table), table.states, table.actions
+    weights, reward = (
+        floats(states * actions),
+        copied(floats(states * actions), states * actions, by_pair),
+    )
+    b, x = copied(floats(states + 1), states, by_state), filled(floats(states + 1), states + 1, 0.0)
+    for state in range(states):
+        total = 0.0
+        for pair in range(state * actions, (state + 1) * actions):
+            weights[pair] = given[pair] if rows.reward[pair] > -math.inf else 0.0
+            total += weights[pair]
+        for pair in range(state * actions, (state + 1) * actions):
+            weights[pair] = weights[pair] / total if total > 0 else 0.0
+            if transpose and reward[pair] != 0 and rows.reward[pair] > -math.inf:
+                rows.push(pair, reward[pair] * rows.discount / rows.total(pair), b)
+                b[state] -= reward[pair]
+        if not transpose:
+            b[state] += mean_under(rows, weights, state, reward)
+    if not rows.valid:
+        return Status.INVALID
+    solver = solver_of(follow(rows, weights).chain, no_experience())
+    if not solve(solver, b, x, transpose, _ROUNDINGS * table.roundoff):
+        return Status.FELL_SHORT
+    for state in range(states):
+        answer[state] = x[state]
+        for pair in range(state * actions, (state + 1) * actions if transpose else 0):
+            pair_answer[pair] = reward[pair] + weights[pair] * x[state]
+    if not transpose:
+        in_parallel(_write_advantages, states, rows.work, rows, reward, x, pair_answer)
+    return Status.CONVERGED
+
+
+def _write_advantages(
+    rows: Rows, reward: Floats, values: Floats, advantage: Floats, start: int, end: int
+) -> float:
+    for state in range(start, end):
+        own = values[state]
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            total = reward[pair]
+            if rows.reward[pair] > -math.inf:
+                total += (
+                    rows.discount * rows.change(pair, values, own)[0] - (1 - rows.discount) * own
+                )
+            advantage[pair] = total
+    return 0.0

@@ -1,0 +1,382 @@
+"""A model as routines read it, whatever its storage: a row of outcomes for each pair.
+
+Pair `state * actions + action` has its probabilities where the model keeps them. They are divided
+by their sum wherever they are used, so a row that rounding keeps from 1 is still a distribution. An
+ending leads to state `states`, one past the last, whose value is 0.
+"""
+
+import math
+from typing import Any
+
+from jaxrl_tabular.compiler.routines import (
+    Flags,
+    Floats,
+    Ints,
+    Record,
+    flags,
+    floats,
+    in_parallel,
+    ints,
+    unordered,
+)
+from jaxrl_tabular.contract.goal import SLACK
+from jaxrl_tabular.core.row_sums import sums_to_one
+
+ROUNDOFF = 2.0**-53  # Of the arithmetic
+_TINY = 1e-150  # In float64 the errors need room below them too.
+_CANCELLED = 2.0**-30  # A mean below this share of its terms is summed again, with more care.
+
+
+class Table(Record):
+    """The arrays of an MDP, as `run` takes them. The first fields are its storage's `Strides`."""
+
+    width: int
+    offsets: Ints
+    shares_successors: bool
+    one_reward: bool
+    states: int  # In a stack, those of one step after another
+    step_states: int
+    actions: int
+    longest: int
+    next_state: Ints
+    probability: Floats
+    reward: Floats
+    terminated: Flags
+    legal: Flags
+    discount: Any
+    rounded: Floats
+    roundoff: Any  # Of the floats that it is stored in
+    tiny: Any  # Their smallest above 0
+    largest: Any
+
+
+class Rounding(Record):
+    """How far the numbers of `Rows` can be from those of the model that was meant."""
+
+    stored: float  # One rounding to the model's floats, as a share
+    probability: float  # As a share of each
+    reward: float  # Of a mean, as a share of `size`
+    discount: float
+    absolute: float  # Of a mean reward besides
+
+
+class Rows(Record):
+    states: int
+    actions: int
+    outcomes: int  # The length of `successor`
+    begin: Ints
+    end: Ints
+    probability: Floats
+    successor: Ints  # Like `probability`, or one row that all pairs share
+    shared: bool
+    contiguous: bool  # Whether outcome k leads to state k
+    reward: Floats  # The mean; -inf if the action is not available
+    size: Floats  # The mean magnitude of the reward
+    ending: Floats  # The chance that the episode ends
+    stop: Floats  # What a state is paid for stopping, or -inf if it cannot
+    dead_end: Flags  # Whether it has legal actions, and each pays -inf
+    discount: float
+    rounding: Rounding
+    tiny: float  # What underflow can do to a number
+    largest: float  # Of the model's floats
+    least: float  # The smallest magnitude above 0 of any reward, or of any `size`
+    work: int  # Of a pass over all pairs
+    can_end: bool
+    has_dead_end: bool
+    has_terminal: bool  # A state with no legal action
+    valid: bool  # A traced model has not been checked.
+
+    def successors(self, pair: int) -> Ints:
+        return self.successor[0 if self.shared else self.begin[pair] :]
+
+    def count_available(self, state: int) -> int:
+        count = 0
+        for pair in range(state * self.actions, (state + 1) * self.actions):
+            if self.reward[pair] > -math.inf:
+                count += 1
+        return count
+
+    def has_outcomes(self, pair: int) -> bool:
+        """Whether it was available when it was read, before any risk was ruled out."""
+        return self.end[pair] > self.begin[pair]
+
+    def first_with_outcomes(self, state: int) -> int:
+        """An action that a policy may name where nothing is better than another."""
+        for action in range(self.actions):
+            if self.has_outcomes(state * self.actions + action):
+                return action
+        return 0
+
+    def change(self, pair: int, values: Floats, own: float) -> tuple[float, float]:
+        """The means of V(next) - `own` and of its magnitude. Nothing large cancels in these."""
+        count, probability = self.end[pair] - self.begin[pair], self.probability[self.begin[pair] :]
+        successor = self.successors(pair)
+        if count == 1:
+            return values[successor[0]] - own, abs(values[successor[0]] - own)
+        if self.contiguous:
+            return _contiguous_change(count, probability, values, own)
+        total = change = spread = 0.0
+        for k in range(count):
+            term = probability[k] * (values[successor[k]] - own)
+            total += probability[k]
+            change += term
+            spread += abs(term)
+        return change / total, spread / total
+
+    def advantage(self, pair: int, values: Floats, own: float) -> float:
+        """Q - V, where V is `own`."""
+        change = self.change(pair, values, own)[0]
+        return self.reward[pair] + self.discount * change - (1 - self.discount) * own
+
+    def total(self, pair: int) -> float:
+        total = 0.0
+        for k in range(self.begin[pair], self.end[pair]):
+            total += self.probability[k]
+        return total
+
+    def weighted_sum(self, pair: int, values: Floats) -> float:
+        """The mean of V(next), but for the division by the total."""
+        count, probability = self.end[pair] - self.begin[pair], self.probability[self.begin[pair] :]
+        successor, total = self.successors(pair), 0.0
+        if self.contiguous:
+            for k in unordered(0, count):
+                total += probability[k] * values[k]
+            return total
+        for k in range(count):
+            total += probability[k] * values[successor[k]]
+        return total
+
+    def push(self, pair: int, share: float, into: Floats) -> None:
+        """The transpose of `weighted_sum`."""
+        successor, probability = self.successors(pair), self.probability[self.begin[pair] :]
+        for k in range(self.end[pair] - self.begin[pair]):
+            into[successor[k]] += share * probability[k]
+
+    def chance(self, pair: int, marked: Flags) -> float:
+        """That of the next state being marked, but for the division by the total."""
+        successor, probability, chance = (
+            self.successors(pair),
+            self.probability[self.begin[pair] :],
+            0.0,
+        )
+        for k in range(self.end[pair] - self.begin[pair]):
+            chance += probability[k] * marked[successor[k]]
+        return chance
+
+
+def _contiguous_change(
+    count: int, probability: Floats, values: Floats, own: float
+) -> tuple[float, float]:
+    total = change = spread = 0.0
+    for k in unordered(0, count):
+        term = probability[k] * (values[k] - own)
+        total += probability[k]
+        change += term
+        spread += abs(term)
+    return change / total, spread / total
+
+
+def _rounding(table: Table) -> Rounding:
+    """With p(1 + d) for each p, where |d| <= u, a mean moves by under 2u / (1 - u) of `size`."""
+    stored = table.roundoff
+    probability = SLACK * stored * table.rounded[0]
+    # The products and the sum of a mean, the sum of the probabilities, the division, and the two
+    # sums that make an advantage of it
+    arithmetic = (2 * table.longest + 4) * ROUNDOFF
+    return Rounding(
+        stored=stored,
+        probability=probability,
+        reward=SLACK * stored * table.rounded[1] + 2 * probability + arithmetic,
+        discount=table.rounded[2] * (table.discount != 1),
+        absolute=max(table.tiny, _TINY),
+    )
+
+
+def _offset(table: Table, pair: int) -> int:
+    return pair * table.width if table.width > 0 else table.offsets[pair]
+
+
+def unread(table: Table) -> Rows:
+    """No state can be used before `read_states` has read it."""
+    states, pairs, shared = table.states, table.states * table.actions, table.shares_successors
+    outcomes = _offset(table, pairs)
+    rows = Rows(
+        states=states,
+        actions=table.actions,
+        outcomes=states if shared else outcomes,
+        begin=ints(pairs),
+        end=ints(pairs),
+        probability=table.probability,
+        successor=ints(states if shared else outcomes),
+        shared=shared,
+        contiguous=shared,
+        reward=floats(pairs),
+        size=floats(pairs),
+        ending=floats(pairs),
+        stop=floats(states),
+        dead_end=flags(states),
+        discount=table.discount,
+        rounding=_rounding(table),
+        tiny=max(table.tiny, _TINY),
+        largest=table.largest,
+        least=0.0,
+        work=(outcomes // 4 if shared else outcomes) + 4 * pairs,
+        can_end=False,
+        has_dead_end=False,
+        has_terminal=False,
+        valid=0 <= table.discount < math.inf,
+    )
+    for state in range(states if shared else 0):
+        rows.successor[state] = state
+    return rows
+
+
+def read(table: Table) -> Rows:
+    rows = unread(table)
+    rows.least = 1 / in_parallel(read_states, rows.states, 2 * rows.work, table, rows)
+    rows.least = rows.least if rows.least < math.inf else 0.0
+    return rows
+
+
+def read_model(table: Table) -> Rows:
+    """For a planner, which must also know that no step goes on in a terminal state."""
+    rows = read(table)
+    if rows.valid and rows.has_terminal and _goes_on_in_terminal(table, rows):
+        rows.valid = False
+    return rows
+
+
+def read_endless(table: Table) -> Rows:
+    """Likewise with no horizon, where the discount must not exceed 1."""
+    rows = read_model(table)
+    rows.valid = rows.valid and rows.discount <= 1
+    return rows
+
+
+def inverse_totals(rows: Rows) -> Floats:
+    inverse = floats(rows.states * rows.actions)
+    for pair in range(rows.states * rows.actions):
+        total = rows.total(pair)
+        inverse[pair] = 1 / total if total > 0 else 0.0
+    return inverse
+
+
+def _goes_on_in_terminal(table: Table, rows: Rows) -> bool:
+    size, is_stack = table.step_states, table.step_states < table.states
+    for pair in range((table.states - size if is_stack else size) * table.actions):
+        later = (pair // (size * table.actions) + 1) * size if is_stack else 0
+        successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+        for k in range(rows.end[pair] - rows.begin[pair]):
+            if successor[k] < size and probability[k] > 0:
+                reached = later + successor[k]
+                if rows.stop[reached] == 0 and not rows.dead_end[reached]:
+                    return True
+    return False
+
+
+def read_states(table: Table, rows: Rows, start: int, end: int) -> float:
+    """Gives one over their `least`."""
+    strays, endings, least, states = 0, 0, math.inf, table.step_states
+    if not rows.shared:
+        for k in unordered(
+            _offset(table, start * table.actions), _offset(table, end * table.actions)
+        ):
+            given = table.next_state[k]
+            inside = min(max(given, 0), states - 1)
+            strays += inside != given
+            endings += table.terminated[k]
+            rows.successor[k] = table.states if table.terminated[k] else inside
+    for state in range(start, end):
+        stop, acts = 0.0, False
+        for pair in range(state * table.actions, (state + 1) * table.actions):
+            rows.begin[pair] = rows.end[pair] = _offset(table, pair)
+            rows.reward[pair], rows.size[pair], rows.ending[pair] = -math.inf, 0.0, 0.0
+            if table.legal[pair]:
+                smallest, acts = _read_pair(table, rows, pair), True
+                least = smallest if smallest < least else least
+            if rows.reward[pair] > -math.inf:
+                stop = -math.inf
+                if endings > 0:
+                    _read_ending(rows, pair)
+                for k in range(rows.begin[pair], rows.end[pair] if strays > 0 else 0):
+                    if table.probability[k] > 0 and not 0 <= table.next_state[k] < states:
+                        rows.valid = False
+        rows.stop[state], rows.dead_end[state] = stop, acts and stop == 0
+        if rows.dead_end[state]:
+            rows.has_dead_end = True
+        elif stop == 0:
+            rows.has_terminal = True
+    return 1 / least
+
+
+def _read_ending(rows: Rows, pair: int) -> None:
+    successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+    total = ending = 0.0
+    for k in range(rows.end[pair] - rows.begin[pair]):
+        total += probability[k]
+        ending += probability[k] if successor[k] == rows.states else 0.0
+    rows.ending[pair] = ending / total
+    if ending > 0 and not rows.can_end:
+        rows.can_end = True
+
+
+def _read_pair(table: Table, rows: Rows, pair: int) -> float:
+    begin, end = rows.begin[pair], _offset(table, pair + 1)
+    while end > begin + 1 and table.probability[end - 1] == 0:
+        end -= 1
+    if table.one_reward:
+        total, negatives = 0.0, 0
+        for k in unordered(begin, end):
+            total += table.probability[k]
+            negatives += table.probability[k] < 0
+        mean, size = total * table.reward[pair], total * abs(table.reward[pair])
+        worst, least = table.reward[pair], math.inf
+    else:
+        total, negatives, mean, size, worst, least = _sums(table, begin, end)
+    if worst == -math.inf:
+        return math.inf
+    if not (negatives == 0 and sums_to_one(total, table.longest) and size < math.inf):
+        if not _pays_only_minus_infinity(table, pair):
+            rows.valid = False
+        return math.inf
+    if abs(mean) < _CANCELLED * size:
+        mean = _careful_mean(table, begin, end)
+    rows.end[pair], rows.reward[pair], rows.size[pair] = end, mean / total, size / total
+    return size if 0 < size < least else least
+
+
+def _pays_only_minus_infinity(table: Table, pair: int) -> bool:
+    """Its probabilities may then be anything."""
+    if table.one_reward:
+        return table.reward[pair] == -math.inf
+    for k in range(_offset(table, pair), _offset(table, pair + 1)):
+        if table.reward[k] != -math.inf:
+            return False
+    return True
+
+
+def _sums(table: Table, begin: int, end: int) -> tuple[float, int, float, float, float, float]:
+    total = mean = size = worst = 0.0
+    least, negatives = math.inf, 0
+    for k in range(begin, end):
+        probability = table.probability[k]
+        reward = table.reward[k] if probability > 0 else 0.0
+        total += probability
+        negatives += probability < 0
+        mean += probability * reward
+        size += probability * abs(reward)
+        worst = reward if reward < worst else worst
+        least = abs(reward) if 0 < abs(reward) < least else least
+    return total, negatives, mean, size, worst, least
+
+
+def _careful_mean(table: Table, begin: int, end: int) -> float:
+    """A loop is free only if its mean reward is 0, and not merely lost in a sum (Knuth)."""
+    total = lost = 0.0
+    for k in range(begin, end):
+        if table.probability[k] > 0:
+            term = table.probability[k] * table.reward[k]
+            rounded = total + term
+            lost += (total - (rounded - (rounded - total))) + (term - (rounded - total))
+            total = rounded
+    return total + lost

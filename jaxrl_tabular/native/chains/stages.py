@@ -1,0 +1,81 @@
+"""A finite horizon's equations."""
+
+import math
+
+from jaxrl_tabular.compiler.routines import Floats, Record, copied, filled, floats, spend
+from jaxrl_tabular.contract.estimate import Status
+from jaxrl_tabular.contract.rule import Rule
+from jaxrl_tabular.native.chains.policies import read_choice
+from jaxrl_tabular.native.chains.rows import Rows, Table, inverse_totals, read, read_model
+
+
+class Steps(Record):
+    """As `run` takes it. The rows of a stack are those of one step after another."""
+
+    horizon: int
+    states: int  # Of one step
+    varies: bool
+    discounts: Floats  # For each step, if the model varies
+    discount_errors: Floats
+
+    def enter(self, rows: Rows, step: int) -> int:
+        """Gives `rows` this step's discount, and the number of its first state there."""
+        own = step if self.varies else 0
+        rows.discount = self.discounts[own]
+        rows.rounding.discount = 0.0 if rows.discount == 1 else self.discount_errors[own]
+        return own * self.states
+
+
+def add_up(
+    table: Table, steps: Steps, weights: Floats, transpose: bool, given: Floats, answer: Floats
+) -> int:
+    """Values from the last step back, or visits from the first on."""
+    rows, states, actions, size = read(table), steps.states, table.actions, table.states + 1
+    last, sums = filled(floats(size), size, 0.0), filled(floats(size), size, 0.0)
+    inverse = inverse_totals(rows)
+    for turn in range(steps.horizon + 1):
+        step = turn if transpose else steps.horizon - turn
+        copied(sums, states, given[step * states :])
+        acting = min(max(step - transpose, 0), steps.horizon - 1)
+        first, taken = steps.enter(rows, acting) * actions, weights[acting * states * actions :]
+        for state in range(states if turn > 0 else 0):
+            for own in range(state * actions, (state + 1) * actions):
+                if taken[own] > 0 and rows.reward[first + own] > -math.inf:
+                    share = taken[own] * rows.discount * inverse[first + own]
+                    if transpose:
+                        rows.push(first + own, share * last[state], sums)
+                    else:
+                        sums[state] += share * rows.weighted_sum(first + own, last)
+        copied(answer[step * states :], states, sums)
+        last, sums = sums, last
+        spend(rows.work * states // rows.states)
+    return Status.CONVERGED if rows.valid else Status.INVALID
+
+
+def visit(table: Table, steps: Steps, rule: Rule, start: Floats, visits: Floats) -> int:
+    rows, states, actions = read_model(table), steps.states, table.actions
+    size = table.states + 1
+    now, later = filled(floats(size), size, 0.0), filled(floats(size), size, 0.0)
+    copied(now, states, start)
+    weights, valid, inverse = floats(actions), rows.valid, inverse_totals(rows)
+    is_stranded = False
+    for step in range(steps.horizon):
+        first = steps.enter(rows, step)
+        filled(later, states, 0.0)
+        for state in range(states):
+            row = step * states + state
+            is_stranded = is_stranded or (now[state] > 0 and rows.dead_end[first + state])
+            valid = (
+                read_choice(rows, first + state, rule, row if rule.per_step else state, weights)
+                and valid
+            )
+            for action in range(actions):
+                visits[row * actions + action] = share = now[state] * weights[action]
+                if share > 0:
+                    pair = (first + state) * actions + action
+                    rows.push(pair, share * rows.discount * inverse[pair], later)
+        now, later = later, now
+        spend(rows.work * states // rows.states)
+    if not valid:
+        return Status.INVALID
+    return Status.REACHES_DEAD_END if is_stranded else Status.CONVERGED

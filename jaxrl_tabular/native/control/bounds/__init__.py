@@ -1,0 +1,1 @@
+"""Proofs of how far an answer can be from the exact one."""

@@ -1,0 +1,106 @@
+"""Improves a plan until every state is as accurate as the goal asks, or as rounding allows."""
+
+import math
+
+from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats
+from jaxrl_tabular.contract.goal import ACCEPTED, AIM, LENIENT, STRICT, Goal
+from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
+from jaxrl_tabular.native.chains.solver import NEGLIGIBLE
+from jaxrl_tabular.native.control.bounds.errors import Bounds, bound_errors
+from jaxrl_tabular.native.control.bounds.residuals import Residuals, measure
+from jaxrl_tabular.native.control.methods.plan import Plan, leak_of
+
+_STRICTER, LAST_ATTEMPT = 2.0**-10, 3  # The last attempt goes as far as the arithmetic can.
+_SMALLEST_SCALE = 2.0**40  # In the smallest floats. Even with no reward, underflow keeps a bound.
+
+
+class Proof(Record):
+    errors: Floats
+    residuals: Residuals
+    converged: bool
+
+
+def least_scale(rows: Rows) -> float:
+    return max(rows.least, _SMALLEST_SCALE * rows.tiny)
+
+
+def _allow(rows: Rows, plan: Plan, goal: Goal, strictness: float) -> None:
+    """A residual counts once for each step to come."""
+    share = strictness * leak_of(rows)
+    absolute = goal.tolerance / 2 if goal.tolerance > 0 else goal.relative * least_scale(rows)
+    plan.progress.relative = max(share * goal.relative * (goal.tolerance == 0), ROUNDOFF)
+    filled(plan.progress.allowed, rows.states, share * absolute + NEGLIGIBLE)
+
+
+def _is_sharp(rows: Rows, goal: Goal, residuals: Residuals) -> bool:
+    """Whether the residuals are small beside the noise, so that iteration has nothing to add."""
+    for state in range(rows.states):
+        left = abs(residuals.held[state]) + residuals.highest[state] - residuals.held[state]
+        if not left <= 1.5 * residuals.noise[state] + rows.tiny:
+            return False
+    return goal.tolerance == 0
+
+
+def least_scales(rows: Rows, plan: Plan) -> Floats:
+    """What each state's scale is known to be at least, with no further solve."""
+    scales, least = floats(rows.states), least_scale(rows)
+    for state in range(rows.states):
+        scales[state] = max(abs(plan.progress.values[state]), plan.paid(rows, state), least)
+    return scales
+
+
+def wanted_bounds(rows: Rows, goal: Goal, scales: Floats) -> Bounds:
+    wanted, largest = floats(rows.states), 0.0
+    for state in range(rows.states):
+        wanted[state], largest = goal.wanted(scales[state]), max(largest, scales[state])
+    useless = max(largest, goal.tolerance) if rows.discount == 1 else math.inf
+    return Bounds(
+        errors=filled(floats(rows.states), rows.states, math.inf),
+        wanted=wanted,
+        useless=useless,
+    )
+
+
+def refine(rows: Rows, plan: Plan, goal: Goal, first: int, final: int) -> Proof:
+    """Makes attempts from `first` up to `final`, counted from 1, each stricter than the last."""
+    progress = plan.progress
+    progress.attempts = first - 1
+    while True:
+        progress.attempts += 1
+        last = progress.attempts >= LAST_ATTEMPT
+        _allow(rows, plan, goal, 1.0 if progress.attempts == 1 else 0.0 if last else _STRICTER)
+        plan.converge(rows)
+        residuals, scales = measure(rows, plan), least_scales(rows, plan)
+        bounds = wanted_bounds(rows, goal, scales)
+        is_tight = not progress.stuck and bound_errors(rows, plan, residuals, bounds)
+        exhausted = progress.iterations >= progress.limit
+        at_floor = _is_sharp(rows, goal, residuals) or (last and not exhausted)
+        if is_tight or progress.stuck or exhausted or at_floor or progress.attempts >= final:
+            break
+    if progress.stuck:
+        filled(bounds.errors, rows.states, math.inf)
+    leniency = LENIENT if at_floor else STRICT
+    met = is_met_everywhere(rows, goal, bounds.errors, scales, leniency)
+    if not met and goal.tolerance == 0 and bounds.errors[0] < math.inf:
+        full = _scales(rows, plan)
+        for state in range(rows.states):
+            scales[state] = max(scales[state], full[state])
+        met = is_met_everywhere(rows, goal, bounds.errors, scales, leniency)
+    return Proof(errors=bounds.errors, residuals=residuals, converged=met)
+
+
+def is_met_everywhere(
+    rows: Rows, goal: Goal, errors: Floats, scales: Floats, leniency: float
+) -> bool:
+    met = True
+    for state in range(rows.states):
+        met = met and goal.is_met(errors[state], scales[state], leniency)
+    return met
+
+
+def _scales(rows: Rows, plan: Plan) -> Floats:
+    """Where rewards cancel, a state's scale is far above its value."""
+    sized, evaluation = plan.magnitudes(rows)
+    _allow(rows, evaluation, Goal(tolerance=0.0, aim=AIM, relative=ACCEPTED, limit=0), 1.0)
+    evaluation.converge(sized)
+    return evaluation.progress.values

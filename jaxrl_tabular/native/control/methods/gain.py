@@ -1,0 +1,137 @@
+"""The best reward per step: by sweeps while they make headway, and then by policy iteration.
+
+A policy may have several closed classes. An action is better if it leads to a higher gain, or else
+to a higher bias (Howard, 1960).
+"""
+
+import math
+
+from jaxrl_tabular.compiler.routines import (
+    Floats,
+    Ints,
+    Record,
+    copied,
+    filled,
+    floats,
+    in_parallel,
+    scratch,
+    spend,
+    unordered,
+)
+from jaxrl_tabular.native.chains.long_run import find_bias, gains, inflow, long_run
+from jaxrl_tabular.native.chains.policies import Followed, follow
+from jaxrl_tabular.native.chains.rows import Rows
+from jaxrl_tabular.native.chains.solver import no_experience
+from jaxrl_tabular.native.control.methods.passes import rounding_of
+from jaxrl_tabular.native.control.methods.policy_iteration import Greedy
+
+_FEW_STATES = 64  # Elimination then costs no more than a few sweeps.
+_MOST_SWEEPS, _FIRST_SWEEPS = 256, 6
+_DAMPING = 7 / 8  # It keeps a periodic chain from oscillating.
+_SPARE_STEPS = 100
+_GAIN_ROUNDING = 2.0**-40  # A share of the gains that their solution can be off by
+
+
+class Gains(Record):
+    """The plan's values are the bias."""
+
+    gain: Floats  # Of each state
+    busy: Floats  # Ranks the states by their share of the steps
+    least: float
+    most: float
+
+
+def followed_by(rows: Rows, policy: Ints) -> Followed:
+    weights = filled(floats(rows.states * rows.actions), rows.states * rows.actions, 0.0)
+    for state in range(rows.states):
+        weights[policy[state]] = 1.0
+    return follow(rows, weights)
+
+
+def improve_gain(rows: Rows, plan: Greedy, enough: float, alike: float) -> Gains:
+    """Sweeps stop at a range of `enough`. Gains that differ by `alike` count as equal."""
+    states, progress, experience = rows.states, plan.progress, no_experience()
+    found = Gains(gain=floats(states), busy=floats(states), least=0.0, most=0.0)
+    settled = _sweep(rows, plan, found, enough)
+    with scratch():
+        copied(found.busy, states, inflow(followed_by(rows, plan.policy).chain))
+    last = min(progress.limit, progress.iterations + states + _SPARE_STEPS)
+    while not settled and progress.iterations < last:
+        with scratch():
+            followed = followed_by(rows, plan.policy)
+            run = long_run(followed.chain, found.busy, experience)
+            copied(found.busy, states, run.shares)
+            copied(found.gain, states, gains(run, followed.reward))
+            find_bias(run, followed.reward, found.gain, progress.values)
+        _find_range(found, states)
+        progress.iterations += 1
+        settled = not _improve(rows, plan, found, found.most - found.least > alike)
+    return found
+
+
+def _find_range(found: Gains, states: int) -> None:
+    least, most = math.inf, -math.inf
+    for state in unordered(0, states):
+        least, most = min(least, found.gain[state]), max(most, found.gain[state])
+    found.least, found.most = least, most
+
+
+def _back_up(rows: Rows, plan: Greedy, best: Floats, start: int, end: int) -> float:
+    values = plan.progress.values
+    for state in range(start, end):
+        choice, most = -1, -math.inf
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            if rows.reward[pair] > -math.inf:
+                advantage = rows.advantage(pair, values, values[state])
+                if advantage > most or choice < 0:
+                    choice, most = pair, advantage
+        plan.policy[state], best[state] = choice, most
+    return 0.0
+
+
+def _sweep(rows: Rows, plan: Greedy, found: Gains, enough: float) -> bool:
+    """Relative value iteration. Every gain lies within the range of one backup's changes."""
+    progress, earlier, before = plan.progress, math.inf, math.inf
+    for count in range(_MOST_SWEEPS):
+        in_parallel(_back_up, rows.states, rows.work, rows, plan, found.gain)
+        _find_range(found, rows.states)
+        span = found.most - found.least
+        if span <= enough or progress.iterations >= progress.limit:
+            found.least = found.most = found.least + span / 2
+            return True
+        crawls = not math.log(span / enough) < math.log(earlier / span) / 2 * (_MOST_SWEEPS - count)
+        if rows.states <= _FEW_STATES or (crawls and count >= _FIRST_SWEEPS):
+            break
+        for state in range(rows.states):
+            progress.values[state] += _DAMPING * (found.gain[state] - found.gain[0])
+        progress.iterations, earlier, before = progress.iterations + 1, before, span
+    return False
+
+
+def _improve(rows: Rows, plan: Greedy, found: Gains, several: bool) -> bool:
+    """Gives whether any action has changed."""
+    bias, gain, switched = plan.progress.values, found.gain, False
+    level = _GAIN_ROUNDING * max(abs(found.least), abs(found.most))
+    for state in range(rows.states):
+        choice = plan.policy[state]
+        best, highest = rows.advantage(choice, bias, bias[state]), 0.0
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            if rows.reward[pair] > -math.inf and pair != choice:
+                advantage, rise = rows.advantage(pair, bias, bias[state]), 0.0
+                if several:
+                    rise, spread = rows.change(pair, gain, gain[state])
+                    rise = (
+                        rise
+                        if abs(rise) > level * min(spread / (found.most - found.least), 1.0)
+                        else 0.0
+                    )
+                if rise > highest or (
+                    rise == highest
+                    and advantage > best
+                    and advantage - best
+                    > rounding_of(rows, pair, state, bias) + rounding_of(rows, choice, state, bias)
+                ):
+                    choice, best, highest = pair, advantage, rise
+        switched, plan.policy[state] = switched or choice != plan.policy[state], choice
+    spend(2 * rows.work)
+    return switched

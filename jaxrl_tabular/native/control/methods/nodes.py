@@ -1,0 +1,156 @@
+"""Questions that depend only on which outcomes are possible."""
+
+import math
+
+from jaxrl_tabular.compiler.routines import (
+    Flags,
+    Ints,
+    Record,
+    filled,
+    flags,
+    ints,
+    scratch,
+    spend,
+)
+from jaxrl_tabular.native.chains.graph import Components, Graph, accumulate, components
+from jaxrl_tabular.native.chains.policies import all_states
+from jaxrl_tabular.native.chains.rows import Rows
+
+STOP = -1  # In a policy, which otherwise holds pairs
+
+
+class Nodes(Record):
+    """States may be merged. The root of a group has the pairs of all, and the others have none."""
+
+    root: Ints
+    partner: Ints  # The next state of the group, or -1
+
+    def first(self, state: int) -> int:
+        return state if self.root[state] == state else -1
+
+
+def separate(states: int) -> Nodes:
+    return Nodes(root=all_states(states), partner=filled(ints(states), states, -1))
+
+
+def merged_by(label: Ints, states: int) -> Nodes:
+    """The states of one label are a group, whose root is the first."""
+    nodes, last = separate(states), filled(ints(states), states, -1)
+    for state in range(states):
+        before, last[label[state]] = last[label[state]], state
+        if before >= 0:
+            nodes.root[state], nodes.partner[before] = nodes.root[before], state
+    return nodes
+
+
+def available(rows: Rows) -> Flags:
+    allowed = flags(rows.states * rows.actions)
+    for pair in range(rows.states * rows.actions):
+        allowed[pair] = rows.reward[pair] > -math.inf
+    return allowed
+
+
+def _outcomes(rows: Rows, allowed: Flags) -> int:
+    count = 0
+    for pair in range(rows.states * rows.actions):
+        count += allowed[pair] * (rows.end[pair] - rows.begin[pair])
+    spend(2 * count)
+    return count
+
+
+def components_under(rows: Rows, nodes: Nodes, allowed: Flags) -> Components:
+    states = rows.states
+    begin, seen = ints(states + 1), filled(ints(states + 1), states + 1, -1)
+    target, end = ints(min(_outcomes(rows, allowed), states * states) + 1), 0
+    for state in range(states):
+        begin[state], seen[states], member = end, state, nodes.first(state)
+        while member >= 0:
+            for pair in range(member * rows.actions, (member + 1) * rows.actions):
+                successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+                for k in range(rows.end[pair] - rows.begin[pair] if allowed[pair] else 0):
+                    if seen[successor[k]] != state and probability[k] > 0:
+                        seen[successor[k]], target[end] = state, successor[k]
+                        end += 1
+            member = nodes.partner[member]
+    begin[states] = end
+    return components(Graph(size=states, begin=begin, end=begin[1:], target=target))
+
+
+def incoming(rows: Rows, allowed: Flags) -> Graph:
+    """For each state, and for the end after them, the pairs that can lead there."""
+    size, target = rows.states + 1, ints(_outcomes(rows, allowed))
+    begin = filled(ints(size + 1), size, 0)
+    for turn in range(2):
+        for pair in range(rows.states * rows.actions):
+            successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+            for k in range(rows.end[pair] - rows.begin[pair] if allowed[pair] else 0):
+                if probability[k] > 0:
+                    begin[successor[k]] += 1 - 2 * turn
+                    if turn > 0:
+                        target[begin[successor[k]]] = pair
+        if turn == 0:
+            accumulate(begin, size)
+    return Graph(size=size, begin=begin, end=begin[1:], target=target)
+
+
+def steer(rows: Rows, nodes: Nodes, into: Graph, allowed: Flags, near: Flags, policy: Ints) -> None:
+    """Spread `near`, which is [S + 1], to the states that `allowed` can bring into it.
+
+    Each gets the pair that is likeliest to reach those that joined before it.
+    """
+    with scratch():
+        queue, queued, length = ints(into.size), flags(into.size), 0
+        for state in range(into.size):
+            queue[length], queued[state] = state, near[state]
+            length += near[state]
+        done = 0
+        while done < length:
+            state, done = queue[done], done + 1
+            if not near[state]:
+                policy[state], near[state] = _likeliest(rows, nodes, allowed, near, state), True
+            for edge in range(into.begin[state], into.end[state] if length < into.size else 0):
+                owner = nodes.root[into.target[edge] // rows.actions]
+                if allowed[into.target[edge]] and not queued[owner]:
+                    queue[length], queued[owner] = owner, True
+                    length += 1
+    spend(2 * rows.work)
+
+
+def _likeliest(rows: Rows, nodes: Nodes, allowed: Flags, near: Flags, state: int) -> int:
+    choice, most, member = STOP, 0.0, nodes.first(state)
+    while member >= 0:
+        for pair in range(member * rows.actions, (member + 1) * rows.actions):
+            chance = rows.chance(pair, near) if allowed[pair] else 0.0
+            if chance > most:
+                choice, most = pair, chance
+        member = nodes.partner[member]
+    return choice
+
+
+def moves(rows: Rows, pair: int, state: int) -> bool:
+    successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+    for k in range(rows.end[pair] - rows.begin[pair]):
+        if probability[k] > 0 and successor[k] != state:
+            return True
+    return False
+
+
+def prune(rows: Rows, into: Graph, allowed: Flags, safe: Flags) -> None:
+    """Forbid each pair that can enter a state which is not `safe`, and has no move of its own."""
+    with scratch():
+        count, queue, length = filled(ints(rows.states), rows.states, 0), ints(rows.states), 0
+        for state in range(rows.states):
+            for pair in range(state * rows.actions, (state + 1) * rows.actions):
+                count[state] += allowed[pair] and moves(rows, pair, state)
+            if count[state] == 0 and not safe[state]:
+                queue[length], length = state, length + 1
+        while length > 0:
+            state, length = queue[length - 1], length - 1
+            for edge in range(into.begin[state], into.end[state]):
+                pair = into.target[edge]
+                owner = pair // rows.actions
+                if allowed[pair] and owner != state:
+                    allowed[pair], count[owner] = False, count[owner] - 1
+                    if count[owner] == 0 and not safe[owner]:
+                        queue[length], length = owner, length + 1
+    spend(rows.work)

@@ -1,0 +1,265 @@
+"""The best action in each state, by greedy passes with an evaluation of the policy between them.
+
+How much is spent on an evaluation makes this value iteration, modified policy iteration or policy
+iteration. Left to itself it spends a few passes' worth, and more as the passes fail to finish; for
+that the chain's solver may well be exact.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from jaxrl_tabular.compiler.routines import (
+    Floats,
+    Ints,
+    copied,
+    filled,
+    floats,
+    in_parallel,
+    ints,
+    scratch,
+    spend,
+    spent,
+)
+from jaxrl_tabular.contract.request import MAX_ITERATIONS, Method
+from jaxrl_tabular.native.chains.chain import geometry, is_closed
+from jaxrl_tabular.native.chains.graph import Components
+from jaxrl_tabular.native.chains.iteration import Target, relax
+from jaxrl_tabular.native.chains.policies import all_states
+from jaxrl_tabular.native.chains.rows import Rows
+from jaxrl_tabular.native.chains.solver import (
+    Experience,
+    analyse,
+    approach,
+    no_experience,
+    reach,
+    solver_of,
+)
+from jaxrl_tabular.native.control.methods.nodes import STOP, Nodes, available, components_under
+from jaxrl_tabular.native.control.methods.passes import (
+    Choices,
+    Part,
+    improve,
+    note_rise,
+    part_of,
+    set_rows,
+    settle_alone,
+)
+from jaxrl_tabular.native.control.methods.plan import no_progress
+
+# An evaluation aims to shrink the residual so many times, or more if passes cost much.
+FORCING = 16
+_PASSES_BEFORE_COMPONENTS, _PASSES_BEFORE_ADAPTING = 32, 10_000
+_FIRST_BUDGET, _BUDGET_SHARE = 4.0, 0.25  # For an evaluation: in passes, and of all work so far
+_SPARE_PASSES = 100  # Rounding can make near ties alternate. The proof does not rest on settling.
+_LARGE_PASS = 2**17  # Threads then gain more than working in place does, if moves go anywhere.
+_WELL_CONNECTED = 128  # With so much work for each state, a model is seldom in several components.
+
+
+class Greedy(Choices):
+    method: int  # A `Method`: in place, modified or full policy iteration, or adaptive
+    sweeps: int  # Of the policy after each pass, in modified policy iteration
+    order: Ints  # Of the states in a pass
+    guessed: bool  # Whether the values are a guess to start from; if not, the policy may be.
+    original: Rows  # Whose rewards tell whether a loop can gain
+    parts: Components  # With a count of 0 until they are needed
+    experience: Experience  # Of the whole model
+
+    def converge(self, rows: Rows) -> None:
+        """If passes over the whole model do not soon finish, its components are solved in order."""
+        progress, place = self.progress, filled(ints(rows.states + 1), rows.states + 1, -1)
+        if rows.discount == 1 or progress.attempts > 1:
+            self.adapt(rows)
+        if rows.discount < 1 or rows.work > _WELL_CONNECTED * rows.states:
+            is_adaptive = self.method == Method.ADAPTIVE
+            most = _PASSES_BEFORE_COMPONENTS if is_adaptive else _PASSES_BEFORE_ADAPTING
+            most = min(most, progress.limit - progress.iterations)
+            with scratch():
+                passes = _settle(rows, self, self.order, rows.states, place, most)
+            progress.iterations, self.guessed = progress.iterations + passes, True
+            if passes < most or progress.iterations >= progress.limit or progress.stuck:
+                return
+        if self.parts.count == 0:
+            self.parts = components_under(rows, self.nodes, available(rows))
+        self.adapt(rows)
+        first, passes = self.parts.first, 0
+        for part in range(self.parts.count):
+            members, size = self.parts.members[first[part] :], first[part + 1] - first[part]
+            if size > 1:
+                with scratch():
+                    most = progress.limit - progress.iterations
+                    passes = max(passes, _settle(rows, self, members, size, place, most))
+            else:
+                loop = settle_alone(rows, self, members[0])
+                if loop != STOP:
+                    progress.stuck = True
+                    _note_loop(self, loop)
+            if progress.stuck or progress.values[members[0]] > progress.ceiling:
+                break
+        progress.iterations += passes
+
+    def adapt(self, rows: Rows) -> None:
+        """Policy iteration stays what it is. The other methods would crawl."""
+        self.order = all_states(rows.states)
+        if self.method != Method.POLICY_ITERATION:
+            self.method = Method.ADAPTIVE
+
+    def fresh(self, rows: Rows) -> Any:
+        return replace(
+            self,
+            progress=no_progress(rows.states, MAX_ITERATIONS),
+            policy=copied(ints(rows.states), rows.states, self.policy),
+            method=Method.ADAPTIVE,
+            order=all_states(rows.states),
+            guessed=False,
+        )
+
+    def magnitudes(self, rows: Rows) -> tuple[Rows, Any]:
+        return self.only(rows, rows.size), self.fresh(rows)
+
+    def only(self, rows: Rows, paid: Floats) -> Rows:
+        """The model with no choice but this policy's, whose pairs are `paid` so."""
+        pairs = rows.states * rows.actions
+        reward, stop = filled(floats(pairs), pairs, -math.inf), floats(rows.states)
+        for state in range(rows.states):
+            stop[state] = 0.0 if self.policy[state] == STOP else -math.inf
+            if self.policy[state] != STOP:
+                reward[self.policy[state]] = paid[self.policy[state]]
+        return replace(rows, reward=reward, stop=stop)
+
+
+def greedy_plan(rows: Rows, nodes: Nodes, policy: Ints, limit: int) -> Greedy:
+    """It is adaptive."""
+    return Greedy(
+        progress=no_progress(rows.states, limit),
+        share=0.0,
+        noise=0.0,
+        policy=policy,
+        nodes=nodes,
+        method=Method.ADAPTIVE,
+        sweeps=0,
+        order=all_states(rows.states),
+        guessed=False,
+        original=rows,
+        parts=Components(count=0, first=policy, members=policy, label=policy),
+        experience=no_experience(),
+    )
+
+
+def _lowest_value(rows: Rows) -> float:
+    """From below, a pass in place carries good news as far as it can."""
+    lowest = 0.0
+    for state in range(rows.states):
+        best = rows.stop[state]
+        for pair in range(state * rows.actions, (state + 1) * rows.actions):
+            best = rows.reward[pair] if rows.reward[pair] > best else best
+        lowest = best if best < lowest else lowest
+    return lowest / (1 - rows.discount)
+
+
+def _settle(rows: Rows, plan: Greedy, members: Ints, size: int, place: Ints, most: int) -> int:
+    """Gives the number of passes, but for a last one that found nothing left to do."""
+    progress, part, started = plan.progress, part_of(rows, plan, members, size, place), spent()
+    target = Target(absolute=floats(size), relative=progress.relative, slack=1.0)
+    earlier, has_policy = ints(size), True
+    experience = plan.experience if size == rows.states else no_experience()
+    least_budget = max(_FIRST_BUDGET * part.work, experience.needed)
+    if experience.needed == 0:  # Other rewards, or a stricter target, may favour another method.
+        experience.is_tangled, experience.refused = False, 0.0
+    for i in range(size):
+        target.absolute[i], earlier[i] = progress.allowed[members[i]], plan.policy[members[i]]
+        has_policy = has_policy and (earlier[i] != STOP or rows.stop[members[i]] > -math.inf)
+    is_exact = plan.method == Method.POLICY_ITERATION
+    solves = is_exact or plan.method == Method.ADAPTIVE
+    evaluates = has_policy and solves and (rows.discount == 1 or not plan.guessed)
+    part.myopic = solves and not (evaluates or plan.guessed)
+    if part.myopic:
+        filled(progress.values, size, _lowest_value(rows))
+    part.in_place = plan.method == Method.IN_PLACE
+    part.keeps_chain = not part.in_place
+    if part.keeps_chain:
+        in_parallel(set_rows, size, has_policy * part.work // rows.actions, rows, plan, part)
+
+    passes, careful, tight, tight_passes = 0, is_exact, False, 0
+    loosest = math.inf
+    while True:
+        if evaluates:
+            # At discount 1 the passes are safe from loops once they start from a policy's values.
+            patient = careful or (rows.discount == 1 and passes == 0)
+            budget = math.inf if patient else max(least_budget, _BUDGET_SHARE * (spent() - started))
+            with scratch():
+                trapped, tight = _evaluate(rows, plan, part, target, experience, budget)
+            if trapped:
+                # Only an error in the values, or a loop that does not lose, can lure a policy in.
+                progress.stuck, careful, target.slack = careful or passes == 0, True, 1.0
+                for i in range(size):
+                    plan.policy[members[i]] = earlier[i]
+                if progress.stuck:
+                    break
+                progress.culprit = -1
+                filled(part.rival, size, math.inf)
+                set_rows(rows, plan, part, 0, size)
+                continue
+            tight_passes += tight
+            shared = part.work > _LARGE_PASS and geometry(part.chain)[0]
+            part.in_place = plan.method == Method.ADAPTIVE and not shared
+            part.downward = part.in_place and not part.downward
+            for i in range(size):
+                progress.values[members[i]], earlier[i] = part.x[i], plan.policy[members[i]]
+
+        worst = _pass(rows, plan, part)
+        done = not 1 < worst < math.inf or (tight and not part.switched)
+        futile = tight_passes > size + _SPARE_PASSES or part.highest > progress.ceiling
+        if (done and not part.myopic) or passes >= most or futile:
+            # A last switch has not been checked for loops, and gains no more than is allowed.
+            for i in range(size if rows.discount == 1 else 0):
+                plan.policy[members[i]] = earlier[i]
+            break
+        # A residual that stays large shows a front of switches, which only better values speed up.
+        loosest = min(worst / max(FORCING, rows.actions * rows.actions), loosest / 2)
+        target.slack = max(loosest, 1.0) if part.switched and not careful else 1.0
+        passes, evaluates, part.myopic = passes + 1, part.keeps_chain, False
+    for i in range(size):
+        place[members[i]] = -1
+    return passes
+
+
+def _pass(rows: Rows, plan: Greedy, part: Part) -> float:
+    note_rise(rows, plan, part)
+    part.switched = False
+    if part.in_place:
+        worst = improve(rows, plan, part, 0, part.size)
+        spend(part.work)
+    else:
+        worst = in_parallel(improve, part.size, part.work, rows, plan, part)
+    return worst
+
+
+def _evaluate(
+    rows: Rows, plan: Greedy, part: Part, target: Target, experience: Experience, budget: float
+) -> tuple[bool, bool]:
+    """Whether the policy never ends from some state, and whether its values are now final."""
+    solver = solver_of(part.chain, experience)
+    if rows.discount == 1:
+        parts = analyse(solver)
+        for number in range(parts.count):
+            if is_closed(part.chain, parts, number):
+                for i in range(parts.first[number + 1] - 1, parts.first[number] - 1, -1):
+                    _note_loop(plan, plan.policy[part.members[parts.members[i]]])
+                return True, False
+    if plan.method == Method.MODIFIED_POLICY_ITERATION:
+        budget = float(plan.sweeps) * solver.sweep_work
+        met = relax(part.chain, part.b, part.x, target, False, budget, math.inf)
+    elif budget < math.inf:
+        met = approach(solver, part.b, part.x, target, False, budget)
+    else:
+        met = reach(solver, part.b, part.x, target, False)
+    plan.progress.iterated = plan.progress.iterated or not (solver.exact or budget == math.inf)
+    part.slack = 0.0 if solver.exact else target.slack if met else math.inf
+    return False, part.slack <= 1
+
+
+def _note_loop(plan: Greedy, pair: int) -> None:
+    rows = plan.original
+    if rows.reward[pair] + rows.rounding.reward * rows.size[pair] > 0:
+        plan.progress.culprit = pair // rows.actions

@@ -1,0 +1,1 @@
+"""The routines behind the exact metrics."""

@@ -1,1 +1,0 @@
-"""Proofs of how far an answer can be from the exact one. They are routines."""

@@ -1,0 +1,100 @@
+"""Runs an engine on each criterion, and makes its answer differentiable. Nothing here raises."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_tabular.contract.estimate import Estimate
+from jaxrl_tabular.contract.goal import Goal
+from jaxrl_tabular.contract.request import Method, Request
+from jaxrl_tabular.contract.rule import Choice, Rule
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.machine import require_memory
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.policies import action_probabilities
+from jaxrl_tabular.planning import gradients
+from jaxrl_tabular.planning.asking import rule_of
+from jaxrl_tabular.planning.engines import Attempt, chosen
+from jaxrl_tabular.xla.watching import Watch
+
+_UNWATCHED = Watch()
+
+
+def total_reward(
+    mdp: MDP, rule: Rule, goal: Goal, request: Request, engine: str, watch: Watch = _UNWATCHED
+) -> Attempt[Estimate]:
+    """Discounted or not. A soft rule's `advantage` must be kept, and is the log of its policy."""
+    # Lists are better at discount 1, where they cope with loops.
+    prefers_lists = not mdp.storage.is_listed and (
+        checks.is_known(mdp.discount, 1) or request.has_policy or request.method == Method.IN_PLACE
+    )
+    mdp, engines = chosen(engine, mdp, prefers_lists=prefers_lists)
+    attempt = engines.attempt(lambda x: x.total_reward(mdp, rule, goal, request, watch))
+    if not checks.is_traced(mdp, rule):
+        return attempt
+    found = attempt.answer
+    known = gradients.Known(
+        values=found.values, q=found.q, endless=found.endless, converged=attempt.converged
+    )
+    if rule.is_soft():
+        known = known.replace(log_policy=found.advantage)
+        values, q, logs = gradients.of_soft_policy(engines, mdp.unnamed(), rule.temperature, known)
+        return _with(attempt, values=values, q=q, advantage=logs)
+    values, q = gradients.of_policy(engines, mdp.unnamed(), _weights(mdp, rule, found), known)
+    return _with(attempt, values=values, q=q)
+
+
+def over_horizon(
+    mdp: MDP,
+    rule: Rule,
+    goal: Goal,
+    horizon: int,
+    engine: str,
+    final: Any = None,
+    *,
+    keeps_advantage: bool = False,
+    watch: Watch = _UNWATCHED,
+) -> Attempt[Estimate]:
+    size = 24 * horizon * mdp.num_states * mdp.num_actions
+    require_memory(size, f"a horizon of {horizon:,} steps")
+    final = np.zeros(mdp.num_states, float_type()) if final is None else final
+    mdp, engines = chosen(engine, mdp, prefers_lists=rule.per_step)
+    attempt = engines.attempt(
+        lambda x: x.finite_horizon(mdp, rule, goal, final, horizon, keeps_advantage, watch)
+    )
+    if not checks.is_traced(mdp, rule, final):
+        return attempt
+    found, mdp = attempt.answer, mdp.unnamed()
+    known = gradients.Known(values=found.values, q=found.q, converged=attempt.converged)
+    if rule.is_soft():
+        known = known.replace(log_policy=found.advantage)
+        values, q, logs = gradients.of_soft_stages(engines, mdp, rule.temperature, final, known)
+        return _with(attempt, values=values, q=q, advantage=logs, probabilities=jnp.exp(logs))
+    weights = jnp.broadcast_to(_weights(mdp, rule, found), found.q.shape)
+    values, q = gradients.of_stages(engines, mdp, weights, final, known)
+    return _with(attempt, values=values, q=q)
+
+
+def per_step(mdp: MDP, goal: Goal, engine: str, watch: Watch = _UNWATCHED) -> Attempt[Estimate]:
+    """The average reward, which has no derivative."""
+    mdp, engines = chosen(engine, mdp)
+    return engines.attempt(lambda x: x.average_reward(mdp, rule_of(), goal, watch))
+
+
+def _weights(mdp: MDP, rule: Rule, found: Estimate) -> Any:
+    """The policy whose derivative is that of the values. Only a given one has any of its own."""
+    weights = action_probabilities(
+        rule.policy() if rule.is_given() else found.policy, mdp.num_actions
+    )
+    if rule.choice != Choice.EXPLORING:
+        return weights
+    uniform = mdp.available / jnp.maximum(mdp.available.sum(axis=1, keepdims=True), 1)
+    return rule.epsilon * uniform + (1 - rule.epsilon) * weights
+
+
+def _with(attempt: Attempt[Estimate], **arrays: jax.Array) -> Attempt[Estimate]:
+    return dataclasses.replace(attempt, answer=dataclasses.replace(attempt.answer, **arrays))

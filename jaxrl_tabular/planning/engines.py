@@ -1,0 +1,133 @@
+"""The one choice of engine."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from jaxrl_tabular.contract.estimate import Estimate, Status
+from jaxrl_tabular.contract.goal import Goal
+from jaxrl_tabular.contract.request import Request
+from jaxrl_tabular.contract.rule import Rule
+from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.model.mdp import MDP, with_lists
+from jaxrl_tabular.planning.on_native import Native
+from jaxrl_tabular.xla.engine import Xla
+from jaxrl_tabular.xla.watching import Watch
+
+Answer = TypeVar("Answer")
+_MOST_LISTED = 2**26  # Outcomes
+
+
+class Engine(Protocol):
+    """Each method gives a `Status` and an answer. None raises, and no derivative passes."""
+
+    name: ClassVar[str]
+
+    def total_reward(
+        self, mdp: MDP, rule: Rule, goal: Goal, request: Request, watch: Watch
+    ) -> tuple[Any, Estimate]: ...
+
+    def average_reward(
+        self, mdp: MDP, rule: Rule, goal: Goal, watch: Watch
+    ) -> tuple[Any, Estimate]: ...
+
+    def finite_horizon(
+        self,
+        mdp: MDP,
+        rule: Rule,
+        goal: Goal,
+        final: Any,
+        horizon: int,
+        keeps_advantage: bool,
+        watch: Watch,
+    ) -> tuple[Any, Estimate]:
+        """Here and below, a model over a horizon may be a stack with one for each step."""
+
+    def policy_equations(self, mdp: MDP, weights: Any, given: Any, transpose: bool) -> Any:
+        """The unknowns of `equations.solution` as one vector, for those right-hand sides."""
+
+    def stage_equations(self, mdp: MDP, weights: Any, given: Any, transpose: bool) -> Any:
+        """Likewise for `equations.stage_solution`."""
+
+    def loops(self, mdp: MDP, rule: Rule) -> Any:
+        """[S] each: where the policy stays for ever or risks a dead end, and where it can come."""
+
+    def stationary(self, mdp: MDP, rule: Rule) -> Any:
+        """[S] each: the shares, and the pinned state of each one's closed class, or -1."""
+
+    def stage_visits(self, mdp: MDP, rule: Rule, start: Any, horizon: int) -> Any:
+        """[H, S, A]"""
+
+
+@dataclass(frozen=True)
+class Attempt(Generic[Answer]):
+    status: Any
+    answer: Answer
+    engines: tuple[str, ...]  # The one that ran; or both, if that is not known until it runs
+    fell_back: Array | None = None  # Then whether the second did
+
+    @property
+    def converged(self) -> Any:
+        return np.True_ & (self.status == Status.CONVERGED)
+
+
+@dataclass(frozen=True)
+class Engines:
+    first: Engine
+    fallback: Engine | None = None  # For what the first falls short on
+
+    def attempt(self, call: Callable[[Engine], tuple[Any, Answer]]) -> Attempt[Answer]:
+        status, answer = call(self.first)
+        if (fallback := self.fallback) is None:
+            return Attempt(status, answer, (self.first.name,))
+        if not checks.is_traced(status):
+            if status != Status.FELL_SHORT:
+                return Attempt(status, answer, (self.first.name,))
+            return Attempt(*call(fallback), (fallback.name,))
+
+        def mended() -> Any:
+            return jax.tree.map(lambda *x: jnp.where(fell_short, *x), call(fallback), kept)
+
+        fell_short, kept = status == Status.FELL_SHORT, (status, answer)
+        status, answer = lax.cond(_anywhere(fell_short), mended, lambda: kept)
+        return Attempt(status, answer, (self.first.name, fallback.name), fell_short)
+
+
+@custom_vmap
+def _anywhere(flag: Array) -> Array:
+    """In any member of a batch. A `cond` on each one's own flag would always take both ways."""
+    return flag.any()
+
+
+@_anywhere.def_vmap
+def _in_any_member(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+    return _anywhere(flags), False
+
+
+_NATIVE = Engines(Native())
+
+
+def chosen(engine: str, mdp: MDP, *, prefers_lists: bool = False) -> tuple[MDP, Engines]:
+    """The engines for what a user has asked for, and the model in the storage that they need."""
+    if engine not in ("auto", "native", "xla"):
+        raise ValueError(f'engine must be "auto", "native" or "xla", not {engine!r}')
+    if not mdp.storage.has_outcomes or engine == "native":
+        return with_lists(mdp), _NATIVE
+    if engine == "xla":
+        return mdp, Engines(Xla(fuses=False, has_fallback=False))
+    can_be_listed = mdp.storage.is_listed or math.prod(mdp.storage.shape) <= _MOST_LISTED
+    if mdp.storage.is_listed or (prefers_lists and can_be_listed):
+        if machine.platform() == "cpu":
+            return with_lists(mdp), _NATIVE
+        return with_lists(mdp), Engines(Xla(fuses=True, has_fallback=True), Native())
+    # A transformed program would have to set aside room for lists that it may never need.
+    if can_be_listed and not checks.is_transformed(mdp):
+        return mdp, Engines(Xla(fuses=True, has_fallback=True), Native())
+    return mdp, Engines(Xla(fuses=True, has_fallback=False))

@@ -1,0 +1,111 @@
+"""A policy's equations as a linear map of JAX, which has a transpose and derivatives of any order.
+
+For a bonus b in each state and a reward r for each pair, the unknowns are V and the advantages:
+
+    advantage = r + discount P V - V        V = b + the policy's mean of (r + discount P V)
+
+Near discount 1, V is large and the advantages are small differences. The solver takes them in
+float64, so a derivative that depends on them alone keeps its digits in float32.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.numerics import namespace
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.steps import varies
+from jaxrl_tabular.planning.engines import Attempt, Engines
+
+Sides = tuple[Array, Array]  # [S] and [S, A]
+_OUTCOMES_AT_ONCE = 2**22
+
+
+def solution(
+    engines: Engines, mdp: MDP, weights: Array, bonus: Array, reward: Array, *, free: bool
+) -> Sides:
+    """V and the advantages, or NaN. A row of [S, A] `weights` sums to 1, or is 0 and stops.
+
+    If the weights are not `free`, a derivative takes it as known that their sums stay at 1.
+    """
+    available, total = mdp.available, weights.sum(axis=1)
+    storage = mdp.storage.onward(available)
+    missing = jnp.where(total == 0, 1, jnp.zeros_like(total))
+    if free:
+        missing += lax.stop_gradient(total) - total
+
+    # The two parts are one vector, since JAX can transpose a solve only with respect to all of it.
+    def sides(unknown: Array) -> Array:
+        values, advantage = _parts(unknown, weights)
+        change = mdp.discount * storage.ahead(values) - values[:, None]
+        by_state = missing * values - (weights * advantage).sum(axis=1)
+        return jnp.append(by_state, advantage - jnp.where(available, change, 0))
+
+    unknown = lax.custom_linear_solve(
+        sides,
+        jnp.append(bonus, reward),
+        lambda _, given: _solved(engines, mdp, weights, given, transpose=False),
+        lambda _, given: _solved(engines, mdp, weights, given, transpose=True),
+    )
+    return _parts(unknown, weights)
+
+
+def visits(engines: Engines, mdp: MDP, weights: Any, source: Any) -> Sides:
+    """The discounted visits to each state and pair from `source`, or NaN: the transposed map."""
+    if checks.is_traced(mdp, weights, source):
+        return _differentiable_visits(engines, mdp.unnamed(), weights, source)
+    given = np.append(source, np.zeros_like(weights))
+    return _parts(_solved(engines, mdp, weights, given, transpose=True), weights)
+
+
+@partial(jax.jit, static_argnums=0)
+def _differentiable_visits(engines: Engines, mdp: MDP, weights: Array, source: Array) -> Sides:
+    def values(bonus: Array, reward: Array) -> Array:
+        taken = jnp.where(mdp.available, weights, 0)
+        return solution(engines, mdp, taken, bonus, reward, free=True)[0]
+
+    return jax.linear_transpose(values, source, weights)(source)
+
+
+def _parts(vector: Any, weights: Any) -> Sides:
+    return vector[: len(weights)], vector[len(weights) :].reshape(weights.shape)
+
+
+def _solved(engines: Engines, mdp: MDP, weights: Any, given: Any, *, transpose: bool) -> Any:
+    return _or_nan(engines.attempt(lambda x: x.policy_equations(mdp, weights, given, transpose)))
+
+
+def _or_nan(attempt: Attempt[Any]) -> Any:
+    return namespace(attempt.answer).where(attempt.converged, attempt.answer, math.nan)
+
+
+def for_each_step(mdp: MDP, function: Callable[[MDP, Array], Array], values: Array) -> Array:
+    """Many steps go at once. In reverse mode, adding their shares in turn would lose digits."""
+    if varies(mdp):
+        return jax.vmap(function)(mdp, values)
+    count = max(_OUTCOMES_AT_ONCE // math.prod(mdp.storage.shape), 1)
+    return lax.map(partial(function, mdp), values, batch_size=count)
+
+
+def discounted_ahead(mdp: MDP, values: Array) -> Array:
+    return mdp.discount * mdp.storage.onward(mdp.available).ahead(values)
+
+
+def stage_solution(engines: Engines, mdp: MDP, weights: Array, bonus: Array) -> Array:
+    """[H + 1, S]: each step's bonus, plus the discounted next values under its `weights`."""
+
+    def sides(values: Array) -> Array:
+        onward = (weights * for_each_step(mdp, discounted_ahead, values[1:])).sum(axis=2)
+        return values - jnp.pad(onward, ((0, 1), (0, 0)))
+
+    def solved(transpose: bool, _: Any, given: Array) -> Array:
+        return _or_nan(engines.attempt(lambda x: x.stage_equations(mdp, weights, given, transpose)))
+
+    return lax.custom_linear_solve(sides, bonus, partial(solved, False), partial(solved, True))

@@ -1,1 +1,0 @@
-"""Ways to find values. All but `value_iteration` are routines; see `compiler.routines`."""

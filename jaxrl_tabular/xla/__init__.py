@@ -1,0 +1,1 @@
+"""Every planner in plain JAX, for any storage and any device."""

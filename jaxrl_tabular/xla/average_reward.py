@@ -1,0 +1,121 @@
+"""The best reward per step.
+
+For any bias, the best gain is at most the largest residual, and a policy's is at least its least
+(Odoni, 1969).
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrl_tabular.contract.estimate import Estimate, Status
+from jaxrl_tabular.contract.goal import LENIENT, SLACK, STRICT, Goal
+from jaxrl_tabular.contract.rule import Rule
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.compiling import cached_jit
+from jaxrl_tabular.xla.choices import Measured
+from jaxrl_tabular.xla.model import Model
+from jaxrl_tabular.xla.rounds import Iterate, Target, bracket, centre, first_iterate, settled
+from jaxrl_tabular.xla.total_reward import shown, status_of
+from jaxrl_tabular.xla.watching import Watch
+
+
+def average_reward(
+    model: Model, rule: Rule, goal: Goal, patience: Any, watch: Watch
+) -> tuple[Array, Estimate]:
+    """`patience` is as in `Target`."""
+    fields, target, first = _started(model, rule, goal, patience)
+    model = model.replace(**fields)
+    found = settled(model, rule, target, first, watch)
+    bound, is_enough = _first_bound(model, rule, goal, found)
+
+    def tightened() -> Array:
+        return _second_bound(model, found, bound, *bracket(model, rule, target, found, watch)[1:])
+
+    if checks.is_traced(is_enough):
+        bound = lax.cond(is_enough, lambda: bound, tightened)
+    elif not is_enough:
+        bound = tightened()
+    return _reported(model, rule, goal, found, bound)
+
+
+@cached_jit
+def _started(model: Model, rule: Rule, goal: Goal, patience: Any) -> tuple[Any, Target, Iterate]:
+    """And the fields of the model that change."""
+    zero, zeros = jnp.zeros_like(model.discount), jnp.zeros(model.states, model.discount.dtype)
+    model = model.replace(discount=zero + 1, discount_error=zero).without_infeasible(rule)
+    target = Target(
+        bonus=zeros,
+        absolute=zeros + goal.tolerance / 4,
+        relative=zero,
+        limit=jnp.minimum(goal.limit, 2**31 - 2).astype(jnp.int32),
+        patience=jnp.int32(patience),
+        sweeps=None,
+        is_average=True,
+    )
+    first = first_iterate(model, rule, jnp.stack([zeros, zeros], axis=1))
+    fields = {x: getattr(model, x) for x in ("discount", "discount_error", "lost", "stops")}
+    return fields, target, first.replace(goes_on=~_terminates(model))
+
+
+def _terminates(model: Model) -> Array:
+    return (
+        model.can_terminate
+        if model.terminal is None
+        else model.can_terminate | model.terminal.any()
+    )
+
+
+def _gain(found: Iterate) -> Array:
+    return centre(found.last.residual, found.last.residual - found.last.lower)
+
+
+def _bound(model: Model, gain: Array, above: Measured, below: Measured) -> Array:
+    bound = jnp.maximum(above.upper.max() - gain, gain - below.lower.min())
+    return jnp.where(bound < np.inf, SLACK * (bound + model.roundoff * abs(gain)), np.inf)
+
+
+@cached_jit
+def _first_bound(model: Model, rule: Rule, goal: Goal, found: Iterate) -> tuple[Array, Array]:
+    """And whether there is no use in trying for better."""
+    bound = _bound(model, gain := _gain(found), found.last, found.last)
+    scale = jnp.maximum(abs(gain), model.least_scale(rule, 1))
+    return bound, goal.is_met(bound, scale, STRICT) | ~found.finished
+
+
+@cached_jit
+def _second_bound(
+    model: Model, found: Iterate, bound: Array, above: Measured, below: Measured
+) -> Array:
+    return jnp.minimum(bound, _bound(model, _gain(found), above, below))
+
+
+@cached_jit
+def _reported(
+    model: Model, rule: Rule, goal: Goal, found: Iterate, bound: Array
+) -> tuple[Array, Estimate]:
+    last, gain, bias = found.last, _gain(found), found.values[:, 0]
+    lost = jnp.zeros(model.states, bool) if model.lost is None else model.lost
+    advantage: Any = last.advantage
+    if advantage is None:
+        advantage = model.backed_up(found.values, found.values, None, ("advantage",)).advantage
+    paid = model.unless_stopped(model.paid(last.policy), np.inf).min()
+    scale = jnp.maximum(jnp.maximum(abs(gain), paid), model.least_scale(rule, 1))
+    is_met = lost.all() | goal.is_met(bound, scale, jnp.where(found.finished, LENIENT, STRICT))
+    status = status_of(model, is_met, found.rounds > goal.limit)
+    status = jnp.where(model.valid & _terminates(model), jnp.int32(Status.TERMINATES), status)
+
+    model = model.replace(valid=model.valid & ~_terminates(model))
+    return status, Estimate(
+        values=shown(model, bias, lost),
+        q=shown(model, bias[:, None] + (advantage - gain), lost[:, None]),
+        policy=jnp.where(lost, model.uniform_policy()[0], last.policy),
+        error_bound=jnp.where(model.valid, jnp.where(lost.all(), 0, bound), np.inf),
+        iterations=jnp.maximum(found.rounds - 1, 0),
+        culprits=jnp.full(2, -1, jnp.int32),
+        advantage=shown(model, advantage - last.residual[:, None], lost[:, None]),
+        gain=shown(model, gain, lost.all()),
+        bias_error_bound=jnp.full_like(gain, np.inf),
+    )

@@ -1,0 +1,242 @@
+"""The backup of a model whose outcomes are computed. A state's is written once, in plain JAX.
+
+It is in JAX's own precision, and adds its terms with compensation.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular.core.compiling import cached_jit
+from jaxrl_tabular.core.numerics import float_type, kahan_sum, lookup, unit_roundoff
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.engines.mapping import Devices, for_each
+from jaxrl_tabular.model.feasibility import spread_back
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.storage.computed import Computed, Survey
+from jaxrl_tabular.xla.model import Backed, Model, Product, weighted
+
+# Of a term's magnitude: two in the change of value, the discounting, adding the reward, the
+# product with the probability, two in the compensated sum, and the probability's own rounding.
+_TERM_ROUNDINGS = 8
+# Of the mean: the probabilities' rounding again, two in their sum, and the division by that.
+_MEAN_ROUNDINGS = 4
+# Of (1 - discount) V: the difference, the product, and leaving out V's second float.
+_LEAK_ROUNDINGS = 3
+_MANY_EVENTS = 8  # Keeping each advantage then costs little beside finding it.
+
+
+class Unlisted(Model):
+    storage: Computed
+    devices: Devices = static()  # Those that share the states
+    fuses: bool = static()  # Whether our compiler may run the states in lanes
+
+    @staticmethod
+    def of(mdp: MDP, devices: Devices, fuses: bool) -> "Unlisted":
+        storage: Any = mdp.storage
+        available, discount_error, valid = _prepared(
+            storage.survey, mdp.legal, mdp.discount, mdp.rounded
+        )
+        return Unlisted(
+            available=mdp.legal if available is None else available,
+            discount=mdp.discount,
+            discount_error=discount_error,
+            least_reward=storage.survey.least_reward,
+            can_terminate=storage.survey.can_terminate,
+            valid=valid,
+            terminal=None,
+            result=float_type(),
+            storage=storage,
+            devices=devices,
+            fuses=fuses,
+        )
+
+    @property
+    def longest(self) -> int:
+        return self.storage.events + self.storage.shape[2]
+
+    @property
+    def backup_cost(self) -> float:
+        return self.actions * self.storage.events / self.storage.shape[2]
+
+    def backed_up(
+        self, values: Array, centres: Array, actions: Array | None, kept: tuple[str, ...]
+    ) -> Backed:
+        table = _after_chance(self.storage, values)
+        if self.lost is not None:
+            risky = self.storage.after_chance(self.lost.astype(values.dtype)) > 0
+            table = table.at[:, 0].set(jnp.where(risky & (self.discount > 0), -np.inf, table[:, 0]))
+        if not kept and actions is None and self.storage.events >= _MANY_EVENTS:
+            kept = ("advantage",)
+        options = {"values": centres, "kept": kept, "has_risks": self.lost is not None}
+        return self._for_each_state(_back_up, table=table, actions=actions, **options)
+
+    def ahead(self, values: Array, actions: Array | None = None) -> Array:
+        """With [S] `actions` it is for those alone, and has one column."""
+        chance, table = self.storage.transition, values
+        if chance and chance.strides.width and not chance.strides.shares_successors:
+            lists, (rows, _, width) = (chance.next_state, chance.probability, values), chance.shape
+            table = for_each(_mean_after_chance, lists, rows, width, self.devices, fuses=self.fuses)
+        elif chance:
+            table = self.storage.after_chance(values)
+        return self._for_each_state(_look_ahead, table=table, actions=actions)
+
+    def following(self, policy: Array) -> Product:
+        if policy.ndim == 1:
+            return lambda x: self.ahead(x, policy)[:, 0]
+        return lambda x: weighted(policy, self.ahead(x))
+
+    def pushing(self, policy: Array) -> Product:
+        storage, like = self.storage.onward(self.available), jnp.zeros(self.states, self.result)
+        if policy.ndim == 1:
+            return lambda x: jax.vjp(lambda y: storage.ahead(y, policy), like)[1](x[:, None])[0]
+        return lambda x: jax.vjp(storage.ahead, like)[1](policy * x[:, None])[0]
+
+    def paid(self, policy: Array) -> Array:
+        if policy.ndim == 1:
+            return self._for_each_state(_reward_size, table=None, actions=policy)[:, 0]
+        return weighted(policy, self._for_each_state(_reward_size, table=None, actions=None))
+
+    def dead_ends(self) -> Array | None:
+        assert self.storage.survey
+        return self.storage.survey.dead_ends
+
+    def infeasible(self, taken: Array | None) -> Array | None:
+        if (dead_ends := self.dead_ends()) is None:
+            return None
+        used = self.available if taken is None else self.available & taken
+        return spread_back(self.storage, dead_ends, used, needs_all=taken is None)
+
+    def _for_each_state(self, function: Any, **fields: Any) -> Any:
+        storage = self.storage.replace(transition=None, survey=None, used=None)
+        numbers = {"discount": self.discount, "discount_error": self.discount_error}
+        job = _Job(storage=storage, **numbers, **fields)
+        work = storage.events * (storage.actions if job.actions is None else 1)
+        return for_each(function, job, self.states, work, self.devices, fuses=self.fuses)
+
+
+@cached_jit
+def _prepared(survey: Survey, legal: Array, discount: Array, rounded: Array) -> Any:
+    """The available actions, unless they are the legal ones; the discount's error; and validity."""
+    available = None if survey.dead_ends is None else legal & ~survey.dead_ends[:, None]
+    valid = survey.valid & (discount >= 0) & (discount < np.inf)
+    return available, jnp.where(discount == 1, 0, rounded[2]), valid
+
+
+class _Job(Struct):
+    storage: Computed
+    discount: Array
+    discount_error: Array
+    table: Any  # A row for each successor
+    actions: Array | None
+    values: Any = None
+    has_risks: bool = static(default=False)  # Whether the table may hold -inf
+    kept: tuple[str, ...] = static(default=())
+
+    def over_actions(self, visit: Any, carry: Any, state: Array) -> Any:
+        if self.actions is None:
+            return self.storage.over_actions(visit, carry)
+        return visit(carry, lookup(self.actions, state)[None])
+
+    def sums(self, term: Any, state: Array) -> Array:
+        """For each action, of `term(probability, successor, reward, ends)` over the events."""
+
+        def add(total: Array, *outcome: Array) -> Array:
+            return total + term(*outcome)
+
+        def visit(_: None, actions: Array) -> tuple[None, Array]:
+            zero = jnp.zeros((), self.discount.dtype)
+            return None, jax.vmap(functools.partial(self.storage.over_events, add, zero, state))(
+                actions
+            )
+
+        return self.over_actions(visit, None, state)[1]
+
+
+def _mean_after_chance(lists: tuple[Array, Array, Array], row: Array) -> Array:
+    next_state, probability, values = lists
+    return (lookup(probability, row, 0) * lookup(values, lookup(next_state, row, 0))).sum()
+
+
+def _after_chance(storage: Computed, values: Array) -> Array:
+    """Each successor's pair; for an afterstate, also the magnitude of the terms that made it."""
+    if not (chance := storage.transition):
+        return values
+    near = storage.after_chance(values[:, 0])[:, None]
+    reached = lookup(values, chance.next_state)
+    terms = chance.probability * ((reached[..., 0] - chance.spread(near)) + reached[..., 1])
+    rest = chance.total(terms) / chance.total(chance.probability)
+    # Its two sums are plain, so each entry adds to their rounding.
+    magnitude = chance.total(jnp.abs(terms)) * (1 + 2 * chance.shape[2] / _TERM_ROUNDINGS)
+    return jnp.concatenate([near, rest, magnitude, jnp.zeros_like(near)], axis=1)
+
+
+def _advantage(job: _Job, state: Array, action: Array) -> tuple[Array, Array]:
+    own = lookup(job.values, state)
+
+    def add(sums: Any, probability: Array, successor: Array, reward: Array, ends: Array) -> Any:
+        (total, mass, magnitude), possible = sums, probability > 0
+        row = jnp.where(
+            ends | ~possible if job.has_risks else ends, 0, lookup(job.table, successor)
+        )
+        change = (row[0] - own[0]) + (row[1] - own[1])
+        reward = jnp.where(possible, reward, 0)
+        size = jnp.abs(reward) + jnp.abs(change)
+        size = size + row[2] if len(row) > 2 else size
+        term = probability * (reward + job.discount * change)
+        return kahan_sum(total, term), kahan_sum(mass, probability), magnitude + probability * size
+
+    zero, roundoff = jnp.zeros_like(own[0]), unit_roundoff(own)
+    first = (zero, zero), (zero, zero), zero
+    (total, _), (mass, _), magnitude = job.storage.over_events(add, first, state, action)
+    mean, leak = total / mass, (1 - job.discount) * own[0]
+    advantage, size = mean - leak, jnp.abs(own[0])
+    # Each term is scaled first, since a penalty may be near the largest float.
+    noise = (_TERM_ROUNDINGS * roundoff + job.discount_error) * magnitude
+    noise += _MEAN_ROUNDINGS * roundoff * jnp.abs(mean) + roundoff * jnp.abs(advantage)
+    noise += _LEAK_ROUNDINGS * roundoff * jnp.abs(leak)
+    noise += (4 * roundoff * roundoff + job.discount_error) * size
+    # The magnitude was summed plainly, and each term may have been flushed to 0.
+    noise = noise * (1.001 + 2 * roundoff * job.storage.events)
+    noise += np.finfo(own.dtype).tiny * 4 * job.storage.events
+    legal = jnp.abs(mean) < np.inf
+    return jnp.where(legal, advantage, -np.inf), jnp.where(legal, noise, 0)
+
+
+def _back_up(job: _Job, state: Array) -> Backed:
+    def visit(before: Backed, actions: Array) -> tuple[Backed, dict[str, Array]]:
+        advantage, noise = jax.vmap(functools.partial(_advantage, job, state))(actions)
+        for action, own, error in zip(actions, advantage, noise, strict=True):
+            better, highest = own > before.best, own + error
+            before = before.replace(
+                action=jnp.where(better, action, before.action),
+                best=jnp.where(better, own, before.best),
+                best_noise=jnp.where(better, error, before.best_noise),
+                upper=jnp.where(highest > before.upper, highest, before.upper),
+            )
+        rows = {"advantage": advantage, "noise": noise}
+        return before, {name: rows[name] for name in job.kept}
+
+    lowest = jnp.asarray(-np.inf, job.table.dtype)
+    none = {"advantage": None, "noise": None}
+    first = Backed(action=jnp.int32(0), best=lowest, best_noise=-lowest, upper=lowest, **none)
+    found, rows = job.over_actions(visit, first, state)
+    return found.replace(**rows)
+
+
+def _look_ahead(job: _Job, state: Array) -> Array:
+    def term(probability: Array, successor: Array, _: Array, ends: Array) -> Array:
+        return jnp.where(ends, 0, probability) * lookup(job.table, successor)
+
+    return job.sums(term, state)
+
+
+def _reward_size(job: _Job, state: Array) -> Array:
+    def term(probability: Array, _: Array, reward: Array, ends: Array) -> Array:
+        return jnp.where(probability > 0, probability * jnp.abs(reward), 0)
+
+    return job.sums(term, state)

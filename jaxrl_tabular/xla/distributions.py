@@ -1,0 +1,131 @@
+"""Where a policy spends its time. Passes over all states take the place of a graph search."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrl_tabular.contract.estimate import Status
+from jaxrl_tabular.contract.goal import ACCEPTED
+from jaxrl_tabular.contract.rule import Rule
+from jaxrl_tabular.model.policies import action_probabilities
+from jaxrl_tabular.xla.equations import chain_solution, stage_equations
+from jaxrl_tabular.xla.induction import at_step, rule_at_step
+from jaxrl_tabular.xla.listed import Listed
+from jaxrl_tabular.xla.model import Product, weighted
+from jaxrl_tabular.xla.total_reward import status_of
+
+_RANKING_STEPS = 64
+
+
+def _weights(model: Listed, rule: Rule) -> tuple[Listed, Array]:
+    """The model is no longer valid if the policy is not."""
+    model, rule = model.checked(rule)
+    weights = jnp.where(model.available, action_probabilities(rule.policy(), model.actions), 0)
+    total = weights.sum(axis=1, keepdims=True)
+    return model, weights / jnp.where(total > 0, total, 1)
+
+
+def _spread(step: Product, marks: Array, is_needed: Any = True) -> Array:
+    """The marks, and all the states to which repeating `step` takes them."""
+
+    def one_pass(last: tuple[Array, Array]) -> tuple[Array, Array]:
+        found = (step(last[0].astype(float)) > 0) & ~last[0]
+        return last[0] | found, found.any()
+
+    return lax.while_loop(lambda last: last[1], one_pass, (marks, marks.any() & is_needed))[0]
+
+
+def _unless(status: Array, condition: Array, otherwise: Status) -> Array:
+    return jnp.where(condition & (status != Status.INVALID), jnp.int32(otherwise), status)
+
+
+def loops(model: Listed, rule: Rule, start: Array) -> tuple[Array, tuple[Array, Array]]:
+    """Where the policy stays for ever or risks a dead end, and where it can come to.
+
+    It falls short if it can enter a loop of several states at discount 1.
+    """
+    model, weights = _weights(model.replace(valid=model.valid & (model.discount <= 1)), rule)
+    lost: Any = model.without_infeasible(rule).lost
+    is_undiscounted, acts = model.discount == 1, (weights > 0).any(axis=1)
+    absorbs = acts & ((weights == 0) | model.staying()).all(axis=1)
+    exits = absorbs | ~acts | (weighted(weights, model.ending) > 0)
+    trapped = ~_spread(model.following(weights), exits, is_undiscounted) & is_undiscounted
+    entered = _spread(model.pushing(weights), start > 0, is_undiscounted)
+    closed = lost | trapped | absorbs & is_undiscounted
+
+    def outlasts_rounding() -> Array:
+        """The discount's rounding changes a visit by so much for each step before it."""
+        visit = jax.tree_util.Partial(chain_solution, model, weights, transpose=True)
+        counts, solved = visit(start.astype(float))
+        timed, solved_too = visit(counts)
+        return solved & solved_too & (model.discount_error * timed <= ACCEPTED * counts).all()
+
+    may_be_coarse = model.discount_error > ACCEPTED * (1 - model.discount)
+    is_fine = lax.cond(may_be_coarse, outlasts_rounding, lambda: jnp.bool_(True))
+    status = status_of(model, ~(trapped & entered).any(), False)
+    status = _unless(status, ~is_fine, Status.DISCOUNT_TOO_COARSE)
+    return _unless(status, (lost & (start > 0)).any(), Status.REACHES_DEAD_END), (closed, entered)
+
+
+def stationary(model: Listed, rule: Rule, start: Array) -> tuple[Array, tuple[Array, Array]]:
+    """The shares, and for each recurrent state the one of its class that is pinned, or else -1.
+
+    It falls short if the policy can enter more than one closed class.
+    """
+    model, weights = _weights(model, rule)
+    backward, forward, states = (
+        model.following(weights),
+        model.pushing(weights),
+        jnp.arange(model.states),
+    )
+    entered, start = _spread(forward, start > 0), start.astype(float)
+    can_end = _spread(backward, (weighted(weights, model.ending) > 0) | ~(weights > 0).any(axis=1))
+    busy = lax.fori_loop(
+        0, _RANKING_STEPS, lambda _, x: (x + forward(x)) / 2, entered.astype(float)
+    )
+    pin, reached, leads_to_pin = _recurrent_state(forward, backward, busy, entered & ~can_end)
+
+    # Episodes start again until one enters the class. If there is none, the shares are theirs.
+    has_class = (entered & ~can_end).any()
+    is_pin = has_class & (states == pin)
+    source = jnp.where(has_class, forward(is_pin.astype(float)), start)
+    counted = jnp.where(has_class, reached & ~is_pin, entered)
+    counts, solved = chain_solution(model, jnp.where(counted[:, None], weights, 0), source, True)
+    is_alone = ~has_class | (~entered | can_end | leads_to_pin).all()
+    status = status_of(model, solved & is_alone & jnp.isfinite(counts.sum()), False)
+    status = _unless(status, (entered & model.dead_ends()).any(), Status.REACHES_DEAD_END)
+    return status, (
+        counts / counts.sum(),
+        jnp.where(has_class & reached, pin, -1).astype(jnp.int32),
+    )
+
+
+def _recurrent_state(
+    forward: Product, backward: Product, busy: Array, candidates: Array
+) -> tuple[Array, Array, Array]:
+    """A busy one; the states that it reaches, which are its class; and those that reach it."""
+
+    def tried(last: Any) -> Any:
+        pin = jnp.where(last[0], busy, -1).argmax()
+        reached, reaching = (_spread(x, jnp.arange(len(busy)) == pin) for x in (forward, backward))
+        return reached & ~reaching, pin, reached, reaching
+
+    first = candidates, busy.argmax(), candidates, candidates
+    return lax.while_loop(lambda last: last[0].any(), tried, first)[1:]
+
+
+def stage_visits(model: Listed, rule: Rule, start: Array, horizon: int) -> tuple[Array, Array]:
+    """[H, S, A]. The model may be a stack, with one for each step."""
+
+    def of_step(step: Array) -> tuple[Array, Array, Array]:
+        own, weights = _weights(at_step(model, step), rule_at_step(rule, step))
+        return own.valid, own.dead_ends(), weights
+
+    valid, dead_ends, weights = lax.map(of_step, jnp.arange(horizon, dtype=jnp.int32))
+    source = jnp.pad(start[None], ((0, horizon), (0, 0)))
+    states = stage_equations(model, weights, source, True)[1][:-1]
+    status = status_of(model.replace(valid=valid.all()), jnp.bool_(True), False)
+    status = _unless(status, (dead_ends & (states > 0)).any(), Status.REACHES_DEAD_END)
+    return status, states[..., None] * weights

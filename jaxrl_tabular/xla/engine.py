@@ -1,0 +1,134 @@
+"""The `xla` engine: from an MDP to a `Model`, and from that to an answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrl_tabular.contract.estimate import Estimate
+from jaxrl_tabular.contract.goal import Goal
+from jaxrl_tabular.contract.request import Method, Request
+from jaxrl_tabular.contract.rule import Rule
+from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.compiling import cached_jit, without_debugging
+from jaxrl_tabular.core.float64 import in_float64
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.model.mdp import MDP, with_lists
+from jaxrl_tabular.model.steps import varies
+from jaxrl_tabular.xla import distributions, equations
+from jaxrl_tabular.xla.average_reward import average_reward
+from jaxrl_tabular.xla.computed import Unlisted
+from jaxrl_tabular.xla.induction import induction
+from jaxrl_tabular.xla.listed import Listed
+from jaxrl_tabular.xla.model import Model
+from jaxrl_tabular.xla.total_reward import PATIENCE, total_reward
+from jaxrl_tabular.xla.watching import Watch
+
+_PATIENCE_BEFORE_A_FALLBACK = 2
+
+
+class _Call(Struct):
+    """`function(model, *arguments, *settings)`"""
+
+    arguments: tuple[Any, ...]
+    function: Callable[..., Any] = static()
+    settings: tuple[Any, ...] = static()
+
+    def on(self, model: Model) -> Any:
+        return self.function(model, *self.arguments, *self.settings)
+
+
+@dataclass(frozen=True)
+class Xla:
+    """Its methods are those of `planning.engines.Engine`."""
+
+    name: ClassVar[str] = "xla"
+    fuses: bool  # Whether our compiler may run a function's backups in lanes
+    has_fallback: bool
+
+    def total_reward(
+        self, mdp: MDP, rule: Rule, goal: Goal, request: Request, watch: Watch
+    ) -> tuple[Any, Estimate]:
+        if request.method == Method.IN_PLACE:
+            mdp = with_lists(mdp)
+        return self._watched(total_reward, mdp, (rule, goal, request), watch)
+
+    def average_reward(
+        self, mdp: MDP, rule: Rule, goal: Goal, watch: Watch
+    ) -> tuple[Any, Estimate]:
+        # Backups alone cannot tell a slow chain from separate ones, but the model's graph can.
+        patience = np.int32(_PATIENCE_BEFORE_A_FALLBACK if self.has_fallback else PATIENCE)
+        return self._watched(average_reward, _undiscounted(mdp), (rule, goal, patience), watch)
+
+    def finite_horizon(
+        self,
+        mdp: MDP,
+        rule: Rule,
+        goal: Goal,
+        final: Any,
+        horizon: int,
+        keeps_advantage: bool,
+        watch: Watch,
+    ) -> tuple[Any, Estimate]:
+        return self._run(induction, mdp, (rule, goal, final), (horizon, keeps_advantage), watch)
+
+    def policy_equations(self, mdp: MDP, weights: Any, given: Any, transpose: bool) -> Any:
+        return self._run(equations.policy_equations, mdp, (weights, given), (transpose,))
+
+    def stage_equations(self, mdp: MDP, weights: Any, given: Any, transpose: bool) -> Any:
+        return self._run(equations.stage_equations, mdp, (weights, given), (transpose,))
+
+    def loops(self, mdp: MDP, rule: Rule) -> Any:
+        return self._run(distributions.loops, mdp, (rule, mdp.start))
+
+    def stationary(self, mdp: MDP, rule: Rule) -> Any:
+        return self._run(distributions.stationary, _undiscounted(mdp), (rule, mdp.start))
+
+    def stage_visits(self, mdp: MDP, rule: Rule, start: Any, horizon: int) -> Any:
+        return self._run(distributions.stage_visits, mdp, (rule, start), (horizon,))
+
+    def _watched(self, function: Any, mdp: MDP, arguments: Any, watch: Watch) -> Any:
+        """For a function that goes in rounds. Those of a stored model are all one computation."""
+        if mdp.storage.is_listed:
+            return self._run(function, mdp, arguments, (Watch(),))
+        return self._run(function, mdp, arguments, (watch,), watch, is_whole=False)
+
+    @without_debugging()
+    def _run(
+        self,
+        function: Any,
+        mdp: MDP,
+        arguments: Any,
+        settings: tuple[Any, ...] = (),
+        watch: Watch | None = None,
+        is_whole: bool = True,
+    ) -> Any:
+        call = _Call(function=function, arguments=arguments, settings=settings)
+        mdp = mdp.unnamed()._changed(start=None, time_limit=None, reward_std=None)
+        if mdp.storage.is_listed:
+            return in_float64(_on_lists, mdp, call)
+        if checks.is_transformed(mdp, call):
+            mdp, call, watch = *lax.stop_gradient((mdp, call)), None
+        model = Unlisted.of(mdp, watch.devices if watch else (), self.fuses)
+        found = _jitted(call, model) if is_whole else call.on(model)
+        # Every device has all of each result, so one copy serves.
+        return machine.on_device(jax.tree.map(np.asarray, found)) if model.devices else found
+
+
+_jitted = cached_jit(_Call.on)
+
+
+def _undiscounted(mdp: MDP) -> MDP:
+    return mdp._changed(discount=np.ones((), float_type()))
+
+
+def _on_lists(result: np.dtype, mdp: MDP, call: _Call) -> Any:
+    if not varies(mdp):
+        return call.on(Listed.of(mdp, result))
+    later = jnp.concatenate([mdp.legal[1:], jnp.ones_like(mdp.legal[:1])])
+    return call.on(jax.vmap(lambda one, legal: Listed.of(one, result, legal))(mdp, later))

@@ -1,0 +1,153 @@
+"""The backup of a stored model, as array code in float64."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular.contract.goal import SLACK
+from jaxrl_tabular.core.numerics import along_last, lookup, unit_roundoff
+from jaxrl_tabular.model.feasibility import dead_ends, risks, spread_back
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.policies import action_probabilities
+from jaxrl_tabular.model.storage import Lists
+from jaxrl_tabular.xla.model import Backed, Model, Product, weighted
+
+# Beside two sums over the outcomes: the division by their total, three in a change of value, the
+# products with the probability and the discount, 1 - discount, and the sums that join the terms.
+_OTHER_ROUNDINGS = 12
+
+
+class Listed(Model):
+    moves: Lists  # The outcomes that go on. With `ending`, their chances sum to 1.
+    ending: Array  # [S, A]
+    reward: Array  # [S, A] means
+    size: Array  # [S, A]: the mean magnitudes of the rewards
+    reward_error: Array  # [S, A]: what the rounding of the inputs can do to a mean
+    probability_error: Array  # [S, A], as a share of each
+
+    @staticmethod
+    def of(mdp: MDP, result: np.dtype, legal_next: Array | None = None) -> "Listed":
+        """In x64 mode. `legal_next` is that of the next step, if the model varies in time."""
+        storage, available, terminal = mdp.storage.listed(), mdp.available, ~mdp.legal.any(axis=1)
+        terminal_next = terminal if legal_next is None else ~legal_next.any(axis=1)
+        possible = storage.spread(available) & (storage.probability > 0)
+        chances = jnp.where(possible, storage.probability, 0).astype(float)
+        chances /= storage.spread(jnp.where(available, storage.total(chances), 1))
+        rewards = jnp.where(possible, storage.reward, 0)
+        size, ending = (storage.total(chances * x) for x in (abs(rewards), storage.terminated))
+        least = jnp.minimum(*(jnp.where(x > 0, x, np.inf).min() for x in (abs(rewards), size)))
+
+        rounded = mdp.rounded.astype(float)
+        roundoff, discount = SLACK * np.finfo(result).epsneg, mdp.discount.astype(float)
+        is_random = storage.total(possible & (chances < 1))
+        probability_error = jnp.where(is_random, roundoff * rounded[0], 0)
+        return Listed(
+            available=available,
+            discount=discount,
+            discount_error=jnp.where(discount == 1, 0, rounded[2]),
+            least_reward=jnp.where(least < np.inf, least, 0),
+            can_terminate=(ending > 0).any(),
+            valid=storage.is_valid(available, terminal_next)
+            & (discount >= 0)
+            & (discount < np.inf),
+            terminal=terminal,
+            result=result,
+            moves=storage.replace(probability=jnp.where(storage.terminated, 0, chances)),
+            ending=ending,
+            reward=storage.total(chances * rewards),
+            size=size,
+            reward_error=(roundoff * rounded[1] + 2 * probability_error) * size,
+            probability_error=probability_error,
+        )
+
+    @property
+    def longest(self) -> int:
+        return self.moves.shape[2]
+
+    @property
+    def backup_cost(self) -> float:
+        return 3 * self.actions
+
+    def usable(self) -> Array:
+        """[S, A]: available, and with no risk of a lost state."""
+        if self.lost is None:
+            return self.available
+        return self.available & ~(risks(self.moves, self.lost) & (self.discount > 0))
+
+    def backed_up(
+        self, values: Array, centres: Array, actions: Array | None, kept: tuple[str, ...]
+    ) -> Backed:
+        moves, own, shape = self.moves, centres[:, :1], self.available.shape
+        reached = lookup(values, moves.next_state)
+        first, second = (moves.spread(jnp.broadcast_to(x[:, None], shape)) for x in centres.T)
+        terms = moves.probability * ((reached[..., 0] - first) + (reached[..., 1] - second))
+        mean = moves.total(terms) - self.ending * own
+        spread = moves.total(abs(terms)) + self.ending * abs(own)
+        leak, onward = (1 - self.discount) * own, self.discount + self.discount_error
+        advantage = self.reward + self.discount * mean - leak
+
+        arithmetic = (2 * self.longest + _OTHER_ROUNDINGS) * unit_roundoff(values)
+        noise = arithmetic * self.size + arithmetic * (onward * spread + abs(leak))
+        noise += self.reward_error + self.probability_error * onward * (spread + abs(mean))
+        noise += SLACK * self.discount_error * (abs(own + mean) + arithmetic * spread)
+        noise += np.finfo(self.result).tiny
+        usable = self.usable()
+        advantage, noise = jnp.where(usable, advantage, -np.inf), jnp.where(usable, noise, 0)
+
+        action = advantage.argmax(axis=1).astype(jnp.int32) if actions is None else actions
+        best, best_noise = (lookup(x, jnp.arange(self.states), action) for x in (advantage, noise))
+        upper = along_last(jnp.maximum, advantage + noise) if actions is None else best + best_noise
+        return Backed(
+            action=action,
+            best=best,
+            best_noise=best_noise,
+            upper=upper,
+            advantage=advantage,
+            noise=noise if "noise" in kept else None,
+        )
+
+    def ahead(self, values: Array) -> Array:
+        return self.moves.ahead(values)
+
+    def following(self, policy: Array) -> Product:
+        moves = self.moves.under(policy) if policy.ndim == 1 else self.moves.weighted(policy)
+        return lambda x: along_last(jnp.add, moves.ahead(x))
+
+    def pushing(self, policy: Array) -> Product:
+        transposed = jax.linear_transpose(self.following(policy), self.size[:, 0])
+        return lambda x: transposed(x)[0]
+
+    def paid(self, policy: Array) -> Array:
+        return weighted(action_probabilities(policy, self.actions), self.size)
+
+    def dead_ends(self) -> Array:
+        terminal: Any = self.terminal
+        return dead_ends(~terminal[:, None], self.available)
+
+    def infeasible(self, taken: Array | None) -> Array:
+        used = self.available if taken is None else self.available & taken
+        return spread_back(self.moves, self.dead_ends(), used, needs_all=taken is None)
+
+    def chain(self, policy: Array, most: int) -> tuple[Array, Array] | None:
+        if self.states > most:
+            return None
+        weights = action_probabilities(policy, self.actions)
+        moving = self.moves.weighted(weights).summed_by_state()
+        return moving, jnp.where(weights.any(axis=1), weighted(weights, self.ending), 1)
+
+    def staying(self) -> Array:
+        """[S, A]: whether the pair leads back to its own state for certain."""
+        leaves = (self.moves.probability > 0) & (self.moves.next_state != self.moves.owners())
+        return ~self.moves.total(leaves) & (self.ending == 0)
+
+    def idle(self, taken: Array) -> Array:
+        used = taken & self.available
+        return used.any(axis=1) & (~used | self.staying() & (self.size == 0)).all(axis=1)
+
+    def without_choice(self, weights: Array) -> Array:
+        ends = (~self.available | ~self.moves.total(self.moves.probability > 0)).all(axis=1)
+        is_empty, pays = (weights == 0).all(axis=1), (self.size > 0).any(axis=1)
+        return ends & ((self.available.sum(axis=1) <= 1) | is_empty & ~pays)

@@ -1,0 +1,246 @@
+"""Inexact policy iteration.
+
+A round corrects the values under the last policy, and backs them up.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrl_tabular.contract.rule import Choice, Rule
+from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.compiling import cached_jit
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.xla.backups import level
+from jaxrl_tabular.xla.choices import Measured, measured
+from jaxrl_tabular.xla.linear import accelerated, factored, swept
+from jaxrl_tabular.xla.model import Model, shifted
+from jaxrl_tabular.xla.watching import Watch
+
+MOST_FACTORED = 256  # States
+# A correction aims to shrink the residual so many times, or more if backups cost much.
+_FORCING, _MOST_FORCING = 16, 1e4  # One in float32 gains no more.
+_WORK_FOR_A_ROUND, _MOST_PRODUCTS = 2**32, 2**14  # Outcomes. Ctrl-C waits for the round.
+_MOST_PLAIN_ROUNDS = 1000
+_PATIENCE, _PATIENCE_AT_THE_FLOOR = 1000, 2  # In rounds with no progress
+_FAINT_LEAK = 2.0**-36  # It gives a policy that never ends a finite correction.
+_ROOM = 1.5
+
+
+class Target(Struct):
+    """A residual may be `absolute + relative * |V|`, or an eighth of its possible rounding."""
+
+    bonus: Array  # [S], paid in each state besides
+    absolute: Array
+    relative: Array
+    limit: Array  # Of rounds
+    patience: Array  # In rounds with no progress and no change of policy
+    sweeps: Array | None  # If given, a correction is that many plain backups, until they crawl.
+    is_average: bool = static(default=False)
+
+    def allowed(self, values: Array) -> Array:
+        allowed = self.absolute + self.relative * abs(values)
+        return jnp.maximum(allowed, 2**20 * np.finfo(values.dtype).tiny)
+
+
+class Iterate(Struct):
+    values: Array  # [S, 2]
+    last: Measured  # At those values
+    rounds: Array  # 0 before the first backup
+    excess: Array  # The largest residual, over what its state is allowed
+    least_excess: Array
+    stale: Array  # Rounds since that fell
+    idle: Array  # Those since the policy changed, too
+    switched: Array
+    budget: Array  # Of products, for the next correction
+    finished: Array
+    goes_on: Array
+
+    def is_plain(self, target: Target) -> Any:
+        return target.sweeps is not None and self.rounds < _MOST_PLAIN_ROUNDS
+
+
+def first_iterate(model: Model, rule: Rule, values: Array) -> Iterate:
+    last = jax.tree.map(jnp.zeros_like, jax.eval_shape(measured, model, rule, values))
+    zero, infinity = jnp.int32(0), jnp.asarray(np.inf, values.dtype)
+    return Iterate(
+        values=values,
+        last=last,
+        rounds=zero,
+        excess=infinity,
+        least_excess=infinity,
+        stale=zero,
+        idle=zero,
+        switched=jnp.bool_(True),
+        budget=jnp.int32(2 * min(model.actions, 256) + 32),
+        finished=jnp.bool_(False),
+        goes_on=jnp.bool_(True),
+    )
+
+
+def settled(model: Model, rule: Rule, target: Target, now: Iterate, watch: Watch) -> Iterate:
+    """A plain call goes from round to round in Python, so that it can be watched and stopped."""
+    advance = functools.partial(_next_iterate, model, rule, target)
+    if checks.is_transformed(model, rule, target, now):
+        return lax.while_loop(lambda now: now.goes_on, advance, now)
+    with watch.showing() as hear:
+        while now.goes_on:
+            machine.require_not_cancelled()
+            now = advance(now)
+            hear(float(now.excess))
+            if watch.saved:
+                watch.saved.write(np.asarray(now.values)[:, 0], if_due=True)
+    return now
+
+
+def residuals_at(model: Model, rule: Rule, values: Array, is_average: bool) -> Measured:
+    """A state that stops has none. For an average, it repeats that of the pinned state."""
+    found = measured(model, rule, values)
+    if model.stops is None:
+        return found
+    by_state = {name: getattr(found, name) for name in ("residual", "lower", "upper")}
+    return found.replace(
+        **{
+            name: model.unless_stopped(x, x[pinned_state(model)] if is_average else 0)
+            for name, x in by_state.items()
+        }
+    )
+
+
+def pinned_state(model: Model) -> Any:
+    """The one whose bias is 0."""
+    return 0 if model.stops is None else model.stops.argmin()
+
+
+def centre(residual: Array, allowed: Array) -> Array:
+    """The gain that suits all states best, each to within its own `allowed`."""
+    return (residual - allowed).max() / 2 + (residual + allowed).min() / 2
+
+
+def _residuals(target: Target, values: Array, last: Measured) -> tuple[Array, Array, Array]:
+    """With what each is allowed, and what rounding could make it."""
+    residual, noise = last.residual + target.bonus, last.residual - last.lower
+    if target.is_average:
+        noise = jnp.maximum(noise, jnp.minimum(noise.mean(), 1024 * jnp.median(noise)))
+    allowed = jnp.maximum(target.allowed(values[:, 0]), noise / 8)
+    return residual - centre(residual, allowed) if target.is_average else residual, allowed, noise
+
+
+@cached_jit
+def _next_iterate(model: Model, rule: Rule, target: Target, now: Iterate) -> Iterate:
+    is_plain, nothing = now.is_plain(target), (jnp.zeros_like(target.bonus), jnp.bool_(False))
+    correct = functools.partial(_correction, model, target, now)
+    change, fell_short = lax.cond(now.rounds > 0, correct, lambda: nothing)
+    values = shifted(now.values, change)
+    last = residuals_at(model, rule, values, target.is_average)
+    residual, allowed, noise = _residuals(target, values, last)
+    excess, rounds = abs(residual / allowed).max(), now.rounds + 1
+    # Values that grow without end are allowed ever more, which is no progress.
+    earlier = jnp.where(now.rounds > 0, _residuals(target, now.values, now.last)[1], allowed)
+    fell = jnp.maximum(excess, abs(residual / earlier).max()) < 0.99 * now.least_excess
+    switched = (last.policy != now.last.policy).any()
+    stale = jnp.where(fell, 0, now.stale + 1)
+    idle = jnp.where(fell | switched | is_plain, 0, now.idle + 1)
+    at_floor = (abs(residual) <= allowed + noise).all() & (stale >= _PATIENCE_AT_THE_FLOOR)
+    finished = (excess <= 1) | at_floor
+    futile = ~(jnp.isfinite(residual).all() & model.valid) | (rounds > target.limit)
+    futile |= (stale >= _PATIENCE) | (idle >= target.patience)
+
+    work = model.states * model.longest * (model.actions if last.policy.ndim == 2 else 1)
+    most = min(max(_WORK_FOR_A_ROUND // work, 16), _MOST_PRODUCTS)
+    needs_more = fell_short & (~switched | (rounds % 8 == 0))
+    return Iterate(
+        values=values,
+        last=last,
+        rounds=rounds,
+        excess=excess,
+        least_excess=jnp.where(fell, excess, now.least_excess),
+        stale=jnp.where(is_plain, jnp.minimum(stale, _PATIENCE_AT_THE_FLOOR), stale),
+        idle=idle,
+        switched=switched,
+        budget=jnp.minimum(jnp.where(needs_more, 2 * now.budget, now.budget), most),
+        finished=finished,
+        goes_on=~(finished | futile),
+    )
+
+
+def _correction(model: Model, target: Target, now: Iterate) -> tuple[Array, Array]:
+    """What the residuals add to the values under the last policy; and if that is unfinished."""
+    residual, allowed, _ = _residuals(target, now.values, now.last)
+    onward, pin = model.onward(now.last.policy), pinned_state(model)
+    # Half steps keep a periodic chain from swinging for ever.
+    share = 0.5 if target.is_average else 1
+
+    def product(x: Array) -> Array:
+        # The gain takes the place of the pinned state's bias.
+        return x - onward(x) + (x[pin] if target.is_average else 0)
+
+    def by_sweeps() -> tuple[Array, Array]:
+        x = residual + level(model, residual)
+        return swept(product, residual, x, target.sweeps, share), jnp.bool_(False)
+
+    def by_solving() -> tuple[Array, Array]:
+        if chain := model.chain(now.last.policy, MOST_FACTORED):
+            return factored(_matrix(model, *chain, target.is_average), residual), jnp.bool_(False)
+        forcing = min(max(_FORCING, model.backup_cost**1.3), _FORCING**2)
+        excess = abs(residual / allowed).max()
+        slack = jnp.maximum(excess / jnp.where(now.switched, forcing, _MOST_FORCING), 0.5)
+        x, left = accelerated(product, residual, slack * allowed, now.budget)
+        broke_down = left > jnp.maximum(excess / slack / 2, 1)
+        return swept(product, residual, x, jnp.where(broke_down, now.budget, 0), share), left > 1
+
+    if target.sweeps is None:
+        x, fell_short = by_solving()
+    else:
+        x, fell_short = lax.cond(now.is_plain(target), by_sweeps, by_solving)
+    return model.unless_stopped(x - x[pin] if target.is_average else x), fell_short
+
+
+def _matrix(model: Model, moving: Array, ending: Array, is_average: bool) -> Array:
+    """That of `product`, in which staying in place has cancelled from both sides."""
+    own = jnp.eye(model.states, dtype=bool)
+    moving = jnp.where(own, 0, model.unless_stopped(model.discount)[..., None] * moving)
+    leak = model.unless_stopped(1 - model.discount + model.discount * ending, 1)
+    matrix = jnp.where(own, (jnp.maximum(leak, _FAINT_LEAK) + moving.sum(axis=1))[None], -moving)
+    return matrix.at[:, pinned_state(model)].add(1) if is_average else matrix
+
+
+def bracket(
+    model: Model, rule: Rule, target: Target, found: Iterate, watch: Watch
+) -> tuple[Array, Measured, Measured]:
+    """A gap e, and the residuals above at V + e and below at V - e, the latter under the policy.
+
+    V + e are the values if each state is paid its own noise besides. So the noise counts only as
+    often as its state is visited, and only for the states that can come there.
+    """
+    above = settled(model, rule, *_with_bonus(model, target, found), watch)
+    return _both_sides(model, rule, found, above, target.is_average)
+
+
+@cached_jit
+def _with_bonus(model: Model, target: Target, found: Iterate) -> tuple[Target, Iterate]:
+    last, zero = found.last, jnp.zeros_like(target.relative)
+    residual = _residuals(target, found.values, last)[0]
+    noise = jnp.maximum(last.upper - last.residual, last.residual - last.lower)
+    margin = _ROOM * (abs(residual) + noise)
+    margin = model.unless_stopped(jnp.maximum(margin, 2**24 * np.finfo(margin.dtype).tiny))
+    # The values must move away from both sides, so a residual below 0 is made up for first.
+    bonus = margin + jnp.maximum(-residual, 0)
+    target = target.replace(bonus=bonus, absolute=margin / 4, relative=zero, sweeps=None)
+    start = {"least_excess": zero + np.inf, "switched": jnp.bool_(False), "rounds": jnp.int32(1)}
+    return target, found.replace(goes_on=jnp.bool_(True), **start)
+
+
+@functools.partial(cached_jit, static=(4,))
+def _both_sides(
+    model: Model, rule: Rule, found: Iterate, above: Iterate, is_average: bool
+) -> tuple[Array, Measured, Measured]:
+    gap = (above.values - found.values).sum(axis=1)
+    if rule.choice == Choice.GREEDY:
+        rule = dataclasses.replace(rule, choice=Choice.ACTIONS, actions=found.last.policy)
+    return gap, above.last, residuals_at(model, rule, shifted(found.values, -gap), is_average)

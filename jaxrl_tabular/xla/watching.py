@@ -1,0 +1,127 @@
+"""What a user sees of a long solve, and what it leaves on disk."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_tabular.core import checks, hosts, machine
+from jaxrl_tabular.core.files import checked_npz, replacing
+from jaxrl_tabular.core.hashing import digest
+from jaxrl_tabular.engines.mapping import Devices
+from jaxrl_tabular.model.mdp import MDP
+
+FORMAT_VERSION = 1
+_VERSION = "jaxrl_tabular_solve_format"
+_SECONDS_BETWEEN_SAVES, _WAIT_PER_SECOND_WRITING, _SECONDS_BEFORE_THE_BAR = 2, 50, 2
+_log = logging.getLogger("jaxrl_tabular")
+
+
+def _all_devices() -> Devices:
+    """Those of all hosts; or none if there is only one, or if `jax.default_device` names one."""
+    if hasattr(jax.default_device.value, "platform"):
+        return ()
+    everywhere = jax.devices(machine.local_devices()[0].platform)
+    return () if len(everywhere) == 1 else tuple(everywhere)
+
+
+def _spans_hosts(devices: Devices) -> bool:
+    return len({device.process_index for device in devices}) > 1
+
+
+class SavedValues:
+    """A folder that keeps a solve's latest values. Any values are a sound start."""
+
+    def __init__(self, folder: str | os.PathLike[str], mdp: MDP) -> None:
+        if checks.is_transformed(mdp):
+            raise TypeError("a checkpoint cannot be kept under jit, vmap or grad")
+        self._path, self._due = Path(folder) / "values.npz", 0.0
+        numbers = [np.asarray(x) for x in jax.tree.leaves((mdp.storage, mdp.discount))]
+        self._model = digest([mdp.storage.shape, numbers])
+        self._states, self._is_listed = mdp.num_states, mdp.storage.is_listed
+
+    def read(self) -> np.ndarray | None:
+        """Hosts that share a solve must start alike, though they may not share the folder."""
+        own = self._own_values()
+        if self._is_listed or not _spans_hosts(_all_devices()):
+            return own
+        hosts.wait_for_all()
+        if not hosts.from_first(np.array(own is not None)):
+            return None
+        return hosts.from_first(np.zeros(self._states) if own is None else own.astype(np.float64))
+
+    def _own_values(self) -> np.ndarray | None:
+        try:
+            with checked_npz(self._path) as archive:
+                version, model, values = (archive[x] for x in (_VERSION, "model", "values"))
+        except FileNotFoundError:
+            return None
+        except (KeyError, ValueError) as error:
+            _log.warning("%s is damaged (%s), so the solve starts afresh", self._path, error)
+            return None
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"{self._path} has format {version}; upgrade jaxrl_tabular, which reads "
+                f"{FORMAT_VERSION}"
+            )
+        if model != self._model:
+            raise FileExistsError(
+                f"the checkpoint {self._path.parent} is from another model or discount. "
+                "Give another folder, or delete this one"
+            )
+        return values
+
+    def write(self, values: Any, *, if_due: bool = False) -> None:
+        """Of several processes, which all have the same values, only the first writes."""
+        if jax.process_index() or (if_due and time.monotonic() < self._due):
+            return
+        started, values = time.monotonic(), np.asarray(values)
+        if np.isfinite(values).all():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            arrays: Any = {_VERSION: FORMAT_VERSION, "model": self._model, "values": values}
+            with replacing(self._path) as file:
+                np.savez(file, allow_pickle=False, **arrays)
+        took = time.monotonic() - started
+        self._due = started + max(_SECONDS_BETWEEN_SAVES, _WAIT_PER_SECOND_WRITING * took)
+
+
+@dataclass(frozen=True)
+class Watch:
+    """By default it shows nothing and stays on one device, as the library's own calls do."""
+
+    progress: bool | None = False
+    saved: SavedValues | None = None
+    spreads: bool = False
+
+    @property
+    def devices(self) -> Devices:
+        """Those that share the solve. If they are on several hosts, it waits for them all."""
+        if not self.spreads:
+            return ()
+        devices = _all_devices()
+        if _spans_hosts(devices):
+            hosts.wait_for_all()
+            hosts.connect(devices)
+        return devices
+
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[Callable[[float], None]]:
+        """Gives a function that hears how far the residuals are above their aim, at each round."""
+        from tqdm import tqdm
+
+        hidden = None if self.progress is None else not self.progress
+        delay = 0 if self.progress else _SECONDS_BEFORE_THE_BAR
+        with tqdm(unit=" backups", disable=hidden, delay=delay) as bar:
+
+            def hear(misfit: float) -> None:
+                bar.set_postfix_str(f"residual {misfit:.2g} times its aim", refresh=False)
+                bar.update()
+
+            yield hear
