@@ -10,6 +10,7 @@ from jax import Array
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.model.feasibility import dead_ends
 from jaxrl_tabular.model.mdp import (
     MDP,
     concrete_if_known,
@@ -29,6 +30,7 @@ class Task(Struct):
     has_noise: bool = static(default=False)  # If so, `reward_range` is that of the means.
     may_stall: bool = static(default=True)  # If not, no step size needs compensated sums.
     _model: ClassVar[MDP | None] = None  # For checks. It is no field, so a run never sees it.
+    _has_dead_end: ClassVar[bool] = False  # Likewise; whether it is known to have one
 
     @classmethod
     def of(cls, mdp: MDP) -> Self:
@@ -48,6 +50,7 @@ class Task(Struct):
             has_noise=mdp.reward_std is not None,
         )
         vars(task)["_model"] = mdp if storage.has_outcomes else None
+        vars(task)["_has_dead_end"] = xp is np and dead_ends(legal, np.asarray(available)).any()
         return task
 
     @property

@@ -346,6 +346,8 @@ def _require_actions(
 
 def _default_start(storage: Storage, legal: Any) -> Any:
     """Uniform, but for terminal states with no action, and infeasible ones if there are others."""
+    if not storage.has_outcomes:  # A simulator has its own starts, and no infeasible state.
+        return np.full(len(legal), 1 / len(legal))
     if checks.is_traced(storage, legal):
         return _traced_default_start(*lax.stop_gradient((storage, legal)))
     return _uniform_where_feasible(storage, np.asarray(legal))

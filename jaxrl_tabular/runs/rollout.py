@@ -19,6 +19,7 @@ from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, is_valid_choice
 from jaxrl_tabular.model.sampler import Sampler, Transition
 from jaxrl_tabular.model.steps import checked_at_each_step, checked_steps_policy, stack_of, varies
+from jaxrl_tabular.runs.derivatives import guarded, sampled_in_model
 
 _BYTES_PER_STEP = 160  # With the copies that are made on the way
 
@@ -76,7 +77,9 @@ def rollout(
     )
     policies = _checked_policies(policy, model, len(mdps) if mdps else steps)
     sampler = Sampler.of_steps(model, mdps) if mdps else Sampler.of(model.unnamed())
-    return _rollout(sampler, policies, seed_words(seed), episodes, steps)
+    words = guarded(seed_words(seed), "rollout", policies, lambda _: {0: "the policy"})
+    words = guarded(words, "rollout", model, sampled_in_model)
+    return _rollout(sampler, policies, words, episodes, steps)
 
 
 def _checked_policies(policy: Any, model: MDP, horizon: int) -> Any:

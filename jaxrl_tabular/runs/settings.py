@@ -16,6 +16,7 @@ from jaxrl_tabular.learners.parts.schedules import counts_used
 from jaxrl_tabular.learners.protocol import FORWARD_THE_FLAGS, Learner
 from jaxrl_tabular.model.targets import OfPolicy, Target
 from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs.dead_ends import require_no_dead_end
 from jaxrl_tabular.runs.selection import Selection
 
 MOST_LOG_POINTS = 10_000_000
@@ -92,6 +93,7 @@ def checked_learner(
     _require_starts_forwarded(learner)
     _require_suitable(target := learner.target(), task)
     learner.check(task)
+    require_no_dead_end(learner, task, acts)
     if acts and task.is_known:
         _require_episodes(learner, target, task)
     leaves, structure = jax.tree.flatten(learner._fitted(task if is_only_task else None))

@@ -23,6 +23,7 @@ from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import derivatives, interaction, resuming
 from jaxrl_tabular.runs.batch import Batch, named
+from jaxrl_tabular.runs.dead_ends import spoiled_unless_learnable
 from jaxrl_tabular.runs.draws import Draw, drawn
 from jaxrl_tabular.runs.interaction import Agent, RunState
 from jaxrl_tabular.runs.log_points import over_log_points
@@ -169,6 +170,7 @@ def point_of(mdp: MDP, learner: Learner, settings: Settings, is_only_task: bool 
     target = learner.target()
     if checks.is_eager():  # So that a debugger sees the learner's numbers
         code = replace(code, methods=None)
+    mdp = spoiled_unless_learnable(learner, task, mdp)
     problem = Problem.of(mdp, task, settings.metrics, target.criterion)
     return Point(problem, learner, code, target, problem.reference(target))
 

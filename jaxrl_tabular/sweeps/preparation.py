@@ -32,6 +32,16 @@ class Model:
     draw: Draw | None = None
     each_seed: MDP | None = None  # Stacked. Then `mdp` is only an example.
 
+    @functools.cached_property
+    def tasks_with_dead_ends(self) -> dict[int, Task]:
+        """By the row of `each_seed`."""
+        if self.each_seed is None:
+            return {}
+        rewards = self.each_seed.storage.listed().reward
+        rows = np.flatnonzero((rewards == -np.inf).reshape(len(rewards), -1).any(axis=1))
+        tasks = {row: Task.of(row_of(self.each_seed, row)) for row in rows}
+        return {row: task for row, task in tasks.items() if task._has_dead_end}
+
 
 @dataclass(frozen=True, eq=False)
 class Request:

@@ -15,6 +15,7 @@ from jaxrl_tabular.core.structs import form_of, row_of
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs.dead_ends import require_no_dead_end
 from jaxrl_tabular.runs.draws import Draw
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Plan, Point
@@ -93,7 +94,14 @@ class Workload:
             if self._last is None or self._last[0] is not mdp or self._last[2] is not mdp.storage:
                 self._last = mdp, self._model(mdp), mdp.storage
             model = self._last[1]
-        number, learner = len(self._added), checked_learner(model.task, learner, kept=self._kept)
+        number, is_only_task = len(self._added), model.draw is None
+        learner = checked_learner(model.task, learner, is_only_task=is_only_task, kept=self._kept)
+        for row, task in model.tasks_with_dead_ends.items():
+            try:
+                require_no_dead_end(learner, task)
+            except ValueError as error:
+                error.add_note(f"in the MDP of seed {self._seeds[row]}")
+                raise
         if self._settings.cap:
             require_countable_episodes(learner, model.task)
         if (key := (id(model), fingerprint(target := learner.target()))) not in self._requests:

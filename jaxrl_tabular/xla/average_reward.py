@@ -17,7 +17,15 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.xla.choices import Measured
 from jaxrl_tabular.xla.model import Model
-from jaxrl_tabular.xla.rounds import Iterate, Target, bracket, centre, first_iterate, settled
+from jaxrl_tabular.xla.rounds import (
+    Iterate,
+    Target,
+    bracket,
+    centre,
+    first_iterate,
+    first_state,
+    settled,
+)
 from jaxrl_tabular.xla.total_reward import shown, status_of
 from jaxrl_tabular.xla.watching import Watch
 
@@ -96,7 +104,8 @@ def _second_bound(
 def _reported(
     model: Model, rule: Rule, goal: Goal, found: Iterate, bound: Array
 ) -> tuple[Array, Estimate]:
-    last, gain, bias = found.last, _gain(found), found.values[:, 0]
+    last, gain = found.last, _gain(found)
+    bias = (found.values - found.values[first_state(model)][None]).sum(axis=1)
     lost = jnp.zeros(model.states, bool) if model.lost is None else model.lost
     advantage: Any = last.advantage
     if advantage is None:

@@ -99,21 +99,21 @@ def settled(model: Model, rule: Rule, target: Target, now: Iterate, watch: Watch
 
 
 def residuals_at(model: Model, rule: Rule, values: Array, is_average: bool) -> Measured:
-    """A state that stops has none. For an average, it repeats that of the pinned state."""
+    """A state that stops has none. For an average, it repeats that of the first state."""
     found = measured(model, rule, values)
     if model.stops is None:
         return found
     by_state = {name: getattr(found, name) for name in ("residual", "lower", "upper")}
     return found.replace(
         **{
-            name: model.unless_stopped(x, x[pinned_state(model)] if is_average else 0)
+            name: model.unless_stopped(x, x[first_state(model)] if is_average else 0)
             for name, x in by_state.items()
         }
     )
 
 
-def pinned_state(model: Model) -> Any:
-    """The one whose bias is 0."""
+def first_state(model: Model) -> Any:
+    """The first that does not stop."""
     return 0 if model.stops is None else model.stops.argmin()
 
 
@@ -172,7 +172,9 @@ def _next_iterate(model: Model, rule: Rule, target: Target, now: Iterate) -> Ite
 def _correction(model: Model, target: Target, now: Iterate) -> tuple[Array, Array]:
     """What the residuals add to the values under the last policy; and if that is unfinished."""
     residual, allowed, _ = _residuals(target, now.values, now.last)
-    onward, pin = model.onward(now.last.policy), pinned_state(model)
+    onward = model.onward(now.last.policy)
+    # The best state keeps its bias. Beside a ruinous one's, the others would lose their digits.
+    pin = model.unless_stopped(now.values[:, 0] + residual, -np.inf).argmax()
     # Half steps keep a periodic chain from swinging for ever.
     share = 0.5 if target.is_average else 1
 
@@ -186,7 +188,9 @@ def _correction(model: Model, target: Target, now: Iterate) -> tuple[Array, Arra
 
     def by_solving() -> tuple[Array, Array]:
         if chain := model.chain(now.last.policy, MOST_FACTORED):
-            return factored(_matrix(model, *chain, target.is_average), residual), jnp.bool_(False)
+            matrix = _matrix(model, *chain)
+            matrix = matrix.at[:, pin].add(1) if target.is_average else matrix
+            return factored(matrix, residual), jnp.bool_(False)
         forcing = min(max(_FORCING, model.backup_cost**1.3), _FORCING**2)
         excess = abs(residual / allowed).max()
         slack = jnp.maximum(excess / jnp.where(now.switched, forcing, _MOST_FORCING), 0.5)
@@ -201,13 +205,12 @@ def _correction(model: Model, target: Target, now: Iterate) -> tuple[Array, Arra
     return model.unless_stopped(x - x[pin] if target.is_average else x), fell_short
 
 
-def _matrix(model: Model, moving: Array, ending: Array, is_average: bool) -> Array:
-    """That of `product`, in which staying in place has cancelled from both sides."""
+def _matrix(model: Model, moving: Array, ending: Array) -> Array:
+    """That of `x - onward(x)`, in which staying in place has cancelled from both sides."""
     own = jnp.eye(model.states, dtype=bool)
     moving = jnp.where(own, 0, model.unless_stopped(model.discount)[..., None] * moving)
     leak = model.unless_stopped(1 - model.discount + model.discount * ending, 1)
-    matrix = jnp.where(own, (jnp.maximum(leak, _FAINT_LEAK) + moving.sum(axis=1))[None], -moving)
-    return matrix.at[:, pinned_state(model)].add(1) if is_average else matrix
+    return jnp.where(own, (jnp.maximum(leak, _FAINT_LEAK) + moving.sum(axis=1))[None], -moving)
 
 
 def bracket(

@@ -166,3 +166,13 @@ def test_a_sweep_goes_on_in_the_middle_of_a_long_episode():
     begun = jt.sweep(lambda: pair, {}, steps=10, resumable=True, **options)
     assert begun["q"].item() == 0
     assert jt.sweep(lambda: pair, {}, steps=20, resume=begun, **options)["q"].item() == 20
+
+
+@THOROUGH
+def test_each_seeds_own_time_limit_is_heeded():
+    def drawn(key):
+        return loop(1.0, time_limit=2 + 5 * int(jax.random.key_data(key)[1]))
+
+    pair = drawn, jt.MonteCarloControl(step_size=1, buffer_size=3)
+    results = jt.sweep(lambda: pair, {}, seeds=[1], steps=7, metrics=(), tables=True)
+    assert results["q"].item() == 7

@@ -120,3 +120,30 @@ def test_a_state_with_no_outcomes_is_still_an_error():
     assert jax.jit(jt.finite_horizon)([ends, goes_on]).converged
     without = jax.jit(lambda legal: jt.solve(goes_on.replace(legal=legal)))
     assert not without(jnp.array([[True], [False]])).converged
+
+
+def test_a_learner_is_refused_if_it_can_reach_one(choosing):
+    trap, options = choosing(TRAP, discount=0.5), {"steps": 2000, "log_points": 1}
+    with pytest.raises(ValueError, match="from state 2, QLearning can reach an infeasible state"):
+        jt.train(trap, jt.QLearning(), **options)
+    with pytest.raises(ValueError, match="can reach an infeasible state"):
+        jt.sweep(lambda: (trap, jt.TD(policy=[0, 0, 1])), {}, seeds=1, metrics=(), **options)
+    traced = jax.jit(lambda mdp: jt.train(mdp, jt.QLearning(), **options))(trap)
+    assert (
+        traced.diverged and np.isnan([traced.metrics[x] for x in ("reward", "value_error")]).all()
+    )
+
+    assert jt.train(trap, jt.TD(policy=[0, 0, 2]), **options).metrics["value_error"] < 1e-4
+    fenced = choosing(np.where(TRAP == 5, -np.inf, TRAP), discount=0.5)
+    assert jt.train(fenced, jt.QLearning(), **options).metrics["value_error"] < 1e-4
+    with pytest.raises(ValueError, match="from state 0, SynchronousQLearning can reach"):
+        jt.train(fenced, jt.SynchronousQLearning(), **options)
+
+
+def test_so_is_a_sweep_in_which_one_seeds_model_has_one():
+    def drawn(key):
+        reward = jnp.where(jax.random.key_data(key)[1] == 2, -jnp.inf, 0)
+        return jt.MDP(next_state=[[[0]]], probability=[[[1]]], reward=[[reward]], discount=0.5)
+
+    with pytest.raises(ValueError, match=r"(?s)infeasible state.*seed 2"):
+        jt.sweep(lambda: (drawn, jt.QLearning()), {}, seeds=4, steps=5, metrics=())

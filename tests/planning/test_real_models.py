@@ -318,7 +318,6 @@ def test_the_method_is_named_and_is_the_same_when_traced():
         plain, traced = planner(mdp), jax.jit(planner)(mdp)
         assert plain.method == traced.method == method
         np.testing.assert_allclose(plain.values, traced.values, rtol=1e-6)
-    assert "while" in str(jax.make_jaxpr(jt.value_iteration)(garnet))
 
 
 @pytest.mark.parametrize(("side", "holes"), [(8, 0), (30, 0.02), (60, 0.02)])

@@ -243,3 +243,14 @@ def test_the_other_parameters_may_be_traced_and_held_fixed():
         jax.jvp(q, (0.1, 0.5), (1.0, 0.0))[1],
     )
     np.testing.assert_allclose(slopes, 3 * 0.9**2, rtol=1e-5)
+
+
+def test_a_rollout_has_a_derivative_by_its_rewards_alone():
+    def first_return(chance, reward, policy):
+        return jt.rollout(coin(chance, reward), policy, steps=2).returns[0, 0]
+
+    point = 0.4, 2.0, jnp.ones((1, 1))
+    assert jax.grad(first_return, 1)(*point) == 1.5
+    for number, name in (0, "a transition probability"), (2, "the policy"):
+        with pytest.raises(NotImplementedError, match=f"rollout has no derivative.*{name}"):
+            jax.grad(first_return, number)(*point)
