@@ -111,7 +111,8 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
                 table, policy = found.answer.q, checked_policy(target.acting, mdp)
                 value = jnp.where(converged, start_value(mdp, found.answer.values), np.nan)
             taken = action_probabilities(policy, mdp.num_actions) > 0
-    xp, counted = namespace(optimal, table, converged), _reachable(mdp, taken)
+    xp = namespace(optimal, table, converged)
+    counted = _reachable(mdp, taken) | ~converged  # So that the NaN of a failure shows
     largest = xp.where(optimal.values == -np.inf, 0, xp.abs(optimal.values)).max()
     is_linear = isinstance(target, LinearValues) and mdp.storage.is_listed
     return Reference(
