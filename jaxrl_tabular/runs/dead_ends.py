@@ -32,9 +32,9 @@ def require_no_dead_end(learner: Learner, task: Task, acts: bool = True) -> None
     endangered = _endangered_starts(learner, mdp, acts)
     if not checks.is_traced(endangered) and endangered.any():
         raise ValueError(
-            f"from state {mdp.state_name(int(endangered.argmax()))!r}, {type(learner).__name__} can "
-            "reach an infeasible state, which is worth -inf; let the actions that risk one pay "
-            "-inf too, or give a finite penalty in place of -inf"
+            f"from state {mdp.state_name(int(endangered.argmax()))!r}, {type(learner).__name__} "
+            "can reach an infeasible state, which is worth -inf; let the actions that risk one "
+            "pay -inf too, or give a finite penalty in place of -inf"
         )
 
 

@@ -137,6 +137,8 @@ def _next_iterate(model: Model, rule: Rule, target: Target, now: Iterate) -> Ite
     correct = functools.partial(_correction, model, target, now)
     change, fell_short = lax.cond(now.rounds > 0, correct, lambda: nothing)
     values = shifted(now.values, change)
+    if target.is_average:  # Measured from a ruinous state's bias, the others would lose digits.
+        values = shifted(values, -model.unless_stopped(values[:, 0], -np.inf).max())
     last = residuals_at(model, rule, values, target.is_average)
     residual, allowed, noise = _residuals(target, values, last)
     excess, rounds = abs(residual / allowed).max(), now.rounds + 1
@@ -173,7 +175,6 @@ def _correction(model: Model, target: Target, now: Iterate) -> tuple[Array, Arra
     """What the residuals add to the values under the last policy; and if that is unfinished."""
     residual, allowed, _ = _residuals(target, now.values, now.last)
     onward = model.onward(now.last.policy)
-    # The best state keeps its bias. Beside a ruinous one's, the others would lose their digits.
     pin = model.unless_stopped(now.values[:, 0] + residual, -np.inf).argmax()
     # Half steps keep a periodic chain from swinging for ever.
     share = 0.5 if target.is_average else 1
