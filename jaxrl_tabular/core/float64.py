@@ -28,13 +28,12 @@ def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
     if not checks.is_transformed(arguments):
         with jax.enable_x64(True):
             return _narrowed(function, dtype, arguments)
-    leaves, structure = jax.tree.flatten(lax.stop_gradient(arguments))
-    leaves = [jnp.asarray(leaf) for leaf in leaves]
-    types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+    arguments = jax.tree.map(jnp.asarray, lax.stop_gradient(arguments))
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
     with jax.enable_x64(True):
-        traced = _traceable.trace(function, dtype, structure.unflatten(types))
-        results = jax.tree.structure(traced.out_info)
-    return results.unflatten(_in_float64_p.bind(*leaves, program=_Program(traced.jaxpr)))
+        traced = _traceable.trace(function, dtype, types)
+    results = _in_float64_p.bind(*jax.tree.leaves(arguments), program=_Program(traced.jaxpr))
+    return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
 
 
 def _call(function: Callable[..., Any], dtype: Any, arguments: tuple[Any, ...]) -> Any:

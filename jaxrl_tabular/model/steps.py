@@ -64,7 +64,10 @@ def stack_of(mdps: Sequence[MDP]) -> MDP:
 
 
 def _require_actions(before: MDP, mdp: MDP, step: int) -> None:
-    if checks.is_traced(before, mdp.legal) or (acts := np.asarray(mdp.legal).any(axis=1)).all():
+    if checks.is_traced(before, mdp.legal):
+        return
+    acts: Any = np.asarray(mdp.legal).any(axis=1)
+    if acts.all():
         return
     entries = before.storage.listed().entries(before.available)
     if (wrong := ~entries.terminated & ~acts[entries.next_state]).any():

@@ -16,7 +16,8 @@ from jaxrl_tabular.model.validity import is_valid, spoiled_unless
 
 def _endangered_starts(learner: Learner, mdp: MDP, acts: bool) -> Any:
     """[S]. If it `acts` by a fixed policy it takes only those actions, and otherwise any."""
-    taken, target = np.ones(mdp.legal.shape, bool), learner.target()
+    taken: Any = np.ones(mdp.legal.shape, bool)
+    target = learner.target()
     if acts and isinstance(target, OfPolicy):
         taken = action_probabilities(checked_policy(target.acting, mdp), mdp.num_actions) > 0
     mdp = concrete_if_known(mdp)

@@ -39,7 +39,7 @@ class Model:
             return {}
         rewards = self.each_seed.storage.listed().reward
         rows = np.flatnonzero((rewards == -np.inf).reshape(len(rewards), -1).any(axis=1))
-        tasks = {row: Task.of(row_of(self.each_seed, row)) for row in rows}
+        tasks = {row: Task.of(row_of(self.each_seed, row)) for row in rows.tolist()}
         return {row: task for row, task in tasks.items() if task._has_dead_end}
 
 

@@ -113,8 +113,9 @@ class Unlisted(Model):
 
     def _for_each_state(self, function: Any, **fields: Any) -> Any:
         storage = self.storage.replace(transition=None, survey=None, used=None)
-        numbers = {"discount": self.discount, "discount_error": self.discount_error}
-        job = _Job(storage=storage, **numbers, **fields)
+        job = _Job(
+            storage=storage, discount=self.discount, discount_error=self.discount_error, **fields
+        )
         work = storage.events * (storage.actions if job.actions is None else 1)
         return for_each(function, job, self.states, work, self.devices, fuses=self.fuses)
 

@@ -1,7 +1,7 @@
 """Backward induction, which carries each state's error and scale beside its value."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxrl_tabular.xla.choices import Measured, measured, softmax
 from jaxrl_tabular.xla.model import Model, as_pairs, shifted, weighted
 from jaxrl_tabular.xla.total_reward import shown, status_of
 
+AnyModel = TypeVar("AnyModel", bound=Model)
 _NEGLIGIBLE_LOG = 45  # An action this far behind, in temperatures, has less weight than a rounding.
 _FAR_OFF = 16  # In scales
 
@@ -49,7 +50,7 @@ class _Row(Struct):
     advantage: Array
 
 
-def at_step(model: Model, step: Array) -> Model:
+def at_step(model: AnyModel, step: Array) -> AnyModel:
     return row_of(model, step) if model.available.ndim == 3 else model
 
 

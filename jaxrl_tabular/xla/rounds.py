@@ -40,7 +40,7 @@ class Target(Struct):
     relative: Array
     limit: Array  # Of rounds
     patience: Array  # In rounds with no progress and no change of policy
-    sweeps: Array | None  # If given, a correction is that many plain backups, until they crawl.
+    sweeps: Any  # If given, a correction is that many plain backups, until they crawl.
     is_average: bool = static(default=False)
 
     def allowed(self, values: Array) -> Array:

@@ -129,7 +129,8 @@ def _after_backups(
     """Value iteration is all backups, unless they crawl. The adaptive method begins with a few."""
     if request.method == Method.POLICY_ITERATION:
         return values, jnp.int32(0)
-    least = most = jnp.minimum(target.limit, MOST_BACKUPS)
+    most = jnp.minimum(target.limit, MOST_BACKUPS)
+    least: Any = most
     if request.method == Method.ADAPTIVE:
         least, most = _FIRST_BACKUPS if model.states <= MOST_FACTORED else 4, most // 2
     order = request.order if request.method == Method.IN_PLACE else None
