@@ -17,7 +17,6 @@ import numpy as np
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-from jaxrl_tabular.compiler.launch.gpu_routine import threads_for
 from jaxrl_tabular.compiler.launch.routine import run, to_fill
 from jaxrl_tabular.compiler.routines import LANES
 from jaxrl_tabular.core import machine
@@ -31,10 +30,6 @@ from jaxrl_tabular.planning.on_native import table_of
 from jaxrl_tabular.planning.operators import greedy_policy
 
 _MOST_TOGETHER = 256
-_WORTH_A_GPU = 4096  # Runs for each of the host's threads
-# The bytes of a GPU's thread. The worst of some grids and Garnets took two thirds of them or less.
-_LEAST_ROOM = 2**15
-_ROOM_FOR_AN_ENTRY = {score_part: 384, score_distinct: 1536}  # For each pair and each outcome
 _ARRAYS = "shares", "q", "guess", "tolerance", "value", "values"
 
 
@@ -76,23 +71,15 @@ def greedy_value(
     return value[0], values[0]
 
 
-def _in_parts(
-    routine: Any, model: tuple[Any, ...], outcomes: int, runs: Sequence[Array]
-) -> tuple[Array, Array]:
-    """Each thread takes a part of the runs. `outcomes` are those of one model.
-
-    A GPU's thread takes as long over its part as one of the host's over thousands of runs.
-    """
-    count, pairs = len(runs[0]), math.prod(runs[1].shape[1:])
-    room = _LEAST_ROOM + _ROOM_FOR_AN_ENTRY[routine] * (pairs + outcomes)
-    cores = 1 if machine.platform() == "cpu" else machine.thread_count()
-    on_gpu = count >= _WORTH_A_GPU * cores and threads_for(-(-count // LANES), room) > 0
-    most = LANES if on_gpu else min(count, LANES * -(-count // (LANES * cores)), _MOST_TOGETHER)
+def _in_parts(routine: Any, model: tuple[Any, ...], runs: Sequence[Array]) -> tuple[Array, Array]:
+    """Each of the host's threads takes a part of the runs."""
+    count, cores = len(runs[0]), 1 if machine.platform() == "cpu" else machine.thread_count()
+    most = min(count, LANES * -(-count // (LANES * cores)), _MOST_TOGETHER)
     types = (to_fill((most, *x.shape[1:]), x.dtype) for x in (runs[3], runs[2]))
     all_runs = Runs(count=count, **dict(zip(_ARRAYS, (*runs, *types), strict=True)))
 
     def part(first: Array) -> tuple[Array, Array]:
-        status, (value, values) = run(routine, *model, all_runs, first, most, room=on_gpu * room)
+        status, (value, values) = run(routine, *model, all_runs, first, most)
         return jnp.where(status == 1, value, jnp.nan), values
 
     found = jax.vmap(part)(jnp.arange(0, count, most, jnp.int32))
@@ -109,18 +96,14 @@ def _of_runs(average: bool, sizes: tuple[tuple[str, int], ...]) -> Any:
         return Table(**fields), start
 
     def together(arrays: dict[str, Array], *runs: Array) -> tuple[Array, Array]:
-        return _in_parts(
-            score_part, (*table_and_start(arrays), average), arrays["probability"].size, runs
-        )
+        return _in_parts(score_part, (*table_and_start(arrays), average), runs)
 
     def distinct(arrays: dict[str, Array], mapped: dict[str, bool], *runs: Array) -> Any:
         steps = {name: math.prod(arrays[name].shape[1:]) * mapped[name] for name in OWN_ARRAYS}
         discounts = jnp.broadcast_to(arrays["discount"], len(runs[0]))
         table, start = table_and_start(arrays | {"discount": discounts[0]})
         models = Models(tables=table, starts=start, discounts=discounts, steps=Steps(**steps))
-        return _in_parts(
-            score_distinct, (models, average), steps["probability"] or table.probability.size, runs
-        )
+        return _in_parts(score_distinct, (models, average), runs)
 
     function = custom_vmap(together)
 

@@ -10,15 +10,13 @@ from jax import Array
 from jaxrl_tabular.compiler.launch.routine import run
 from jaxrl_tabular.native.scoring.table_errors import Tables, measure_errors
 
-_ROOM = 256  # Bytes, for its one record
-
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def table_errors(centred: bool, table: Array, exact: Array, counted: Array) -> tuple[Array, Array]:
     """Over the `counted` entries. If `centred`, the mean difference is removed first."""
     tables = Tables(size=table.size, table=table, exact=exact, counted=counted)
     wanted = jax.ShapeDtypeStruct((2,), table.dtype)
-    _, (errors,) = run(measure_errors, tables, centred, wanted, room=_ROOM)
+    _, (errors,) = run(measure_errors, tables, centred, wanted)
     return errors[0], errors[1]
 
 

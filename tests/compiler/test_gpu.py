@@ -9,10 +9,9 @@ from test_compiler import CASES, IN_PLACE, arguments, assert_matches_jax
 from test_gpu_code import LEARNERS
 
 import jaxrl_tabular as jt
-from jaxrl_tabular.compiler.launch import gpu_routine
+from jaxrl_tabular.compiler.launch import host_trip
 from jaxrl_tabular.engines import backends
 from jaxrl_tabular.formats import dynamics
-from jaxrl_tabular.metrics import greedy_value
 
 pytestmark = pytest.mark.gpu
 
@@ -72,7 +71,7 @@ def test_the_trials_pass():
     assert [
         backends.trial_fault(None),
         backends.trial_fault("cuda"),
-        gpu_routine.trial_fault(),
+        host_trip.trial_fault(),
     ] == [None] * 3
 
 
@@ -111,11 +110,7 @@ def test_values_that_decay_past_the_smallest_float_do_so_alike(precision):
 @pytest.mark.parametrize(
     "mdp", [MODEL.mdp, lambda: lambda key: jt.envs.garnet(key, 20, 3, 3)], ids=["one", "drawn"]
 )
-@pytest.mark.parametrize("scored", ["host", "card"])
-def test_auto_fuses_and_the_metrics_are_the_cpus(mdp, scored, monkeypatch):
-    if scored == "card":
-        monkeypatch.setattr(greedy_value, "_WORTH_A_GPU", 1)
-    jax.clear_caches()
+def test_auto_fuses_and_the_metrics_are_the_cpus(mdp):
     on_cpu, on_gpu = on_both(
         lambda: jt.sweep(lambda: (mdp(), control()), {}, seeds=5000, steps=2000)
     )

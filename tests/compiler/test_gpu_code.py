@@ -22,14 +22,13 @@ from oracles import Model, PlainQ, control
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.backends import cpu, optimiser, ptx
-from jaxrl_tabular.compiler.launch import cuda, gpu, gpu_routine, kernel, routine
+from jaxrl_tabular.compiler.launch import cuda, gpu, host_trip, kernel, routine
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.jaxprs import called, equations
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.structs import stacked
 from jaxrl_tabular.engines import Engine, backends
 from jaxrl_tabular.formats import dynamics
-from jaxrl_tabular.metrics import greedy_value
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Problem
@@ -159,7 +158,7 @@ def emulated_card(monkeypatch):
         monkeypatch.setattr(kernel.Kernel, "for_cpu", lambda same: same)
         monkeypatch.setattr(machine, "device_memory", lambda _: 80 * 2**30)
         monkeypatch.setattr(gpu, "is_present", lambda: True)
-        monkeypatch.setattr(gpu_routine, "_passes_trial", gpu_routine._passes_trial.__wrapped__)
+        monkeypatch.setattr(host_trip, "_passes_trial", host_trip._passes_trial.__wrapped__)
         lowering = mlir.lower_fun(routine._elsewhere)
         mlir.register_lowering(routine._routine_p, lowering, platform="cpu")
         jax.clear_caches()
@@ -224,13 +223,13 @@ def test_the_trial_passes_a_right_kernel_and_fails_one_that_keeps_denormals(emul
     assert backends.trial_fault(None) is None
     emulated_card.plug_in()
     assert backends.trial_fault("cuda") == "a trial kernel gave wrong numbers"
-    assert gpu_routine.trial_fault() is None
+    assert host_trip.trial_fault() is None
 
 
 def test_a_users_transfer_guard_does_not_fail_the_trial(emulated_card):
     emulated_card.plug_in()
     with jax.transfer_guard("disallow"):
-        assert gpu_routine.works()
+        assert host_trip.works()
 
 
 def scores_of_first_tables(mdps, tables):
@@ -244,22 +243,16 @@ def scores_of_first_tables(mdps, tables):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    "kind", ["one model", "distinct models", "iterated", "too little room", "too few runs"]
-)
-def test_threads_score_policies(kind, emulated_card, monkeypatch, tmp_path):
+@pytest.mark.parametrize("kind", ["one model", "distinct models", "iterated"])
+def test_a_card_has_the_host_score_policies(kind, emulated_card, monkeypatch):
     shape, distinct = (300 if kind == "iterated" else 40, 3, 3), kind == "distinct models"
     models = [Model.random(seed * distinct, shape=shape) for seed in range(5)]
-    which, on_host = np.arange(1029) % 5, []
+    which, on_host = np.arange(261) % 5, []
     tables = np.random.default_rng(0).integers(3, size=(5, *shape[:2])).astype(np.float32)
     mdps = stacked([x.mdp() for x in models], which) if distinct else models[0].mdp()
     emulated_card.plug_in()
     host = routine._on_host
     monkeypatch.setattr(routine, "_on_host", lambda *x: on_host.append(x[0].text) or host(*x))
-    if kind != "too few runs":
-        monkeypatch.setattr(greedy_value, "_WORTH_A_GPU", 1)
-    if kind == "too little room":
-        monkeypatch.setitem(greedy_value._ROOM_FOR_AN_ENTRY, greedy_value.score_part, 0)
 
     found = scores_of_first_tables(mdps, tables[which])
 
@@ -270,10 +263,7 @@ def test_threads_score_policies(kind, emulated_card, monkeypatch, tmp_path):
         errors.append(np.sqrt(np.mean((q - model.q_of(model.optimal_values()))[counted] ** 2)))
     np.testing.assert_allclose(found["policy_value"][:, 0], np.take(values, which), atol=1e-3)
     np.testing.assert_allclose(found["rms_error"][:, 0], np.take(errors, which), rtol=1e-5)
-    assert any("@score" in text for text in on_host) == kind.startswith("too")
-    assert not any(re.search(r"@_measure\d", text) for text in on_host)
-    for code in emulated_card.kernels * (kind in ("one model", "distinct models")):
-        assemble(code(), tmp_path)
+    assert any("@score" in text for text in on_host) and not emulated_card.launches
 
 
 @pytest.mark.thorough

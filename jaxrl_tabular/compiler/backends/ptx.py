@@ -68,7 +68,7 @@ def thread_function(text: str, axes: int, arguments: Sequence[Argument]) -> str:
 
     It does the active runs among `number`, `number + threads` and so on. The first array says
     which are active. `layout` has int64s: the runs, the length of each batch axis, and for each
-    array its stride along each axis and then from thread to thread.
+    array its stride along each axis.
     """
     count, head, staging, unstaging = len(arguments), list[str](), list[str](), list[str]()
     rest = "%run"
@@ -79,14 +79,13 @@ def thread_function(text: str, axes: int, arguments: Sequence[Argument]) -> str:
             f"%index{axis} = urem i64 {rest}, %length{axis}",
         ]
         rest = f"%rest{axis}"
-    indices = [*(f"%index{axis}" for axis in range(axes)), "%number"]
     for i, (x, place) in enumerate(zip(arguments, _places_in_slab(arguments), strict=False)):
         address = f"%array{i}"
-        for axis, index in enumerate(indices):
+        for axis in range(axes):
             name = f"a{i}.{axis}"
             head += [
-                item(f"{name}.stride", "i64", "layout", str((1 + i) * (1 + axes) + axis)),
-                f"%{name}.units = mul i64 %{name}.stride, {index}",
+                item(f"{name}.stride", "i64", "layout", str(1 + (1 + i) * axes + axis)),
+                f"%{name}.units = mul i64 %{name}.stride, %index{axis}",
                 f"%{name} = getelementptr [{x.unit} x i8], ptr {address}, i64 %{name}.units",
             ]
             address = f"%{name}"
@@ -112,7 +111,8 @@ test:
 br i1 %exists, label %find, label %end
 find:
 {addresses}
-%flag = load i8, ptr %a0.{axes}
+%flag.at = load ptr, ptr %slot0
+%flag = load i8, ptr %flag.at
 %active = icmp ne i8 %flag, 0
 br i1 %active, label %work, label %done
 work:

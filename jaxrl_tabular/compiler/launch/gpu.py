@@ -43,7 +43,7 @@ def _card() -> cuda.Card:
     return cuda.card(machine.local_devices()[0].local_hardware_id)
 
 
-def grid_for(threads: int, warps: int = _SCHEDULERS) -> cuda.Grid:
+def _grid_for(threads: int, warps: int = _SCHEDULERS) -> cuda.Grid:
     """A warp waits for its slowest thread, so few threads are spread thinly over many warps.
 
     Each multiprocessor gets up to that many `warps` before any is filled further.
@@ -51,12 +51,6 @@ def grid_for(threads: int, warps: int = _SCHEDULERS) -> cuda.Grid:
     each = -(-threads // (warps * _card().multiprocessors))
     block = min(max(1 << (each - 1).bit_length(), _SMALLEST_BLOCK), ptx.WARP)
     return cuda.Grid(-(-threads // block), block)
-
-
-def strides_in_bytes(loop: Loop, strides: Sequence[Sequence[int]]) -> list[list[int]]:
-    """As `launch` takes them, for arrays that belong to the runs and not to the threads."""
-    pairs = zip(loop.dtypes, strides, strict=True)
-    return [[*(step * dtype.itemsize for step in steps), 0] for dtype, steps in pairs]
 
 
 def call(
@@ -67,7 +61,8 @@ def call(
     operands: Sequence[Array],
 ) -> Sequence[Array]:
     """As `ffi.call`."""
-    runs, card, in_bytes = operands[1].size, _card(), strides_in_bytes(loop, strides)
+    runs, card, pairs = operands[1].size, _card(), zip(loop.dtypes, strides, strict=True)
+    in_bytes = [[step * dtype.itemsize for step in steps] for dtype, steps in pairs]
     arguments = [ptx.Argument(math.gcd(ptx.ALIGNMENT, *steps)) for steps in in_bytes]
 
     # Each store to global memory goes on to the second cache, which limits a full card.
@@ -77,15 +72,15 @@ def call(
             staged[i] = ptx.Argument(math.gcd(ptx.ALIGNMENT, size), size)
     slab = ptx.slab_bytes(staged)
     if slab <= min(card.shared_bytes // (_FEWEST_STAGED_WARPS * ptx.WARP), _LARGEST_SLAB):
-        grid, arguments = grid_for(runs)._replace(shared_bytes=slab), staged
+        grid, arguments = _grid_for(runs)._replace(shared_bytes=slab), staged
     else:
-        grid = grid_for(runs, 2 * _SCHEDULERS)  # One warp works while another waits for memory.
+        grid = _grid_for(runs, 2 * _SCHEDULERS)  # One warp works while another waits for memory.
         turns = -(-grid.blocks // (_MOST_UNSTAGED_WARPS * card.multiprocessors))
         grid = grid._replace(blocks=-(-grid.blocks // turns))
-    return launch(loop.text, arguments, in_bytes, grid, results, aliases, operands, _FIRST_STEPS)
+    return _launch(loop.text, arguments, in_bytes, grid, results, aliases, operands)
 
 
-def launch(
+def _launch(
     text: str,
     arguments: Sequence[ptx.Argument],
     strides: Sequence[Sequence[int]],
@@ -93,17 +88,16 @@ def launch(
     results: Sequence[Any],
     aliases: dict[int, int],
     operands: Sequence[Array],
-    first_slice: int,
 ) -> Sequence[Array]:
-    """`strides` are in bytes: along each batch axis, and then from thread to thread."""
+    """`strides` are in bytes, along each batch axis."""
     batch, fixed = operands[1].shape, len(strides) - len(results)
     code = ptx.kernel_ptx(text, len(batch), [ptx.Argument(1), *arguments])
-    of_flags = [*(math.prod(batch[axis + 1 :]) for axis in range(len(batch))), 0]
-    units = (np.array(steps) // x.unit for steps, x in zip(strides, arguments, strict=True))
-    layout = np.array([[math.prod(batch), *batch], of_flags, *units], np.int64).view(np.int32)
+    of_flags = [math.prod(batch[axis + 1 :]) for axis in range(len(batch))]
+    units = [step // x.unit for steps, x in zip(strides, arguments, strict=True) for step in steps]
+    layout = np.array([math.prod(batch), *batch, *of_flags, *units], np.int64).view(np.int32)
 
     def run(stream: cuda.Stream, outputs: list[int], inputs: list[int]) -> None:
-        for steps in Slices(first_slice).of(stream.read_int32(inputs[0])):
+        for steps in Slices(_FIRST_STEPS).of(stream.read_int32(inputs[0])):
             stream.launch(code, grid, steps, [inputs[-1], *inputs[1 : 2 + fixed], *outputs])
 
     return on_stream(run, results, aliases, [*operands, layout])

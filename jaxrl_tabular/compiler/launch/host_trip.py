@@ -5,10 +5,13 @@
 
 import collections
 import contextlib
+import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -35,6 +38,27 @@ def call(
             stream.copy((at, x.ctypes.data, x.nbytes) for x, at in zip(found, outputs, strict=True))
 
     return gpu.on_stream(run, results, {}, operands)
+
+
+def works() -> bool:
+    """Whether JAX computes on an NVIDIA card, from which a trip can be made."""
+    return gpu.is_present() and _passes_trial()
+
+
+@functools.cache
+def _passes_trial() -> bool:
+    if fault := gpu.outcome_of(trial_fault):
+        logging.getLogger("jaxrl_tabular").warning("Planning and scoring slowly, since %s", fault)
+    return not fault
+
+
+def trial_fault() -> str | None:
+    """Why a small trip does not give NumPy's numbers, if it does not."""
+    terms = np.arange(70, dtype=np.float32)
+    result = jax.ShapeDtypeStruct(terms.shape, terms.dtype)
+    (found,) = jax.jit(lambda x: call(lambda squares: [-squares], [result], [x * x]))(terms)
+    is_right = np.array_equal(jax.device_get(found), -terms * terms)
+    return None if is_right else "a trip to the host gave wrong numbers"
 
 
 @contextlib.contextmanager

@@ -1,8 +1,7 @@
 """`run`: calls a compiled routine, straight from Python or as a JAX primitive.
 
 A plain call compiles nothing for its shapes. A traced one is a single custom call on a CPU, whose
-threads share the members of a batch. A GPU gives each member of a large batch to a thread, if the
-caller knows how much memory that takes. All else goes to the host.
+threads share the members of a batch. A program on a GPU makes a trip to the host.
 """
 
 import ctypes
@@ -21,7 +20,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxrl_tabular.compiler.backends import cpu
-from jaxrl_tabular.compiler.launch import ffi, gpu_routine, host_trip
+from jaxrl_tabular.compiler.launch import ffi, host_trip
 from jaxrl_tabular.compiler.launch.kernel import batch_in_front, strides_in
 from jaxrl_tabular.compiler.loop import PARAMETERS
 from jaxrl_tabular.compiler.routines import Record, checked, runtime, team
@@ -44,14 +43,12 @@ def to_fill(shape: tuple[int, ...], dtype: Any) -> Any:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def run(function: Callable[..., int], *arguments: Any, room: int = 0) -> tuple[Any, list[Any]]:
+def run(function: Callable[..., int], *arguments: Any) -> tuple[Any, list[Any]]:
     """The whole number that the routine returns, and the arrays that it has filled.
 
     An argument is an `int`, a `bool`, an array, an array `to_fill`, or a `Record` of these, less
     its fields that are None. The routine sees arrays flat, and a given one with no axes as a
     number. A plain call gives NumPy's arrays. No derivative passes through.
-
-    With `room`, the bytes that one call should need, a batch may run on a GPU.
 
     Raises:
         MemoryError: If memory runs out. Under a transformation the number is `OUT_OF_MEMORY`.
@@ -78,11 +75,9 @@ def run(function: Callable[..., int], *arguments: Any, room: int = 0) -> tuple[A
 
     loop = main_of(function, tuple(map(form, arguments)), is_checked)
     operands = [np.array([*numbers, 0], np.int32), *given]
-    types = (*wanted, _STATUS)
-    if is_checked:
-        types, room = (*wanted, _REPORT, _STATUS), 0  # Only the host has the checked runtime.
+    types = (*wanted, _REPORT, _STATUS) if is_checked else (*wanted, _STATUS)
     if checks.is_transformed(given):
-        *results, status = _routine_p.bind(*operands, loop=loop, types=types, batch=(), room=room)
+        *results, status = _routine_p.bind(*operands, loop=loop, types=types, batch=())
         return status, results[: len(wanted)]
     *results, status = _called(loop, types, *operands)
     if status == OUT_OF_MEMORY:
@@ -120,7 +115,7 @@ def _results(types: Any, batch: tuple[int, ...]) -> list[Any]:
     return [jax.ShapeDtypeStruct(batch + x.shape, x.dtype) for x in types]
 
 
-def _on_cpu(*operands: Array, loop: Main, types: Any, batch: tuple[int, ...], room: int) -> Any:
+def _on_cpu(*operands: Array, loop: Main, types: Any, batch: tuple[int, ...]) -> Any:
     results, threads = _results(types, batch), machine.thread_count()
     strides = strides_in([*operands, *results], batch)
     each = jnp.int32(max(threads // max(math.prod(batch), 1), 1))
@@ -146,7 +141,7 @@ def _unless_faulty(loop: Main, results: Any) -> list[Array]:
     return [jnp.where(is_sound, x, jnp.zeros_like(x)) for x in results]
 
 
-_jitted_on_cpu = jax.jit(_on_cpu, static_argnames=("loop", "types", "batch", "room"))
+_jitted_on_cpu = jax.jit(_on_cpu, static_argnames=("loop", "types", "batch"))
 
 
 def _on_host(loop: Main, types: Any, batch: tuple[int, ...], *operands: Any) -> Any:
@@ -155,21 +150,14 @@ def _on_host(loop: Main, types: Any, batch: tuple[int, ...], *operands: Any) -> 
         return _called(loop, types, *operands)
     # This thread may lack the caller's settings, and no operand may be narrowed.
     with jax.default_device("cpu"), jax.enable_x64(True), without_debugging(), unconstrained():
-        return _jitted_on_cpu(*operands, loop=loop, types=types, batch=batch, room=0)
+        return _jitted_on_cpu(*operands, loop=loop, types=types, batch=batch)
 
 
-def _elsewhere(*operands: Array, loop: Main, types: Any, batch: tuple[int, ...], room: int) -> Any:
+def _elsewhere(*operands: Array, loop: Main, types: Any, batch: tuple[int, ...]) -> Any:
     results, function = _results(types, batch), functools.partial(_on_host, loop, types, batch)
-
-    def on_host() -> Any:
-        if gpu_routine.works():
-            return host_trip.call(function, results, operands)
-        return jax.pure_callback(function, results, *operands)
-
-    if not (threads := gpu_routine.threads_for(math.prod(batch), room)):
-        return on_host()
-    found = gpu_routine.call(loop, operands, results, threads, room)
-    return lax.cond((found[-1] == OUT_OF_MEMORY).any(), on_host, lambda: found)
+    if host_trip.works():
+        return host_trip.call(function, results, operands)
+    return jax.pure_callback(function, results, *operands)
 
 
 def _batched(operands: Any, axes: Any, *, batch: tuple[int, ...], **params: Any) -> Any:
@@ -178,7 +166,7 @@ def _batched(operands: Any, axes: Any, *, batch: tuple[int, ...], **params: Any)
     return results, [0] * len(results)
 
 
-@functools.partial(jax.jit, static_argnames=("loop", "types", "batch", "room"))
+@functools.partial(jax.jit, static_argnames=("loop", "types", "batch"))
 def _jitted(*operands: Array, **params: Any) -> Any:
     return _routine_p.bind(*operands, **params)
 

@@ -131,7 +131,7 @@ def relax(
         if not misfit > 1:
             return True
         work = spent() - started
-        crawls = rounds > 2 and _rough_log(misfit) * work > _rough_log(before / misfit) * rival
+        crawls = rounds > 2 and math.log(misfit) * work > math.log(before / misfit) * rival
         if leak > 0 and rounds > 3 and before < _FAST_MIXING * misfit:
             leak, rounds = 0.0, 0
         elif spent() + work > deadline or (crawls and leak == 0):
@@ -221,10 +221,3 @@ def _bicgstab(system: _System, x: Floats, downward: bool, deadline: float) -> No
         last, rho = rho, _dot(shadow, residual, size)
         _combine(direction, direction, -omega, along, size)
         _combine(direction, residual, rho / last * alpha / omega, direction, size)
-
-
-def _rough_log(x: float) -> float:
-    """From roots, since a GPU's threads have no logarithm. It is within 1% up to 1e35."""
-    for _ in range(12):
-        x = math.sqrt(x)
-    return 4096 * (x - 1)
