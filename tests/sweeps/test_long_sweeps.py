@@ -84,7 +84,7 @@ def test_a_killed_sweep_resumes_to_the_same_bits(kills, tmp_path, steps_taken):
         process = start(tmp_path / "r.nc", checkpoint=str(folder), checkpoint_seconds=0, **options)
         while not set(folder.glob("*.npz")) - before and process.poll() is None:
             time.sleep(0.005)
-        time.sleep(rng.uniform(0, 0.6 / kills))
+        time.sleep(rng.uniform(0, 0.1 / kills))
         while kill % 2 and not any(folder.glob(".*")) and process.poll() is None:
             pass
         process.kill()
@@ -112,7 +112,10 @@ def break_off(folder, monkeypatch, writes, **options):
 
 @pytest.mark.parametrize("writes", [3, 9])
 def test_a_full_disk_stops_the_sweep_and_loses_nothing(writes, tmp_path, monkeypatch, steps_taken):
-    unbroken = study(tables="all")  # First, since a slice that compiles is followed by a short one
+    # First, and for as many threads, since a slice that compiles is followed by a short one
+    with monkeypatch.context() as patch:
+        patch.setenv("JAXRL_TABULAR_THREADS", "1")
+        unbroken = study(tables="all")
     break_off(tmp_path / "saved", monkeypatch, writes, tables="all")
     steps_taken.clear()
     resumed = study(checkpoint=tmp_path / "saved", tables="all")
