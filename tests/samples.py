@@ -3,8 +3,8 @@
 import numpy as np
 import xarray as xr
 
-from jaxrl_tabular.stats.meanings import meaning_of_metric
 from jaxrl_tabular.stats.recording import record
+from jaxrl_tabular.sweeps.provenance import meaning_of_metric
 
 
 def recorded(values):

@@ -192,6 +192,8 @@ def _plot(options: Namespace) -> None:
 
 
 def _list(options: Namespace) -> None:
+    from jaxrl_tabular.metrics.table import TABLE
+
     def about(thing: Any) -> str:
         return (
             " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split())
@@ -203,7 +205,7 @@ def _list(options: Namespace) -> None:
         "problem": {name: about(make) for name, make in problems.built_in().items()}
         | dict.fromkeys(problems.gymnasium_ids(), "From Gymnasium"),
         "learner": {name: f"jt.{cls}" for name, cls in LEARNERS.items()},
-        "metric": dict.fromkeys(jt.METRICS, ""),
+        "metric": {name: TABLE[name].label for name in jt.METRICS},
     }
     rows = [
         {"kind": kind, "name": name, "about": x}

@@ -96,9 +96,6 @@ class PolyakAveraging(Wrapper):
                 "to average weights, put PolyakAveraging directly around a linear learner"
             )
 
-    def _may_stall(self, task: Task) -> bool:
-        return self.inner._may_stall(task)
-
     def _whole(self, memory: Any) -> Array:
         return memory.weights if isinstance(self.inner, LinearLearner) else self.inner.table(memory)
 

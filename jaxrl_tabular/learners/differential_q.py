@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import RunningSum
-from jaxrl_tabular.learners.parts.estimates import may_stall, read
+from jaxrl_tabular.learners.parts.estimates import read
 from jaxrl_tabular.learners.parts.tabular import Memory, OffPolicy
 from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.targets import AverageRewardQ, Target
@@ -26,9 +26,6 @@ class DifferentialQLearning(OffPolicy):
     def __post_init__(self) -> None:
         super().__post_init__()
         vars(self)["gain_rate"] = checks.positive("gain_rate", self.gain_rate)
-
-    def _may_stall(self, task: Task) -> bool:
-        return may_stall(self.step_size, 1)
 
     def init(self, task: Task, key: Array) -> Memory:
         return super().init(task.replace(discount=1), key)

@@ -15,7 +15,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, lookup, pairwise_sum
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.parts.clock import Clock
-from jaxrl_tabular.learners.parts.estimates import Estimates, may_stall
+from jaxrl_tabular.learners.parts.estimates import Estimates
 from jaxrl_tabular.learners.parts.schedules import counts_used, scheduled
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.alias import Categorical
@@ -85,9 +85,6 @@ class LinearLearner(Learner):
         if len(self.features) != task.num_states:
             checked_features(self.features, task.num_states)
         require_coverage(self.policy, self.behaviour, task)
-
-    def _may_stall(self, task: Task) -> bool:
-        return may_stall(self.step_size, task.discount)
 
     def first_extra(self, zeros: Array) -> Any:
         return None

@@ -17,7 +17,7 @@ from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.learners.parts.backlog import Backlog, Pending, Stretch
 from jaxrl_tabular.learners.parts.clock import Clock
 from jaxrl_tabular.learners.parts.episode import Episode, Episodic, Overflow
-from jaxrl_tabular.learners.parts.estimates import Estimates, may_stall, pair_entry
+from jaxrl_tabular.learners.parts.estimates import Estimates, pair_entry
 from jaxrl_tabular.learners.parts.exploration import Softmax
 from jaxrl_tabular.learners.parts.returns import Return
 from jaxrl_tabular.learners.parts.schedules import counts_used, scheduled
@@ -104,9 +104,6 @@ class _PolicyGradient(Learner):
         return self.optimizer is None or self.optimizer is getattr(
             sys.modules.get("optax"), "sgd", None
         )
-
-    def _may_stall(self, task: Task) -> bool:
-        return may_stall(self.critic_step_size, task.discount)
 
     def init(self, task: Task, key: Array) -> PolicyMemory:
         preferences, clock = jnp.zeros(task.legal.shape, float_type()), Clock.start(task, self)

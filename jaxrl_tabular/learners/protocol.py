@@ -79,10 +79,6 @@ class Learner(Struct, ABC):
     def check(self, task: Task) -> None:
         """Raise if the fields do not suit the task. Either may be traced."""
 
-    def _may_stall(self, task: Task) -> bool:
-        """Whether a table of the library's may need compensated sums; see `Estimates`."""
-        return True
-
     def _fitted(self, task: Task | None) -> Self:
         """The same learner, with no memory that this task cannot use. None stands for any task."""
         return self

@@ -33,15 +33,18 @@ class Projection(Struct):
         root, basis = _weighted_basis(shares, target.features)
         return cls(shares=shares, basis=(root * basis).astype(float_type()), policy=policy)
 
-    def scores(self, mdp: MDP, table: Array, values: Array) -> dict[str, Array]:
-        """The Bellman error of a table is that of its difference from the exact `values`."""
-        error = jnp.where(jnp.isfinite(values) | (self.shares > 0), table - values, 0)
+    def _errors(self, table: Array, values: Array) -> Array:
+        return jnp.where(jnp.isfinite(values) | (self.shares > 0), table - values, 0)
+
+    def value_error(self, table: Array, values: Array) -> Array:
+        return _norm(jnp.sqrt(self.shares) * self._errors(table, values))
+
+    def bellman_error(self, mdp: MDP, table: Array, values: Array) -> Array:
+        """Projected. That of a table is that of its difference from the exact `values`."""
+        error = self._errors(table, values)
         ahead = mdp.storage.onward(mdp.available & (self.policy > 0)).ahead(error)
         residual = error - mdp.discount * (self.policy * ahead).sum(axis=1)
-        return {
-            "rmspbe": _norm((self.basis * residual[:, None]).sum(axis=0)),
-            "rmsve": _norm(jnp.sqrt(self.shares) * error),
-        }
+        return _norm((self.basis * residual[:, None]).sum(axis=0))
 
 
 def _norm(vector: Array) -> Array:
@@ -67,7 +70,7 @@ def _weighted_basis(shares: Any, features: Any) -> tuple[Any, Any]:
         for _ in range(2):
             rest = rest - basis @ (rest @ basis)
         is_new = rest @ rest > least**2 * (column @ column)
-        unit = is_new * rest / xp.sqrt(xp.where(is_new, rest @ rest, 1))
+        unit = xp.where(is_new, rest, 0) / xp.sqrt(xp.where(is_new, rest @ rest, 1))
         if xp is jnp:
             return basis.at[:, number].set(unit)
         basis[:, number] = unit
@@ -112,7 +115,7 @@ def td_fixed_point(
     )
     chance = chance * weights[state, action]
     onward = sparse.csc_array(
-        (float(mdp.discount) * chance * ~ends, (state, reached)), (states, states)
+        (float(mdp.discount) * np.where(ends, 0, chance), (state, reached)), (states, states)
     )
     # With the weights in terms of the basis, the equations are square, and regular if any answer
     # is.

@@ -52,7 +52,7 @@ class Reference(Struct):
     table: Array  # Like the learner's
     counted: Array  # [S, A] or [S]: the entries that a run can update
     tolerance: Array  # Of a policy's value
-    shares: Any  # Whether policies are valued by one elimination
+    is_shared: Any  # Whether policies are valued by one elimination
     policy_value: Array | None  # Of the policy whose Q is predicted
     projection: Projection | None
 
@@ -119,7 +119,7 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
         table=xp.where(converged, table, np.nan),
         counted=counted if table.ndim == 1 else counted[:, None] & taken,
         tolerance=xp.where(optimal.converged, 1e-4 * largest, np.nan),
-        shares=suits_sharing(mdp) if mdp.storage.is_listed else np.False_,
+        is_shared=suits_sharing(mdp) if mdp.storage.is_listed else np.False_,
         policy_value=value,
         projection=Projection.of(mdp, target) if is_linear else None,  # type: ignore[arg-type]
     )

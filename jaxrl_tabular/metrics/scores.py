@@ -1,11 +1,17 @@
-"""The built-in metrics of one table."""
+"""What the built-in metrics are computed from."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.numerics import Counter, float_type
 from jaxrl_tabular.metrics.greedy_value import greedy_choice, greedy_value, start_value
 from jaxrl_tabular.metrics.planned import evaluated
+from jaxrl_tabular.metrics.projection import Projection
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.table_errors import table_errors
 from jaxrl_tabular.model.mdp import MDP
@@ -23,46 +29,75 @@ def shown_table(table: Array, available: Array, target: Target) -> tuple[Array, 
     return jnp.where(available, table, ruled_out), (available & ~jnp.isfinite(table)).any()
 
 
-def table_scores(
-    table: Array,
-    strayed: Array,
-    mdp: MDP,
-    available: Array,
-    reference: Reference,
-    target: Target,
-    guess: Array,
-    metrics: tuple[str, ...],
-) -> tuple[dict[str, Array], Array]:
-    """The metrics that apply, and the greedy policy's values, which are the next `guess`.
+class Totals(NamedTuple):
+    """A run keeps only those that its metrics need. The others are None."""
 
-    `table` is the learner's own. `strayed` says whether the run has taken an illegal action.
-    """
-    table, average = table.astype(float_type()), target.criterion.average
-    shown, diverged = shown_table(table, available, target)  # The routines need neither.
-    diverged |= strayed
-    scores, with_policy_value = dict[str, Array](), "policy_value" in metrics
-    if reference.projection and {"rmspbe", "rmsve"} & set(metrics):
-        scores |= reference.projection.scores(mdp, table, reference.table)
-    if target.has_error:
-        scores["value_error"], scores["rms_error"] = table_errors(
-            average, table, reference.table, reference.counted
-        )
-    if with_policy_value and reference.policy_value is not None:
-        scores["policy_value"] = reference.policy_value
-    elif with_policy_value and table.ndim == 1:
-        scores["policy_value"] = start_value(mdp, reference.table)
-    elif with_policy_value and target.criterion.horizon:
-        scores["policy_value"] = jnp.where(diverged, jnp.nan, _value_within_horizon(mdp, shown))
-    elif with_policy_value and not (mdp.storage.is_listed or average):
-        found = evaluated(mdp, goal_of(), greedy_choice(mdp, table))
-        trusted = found.converged & ~diverged
-        scores["policy_value"] = jnp.where(trusted, start_value(mdp, found.answer.values), jnp.nan)
-    elif with_policy_value:
-        tolerance = jnp.where(strayed, jnp.nan, reference.tolerance)
-        scores["policy_value"], guess = greedy_value(
-            average, mdp, available, reference.shares, table, guess, tolerance
-        )
-    return scores, guess
+    steps: Array
+    reward: Array | None
+    regret: Array | None
+    episodes: Counter | None
+    episode_return: Array | None  # Of the latest episode, or NaN before one has ended
+    episode_length: Array | None
+
+
+class Errors(NamedTuple):
+    largest: Array
+    rms: Array
+
+
+class Evaluation(NamedTuple):
+    start_value: Array
+    guess: Array  # [S] values, from which the next log point's evaluation starts
+
+
+@dataclass(frozen=True)
+class ScoredRun:
+    """One run at one log point. What is costly is computed once, and only if a metric reads it."""
+
+    mdp: MDP
+    available: Array
+    target: Target
+    reference: Reference  # Only for the metrics that need planning
+    read_table: Callable[[], Array]
+    totals: Totals
+    strayed: Array  # Whether the run has taken an illegal action
+    guess: Array
+
+    @functools.cached_property
+    def table(self) -> Array:
+        """The learner's own, in which an illegal action may have any value."""
+        return self.read_table().astype(float_type())
+
+    @property
+    def projection(self) -> Projection:
+        assert self.reference.projection
+        return self.reference.projection
+
+    @functools.cached_property
+    def errors(self) -> Errors:
+        exact, counted = self.reference.table, self.reference.counted
+        return Errors(*table_errors(self.target.criterion.average, self.table, exact, counted))
+
+    @functools.cached_property
+    def evaluation(self) -> Evaluation:
+        """Of the greedy policy, or of the given one in prediction."""
+        mdp, table, reference, guess = self.mdp, self.table, self.reference, self.guess
+        if reference.policy_value is not None:
+            return Evaluation(reference.policy_value, guess)
+        if table.ndim == 1:
+            return Evaluation(start_value(mdp, reference.table), guess)
+        average, horizon = self.target.criterion.average, self.target.criterion.horizon
+        if average or (mdp.storage.is_listed and not horizon):
+            tolerance = jnp.where(self.strayed, jnp.nan, reference.tolerance)
+            model = mdp, self.available, reference.is_shared
+            return Evaluation(*greedy_value(average, *model, table, guess, tolerance))
+        shown, failed = shown_table(table, self.available, self.target)
+        if horizon:
+            value = _value_within_horizon(mdp, shown)
+        else:
+            found = evaluated(mdp, goal_of(), greedy_choice(mdp, table))
+            value, failed = start_value(mdp, found.answer.values), failed | ~found.converged
+        return Evaluation(jnp.where(failed | self.strayed, jnp.nan, value), guess)
 
 
 def _value_within_horizon(mdp: MDP, table: Array) -> Array:

@@ -28,7 +28,7 @@ class Task(Struct):
     can_terminate: Array
     max_outcomes: int = static()  # Of any state and action, or 0 if a simulator has not said
     has_noise: bool = static(default=False)  # If so, `reward_range` is that of the means.
-    may_stall: bool = static(default=True)  # If not, no step size needs compensated sums.
+    may_stall: bool = static(default=True)  # See `learners.stalling`.
     _model: ClassVar[MDP | None] = None  # For checks. It is no field, so a run never sees it.
     _has_dead_end: ClassVar[bool] = False  # Likewise; whether it is known to have one
 

@@ -154,7 +154,7 @@ def learner_difference(old: Any, new: Any, code_unchanged: bool, *versions: str)
             "the code of the learner or a metric has changed, unless the new model only makes it "
             f"trace otherwise; {IF_UNCHANGED}"
         )
-    return _at(new, found)
+    return found
 
 
 def _at(point: Any, found: str | None) -> str | None:

@@ -21,9 +21,13 @@ def _parted(state: Arrays) -> tuple[Arrays, Arrays]:
     return {name: x for name, x in state.items() if name not in overflow}, overflow
 
 
-def _header(state: Arrays, may_stall: bool) -> np.ndarray:
+def _form(state: Arrays) -> np.ndarray:
     form = digest([[name, x.shape[1:], x.dtype.name] for name, x in state.items()])
-    return np.array([may_stall, *bytes.fromhex(form)[: HEADER_BYTES - 1]], np.uint8)
+    return np.frombuffer(bytes.fromhex(form), np.uint8, HEADER_BYTES - 1)
+
+
+def may_stall(row: np.ndarray) -> bool:
+    return bool(row[0])
 
 
 def packed(state: Arrays, may_stall: bool, width: int) -> np.ndarray:
@@ -31,16 +35,17 @@ def packed(state: Arrays, may_stall: bool, width: int) -> np.ndarray:
     main, overflow = _parted(state)
     arrays = (main | overflow).values()
     parts = [np.ascontiguousarray(x).reshape(len(x), -1).view(np.uint8) for x in arrays]
-    rows = np.hstack([np.tile(_header(main, may_stall), (len(parts[0]), 1)), *parts])
+    header = np.array([may_stall, *_form(main)], np.uint8)
+    rows = np.hstack([np.tile(header, (len(parts[0]), 1)), *parts])
     return np.pad(rows, [(0, 0), (0, width - rows.shape[1])])
 
 
-def unpacked(rows: np.ndarray, like: Arrays, may_stall: bool) -> Arrays | None:
+def unpacked(rows: np.ndarray, like: Arrays) -> Arrays | None:
     """None if they have another form."""
     main, overflow = _parted(like)
     like = main | overflow
     ends = HEADER_BYTES + np.cumsum([x.nbytes // len(x) for x in like.values()])
-    if (rows[:, :HEADER_BYTES] != _header(main, may_stall)).any() or rows[:, ends[-1] :].any():
+    if (rows[:, 1:HEADER_BYTES] != _form(main)).any() or rows[:, ends[-1] :].any():
         return None
     rows = np.pad(rows, [(0, 0), (0, max(ends[-1] - rows.shape[1], 0))])
     parts = np.split(rows, [HEADER_BYTES, *ends], axis=1)[1:-1]

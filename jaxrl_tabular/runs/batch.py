@@ -12,14 +12,16 @@ from jax import Array
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.numerics import Counter, float_type
 from jaxrl_tabular.core.randomness import as_numbers, like
-from jaxrl_tabular.core.slicing import Slices
+from jaxrl_tabular.core.slicing import LARGEST_SLICE, Slices
 from jaxrl_tabular.core.structs import gathered, stacked
+from jaxrl_tabular.metrics.table import Need, needs_of
 from jaxrl_tabular.runs import batch_programs
-from jaxrl_tabular.runs.batch_programs import Inputs, Procedure
+from jaxrl_tabular.runs.batch_programs import Inputs, Stretches
 from jaxrl_tabular.runs.interaction import Agent, RunState
-from jaxrl_tabular.runs.migration import with_compensation, with_overflow
+from jaxrl_tabular.runs.migration import in_form_of
 from jaxrl_tabular.runs.placement import EACH_RUN, Placement
-from jaxrl_tabular.runs.problem import Plan, Point
+from jaxrl_tabular.runs.problem import Point, RunPlan
+from jaxrl_tabular.runs.procedure import Procedure
 from jaxrl_tabular.runs.settings import Settings
 
 _FIRST_STEPS = 64
@@ -53,7 +55,7 @@ class Batch:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: RunPlan,
         placement: Placement,
         points: Sequence[Point],
         numbers: np.ndarray,
@@ -83,12 +85,13 @@ class Batch:
             if not one_reference:
                 references = stacked([x.reference for x in points], which)
         inputs = Inputs(
-            problem=problem.replace(task=problem.task.replace(may_stall=plan.may_stall)),
+            problem=plan.applied_to(problem),
             agent=Agent(learner=learner, seed=seeds[self._rows]),
             references=references,
             active=np.bincount(self._positions, minlength=placement.capacity) > 0,  # type: ignore[arg-type]
             alike=np.concatenate([*map(_first_alike, problems.reshape(-1, placement.width))]),  # type: ignore[arg-type]
-            shared=(one_problem, one_reference),
+            shares_problem=one_problem,
+            shares_reference=one_reference,
             shared_fields=one_field,
             metrics=plan.metrics,
             by_episodes=plan.by_episodes,
@@ -109,7 +112,7 @@ class Batch:
         """
         plan, placement, log_steps = self._plan, self._inputs.placement, settings.log_steps
         cap = np.int32(settings.cap or 0)
-        outputs = (*plan.own_outputs, *[plan.table] * tables)
+        outputs = (*plan.own_outputs, plan.table) if tables else plan.own_outputs
         if not (plan.metrics or outputs):
             self.logged = len(log_steps) - 1
         record_bytes = placement.capacity * sum(output.bytes for output in outputs) + 1
@@ -119,6 +122,8 @@ class Batch:
         procedure = Procedure(
             engine=plan.engine,
             share=plan.engine.share_for(runs_on_a_device),
+            longest=LARGEST_SLICE,
+            metrics=plan.metrics,
             own_metrics=plan.own_metrics,
             table_name=plan.table.name if tables else None,
         )
@@ -139,12 +144,12 @@ class Batch:
         self, procedure: Procedure, cap: Any, rows: int, ends: list[int], scored: int
     ) -> dict[str, Any]:
         """Go to each of `ends`, and score at the first `scored`."""
-        stretches = np.zeros(rows, np.int32)
-        stretches[: len(ends)] = np.diff(ends, prepend=self.steps)
-        counts = np.int32(len(ends)), np.int32(scored)
-        guess = self._guess if "policy_value" in self._plan.metrics else None
+        lengths = np.zeros(rows, np.int32)
+        lengths[: len(ends)] = np.diff(ends, prepend=self.steps)
+        stretches = Stretches(lengths, np.int32(len(ends)), np.int32(scored), cap)
+        guess = self._guess if Need.POLICY_VALUE in needs_of(procedure.metrics) else None
         self._run, guess, records = batch_programs.advanced(
-            self._inputs, self._run, guess, procedure, cap, stretches, *counts
+            self._inputs, self._run, guess, procedure, stretches
         )
         jax.copy_to_host_async(records)
         jax.block_until_ready(self._run)  # With no records, nothing else waits for the slice.
@@ -175,14 +180,11 @@ class Batch:
 
     def restore(self, state: Mapping[str, np.ndarray], steps: int, logged: int) -> bool:
         """Go on from another batch's `state`, unless that has another form."""
-        first = self.state()
-        state = with_overflow(with_compensation(state, first), first)
-        forms = [{name: (x.shape, x.dtype) for name, x in s.items()} for s in (state, first)]
-        if forms[0] != forms[1]:
+        if (arrays := in_form_of(self.state(), state)) is None:
             return False
 
         def restored(path: Any, leaf: Array) -> Array:
-            rows = state[jax.tree_util.keystr(path)][self._rows]
+            rows = arrays[jax.tree_util.keystr(path)][self._rows]
             if len(leaf) < len(rows) and (rows == rows[0]).all():
                 rows = rows[: len(leaf)]
             return like(self._inputs.placement.put(rows, EACH_RUN), leaf)

@@ -6,21 +6,16 @@ that all the runs begin with, has one row for each device instead.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular import engines
 from jaxrl_tabular.compiler.backends.cpu import Processor
-from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.jaxprs import mapped_leaves
-from jaxrl_tabular.core.programs import Program
-from jaxrl_tabular.core.slicing import LARGEST_SLICE
 from jaxrl_tabular.core.structs import Struct, row_of, static
 from jaxrl_tabular.engines.constants import constant_leaves
 from jaxrl_tabular.learners.traced import TracedLearner
@@ -28,10 +23,10 @@ from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.interaction import Agent, RunState
 from jaxrl_tabular.runs.log_points import over_log_points
-from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
 from jaxrl_tabular.runs.problem import Problem, begin
-from jaxrl_tabular.runs.scoring import built_in_scores, table_of, unless_capped
+from jaxrl_tabular.runs.procedure import Procedure
+from jaxrl_tabular.runs.tables import table_of
 
 
 class Inputs(Struct):
@@ -40,14 +35,16 @@ class Inputs(Struct):
     references: Reference | None  # One for each run, unless all share one
     active: Array
     alike: Array  # The first run on its device that has its problem
-    shared: tuple[bool, bool] = static()  # The problem, and the reference
+    shares_problem: bool = static()
+    shares_reference: bool = static()
     shared_fields: tuple[bool, ...] = static()  # Each of the learner's leaves
     metrics: tuple[str, ...] = static()
     by_episodes: bool = static()
     placement: Placement = static()
 
     def _marked(self, each_run: Any, shared: Any) -> Any:
-        problem, references = (shared if flag else each_run for flag in self.shared)
+        problem = shared if self.shares_problem else each_run
+        references = shared if self.shares_reference else each_run
         fields = (shared if flag else each_run for flag in self.shared_fields)
         agent = jax.tree.unflatten(jax.tree.structure(self.agent), [*fields, each_run])
         return self.replace(
@@ -85,12 +82,14 @@ class Inputs(Struct):
         specs = self._marked(EACH_RUN, SHARED), *[EACH_RUN] * len(rows), *[SHARED] * len(common)
         return self.placement.on_each_device(function, *specs)(self, *rows, *common)
 
-    def for_each_run(self, function: Callable[..., Any], *rows: Any, chunk: int = 0) -> Any:
+    def for_each_run(
+        self, function: Callable[..., Any], *rows: Any, chunk: int | None = None
+    ) -> Any:
         """On one device, `function(inputs, *rows)` for each run, at most `chunk` at a time."""
         axes = jax.tree.map(lambda x: 0 if len(x) == self.placement.width else None, rows)
         rows = jax.tree.map(lambda x: x if len(x) == self.placement.width else x[0], rows)
         axes = self._marked(0, None), *axes
-        if chunk in (0, self.placement.width):
+        if chunk is None or chunk == self.placement.width:
             return jax.vmap(function, axes)(self, *rows)
 
         @jax.jit
@@ -112,14 +111,13 @@ class Inputs(Struct):
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pieces)
 
 
-@dataclass(frozen=True)
-class Procedure:
-    """How the runs learn, and how they are scored."""
+class Stretches(NamedTuple):
+    """One slice of a batch's work. The first three are as for `over_log_points`."""
 
-    engine: engines.Engine
-    share: CpuShare
-    own_metrics: Program | None
-    table_name: str | None  # If the tables are recorded too
+    lengths: Any
+    used: Any
+    scored: Any
+    cap: Any  # The most steps in all, if episodes are counted
 
 
 @cached_jit
@@ -145,56 +143,45 @@ def first_state(inputs: Inputs) -> RunState:
 
 
 @functools.partial(cached_jit, static=(3,), donated=(1, 2))
-def advanced(inputs: Inputs, run: RunState, guess: Any, procedure: Procedure, *slice: Any) -> Any:
-    """The runs, their guesses and their records.
-
-    `slice` is the cap on steps, and then the last three arguments of `over_log_points`.
-    """
+def advanced(
+    inputs: Inputs, run: RunState, guess: Any, procedure: Procedure, stretches: Stretches
+) -> Any:
+    """The runs, their guesses and their records."""
     on_device = functools.partial(_advanced_on_device, procedure)
-    return inputs.on_each_device(on_device, run, guess, common=slice)
+    return inputs.on_each_device(on_device, run, guess, common=[stretches])
 
 
 def _advanced_on_device(
-    procedure: Procedure, inputs: Inputs, run: RunState, guess: Array, cap: Array, *slice: Any
+    procedure: Procedure, inputs: Inputs, run: RunState, guess: Array, stretches: Stretches
 ) -> Any:
     given, inputs = inputs, inputs.for_xla()
     copies = given.problem.world.sampler.outcomes
     in_cpu_kernel = isinstance(procedure.engine.backend, Processor)
-    has_copies = in_cpu_kernel and not given.shared[0] and given.problem.mdp.storage.is_listed
+    has_copies = in_cpu_kernel and not given.shares_problem and given.problem.mdp.storage.is_listed
 
-    def learn(run: RunState, count: Array) -> RunState:
+    def learn_all(run: RunState, count: Array) -> RunState:
         def one(inputs: Inputs, run: RunState) -> RunState:
             fixed: Any = inputs.problem.world, inputs.agent
             step: Any = interaction.step
             if has_copies:
                 fixed, step = (fixed, copies, inputs.alike), _step_in_first_copy
-            run, steps = interaction.aimed(run, count, cap)
-            return engines.repeat(
-                procedure.engine,
-                step,
-                LARGEST_SLICE,
-                procedure.share,
-                fixed,
-                run,
-                steps,
-                inputs.active,
-            )
+            return procedure.learn(fixed, run, count, stretches.cap, inputs.active, step)
 
         after = (given if procedure.engine.backend else inputs).for_each_run(one, run)
         return jax.tree.map(lambda new, old: new if len(new) == len(old) else old, after, run)
 
-    def score(run: RunState, guess: Array) -> Any:
-        chunk = inputs.placement.scored_together
-        scores, guess = inputs.for_each_run(_built_in, run, guess, chunk=chunk)
-        if procedure.own_metrics:
-            scores |= inputs.for_each_run(
-                functools.partial(_own, procedure.own_metrics), run, chunk=chunk
-            )
-        if procedure.table_name:
-            scores[procedure.table_name] = inputs.for_each_run(_table, run)[0]
-        return inputs.for_each_run(lambda _, *own: unless_capped(*own), run, scores), guess
+    def score_one(inputs: Inputs, run: RunState, guess: Array) -> Any:
+        """A run that is only padding counts as having strayed, so that its policy is not solved."""
+        run, learner = run.replace(strayed=run.strayed | ~inputs.active), inputs.agent.learner
+        scores, guess = procedure.score(inputs.problem, inputs.references, learner, run, guess)
+        return jax.tree.map(lambda x: jnp.where(inputs.active, x, jnp.zeros_like(x)), scores), guess
 
-    end = over_log_points(learn, score, run, guess, *slice)
+    score_all = functools.partial(
+        inputs.for_each_run, score_one, chunk=inputs.placement.scored_together
+    )
+    end = over_log_points(
+        learn_all, score_all, run, guess, stretches.lengths, stretches.used, stretches.scored
+    )
     return end.run, end.guess, jax.tree.map(lambda rows: rows.swapaxes(0, 1), end.records)
 
 
@@ -204,18 +191,6 @@ def _step_in_first_copy(fixed: Any, run: RunState) -> RunState:
     own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, first, keepdims=False), copies)
     world = world.replace(sampler=world.sampler.replace(outcomes=own))
     return interaction.step((world, agent), run)
-
-
-def _built_in(inputs: Inputs, run: RunState, guess: Array) -> Any:
-    """A run that is only padding counts as having strayed, so that its policy is not solved."""
-    run, learner = run.replace(strayed=run.strayed | ~inputs.active), inputs.agent.learner
-    model = inputs.problem.mdp, inputs.problem.available
-    scores, guess = built_in_scores(inputs.metrics, *model, inputs.references, learner, run, guess)
-    return jax.tree.map(lambda score: jnp.where(inputs.active, score, 0), scores), guess
-
-
-def _own(metrics: Program, inputs: Inputs, run: RunState) -> dict[str, Array]:
-    return own_scores(metrics, inputs.problem.mdp, inputs.agent.learner, run)
 
 
 def _table(inputs: Inputs, run: RunState) -> tuple[Array, Array]:

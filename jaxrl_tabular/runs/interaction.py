@@ -12,6 +12,7 @@ from jaxrl_tabular.core.randomness import key_from_words, philox
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.core.wide_product import high_word
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.metrics.table import Need, needs_of
 from jaxrl_tabular.model.sampler import Observation, Sampler, Transition
 from jaxrl_tabular.model.storage.padded import AliasDraws
 from jaxrl_tabular.model.task import Task
@@ -115,7 +116,7 @@ def updated(agent: Agent, memory: Any, transition: Transition, steps: Counter) -
 def begin(
     world: World, task: Task, agent: Agent, metrics: tuple[str, ...], by_episodes: bool
 ) -> RunState:
-    none = jnp.uint32(0)
+    none, needs = jnp.uint32(0), needs_of(metrics)
     tally = Tally(ended=none, goal=none, cap=none, reward=RunningSum.zero(), length=jnp.int32(0))
     learner, memory = agent.learner, first_memory(task, agent)
     words = philox(agent.seed, 0, 0, _FIRST_ACTION, 0)
@@ -131,9 +132,9 @@ def begin(
         strayed=jnp.bool_(False),
         steps=Counter.zero(),
         words=philox(agent.seed, 0, 0, _MAIN, 0),
-        reward=RunningSum.zero() if "reward" in metrics else None,
-        regret=RunningSum.zero() if "regret" in metrics else None,
-        episodes=Counter.zero() if "episodes" in metrics else None,
+        reward=RunningSum.zero() if Need.REWARD in needs else None,
+        regret=RunningSum.zero() if Need.REGRET in needs else None,
+        episodes=Counter.zero() if Need.EPISODE_COUNT in needs else None,
         hidden=hidden,
         tally=tally if by_episodes else None,
         paused=jnp.bool_(True) if by_episodes else None,

@@ -12,8 +12,8 @@ from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.runs.interaction import RunState
-from jaxrl_tabular.runs.scoring import table_of
 from jaxrl_tabular.runs.selection import OwnMetrics
+from jaxrl_tabular.runs.tables import table_of
 
 
 class Snapshot(Struct):

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.runs.problem import Plan
+from jaxrl_tabular.runs.problem import RunPlan
 
 _CPU_BATCH = 64, 2**26  # The most runs, and the most bytes
 _WIDE_BATCH, _SMALL_RUN = 256, 2**13  # For many small runs, whose time would go into Python
@@ -32,7 +32,7 @@ class Placement:
     model_bytes: int  # The most that a batch's copies of MDPs may take
 
     @classmethod
-    def of(cls, plan: Plan, devices: Sequence[Any], runs: int) -> Self:
+    def of(cls, plan: RunPlan, devices: Sequence[Any], runs: int) -> Self:
         """XLA rounds differently at different widths. So wherever it does the learning, the
         width depends on nothing about the sweep."""
         on_cpu = machine.platform() == "cpu"

@@ -2,8 +2,9 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -17,8 +18,10 @@ from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.learners import stalling
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Optimum, Reference, optimum, reference
+from jaxrl_tabular.metrics.table import PLANNING, Need, needs_of
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.sampler import Sampler
 from jaxrl_tabular.model.targets import Criterion, Target
@@ -48,22 +51,22 @@ class Problem(Struct):
     @classmethod
     @without_debugging()
     def of(cls, mdp: MDP, task: Task, metrics: Selection, criterion: Criterion) -> Self:
-        metrics = metrics.suited_to(mdp)
+        needs = needs_of(metrics.suited_to(mdp).built_in)
 
         def solved() -> Optimum | None:
-            return optimum(mdp, criterion) if metrics.needs_planning else None
+            return optimum(mdp, criterion) if needs & PLANNING else None
 
         # Threads overlap a large model's compiling, and are outside the caller's trace.
         parts: Any = solved, lambda: Sampler.of(mdp.unnamed())
         in_turn = checks.is_traced(mdp) or (is_small(mdp) and outside_any_trace())
         optimal, sampler = [f() for f in parts] if in_turn else machine.concurrently(*parts)
-        world = World.of(sampler, optimal.gaps if "regret" in metrics.built_in else None)
+        world = World.of(sampler, optimal.gaps if Need.REGRET in needs else None)
         available = concrete_if_known(mdp).available
         return cls(mdp=mdp.unnamed(), available=available, task=task, world=world, optimal=optimal)
 
     @functools.cached_property
     def optimal_value(self) -> Any:
-        """The best that `policy_value` can be, for one problem or for each of a stack."""
+        """The best value that a policy can have, for one problem or for each of a stack."""
         if self.optimal is None:
             return math.nan
         values, start = np.asarray(self.optimal.values, float), np.asarray(self.mdp.start, float)
@@ -77,16 +80,28 @@ class Problem(Struct):
         return None if self.optimal is None else reference(self.mdp, self.optimal, target)
 
 
+class Prepared(NamedTuple):
+    """A problem, and the answer that one target has in it."""
+
+    problem: Problem
+    reference: Reference | None
+
+    @property
+    def tolerance(self) -> Any:
+        """That of a policy's value."""
+        return math.nan if self.reference is None else np.asarray(self.reference.tolerance, float)
+
+
 @dataclass(frozen=True)
 class Point:
     """One MDP and one learner, ready to run with any seed."""
 
     problem: Problem
+    reference: Reference | None
     given: Learner
     code: Code
     target: Target
-    reference: Reference | None
-    each_seed: tuple[Problem, Reference | None] | None = None  # Stacked; those above are samples.
+    each_seed: Prepared | None = None  # Stacked. Then the first two fields are only samples.
 
     @property
     def learner(self) -> Learner:
@@ -94,21 +109,15 @@ class Point:
         return self.code.runnable(self.given)
 
     @property
-    def may_stall(self) -> bool:
-        task = self.problem.task
+    def prepared(self) -> Prepared:
+        """Stacked, if each seed has its own."""
+        return self.each_seed or Prepared(self.problem, self.reference)
+
+    @property
+    def largest_discount(self) -> Any:
         if self.each_seed:
-            task = task.replace(discount=self.each_seed[0].task.discount.max())
-        return self.learner._may_stall(task)
-
-    @property
-    def optimal_value(self) -> Any:
-        return (self.each_seed[0] if self.each_seed else self.problem).optimal_value
-
-    @property
-    def tolerance(self) -> Any:
-        """That of `policy_value`."""
-        reference = self.each_seed[1] if self.each_seed else self.reference
-        return math.nan if reference is None else np.asarray(reference.tolerance, float)
+            return self.each_seed.problem.task.discount.max()
+        return self.problem.task.discount
 
 
 @dataclass(frozen=True)
@@ -125,7 +134,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """How the runs of one learner class on MDPs of one shape are carried out."""
 
     engine: engines.Engine
@@ -136,11 +145,15 @@ class Plan:
     bytes_per_run: int
     scoring_bytes: int  # For each run, while it is scored
     state_bytes: int  # Of all that a run needs to go on
-    may_stall: bool  # As in `Task`
+    may_stall: bool
     by_episodes: bool
 
     @classmethod
-    def of(cls, point: Point, settings: Settings, may_stall: bool) -> Self:
+    def of(cls, points: Sequence[Point], settings: Settings, may_stall: bool | None = None) -> Self:
+        """`may_stall` is given for runs that go on, whose memory must keep its form."""
+        if may_stall is None:
+            may_stall = any(stalling.may_stall(x.learner, x.largest_discount) for x in points)
+        point = points[0]
         problem, learner, own = point.problem, point.learner, point.code.metrics
         if not problem.mdp.storage.has_outcomes and (
             learner.is_synchronous or learner.exploring_starts
@@ -149,12 +162,10 @@ class Plan:
                 f"{type(point.given).__name__} must choose the states that it starts in, "
                 "which a simulator does not allow"
             )
-        name, metrics = (
-            type(point.given).__name__,
-            settings.metrics.suited_to(problem.mdp).built_in_for(learner),
-        )
-        agent, task = Agent(learner=learner, seed=np.zeros(2, np.uint32)), problem.task
-        task = task.replace(may_stall=may_stall)
+        name = type(point.given).__name__
+        metrics = settings.metrics.suited_to(problem.mdp).built_in_for(learner)
+        agent = Agent(learner=learner, seed=np.zeros(2, np.uint32))
+        task = problem.task.replace(may_stall=may_stall)
         by_episodes = settings.cap is not None
         state, obstacle = _inspected(
             problem.world, task, agent, metrics, settings.engine, by_episodes
@@ -180,6 +191,10 @@ class Plan:
         return cls(
             engine, metrics, own, outputs, table, size, scoring, state, may_stall, by_episodes
         )
+
+    def applied_to(self, problem: Problem) -> Problem:
+        """With the task that the runs begin with."""
+        return problem.replace(task=problem.task.replace(may_stall=self.may_stall))
 
 
 @functools.partial(cached_by_shapes, static=(3, 4, 5))

@@ -16,7 +16,7 @@ from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.batch import Batch
 from jaxrl_tabular.runs.placement import Placement
-from jaxrl_tabular.runs.problem import Plan
+from jaxrl_tabular.runs.problem import RunPlan
 from jaxrl_tabular.runs.settings import Settings, checked_learner
 from jaxrl_tabular.runs.training import point_of
 from jaxrl_tabular.runs.user_code import CodeReader
@@ -94,7 +94,7 @@ def _trial(mdp: MDP, learner: Learner, engine: str, steps: int) -> _Trial:
     """A batch as a sweep has it, which goes on after `steps` for long enough to be timed."""
     settings, started = Settings.checked(steps, 1, ["reward"], engine), time.perf_counter()
     point = point_of(mdp, learner, settings)
-    plan = Plan.of(point, settings, point.may_stall)
+    plan = RunPlan.of([point], settings)
     placement = Placement.of(plan, machine.local_devices()[:1], _RUNS)
     seeds = np.arange(placement.capacity)
     batch = Batch(plan, placement, [point], 0 * seeds, words_of_seeds(seeds))

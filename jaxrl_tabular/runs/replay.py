@@ -17,6 +17,7 @@ from jaxrl_tabular.core.randomness import seed_words
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.slicing import Slices
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.stalling import may_stall
 from jaxrl_tabular.metrics.scores import shown_table
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.sampler import Transition
@@ -25,8 +26,8 @@ from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.columns import columns_of, in_rounds, in_sequence, seen_task
 from jaxrl_tabular.runs.interaction import Agent
 from jaxrl_tabular.runs.run import Run
-from jaxrl_tabular.runs.scoring import own_table
 from jaxrl_tabular.runs.settings import checked_learner
+from jaxrl_tabular.runs.tables import own_table
 from jaxrl_tabular.runs.user_code import CodeReader
 
 _FIRST_STEPS = 1024
@@ -79,7 +80,7 @@ def replay(
     learner = checked_learner(task, learner, acts=False)
     runnable, target = CodeReader().read(learner, task).runnable(learner), learner.target()
     agent = Agent(learner=runnable, seed=seed_words(seed))
-    task = task.replace(may_stall=runnable._may_stall(task))
+    task = task.replace(may_stall=may_stall(runnable, task.discount))
     transitions = in_sequence(
         columns, task, next_actions=learner.needs_next_action, horizon=target.criterion.horizon
     )

@@ -1,8 +1,9 @@
-"""Whether a finished run can go on as it is asked to."""
+"""Whether finished runs can go on as they are asked to, in `train` and in `sweep`."""
 
 import functools
 import operator
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,10 +16,6 @@ from jaxrl_tabular.runs.problem import Point
 from jaxrl_tabular.runs.run import Progress, Run
 
 SAME_METRICS = "a run must go on with the metrics that it began with"
-OTHER_TASK = (
-    "a run can go on only in an MDP with the same states, legal actions and discount, "
-    "since its memory holds those"
-)
 OTHER_MEMORY = (
     "the run's memory has another form than this learner's in this MDP, "
     "as when a model's lists have another length"
@@ -33,6 +30,32 @@ _INSTEAD_OF_AN_EDIT = {
     "target": "The learner decides the target; start a new run, with initial= for a table to keep",
     "engine": "Resume the run as it was, and give engine= to train",
 }
+_TRACED = 0  # In place of a digest, all of which are odd
+
+
+class Origin(NamedTuple):
+    """What a run must keep. `train` knows the first two by digests, and `sweep` by its recipe."""
+
+    learner: Any
+    task: Any  # The legal actions and the discount, or None if they were traced
+    metrics: Collection[str]
+
+
+def require_same_origin(
+    old: Origin, new: Origin, learner_difference: Callable[[Any, Any], str | None]
+) -> None:
+    if None not in (old.task, new.task) and old.task != new.task:
+        raise ValueError(
+            "a run can go on only in an MDP with the same states, legal actions and discount, "
+            "since its memory holds those"
+        )
+    if difference := learner_difference(old.learner, new.learner):
+        raise ValueError(
+            f"the run to resume was made by another learner: {difference}. "
+            "To start a new run from its table, give that as initial="
+        )
+    if changed := set(old.metrics) ^ set(new.metrics):
+        raise ValueError(f"{SAME_METRICS}, but these differ: {', '.join(sorted(changed))}")
 
 
 def marks_of(point: Point) -> np.ndarray:
@@ -41,7 +64,7 @@ def marks_of(point: Point) -> np.ndarray:
 
     def mark(arrays: list[Any]) -> int:
         if checks.is_traced(arrays):
-            return 0
+            return _TRACED
         return int(digest([np.asarray(as_numbers(x)) for x in arrays])[:8], 16) | 1
 
     classes = np.frombuffer(_described(structure).encode(), np.uint8)
@@ -62,24 +85,30 @@ def progress_of(run: Any) -> Progress:
     return run._progress
 
 
-def require_resumable(progress: Progress, point: Point, seed: Any) -> None:
+def _origin(marks: Any, metrics: Collection[str]) -> Origin:
+    if checks.is_traced(marks):
+        marks = [_TRACED] * len(marks)
+    classes, numbers, task = (None if x == _TRACED else x for x in np.asarray(marks).tolist())
+    return Origin({"class or static fields": classes, "hyperparameters": numbers}, task, metrics)
+
+
+def _marked_difference(old: dict[str, int | None], new: dict[str, int | None]) -> str | None:
+    for part in old:
+        if None not in (old[part], new[part]) and old[part] != new[part]:
+            return f"it differs in its {part}"
+    return None
+
+
+def require_resumable(run: Run, point: Point, metrics: Collection[str], seed: Any) -> None:
+    progress = progress_of(run)
     if (
         seed is not None
         and not checks.is_traced(seed, progress.seed)
         and not np.array_equal(seed, progress.seed)
     ):
         raise ValueError("a run goes on with its own seed, so leave seed out")
-    if checks.is_traced(progress.marks):
-        return
-    old, new = np.asarray(progress.marks), marks_of(point)
-    classes, numbers, task = (old != new) & (old != 0) & (new != 0)
-    if classes or numbers:
-        raise ValueError(
-            f"this run was made by another learner{' of its class' * (not classes)}; "
-            "to start a new one from its table, give that as initial="
-        )
-    if task:
-        raise ValueError(OTHER_TASK)
+    old, new = _origin(progress.marks, run.metrics), _origin(marks_of(point), metrics)
+    require_same_origin(old, new, _marked_difference)
 
 
 def require_unedited(run: Run) -> Any:

@@ -23,10 +23,10 @@ class Progress(Struct):
     state: Any
     guess: Array
     seed: Array
-    marks: Array  # [3] uint32 digests, or 0 for what was traced: see `resuming`
+    marks: Array  # [3] uint32 digests: see `resuming.marks_of`
     shown: dict[str, Any]  # Copies of the run's arrays that follow from its memory
     labels: tuple[tuple[str, Any], ...] = static()  # Its static fields, likewise
-    may_stall: bool = static()
+    may_stall: bool = static()  # It decided the memory's form.
     replaced: tuple[str, ...] = static(default=())  # Those of both kinds that `replace` has changed
 
 

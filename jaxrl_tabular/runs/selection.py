@@ -5,16 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.metrics.table import (
+    DEFAULTS,
+    PLANNING,
+    TABLE,
+    TOTALS,
+    Need,
+    needing,
+    not_needing,
+)
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import LinearValues
 
-_ERRORS, TOTALS = ("value_error", "rms_error"), ("regret", "reward", "episodes")
-_COMMON, LINEAR = ("policy_value", *_ERRORS, *TOTALS), ("rmspbe", "rmsve")
-METRICS = (*_COMMON, *LINEAR)
-_OF_EPISODES = "episode_return", "episode_length", "steps"
-_WITHOUT_A_MODEL = "reward", "episodes", *_OF_EPISODES
+METRICS = not_needing(Need.BY_EPISODES)
 RESULT_NAMES = (  # Those that any result may have
-    *_COMMON,
+    *not_needing(Need.FEATURES | Need.BY_EPISODES, DEFAULTS),
     *("q", "values", "action_probability", "horizon_q"),
     *("diverged", "target", "optimal_value", "policy_value_tolerance"),
     *("point", "seed", "step", "episode_step", "state", "action"),
@@ -32,15 +37,15 @@ class Selection:
 
     @classmethod
     def checked(cls, metrics: Metrics, by_episodes: bool = False) -> Self:
-        known = (*METRICS, *_OF_EPISODES) if by_episodes else METRICS
-        recorded = tuple(name for name in known if not (by_episodes and name == "episodes"))
+        known = tuple(TABLE) if by_episodes else not_needing(Need.BY_EPISODES)
+        recorded = not_needing(Need.EPISODE_COUNT) if by_episodes else known
         if metrics is None:
-            return cls(recorded, by_default=True)
+            return cls(tuple(name for name in recorded if name in DEFAULTS), by_default=True)
         one = isinstance(metrics, str | Mapping) or not isinstance(metrics, Iterable)
         items: list[Any] = [metrics] if one else list(metrics)  # type: ignore[arg-type]
         names = [item for item in items if isinstance(item, str)]
         for name in (name for name in names if name not in known):
-            if name in _OF_EPISODES:
+            if name in TABLE:
                 raise ValueError(f"the metric {name!r} is for runs with episodes=")
             raise ValueError(f"there is no metric {name!r}; choose from {', '.join(known)}")
         own: dict[str, Callable[..., Any]] = {}
@@ -58,28 +63,28 @@ class Selection:
                 own[name] = function
         return cls(tuple(name for name in recorded if name in names), tuple(own.items()))
 
-    @property
-    def needs_planning(self) -> bool:
-        return bool(set(self.built_in) - set(_WITHOUT_A_MODEL))
-
     def suited_to(self, mdp: MDP) -> Self:
         if mdp.storage.is_listed:
             return self
-        if mdp.storage.has_outcomes:  # Each of its scores would be a solve of a huge model.
-            left_out = ["policy_value"] * self.by_default
+        if not mdp.storage.has_outcomes:
+            lacking = PLANNING
+            if not self.by_default and (refused := needing(lacking, self.built_in)):
+                raise ValueError(
+                    f"the metric {refused[0]!r} needs a model, and a simulator has none; "
+                    'it can have "reward", "episodes" and metrics of your own'
+                )
+        elif self.by_default:  # Each value of a policy would be a solve of a huge model.
+            lacking = Need.FEATURES | Need.POLICY_VALUE
         else:
-            left_out = [name for name in self.built_in if name not in _WITHOUT_A_MODEL]
-        if left_out and not self.by_default:
-            raise ValueError(
-                f"the metric {left_out[0]!r} needs a model, and a simulator has none; "
-                'it can have "reward", "episodes" and metrics of your own'
-            )
-        return replace(
-            self, built_in=tuple(x for x in self.built_in if x not in (*left_out, *LINEAR))
-        )
+            lacking = Need.FEATURES
+        return replace(self, built_in=not_needing(lacking, self.built_in))
 
     def built_in_for(self, learner: Learner) -> tuple[str, ...]:
-        left_out = () if learner.target().has_error else _ERRORS
-        unused = TOTALS if learner.is_synchronous else ()
-        tabular = () if isinstance(learner.target(), LinearValues) else LINEAR
-        return tuple(name for name in self.built_in if name not in (*left_out, *unused, *tabular))
+        lacking, target = Need.NOTHING, learner.target()
+        if not target.has_error:
+            lacking |= Need.EXACT_TABLE
+        if not isinstance(target, LinearValues):
+            lacking |= Need.FEATURES
+        if learner.is_synchronous:
+            lacking |= TOTALS
+        return not_needing(lacking, self.built_in)

@@ -10,31 +10,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular import engines
 from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core import checks, machine
-from jaxrl_tabular.core.compiling import without_debugging
-from jaxrl_tabular.core.numerics import float_type, namespace
+from jaxrl_tabular.core.numerics import Counter, namespace
 from jaxrl_tabular.core.randomness import as_numbers, seed_words
-from jaxrl_tabular.core.structs import form_of
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Reference
+from jaxrl_tabular.metrics.table import TABLE
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
-from jaxrl_tabular.runs import derivatives, interaction, resuming
+from jaxrl_tabular.runs import derivatives, resuming
 from jaxrl_tabular.runs.batch import Batch, named
 from jaxrl_tabular.runs.dead_ends import spoiled_unless_learnable
 from jaxrl_tabular.runs.draws import Draw, drawn
 from jaxrl_tabular.runs.interaction import Agent, RunState
 from jaxrl_tabular.runs.log_points import over_log_points
-from jaxrl_tabular.runs.migration import with_overflow
-from jaxrl_tabular.runs.own_metrics import own_scores
+from jaxrl_tabular.runs.migration import in_form_of
 from jaxrl_tabular.runs.placement import Placement
-from jaxrl_tabular.runs.problem import Plan, Point, Problem, begin
+from jaxrl_tabular.runs.problem import Point, Problem, RunPlan, begin
+from jaxrl_tabular.runs.procedure import Procedure
 from jaxrl_tabular.runs.run import Run
-from jaxrl_tabular.runs.scoring import built_in_scores, table_of, unless_capped
 from jaxrl_tabular.runs.selection import Metrics
 from jaxrl_tabular.runs.settings import Settings, checked_learner, require_countable_episodes
+from jaxrl_tabular.runs.tables import table_of
 from jaxrl_tabular.runs.user_code import CodeReader
 
 
@@ -85,20 +83,19 @@ def train(
         )
     has_overflow = resume is not None and resuming.has_overflow(resume.memory)
     point = point_of(mdp, learner, settings, is_only_task=not has_overflow)
-    plan = Plan.of(point, settings, earlier.may_stall if earlier else point.may_stall)
+    plan = RunPlan.of([point], settings, earlier.may_stall if earlier else None)
     agent = Agent(learner=point.learner, seed=_guarded(jax.device_put(words), point))
     start, logged, is_edited = None, 0, None
     if resume and earlier:
         is_edited = resuming.require_unedited(resume)
-        resuming.require_resumable(earlier, point, given)
         axis, logged = "step" if resume.capped is None else "episode", len(resume.log_steps)
         settings = settings.after(resume.log_steps, axis)
-        if set(resume.metrics) != {*plan.metrics, *(x.name for x in plan.own_outputs)}:
-            raise ValueError(f"{resuming.SAME_METRICS}: {', '.join(resume.metrics) or 'none'}")
+        recorded = [*plan.metrics, *(output.name for output in plan.own_outputs)]
+        resuming.require_resumable(resume, point, recorded, given)
         start = earlier.state.replace(memory=resume.memory), earlier.guess
 
-    lengths = (0, *settings.log_steps)[logged:], settings.cap
-    arguments = plan, *lengths, point.problem, agent, point.reference, start
+    ends = (0, *settings.log_steps)[logged:]
+    arguments = plan, ends, settings.cap, point.problem, agent, point.reference, start
     if point.code.metrics and point.code.metrics.has_tracers:  # `jit` must not keep them.
         end = _in_one_computation(*arguments)
     elif checks.is_eager() or checks.is_transformed(point.problem, agent, start):
@@ -113,7 +110,10 @@ def train(
         scores = {x: namespace(y).concatenate([resume.metrics[x], y]) for x, y in scores.items()}
     if resume and capped is not None:  # Its curve keeps the gap.
         flags: Any = capped, resume.capped
-        capped = capped | flags[1] if checks.is_traced(flags) else jax.device_put(np.any(flags))
+        if checks.is_traced(flags):
+            capped |= resume.capped
+        else:
+            capped = jax.device_put(np.any(flags))
     run = Run.of(
         end.table,
         point.target,
@@ -172,11 +172,11 @@ def point_of(mdp: MDP, learner: Learner, settings: Settings, is_only_task: bool 
         code = replace(code, methods=None)
     mdp = spoiled_unless_learnable(learner, task, mdp)
     problem = Problem.of(mdp, task, settings.metrics, target.criterion)
-    return Point(problem, learner, code, target, problem.reference(target))
+    return Point(problem, problem.reference(target), learner, code, target)
 
 
 def _in_slices(
-    plan: Plan, settings: Settings, point: Point, seed: Any, start: Any, logged: int
+    plan: RunPlan, settings: Settings, point: Point, seed: Any, start: Any, logged: int
 ) -> _Outcome:
     def work() -> _Outcome:
         placement = Placement.of(plan, machine.local_devices()[:1], 1)
@@ -194,7 +194,7 @@ def _in_slices(
 
 
 def _in_one_computation(
-    plan: Plan,
+    plan: RunPlan,
     ends: tuple[int, ...],
     cap: int | None,
     problem: Problem,
@@ -207,39 +207,34 @@ def _in_one_computation(
     if (longest := cap or int(stretches.max())) >= 2**31:
         raise ValueError("under a JAX transformation, log points must be under 2^31 steps apart")
 
-    def learn(run: RunState, count: Array) -> RunState:
-        fixed, step = (problem.world, agent), interaction.step
-        run, steps = interaction.aimed(run, count, cap)
-        return engines.repeat(plan.engine, step, longest, CpuShare(), fixed, run, steps, np.True_)
+    procedure = Procedure(plan.engine, CpuShare(), longest, plan.metrics, plan.own_metrics)
+    learn = functools.partial(procedure.learn, (problem.world, agent), cap=cap)
+    score = functools.partial(procedure.score, problem, reference, agent.learner)
 
-    def score(run: RunState, guess: Array) -> tuple[dict[str, Any], Array]:
-        judged = problem.mdp, problem.available, reference, agent.learner, run
-        with without_debugging():
-            scores, guess = built_in_scores(plan.metrics, *judged, guess)
-        if plan.own_metrics:
-            scores |= own_scores(plan.own_metrics, problem.mdp, agent.learner, run)
-        return unless_capped(run, scores), guess
-
-    task = problem.task.replace(may_stall=plan.may_stall)
+    task = plan.applied_to(problem).task
     first = (
         begin(problem.world, task, agent, plan.metrics, plan.by_episodes),
         jnp.zeros(task.num_states),
     )
-    run, guess = _in_form_of(first, start) if start else first
+    run, guess = _restored(first, start) if start else first
     end = over_log_points(learn, score, run, guess, jnp.asarray(stretches, jnp.int32))
-    run, scores = end.run, end.records
-    if count := scores.get("episodes"):
-        wide = jax.dtypes.canonicalize_dtype(np.int64)
-        if ends[-1] > np.iinfo(wide).max:
-            scores["episodes"] = count.high * jnp.asarray(2.0**32, float_type()) + count.low
-        else:
-            scores["episodes"] = count.high.astype(wide) << 32 | count.low.astype(wide)
-    return _Outcome(*table_of(problem.available, agent.learner, run), run, end.guess, scores)
+    counts = (name for name in plan.metrics if TABLE[name].is_count)
+    scores = end.records | {name: _as_number(end.records[name], ends[-1]) for name in counts}
+    table, diverged = table_of(problem.available, agent.learner, end.run)
+    return _Outcome(table, diverged, end.run, end.guess, scores)
 
 
-def _in_form_of(first: Any, start: Any) -> Any:
+def _as_number(count: Counter, most: int) -> Array:
+    """An integer, unless JAX's widest cannot hold the `most` that it may be."""
+    wide = jax.dtypes.canonicalize_dtype(np.int64)
+    if most > np.iinfo(wide).max:
+        return count.to_float()
+    return count.high.astype(wide) << 32 | count.low.astype(wide)
+
+
+def _restored(first: Any, start: Any) -> Any:
     wanted = named(first)
-    if form_of(arrays := with_overflow(named(start), wanted)) != form_of(wanted):
+    if (arrays := in_form_of(wanted, named(start))) is None:
         raise ValueError(resuming.OTHER_MEMORY)
     return jax.tree.unflatten(jax.tree.structure(first), [arrays[name] for name in wanted])
 

@@ -26,24 +26,3 @@ class Meaning:
                 "arithmetic"
             )
         return 1 if higher else -1
-
-
-_BUILT_IN = (
-    Meaning("policy_value", higher_is_better=True, has_optimum=True, has_tolerance=True),
-    Meaning("reward", higher_is_better=True),
-    Meaning("episode_return", higher_is_better=True),
-    Meaning("value_error", higher_is_better=False),
-    Meaning("rms_error", higher_is_better=False),
-    Meaning("regret", higher_is_better=False),
-    Meaning("rmspbe", higher_is_better=False),
-    Meaning("rmsve", higher_is_better=False),
-    Meaning("steps", is_length=True),
-    Meaning("episode_length", is_length=True),
-)
-
-
-def meaning_of_metric(name: str, *, is_built_in: bool) -> Meaning:
-    """A user's metric may have the name of a built-in one that the sweep does not record."""
-    if not is_built_in:
-        return Meaning(name)
-    return next((meaning for meaning in _BUILT_IN if meaning.label == name), Meaning(name))

@@ -10,10 +10,10 @@ from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Closure
+from jaxrl_tabular.metrics.table import Need, needing
 from jaxrl_tabular.records.encoding import Encoder, decoded
 from jaxrl_tabular.records.recipe import Recipe
 from jaxrl_tabular.records.states import STATE
-from jaxrl_tabular.runs.selection import LINEAR
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
 from jaxrl_tabular.sweeps.optima import has_changed_model
@@ -25,11 +25,12 @@ if TYPE_CHECKING:
 
 def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool | str) -> Recipe:
     length, used = settings.log_steps[-1], {x for plan in set(workload.plans) for x in plan.metrics}
+    unused = set(needing(Need.FEATURES)) - used  # Release 0.2.0 had none of these to list.
     recipe = Recipe(
         settings={
             **({"episodes": length, "steps": settings.cap} if settings.cap else {"steps": length}),
             "log_points": list(settings.log_steps),
-            "metrics": [x for x in settings.metrics.built_in if x in used or x not in LINEAR],
+            "metrics": [x for x in settings.metrics.built_in if x not in unused],
             "own_metrics": [name for name, _ in settings.metrics.own],
             "tables": tables,
             "precision": float_type().name,

@@ -11,11 +11,9 @@ import numpy as np
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.randomness import words_of_seeds
 from jaxrl_tabular.records.checkpoint import Checkpoint, Pace, Part
-from jaxrl_tabular.records.states import STATE, packed, unpacked
+from jaxrl_tabular.records.states import STATE, packed
 from jaxrl_tabular.runs.batch import Batch, Stride
 from jaxrl_tabular.runs.placement import Placement
-from jaxrl_tabular.runs.problem import Plan
-from jaxrl_tabular.runs.resuming import OTHER_MEMORY
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.results import Results, Runs
 from jaxrl_tabular.sweeps.resuming import Earlier
@@ -27,7 +25,8 @@ _MOST_STATE_BYTES = 2**30  # That a checkpoint keeps unasked, so that it can be 
 @dataclass(frozen=True)
 class _Job:
     runs: Runs
-    saved: tuple[Path, np.ndarray] | None = None  # The file that has their state, and their rows
+    file: Path | None = None  # If a checkpoint has their state
+    rows: Any = None  # Theirs in that file
 
 
 @dataclass
@@ -70,9 +69,8 @@ class Execution:
         for path, part in checkpoint.parts():
             seeds = order[np.searchsorted(self.seeds, part.seeds, sorter=order) % len(order)]
             asked = self.seeds[seeds] == part.seeds
-            for name, now in self.workload.drawn_digests(
-                (part.points[asked], seeds[asked])
-            ).items():
+            drawn = self.workload.drawn_digests(Runs(part.points[asked], seeds[asked]))
+            for name, now in drawn.items():
                 if (changed := part.results[name][asked] != now).any():
                     checkpoint.refuse(
                         f"the MDP of seed {part.seeds[asked][changed][0]} has changed"
@@ -84,7 +82,7 @@ class Execution:
                 continue  # These runs are made again, for their last state.
             finished[part.points[asked], seeds[asked]] = True
             rows = asked & left[part.points, seeds]
-            self.results.fill((part.points[rows], seeds[rows]), part.rows(rows).results)
+            self.results.fill(Runs(part.points[rows], seeds[rows]), part.rows(rows).results)
             left[part.points[rows], seeds[rows]] = False
             self._tell(int(rows.sum()) * self.settings.log_steps[-1])
 
@@ -94,7 +92,7 @@ class Execution:
             left[points[rows], seeds[rows]] = False
             size = self.placements[self.workload.plans[points[0]]].capacity
             pieces = [rows[first : first + size] for first in range(0, len(rows), size)]
-            jobs += [_Job((points[piece], seeds[piece]), (path, piece)) for piece in pieces]
+            jobs += [_Job(Runs(points[piece], seeds[piece]), path, piece) for piece in pieces]
             # A file with runs that this process will not finish must stay.
             if (asked & (mine | finished)[points, seeds]).all():
                 self._superseded.append(path)
@@ -102,16 +100,18 @@ class Execution:
 
     def _work(self, job: _Job) -> None:
         runs, checkpoint = job.runs, self.checkpoint
-        plan = self.workload.plans[runs[0][0]]
-        words = words_of_seeds(self.seeds[runs[1]])
-        batch = Batch(plan, self.placements[plan], self.workload.points, runs[0], words, runs[1])
-        self._resume(batch, job, plan)
+        plan = self.workload.plans[runs.points[0]]
+        words = words_of_seeds(self.seeds[runs.seeds])
+        batch = Batch(
+            plan, self.placements[plan], self.workload.points, runs.points, words, runs.seeds
+        )
+        self._resume(batch, job)
         own_file = checkpoint and checkpoint.new_path("running")
         pace = checkpoint and Pace(checkpoint.seconds)
 
         def part(**progress: Any) -> Part:
             rows = self.results.rows(runs) | self.workload.drawn_digests(runs)
-            return Part(runs[0], self.seeds[runs[1]], rows, **progress)
+            return Part(runs.points, self.seeds[runs.seeds], rows, **progress)
 
         # Saving can happen only between slices.
         stride = Stride() if checkpoint and not checkpoint.seconds else self._strides[plan]
@@ -143,14 +143,11 @@ class Execution:
             finished.results |= last
             checkpoint.finish(finished, own_file)
 
-    def _resume(self, batch: Batch, job: _Job, plan: Plan) -> None:
-        if job.saved and self.checkpoint and (part := self.checkpoint.read(job.saved[0])):
-            part = part.rows(job.saved[1])
+    def _resume(self, batch: Batch, job: _Job) -> None:
+        if job.file and self.checkpoint and (part := self.checkpoint.read(job.file)):
+            part = part.rows(job.rows)
             if batch.restore(part.state, part.steps, part.logged):
                 self.results.fill(job.runs, part.results)
         if self.earlier and not batch.steps:
-            state = unpacked(self.earlier.states(job.runs), batch.state(), plan.may_stall)
-            if state is None:
-                raise ValueError(OTHER_MEMORY)
-            batch.restore(state, self.earlier.log_steps[-1], len(self.earlier.log_steps))
-        self._tell(batch.steps * len(job.runs[0]))
+            self.earlier.restore(batch, job.runs)
+        self._tell(batch.steps * len(job.runs.points))

@@ -12,6 +12,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.records.states import STATE
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid, checked_seeds
+from jaxrl_tabular.sweeps.provenance import meaning_of_metric
 from jaxrl_tabular.sweeps.sweep import sweep
 
 if TYPE_CHECKING:
@@ -61,7 +62,6 @@ def successive_halving(
     """
     from jaxrl_tabular import stats
     from jaxrl_tabular.stats.comparisons import merits
-    from jaxrl_tabular.stats.meanings import meaning_of_metric
     from jaxrl_tabular.stats.samples import final
 
     points, seeds = Grid.of(grid), checked_seeds(seeds)

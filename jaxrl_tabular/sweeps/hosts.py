@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxrl_tabular.core.hosts import first_to_differ, from_all, wait_for_all
-from jaxrl_tabular.sweeps.results import Results
+from jaxrl_tabular.sweeps.results import Results, Runs
 from jaxrl_tabular.sweeps.workload import Workload
 
 _BYTES_AT_ONCE = 2**24
@@ -42,11 +42,11 @@ def exchange(results: Results, owner: np.ndarray) -> None:
         return
     wait_for_all()
     shares = [np.flatnonzero(owner == process) for process in range(count)]
-    longest = max(map(len, shares))
+    longest, seeds = max(map(len, shares)), owner.shape[1]
     at_once = min(max(_BYTES_AT_ONCE // results.schema.bytes_per_run, 1), longest)
     for first in range(0, longest, at_once):
         pieces = [share[first : first + at_once] for share in shares]
         padded = np.resize(pieces[jax.process_index()], at_once)
-        for name, rows in results.rows(np.divmod(padded, owner.shape[1])).items():
+        for name, rows in results.rows(Runs(*np.divmod(padded, seeds))).items():
             for piece, theirs in zip(pieces, from_all(rows), strict=True):
-                results.record(np.divmod(piece, owner.shape[1]), name, theirs[: len(piece)])
+                results.record(Runs(*np.divmod(piece, seeds)), name, theirs[: len(piece)])

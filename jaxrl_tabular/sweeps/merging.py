@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxrl_tabular.metrics.table import TOTALS, Need, needing
 from jaxrl_tabular.records.encoding import difference
 from jaxrl_tabular.records.recipe import Recipe, joined_versions, warn_if_mixed
-from jaxrl_tabular.runs.selection import LINEAR, TOTALS
 from jaxrl_tabular.sweeps import provenance
 from jaxrl_tabular.sweeps.grid import label_array, plain_labels
 from jaxrl_tabular.sweeps.optima import OF_THE_MODEL, without_false_optima, without_needless_seeds
@@ -18,7 +18,7 @@ from jaxrl_tabular.sweeps.optima import OF_THE_MODEL, without_false_optima, with
 if TYPE_CHECKING:
     import xarray
 
-_NOT_FOR_ALL = {*TOTALS, *LINEAR}  # Of the learners that have one target
+_NOT_FOR_ALL = set(needing(TOTALS | Need.FEATURES))  # Of the learners that have one target
 
 
 def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) -> "xarray.Dataset":

@@ -12,16 +12,14 @@ import numpy as np
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.compiling import cached_jit, is_small
 from jaxrl_tabular.core.structs import form_of, joined, row_of, stacked, unstacked
-from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import Target
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.draws import Draw, in_blocks
-from jaxrl_tabular.runs.problem import Problem
+from jaxrl_tabular.runs.problem import Prepared, Problem
 from jaxrl_tabular.runs.selection import Selection
 
 Explaining = Callable[[int], AbstractContextManager[None]]  # Names a point in an error
-Ready = tuple[Problem, Reference | None]
 _WORTH_COMPILING = 128
 
 
@@ -58,12 +56,12 @@ class Request:
 
 def prepared(
     requests: Iterable[Request], metrics: Selection, explaining: Explaining
-) -> dict[Request, Ready]:
+) -> dict[Request, Prepared]:
     """Those that have one model and criterion get the very same problem."""
     alike: dict[Hashable, list[Request]] = {}
     for request in requests:
         alike.setdefault(request.form, []).append(request)
-    ready, problems = dict[Request, Ready](), dict[Hashable, Problem]()
+    ready, problems = dict[Request, Prepared](), dict[Hashable, Problem]()
     for group in alike.values():
         in_bulk = (
             len(group) >= _WORTH_COMPILING
@@ -75,17 +73,19 @@ def prepared(
             model, target = request.model, request.target
             key = model, target.criterion
             if request in found:
-                ready[request] = problems.setdefault(key, found[request][0]), found[request][1]
+                problem, reference = found[request]
+                ready[request] = Prepared(problems.setdefault(key, problem), reference)
                 continue
             with explaining(request.first_point):
                 if key not in problems:
                     problem = Problem.of(model.mdp, model.task, metrics, target.criterion)
                     problems[key] = machine.on_device(problem)
-                ready[request] = problems[key], machine.on_device(problems[key].reference(target))
+                reference = machine.on_device(problems[key].reference(target))
+                ready[request] = Prepared(problems[key], reference)
     return ready
 
 
-def prepared_for_each_seed(request: Request, metrics: Selection, seeds: np.ndarray) -> Ready:
+def prepared_for_each_seed(request: Request, metrics: Selection, seeds: np.ndarray) -> Prepared:
     """Stacked. `seeds` are only for naming one in an error."""
     mdps, target, metrics = request.model.each_seed, request.target, replace(metrics, own=())
 
@@ -101,10 +101,10 @@ def prepared_for_each_seed(request: Request, metrics: Selection, seeds: np.ndarr
             except Exception as error:
                 error.add_note(f"in the MDP of seed {seeds[row]}")
                 raise
-    return problems.replace(mdp=mdps), references
+    return Prepared(problems.replace(mdp=mdps), references)
 
 
-def _in_bulk(requests: Sequence[Request], metrics: Selection) -> dict[Request, Ready]:
+def _in_bulk(requests: Sequence[Request], metrics: Selection) -> dict[Request, Prepared]:
     """It leaves out any that planning failed on, which then raise their own errors."""
 
     def prepare(rows: np.ndarray) -> Any:
@@ -115,7 +115,9 @@ def _in_bulk(requests: Sequence[Request], metrics: Selection) -> dict[Request, R
     blocks = in_blocks(prepare, len(requests), requests[0].model.mdp)
     results = (ready for block in blocks for ready in unstacked(block))
     return {
-        request: (problem.replace(mdp=request.model.mdp, task=request.model.task), reference)
+        request: Prepared(
+            problem.replace(mdp=request.model.mdp, task=request.model.task), reference
+        )
         for request, (problem, reference) in zip(requests, results, strict=False)
         if reference is None or not np.isnan(reference.table).any()
     }
@@ -123,8 +125,8 @@ def _in_bulk(requests: Sequence[Request], metrics: Selection) -> dict[Request, R
 
 @functools.partial(cached_jit, static=(2,))
 def _prepared_batch(mdps: MDP, targets: Target, metrics: Selection) -> Any:
-    def one(mdp: MDP, target: Target) -> Ready:
+    def one(mdp: MDP, target: Target) -> Prepared:
         problem = Problem.of(mdp, Task.of(mdp), metrics, target.criterion)
-        return problem.replace(mdp=None), problem.reference(target)
+        return Prepared(problem.replace(mdp=None), problem.reference(target))
 
     return jax.vmap(one)(mdps, targets)

@@ -9,8 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxrl_tabular.metrics.table import TABLE
+
 if TYPE_CHECKING:
     import xarray
+
+    from jaxrl_tabular.stats.meanings import Meaning
 
 DIGESTS = "metric_digests"  # Of the metrics as the sweep gave them. Up to 0.3.0 there were none.
 SAVED_DIGESTS = "saved_metric_digests"  # Of the selection from those that was saved
@@ -47,13 +51,29 @@ def altered(results: "xarray.Dataset", settings: Mapping[str, Any]) -> set[str]:
     return set(filter(is_altered, _curves(results, settings)))
 
 
+def meaning_of_metric(name: str, *, is_built_in: bool) -> "Meaning":
+    """A user's metric may have the name of a built-in one that the sweep does not record."""
+    from jaxrl_tabular.stats.meanings import Meaning
+
+    if not is_built_in or name not in TABLE:
+        return Meaning(name)
+    metric = TABLE[name]
+    return Meaning(
+        name,
+        higher_is_better=metric.higher_is_better,
+        is_length=metric.is_length,
+        has_optimum=metric.has_optimum,
+        has_tolerance=metric.has_optimum,
+    )
+
+
 def give_meanings(
     results: "xarray.Dataset", settings: Mapping[str, Any], *, but: Collection[str]
 ) -> None:
-    from jaxrl_tabular.stats import meanings, recording
+    from jaxrl_tabular.stats import recording
 
     known: dict[Any, Any] = {
-        name: meanings.meaning_of_metric(name, is_built_in=name not in settings["own_metrics"])
+        name: meaning_of_metric(name, is_built_in=name not in settings["own_metrics"])
         for name in _curves(results, settings)
     }
     recording.record(results, known | dict.fromkeys(known.keys() & but))

@@ -2,34 +2,41 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.metrics.table import TABLE, Need
 from jaxrl_tabular.records.states import HEADER_BYTES, STATE, STATE_AXIS
-from jaxrl_tabular.runs.problem import Output, Plan
-from jaxrl_tabular.runs.selection import LINEAR
+from jaxrl_tabular.runs.problem import Output, RunPlan
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps.grid import Grid
 
 if TYPE_CHECKING:
     import xarray
 
-Runs = tuple[np.ndarray, np.ndarray]  # The numbers of their points and of their seeds
+
+class Runs(NamedTuple):
+    """The number of each one's point and of its seed, which index a [points, seeds] array."""
+
+    points: np.ndarray
+    seeds: np.ndarray
 
 
 class Schema:
     """The name, dimensions and type of each array, after those of the grid and the seeds."""
 
     def __init__(
-        self, settings: Settings, tables: bool | str, plans: Sequence[Plan], resumable: bool = False
+        self,
+        settings: Settings,
+        tables: bool | str,
+        plans: Sequence[RunPlan],
+        resumable: bool = False,
     ):
         """With no `plans`, it counts on all the built-in metrics that were asked for."""
-        self.flags, curve = (
-            ("diverged", "capped") if settings.cap else ("diverged",),
-            (settings.axis,),
-        )
+        self.flags = ("diverged", "capped") if settings.cap else ("diverged",)
+        curve = (settings.axis,)
         self._axis, self.sizes = settings.axis, {settings.axis: len(settings.log_steps)}
         self.arrays: dict[str, tuple[tuple[str, ...], Any]] = dict.fromkeys(self.flags, ((), bool))
         self.state_bytes = HEADER_BYTES + max((plan.state_bytes for plan in plans), default=0)
@@ -38,10 +45,10 @@ class Schema:
         if taken := {*self.arrays, *self.sizes} & set(dict(settings.metrics.own)):
             raise ValueError(f"the name {taken.pop()!r} is taken; give the metric another")
         for name in settings.metrics.built_in:
-            applies = [name in plan.metrics for plan in plans]
-            if any(applies) or not (plans or name in LINEAR):
+            metric, applies = TABLE[name], [name in plan.metrics for plan in plans]
+            if any(applies) or not (plans or Need.FEATURES in metric.needs):
                 count = np.int64 if all(applies) else np.float64
-                self.arrays[name] = curve, count if name == "episodes" else float_type()
+                self.arrays[name] = curve, count if metric.is_count else float_type()
         for name, _ in settings.metrics.own:
             outputs = [x for plan in plans for x in plan.own_outputs if x.name == name]
             self._add(outputs, curve, everywhere=len(outputs) == len(plans))
@@ -134,17 +141,12 @@ class Results:
             settings.axis: np.array(settings.log_steps),
             **{name: variables.pop(name) for name in self.schema.flags},
         }
-        for (
-            name,
-            values,
-        ) in of_points.items():  # With an MDP for each seed, they differ by seed too.
-            by_seed = any(np.ndim(x) for x in values)
-            array = np.array(
-                [np.broadcast_to(x, len(seeds)) for x in values] if by_seed else values
-            )
-            coordinates[name] = (
-                (*axes, *["seed"] * by_seed),
-                array.reshape((*grid.shape, *array.shape[1:])),
-            )
+        for name, values in of_points.items():
+            dimensions = axes
+            if any(np.ndim(x) for x in values):  # With an MDP for each seed, they differ by seed.
+                dimensions = (*axes, "seed")
+                values = [np.broadcast_to(x, len(seeds)) for x in values]
+            array = np.array(values)
+            coordinates[name] = dimensions, array.reshape((*grid.shape, *array.shape[1:]))
         target = ", ".join(dict.fromkeys(of_points["target"]))
         return xarray.Dataset(variables, coordinates, {"target": target, **attributes})

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_tabular.metrics.table import TOTALS, needing, policy_value
+from jaxrl_tabular.records import states
 from jaxrl_tabular.records.recipe import Recipe, joined_versions, learner_difference
-from jaxrl_tabular.records.states import STATE
 from jaxrl_tabular.runs import resuming
-from jaxrl_tabular.runs.selection import TOTALS
+from jaxrl_tabular.runs.batch import Batch
 from jaxrl_tabular.sweeps import provenance
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
 from jaxrl_tabular.sweeps.merging import whole
@@ -27,7 +28,7 @@ class Earlier:
 
     def __init__(self, results: Any, grid: Grid, seeds: np.ndarray) -> None:
         self._recipe = recipe = Recipe.of(results)
-        if STATE not in results:
+        if states.STATE not in results:
             raise ValueError(
                 "these results hold no state to go on from; make them with resumable=True"
             )
@@ -55,7 +56,7 @@ class Earlier:
             raise ValueError(f"the results to resume lack the seed {missing[0]}")
         self._columns = np.array([columns[seed] for seed in seeds.tolist()])
         # Selecting by `where` makes floats of it.
-        self._states = np.nan_to_num(self._array(STATE)).astype(np.uint8, copy=False)
+        self._states = np.nan_to_num(self._array(states.STATE)).astype(np.uint8, copy=False)
 
     def _array(self, name: str) -> np.ndarray:
         """[points, seeds, ...]"""
@@ -63,11 +64,11 @@ class Earlier:
         return array.reshape(-1, *array.shape[len(self._recipe.axes) :])
 
     def _of_runs(self, array: np.ndarray, runs: Runs) -> np.ndarray:
-        return array[self._rows[runs[0]], self._columns[runs[1]]]
+        return array[self._rows[runs.points], self._columns[runs.seeds]]
 
     def optima(self) -> dict[str, np.ndarray]:
         """The optimum and the tolerance so far, as [points, seeds, log points]; NaN if unknown."""
-        sizes = self._results["policy_value"].sizes
+        sizes = self._results[policy_value.name].sizes
         past = {}
         for name in OF_THE_MODEL:
             if name in self._results.coords:
@@ -78,39 +79,42 @@ class Earlier:
         return past
 
     def may_stall(self, point: int) -> bool:
-        return bool(self._states[self._rows[point], self._columns[0], 0])
+        return states.may_stall(self._states[self._rows[point], self._columns[0]])
 
-    def states(self, runs: Runs) -> np.ndarray:
-        return self._of_runs(self._states, runs)
+    def restore(self, batch: Batch, runs: Runs) -> None:
+        state = states.unpacked(self._of_runs(self._states, runs), batch.state())
+        if state is None:
+            raise ValueError(resuming.OTHER_MEMORY)
+        batch.restore(state, self.log_steps[-1], len(self.log_steps))
 
     def continued_by(self, recipe: Recipe, code_unchanged: bool) -> None:
         """Check the new sweep, and note in its recipe where the model changes."""
-        old, new = self._recipe.settings, recipe.settings
-        if old["precision"] != new["precision"]:
-            raise ValueError(f"the results to resume are in {old['precision']}")
-        if set(TOTALS) & (set(old["metrics"]) ^ set(new["metrics"])):
-            raise ValueError(f"{resuming.SAME_METRICS}: {', '.join(old['metrics']) or 'none'}")
+        if (precision := self._recipe.settings["precision"]) != recipe.settings["precision"]:
+            raise ValueError(f"the results to resume are in {precision}")
+
+        def difference(old: Any, new: Any) -> str | None:
+            versions = self._recipe.versions, recipe.versions
+            return learner_difference(old, new, code_unchanged, *versions)
+
         for before, now, alike in zip(self._points, recipe.points, self._alike, strict=True):
             if now["model"] in alike - {before["model"]}:  # The list is in another order.
                 raise ValueError(_UNCLEAR)
-            tasks = (
-                [source.models[x["model"]]["fields"].get(name) for name in ("legal", "discount")]
-                for source, x in ((self._recipe, before), (recipe, now))
-            )
-            if next(tasks) != next(tasks):
-                raise ValueError(f"at the point {now['labels']}, {resuming.OTHER_TASK}")
-            if found := learner_difference(
-                before, now, code_unchanged, self._recipe.versions, recipe.versions
-            ):
-                raise ValueError(f"the results to resume are from another learner: {found}")
-            change = [[self.log_steps[-1], before["model"]]] * (before["model"] != now["model"])
-            if changes := before.get("earlier_models", []) + change:
+            old, new = _origin(self._recipe, before), _origin(recipe, now)
+            try:
+                resuming.require_same_origin(old, new, difference)
+            except ValueError as error:
+                error.add_note(f"at the sweep's point {now['labels']}")
+                raise
+            changes = before.get("earlier_models", [])
+            if before["model"] != now["model"]:
+                changes = [*changes, [self.log_steps[-1], before["model"]]]
+            if changes:
                 now["earlier_models"] = changes
         recipe.versions = joined_versions(self._recipe.versions, recipe.versions)
 
     def fill(self, results: Results) -> None:
         """With the scores so far."""
-        runs: Any = tuple(np.indices((len(self._rows), len(self._columns))).reshape(2, -1))
+        runs = Runs(*np.indices((len(self._rows), len(self._columns))).reshape(2, -1))
         for name, (dimensions, _) in results.schema.arrays.items():
             if name == "capped" and self.axis == "episode":  # Its curve keeps the gap.
                 results.record(runs, name, self._of_runs(self._array(name), runs))
@@ -121,6 +125,13 @@ class Earlier:
             rows = self._of_runs(self._array(name), runs)
             own = (slice(results.schema.sizes[x]) for x in dimensions[1:])  # Others were larger.
             results.record(runs, name, rows[:, :, *own], slice(len(self.log_steps)))
+
+
+def _origin(recipe: Recipe, point: dict[str, Any]) -> resuming.Origin:
+    """Of the metrics, a run's state holds only the totals. `fill` looks for the others' curves."""
+    model = recipe.models[point["model"]]["fields"]
+    totals = needing(TOTALS, recipe.settings["metrics"])
+    return resuming.Origin(point, (model.get("legal"), model.get("discount")), totals)
 
 
 def _key(labels: dict[str, Any]) -> str:

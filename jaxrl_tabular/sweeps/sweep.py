@@ -18,11 +18,12 @@ from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.metrics.table import policy_value
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.records.checkpoint import Checkpoint, stored_settings
 from jaxrl_tabular.records.recipe import Recipe, warn_if_mixed
 from jaxrl_tabular.runs.placement import Placement
-from jaxrl_tabular.runs.problem import Plan
+from jaxrl_tabular.runs.problem import RunPlan
 from jaxrl_tabular.runs.selection import Metrics
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps import describing, hosts, provenance
@@ -185,11 +186,11 @@ def _swept(
         **recipe.attributes(),
     }
     of_points: dict[str, list[Any]] = {"target": [x.target.name for x in workload.points]}
-    if "policy_value" in schema.arrays:
-        of_points["optimal_value"] = [x.optimal_value for x in workload.points]
-        of_points["policy_value_tolerance"] = [x.tolerance for x in workload.points]
+    if policy_value.name in schema.arrays:
+        of_points["optimal_value"] = [x.prepared.problem.optimal_value for x in workload.points]
+        of_points["policy_value_tolerance"] = [x.prepared.tolerance for x in workload.points]
     dataset = results.dataset(points, numbers, settings, of_points, attributes)
-    if earlier and "policy_value" in schema.arrays:
+    if earlier and policy_value.name in schema.arrays:
         dataset = with_past_optima(dataset, recipe, earlier.optima())
     provenance.vouch_for(dataset, recipe.settings, but=earlier.altered if earlier else ())
     if diverged := int(dataset["diverged"].sum()):
@@ -206,7 +207,7 @@ def _swept(
     return dataset
 
 
-def _placed(workload: Workload, mine: np.ndarray) -> tuple[dict[Plan, Placement], int, int]:
+def _placed(workload: Workload, mine: np.ndarray) -> tuple[dict[RunPlan, Placement], int, int]:
     """The placement of each plan, the batches to run at once, and the number of devices used."""
     runs = dict.fromkeys(workload.plans, 0)
     for group in workload.groups:
@@ -221,7 +222,7 @@ def _placed(workload: Workload, mine: np.ndarray) -> tuple[dict[Plan, Placement]
     return placements, threads, len(devices)
 
 
-def _working_bytes(placements: Mapping[Plan, Placement], batches: int) -> int:
+def _working_bytes(placements: Mapping[RunPlan, Placement], batches: int) -> int:
     """A generous estimate of the host's memory that batches hold, copies and scratch included."""
     copies = 16 if machine.platform() == "cpu" else 1
     return batches * max(copies * x.capacity * plan.bytes_per_run for plan, x in placements.items())
@@ -234,7 +235,7 @@ def _workload(
     seeds: np.ndarray,
     earlier: Earlier | None,
 ) -> Workload:
-    workload, points = Workload(settings, seeds), list(grid.points())
+    workload, points = Workload(settings, seeds, earlier), list(grid.points())
 
     @contextlib.contextmanager
     def explaining(number: int) -> Iterator[None]:
@@ -253,6 +254,6 @@ def _workload(
                 raise TypeError("sweep cannot run under jit, vmap or grad; use train there")
             if not number and "xarray" not in sys.modules:
                 machine.in_background(lambda: importlib.import_module("xarray"))  # As XLA compiles
-            workload.add(pair[0], pair[1], earlier.may_stall(number) if earlier else None)
+            workload.add(*pair)
     workload.complete(explaining)
     return workload

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.dead_ends import require_no_dead_end
 from jaxrl_tabular.runs.draws import Draw
 from jaxrl_tabular.runs.placement import Placement
-from jaxrl_tabular.runs.problem import Plan, Point
+from jaxrl_tabular.runs.problem import Point, RunPlan
 from jaxrl_tabular.runs.settings import Settings, checked_learner, require_countable_episodes
 from jaxrl_tabular.runs.user_code import Code, CodeReader
 from jaxrl_tabular.sweeps.preparation import (
@@ -28,6 +28,8 @@ from jaxrl_tabular.sweeps.preparation import (
     prepared,
     prepared_for_each_seed,
 )
+from jaxrl_tabular.sweeps.results import Runs
+from jaxrl_tabular.sweeps.resuming import Earlier
 
 _LANES = 64
 
@@ -36,7 +38,7 @@ _LANES = 64
 class Group:
     """The points with one tree structure and one set of shapes."""
 
-    plan: Plan
+    plan: RunPlan
     problem_bytes: int
     points_by_mdp: dict[int, list[int]] = field(default_factory=dict)
 
@@ -44,10 +46,8 @@ class Group:
     def points(self) -> list[int]:
         return [point for points in self.points_by_mdp.values() for point in points]
 
-    def batches(
-        self, wanted: np.ndarray, placement: Placement, threads: int
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The numbers of the point and of the seed of each `wanted` run, batch by batch."""
+    def batches(self, wanted: np.ndarray, placement: Placement, threads: int) -> Iterator[Runs]:
+        """The `wanted` runs, batch by batch."""
         width, lists = placement.capacity, list(self.points_by_mdp.values())
         runs = int(wanted[self.points].sum())
         # A batch holds one MDP once. Where that would leave lanes empty, each run gets a copy.
@@ -61,39 +61,54 @@ class Group:
             places = np.flatnonzero(wanted[points])
             for first in range(0, len(places), size):
                 place, seed = np.divmod(places[first : first + size], wanted.shape[1])
-                yield points[place], seed
+                yield Runs(points[place], seed)
+
+
+class _Added(NamedTuple):
+    request: Request
+    learner: Learner
+    code: Code
+
+
+class _Seen(NamedTuple):
+    mdp: MDP
+    storage: Any
+    model: Model
 
 
 class Workload:
     """The points of a sweep. Equal MDPs are kept, prepared and solved once, and so are arrays."""
 
-    def __init__(self, settings: Settings, seeds: np.ndarray) -> None:
-        self._seeds = seeds
+    def __init__(self, settings: Settings, seeds: np.ndarray, earlier: Earlier | None) -> None:
+        self._seeds, self._earlier = seeds, earlier
         self.points: list[Point] = []  # These three are filled once all points have been added.
-        self.plans: list[Plan] = []
+        self.plans: list[RunPlan] = []
         self.groups: list[Group] = []
         self._settings, self._reader = settings, CodeReader(settings.metrics.own)
         self._models: dict[Hashable, Model] = {}
         self._requests: dict[Hashable, Request] = {}
         self._arrays: dict[Hashable, np.ndarray] = {}
-        self._added: list[tuple[Request, Learner, Code]] = []
+        self._added: list[_Added] = []
         self._alike: dict[tuple[Any, ...], list[int]] = {}
-        self._last: tuple[MDP, Model, Any] | None = None
+        self._last: _Seen | None = None
 
     @property
     def draws(self) -> list[Draw | None]:
         """Of each point."""
-        return [request.model.draw for request, *_ in self._added]
+        return [added.request.model.draw for added in self._added]
 
-    def add(self, mdp: Any, learner: Any, may_stall: bool | None = None) -> None:
-        """`may_stall` is given for runs that go on, whose memory must keep its form."""
+    def add(self, mdp: Any, learner: Any) -> None:
         if callable(mdp):
             model = self._drawn_model(mdp)
         else:
             require_one_mdp(mdp)
-            if self._last is None or self._last[0] is not mdp or self._last[2] is not mdp.storage:
-                self._last = mdp, self._model(mdp), mdp.storage
-            model = self._last[1]
+            if (
+                self._last is None
+                or self._last.mdp is not mdp
+                or self._last.storage is not mdp.storage
+            ):
+                self._last = _Seen(mdp, mdp.storage, self._model(mdp))
+            model = self._last.model
         number, is_only_task = len(self._added), model.draw is None
         learner = checked_learner(model.task, learner, is_only_task=is_only_task, kept=self._kept)
         for row, task in model.tasks_with_dead_ends.items():
@@ -105,14 +120,14 @@ class Workload:
         if self._settings.cap:
             require_countable_episodes(learner, model.task)
         if (key := (id(model), fingerprint(target := learner.target()))) not in self._requests:
-            target = jax.tree.map(
-                lambda x: self._kept(np.array(x)), target
-            )  # `setup` may refill it.
+            # A copy, since `setup` may refill its arrays.
+            target = jax.tree.map(lambda x: self._kept(np.array(x)), target)
             self._requests[key] = Request(model, target, number)
         request, code = self._requests[key], self._reader.read(learner, model.task, model.mdp)
+        may_stall = self._earlier.may_stall(number) if self._earlier else None
         form = may_stall, code, request.form, form_of(code.runnable(learner))
         self._alike.setdefault(form, []).append(number)
-        self._added.append((request, learner, code))
+        self._added.append(_Added(request, learner, code))
 
     def _model(self, mdp: MDP) -> Model:
         if (content := fingerprint(mdp)) not in self._models:
@@ -133,12 +148,12 @@ class Workload:
             self._models[source] = self._models[same]
         return self._models[source]
 
-    def drawn_digests(self, runs: tuple[np.ndarray, np.ndarray]) -> dict[str, np.ndarray]:
+    def drawn_digests(self, runs: Runs) -> dict[str, np.ndarray]:
         """What a checkpoint knows MDPs by, if some come from a function that has no program."""
         if all(x.draw is None or x.draw.program for x in self._models.values()):
             return {}
-        stacks = (self._added[point][0].model.each_seed for point in runs[0])
-        leaves = (jax.tree.leaves(row_of(*pair)) for pair in zip(stacks, runs[1], strict=True))
+        stacks = (self._added[point].request.model.each_seed for point in runs.points)
+        leaves = (jax.tree.leaves(row_of(*pair)) for pair in zip(stacks, runs.seeds, strict=True))
         return {"drawn/digest": np.array([*map(digest, leaves)], "S32")}
 
     def _kept(self, array: np.ndarray) -> np.ndarray:
@@ -155,22 +170,14 @@ class Workload:
                     request, self._settings.metrics, self._seeds
                 )
         self.points = [
-            Point(
-                ready[request][0],
-                learner,
-                code,
-                request.target,
-                ready[request][1],
-                each_seed.get(request),
-            )
+            Point(*ready[request], learner, code, request.target, each_seed.get(request))
             for request, learner, code in self._added
         ]
         plans = {}
-        for (given, *_), numbers in self._alike.items():
+        for (may_stall, *_), numbers in self._alike.items():
             points = [self.points[number] for number in numbers]
             with explaining(numbers[0]):
-                may_stall = any(x.may_stall for x in points) if given is None else given
-                plan = Plan.of(points[0], self._settings, may_stall)
+                plan = RunPlan.of(points, self._settings, may_stall)
             self.groups.append(group := Group(plan, machine.size_in_bytes(points[0].problem)))
             for number, point in zip(numbers, points, strict=True):
                 group.points_by_mdp.setdefault(id(point.problem), []).append(number)

@@ -1,13 +1,11 @@
 """A table whose entries move toward targets."""
 
-import functools
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, lookup, one_more, stored, two_sum, unit_roundoff
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.parts.clock import Clock
@@ -57,7 +55,7 @@ def _write_rarely(table: Array, entry: Array | None, value: Array, where: Array)
     return flat.reshape(table.shape)
 
 
-def _least_plain_step(discount: Any, xp: Any = jnp) -> Any:
+def least_plain_step(discount: Any, xp: Any = jnp) -> Any:
     """The step size below which plain arithmetic may miss the fixed point by `_TOLERANCE`.
 
     An entry V ignores errors below roundoff * V / step_size, and its target is off by a few times
@@ -66,19 +64,6 @@ def _least_plain_step(discount: Any, xp: Any = jnp) -> Any:
     roundoff = float(np.finfo(float_type()).eps) / 2
     margin = _TOLERANCE / roundoff * xp.maximum(1 - discount, 1 / _LONGEST_HORIZON)
     return 1 / xp.maximum(margin - _ROUNDINGS_OF_A_TARGET, 0.5)  # Above 1 if no step is safe
-
-
-def may_stall(step_size: Any, discount: Any) -> bool:
-    """False only if the numbers are known, and a run will find them safe however it rounds."""
-    if is_schedule(step_size) or checks.is_traced(step_size, discount):
-        return True
-    return float(step_size) < _least_safe_step(float(discount), float_type())
-
-
-@functools.lru_cache(maxsize=256)
-def _least_safe_step(discount: float, _: np.dtype) -> float:
-    """A sweep asks at every point. The answer depends on the precision too."""
-    return 1.001 * float(_least_plain_step(discount, np))
 
 
 class Estimates(Struct):
@@ -103,7 +88,7 @@ class Estimates(Struct):
             return cls(values=values, lost=jnp.zeros_like(values), updates=updates)
         if not task.may_stall:
             return cls(values=values, lost=None)
-        least = _least_plain_step(lax.stop_gradient(jnp.asarray(task.discount, values.dtype)))
+        least = least_plain_step(lax.stop_gradient(jnp.asarray(task.discount, values.dtype)))
         return cls(values=values, lost=jnp.zeros_like(values), least_plain_step=least)
 
     def _compensates(self, size: Any) -> Array | None:

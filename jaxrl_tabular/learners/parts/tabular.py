@@ -11,7 +11,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, lookup
 from jaxrl_tabular.core.structs import Struct, optional
 from jaxrl_tabular.learners.parts.clock import Clock
-from jaxrl_tabular.learners.parts.estimates import Estimates, may_stall, pair_entry
+from jaxrl_tabular.learners.parts.estimates import Estimates, pair_entry
 from jaxrl_tabular.learners.parts.exploration import EpsilonGreedy, Exploration, best_value
 from jaxrl_tabular.learners.parts.returns import Return
 from jaxrl_tabular.learners.parts.schedules import scheduled
@@ -80,9 +80,6 @@ class TableLearner(Learner):
             if (wrong := ~np.isfinite(initial) & used).any():
                 place = list(checks.first_index(wrong)) if initial.shape else ""
                 raise ValueError(f"initial{place} must be finite")
-
-    def _may_stall(self, task: Task) -> bool:
-        return may_stall(self.step_size, task.discount)
 
     def first_extra(self, task: Task, table: Array) -> Any:
         return None

@@ -1,0 +1,94 @@
+"""How a run learns between log points, and how it is scored at them, in `train` and `sweep`."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular import engines
+from jaxrl_tabular.compiler.launch.kernel import CpuShare
+from jaxrl_tabular.core.compiling import without_debugging
+from jaxrl_tabular.core.numerics import float_type
+from jaxrl_tabular.core.programs import Program
+from jaxrl_tabular.engines.scan import Step
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.metrics.scores import ScoredRun, Totals
+from jaxrl_tabular.metrics.table import TABLE, Need, needs_of
+from jaxrl_tabular.runs import interaction
+from jaxrl_tabular.runs.interaction import RunState
+from jaxrl_tabular.runs.own_metrics import own_scores
+from jaxrl_tabular.runs.problem import Problem
+from jaxrl_tabular.runs.tables import own_table, table_of
+
+
+@dataclass(frozen=True)
+class Procedure:
+    """Its methods serve one run, and batch under `vmap`."""
+
+    engine: engines.Engine
+    share: CpuShare
+    longest: int  # A bound on the steps of one call of `learn`
+    metrics: tuple[str, ...]
+    own_metrics: Program | None
+    table_name: str | None = None  # If the table is recorded too
+
+    def learn(
+        self,
+        fixed: Any,
+        run: RunState,
+        count: Array,
+        cap: Any,
+        active: Any = np.True_,
+        step: Step = interaction.step,
+    ) -> RunState:
+        """Take `count` steps; or make `count` episodes, within `cap` steps in all."""
+        run, steps = interaction.aimed(run, count, cap)
+        return engines.repeat(
+            self.engine, step, self.longest, self.share, fixed, run, steps, active
+        )
+
+    def score(
+        self, problem: Problem, reference: Any, learner: Learner, run: RunState, guess: Array
+    ) -> tuple[dict[str, Any], Array]:
+        """The scores, and the `guess` for the next log point."""
+        with without_debugging():
+            scored = ScoredRun(
+                mdp=problem.mdp,
+                available=problem.available,
+                target=learner.target(),
+                reference=reference,
+                read_table=functools.partial(own_table, learner, run.memory),
+                totals=_totals(run),
+                strayed=run.strayed,
+                guess=guess,
+            )
+            scores = {name: TABLE[name].compute(scored) for name in self.metrics}
+            if Need.POLICY_VALUE in needs_of(self.metrics):
+                guess = scored.evaluation.guess
+        if self.own_metrics:
+            scores |= own_scores(self.own_metrics, problem.mdp, learner, run)
+        if self.table_name:
+            scores[self.table_name], _ = table_of(problem.available, learner, run)
+        if run.tally:  # A run has no score for an episode that it did not reach.
+            is_capped, nan = run.tally.is_capped, float_type().type("nan")
+            scores = jax.tree.map(lambda score: jnp.where(is_capped, nan, score), scores)
+        return scores, guess
+
+
+def _totals(run: RunState) -> Totals:
+    episode_return = episode_length = None
+    if tally := run.tally:
+        episode_return = jnp.where(tally.ended > 0, tally.reward.total, jnp.nan)
+        episode_length = jnp.where(tally.ended > 0, tally.length, jnp.nan)
+    return Totals(
+        steps=run.steps.to_float(),
+        reward=run.reward.total if run.reward else None,
+        regret=jnp.where(run.strayed, jnp.nan, run.regret.total) if run.regret else None,
+        episodes=run.episodes,
+        episode_return=episode_return,
+        episode_length=episode_length,
+    )
