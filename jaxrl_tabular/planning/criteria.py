@@ -32,7 +32,7 @@ def total_reward(
     prefers_lists = not mdp.storage.is_listed and (
         checks.is_known(mdp.discount, 1) or request.has_policy or request.method == Method.IN_PLACE
     )
-    mdp, engines = chosen(engine, mdp, prefers_lists=prefers_lists)
+    mdp, engines = chosen(engine, mdp, rule, prefers_lists=prefers_lists)
     attempt = engines.attempt(lambda x: x.total_reward(mdp, rule, goal, request, watch))
     if not checks.is_traced(mdp, rule):
         return attempt
@@ -62,7 +62,7 @@ def over_horizon(
     size = 24 * horizon * mdp.num_states * mdp.num_actions
     require_memory(size, f"a horizon of {horizon:,} steps")
     final = np.zeros(mdp.num_states, float_type()) if final is None else final
-    mdp, engines = chosen(engine, mdp, prefers_lists=rule.per_step)
+    mdp, engines = chosen(engine, mdp, rule, prefers_lists=rule.per_step)
     attempt = engines.attempt(
         lambda x: x.finite_horizon(mdp, rule, goal, final, horizon, keeps_advantage, watch)
     )
@@ -81,19 +81,22 @@ def over_horizon(
 
 def per_step(mdp: MDP, goal: Goal, engine: str, watch: Watch = _UNWATCHED) -> Attempt[Estimate]:
     """The average reward, which has no derivative."""
-    mdp, engines = chosen(engine, mdp)
-    return engines.attempt(lambda x: x.average_reward(mdp, rule_of(), goal, watch))
+    mdp, engines = chosen(engine, mdp, rule := rule_of())
+    return engines.attempt(lambda x: x.average_reward(mdp, rule, goal, watch))
 
 
 def _weights(mdp: MDP, rule: Rule, found: Estimate) -> Any:
-    """The policy whose derivative is that of the values. Only a given one has any of its own."""
-    weights = action_probabilities(
-        rule.policy() if rule.is_given() else found.policy, mdp.num_actions
-    )
-    if rule.choice != Choice.EXPLORING:
-        return weights
-    uniform = mdp.available / jnp.maximum(mdp.available.sum(axis=1, keepdims=True), 1)
-    return rule.epsilon * uniform + (1 - rule.epsilon) * weights
+    """The [S, A] policy that earns the values, and so has their derivative."""
+    match rule.choice:
+        case Choice.ACTIONS | Choice.PROBABILITIES:
+            return action_probabilities(rule.policy(), mdp.num_actions)
+        case Choice.GREEDY:
+            return action_probabilities(found.policy, mdp.num_actions)
+        case Choice.EXPLORING:
+            uniform = mdp.available / jnp.maximum(mdp.available.sum(axis=1, keepdims=True), 1)
+            greedy = action_probabilities(found.policy, mdp.num_actions)
+            return rule.epsilon * uniform + (1 - rule.epsilon) * greedy
+    raise NotImplementedError(f"no policy earns the values of {rule.choice!r}")
 
 
 def _with(attempt: Attempt[Estimate], **arrays: jax.Array) -> Attempt[Estimate]:

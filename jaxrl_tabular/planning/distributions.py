@@ -45,9 +45,9 @@ def occupancy(
         return _within_horizon(mdp, policy, horizon, engine)
     require_one_mdp(mdp)
     require_discount_up_to_one(mdp)
-    mdp, engines = chosen(engine, with_lists(mdp))
-    policy = checked_policy(policy, mdp)
-    attempt = engines.attempt(lambda x: x.loops(mdp, rule_of(policy=policy)))
+    policy = checked_policy(policy, mdp := with_lists(mdp))
+    mdp, engines = chosen(engine, mdp, rule := rule_of(policy=policy))
+    attempt = engines.attempt(lambda x: x.loops(mdp, rule))
     factor, (closed, entered) = _poison(attempt, mdp), attempt.answer
     weights = action_probabilities(policy, mdp.num_actions)
     xp = namespace(weights, closed)
@@ -63,8 +63,8 @@ def _within_horizon(given: MDP | Sequence[MDP], policy: Any, horizon: Any, engin
         16 * horizon * mdp.num_states * mdp.num_actions, f"a horizon of {horizon:,} steps"
     )
     policy, per_step = checked_steps_policy(policy, mdp, horizon)
-    mdp, engines = chosen(engine, with_lists(mdp))
     rule = rule_of(policy=policy, per_step=per_step)
+    mdp, engines = chosen(engine, with_lists(mdp), rule)
     attempt = engines.attempt(lambda x: x.stage_visits(mdp, rule, first.start, horizon))
     counts, factor = attempt.answer, _poison(attempt, first)
     if checks.is_traced(mdp, first.start, policy):
@@ -86,9 +86,9 @@ def stationary_distribution(mdp: MDP, policy: Any, *, engine: str = "auto") -> A
     `solve`.
     """
     require_one_mdp(mdp)
-    mdp, engines = chosen(engine, with_lists(mdp))
-    policy = checked_policy(policy, mdp)
-    attempt = engines.attempt(lambda x: x.stationary(mdp, rule_of(policy=policy)))
+    policy = checked_policy(policy, mdp := with_lists(mdp))
+    mdp, engines = chosen(engine, mdp, rule := rule_of(policy=policy))
+    attempt = engines.attempt(lambda x: x.stationary(mdp, rule))
     factor, (shares, pin) = _poison(attempt, mdp), attempt.answer
     if checks.is_traced(mdp, policy):
         weights = action_probabilities(policy, mdp.num_actions)
@@ -100,7 +100,7 @@ def is_proper(mdp: MDP, policy: Any) -> Array:
     """Whether `policy` ends the episode with probability 1 from every state, with no time limit."""
     require_one_mdp(mdp)
     rule = rule_of(policy=checked_policy(policy, mdp))
-    mdp, engines = chosen("native", mdp._changed(discount=float_type().type(1)))
+    mdp, engines = chosen("native", mdp._changed(discount=float_type().type(1)), rule)
     attempt = engines.attempt(lambda x: x.loops(mdp, rule))
     return on_device(attempt.converged & ~attempt.answer[0].any())
 

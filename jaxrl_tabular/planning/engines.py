@@ -1,7 +1,7 @@
 """The one choice of engine."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -14,7 +14,7 @@ from jax.custom_batching import custom_vmap
 from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.contract.request import Request
-from jaxrl_tabular.contract.rule import Rule
+from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.model.mdp import MDP, with_lists
 from jaxrl_tabular.planning.on_native import Native
@@ -29,6 +29,7 @@ class Engine(Protocol):
     """Each method gives a `Status` and an answer. None raises, and no derivative passes."""
 
     name: ClassVar[str]
+    choices: ClassVar[Container[Choice]]  # Those of a rule that it knows
 
     def total_reward(
         self, mdp: MDP, rule: Rule, goal: Goal, request: Request, watch: Watch
@@ -111,23 +112,27 @@ def _in_any_member(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
     return _anywhere(flags), False
 
 
-_NATIVE = Engines(Native())
+_ENGINES: dict[str, type[Engine]] = {"native": Native, "xla": Xla}
+_NATIVE, _BOTH = Engines(Native()), Engines(Xla(fuses=True, has_fallback=True), Native())
 
 
-def chosen(engine: str, mdp: MDP, *, prefers_lists: bool = False) -> tuple[MDP, Engines]:
+def chosen(
+    engine: str, mdp: MDP, rule: Rule, *, prefers_lists: bool = False
+) -> tuple[MDP, Engines]:
     """The engines for what a user has asked for, and the model in the storage that they need."""
-    if engine not in ("auto", "native", "xla"):
+    if engine not in ("auto", *_ENGINES):
         raise ValueError(f'engine must be "auto", "native" or "xla", not {engine!r}')
-    if not mdp.storage.has_outcomes or engine == "native":
+    able = [name for name, each in _ENGINES.items() if rule.choice in each.choices]
+    if engine not in ("auto", *able):
+        raise ValueError(f'this planner has no engine "{engine}"; use "{able[0]}"')
+    if not mdp.storage.has_outcomes or engine == "native" or "xla" not in able:
         return with_lists(mdp), _NATIVE
     if engine == "xla":
         return mdp, Engines(Xla(fuses=False, has_fallback=False))
-    can_be_listed = mdp.storage.is_listed or math.prod(mdp.storage.shape) <= _MOST_LISTED
-    if mdp.storage.is_listed or (prefers_lists and can_be_listed):
-        if machine.platform() == "cpu":
-            return with_lists(mdp), _NATIVE
-        return with_lists(mdp), Engines(Xla(fuses=True, has_fallback=True), Native())
-    # A transformed program would have to set aside room for lists that it may never need.
-    if can_be_listed and not checks.is_transformed(mdp):
-        return mdp, Engines(Xla(fuses=True, has_fallback=True), Native())
+    if "native" in able and (mdp.storage.is_listed or math.prod(mdp.storage.shape) <= _MOST_LISTED):
+        if mdp.storage.is_listed or prefers_lists:
+            return with_lists(mdp), _NATIVE if machine.platform() == "cpu" else _BOTH
+        # A transformed program would have to set aside room for lists that it may never need.
+        if not checks.is_transformed(mdp):
+            return mdp, _BOTH
     return mdp, Engines(Xla(fuses=True, has_fallback=False))

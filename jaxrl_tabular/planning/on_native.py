@@ -1,6 +1,7 @@
 """The `native` engine: hands an MDP's arrays to the routines, and takes their results."""
 
 import dataclasses
+from collections.abc import Container
 from typing import Any, ClassVar
 
 import numpy as np
@@ -25,6 +26,13 @@ class Native:
     """Its methods are those of `planning.engines.Engine`."""
 
     name: ClassVar[str] = "native"
+    choices: ClassVar[Container[Choice]] = {
+        Choice.GREEDY,
+        Choice.SOFT,
+        Choice.EXPLORING,
+        Choice.ACTIONS,
+        Choice.PROBABILITIES,
+    }
 
     def total_reward(
         self, mdp: MDP, rule: Rule, goal: Goal, request: Request, watch: Watch

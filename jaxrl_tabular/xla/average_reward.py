@@ -12,10 +12,13 @@ from jax import Array, lax
 
 from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import LENIENT, SLACK, STRICT, Goal
+from jaxrl_tabular.contract.request import Method, Request
 from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.xla.choices import Measured
+from jaxrl_tabular.xla.distributions import recurrent_state
+from jaxrl_tabular.xla.listed import Listed
 from jaxrl_tabular.xla.model import Model
 from jaxrl_tabular.xla.rounds import (
     Iterate,
@@ -26,7 +29,7 @@ from jaxrl_tabular.xla.rounds import (
     first_state,
     settled,
 )
-from jaxrl_tabular.xla.total_reward import shown, status_of
+from jaxrl_tabular.xla.total_reward import shown, status_of, total_reward
 from jaxrl_tabular.xla.watching import Watch
 
 
@@ -46,7 +49,11 @@ def average_reward(
         bound = lax.cond(is_enough, lambda: bound, tightened)
     elif not is_enough:
         bound = tightened()
-    return _reported(model, rule, goal, found, bound)
+    status, estimate = _reported(model, rule, goal, found, bound)
+    if isinstance(model, Listed):
+        converged = status == Status.CONVERGED
+        estimate.bias_error_bound = _bias_bound(model, rule, goal, patience, estimate, converged)
+    return status, estimate
 
 
 @cached_jit
@@ -128,3 +135,39 @@ def _reported(
         gain=shown(model, gain, lost.all()),
         bias_error_bound=jnp.full_like(gain, np.inf),
     )
+
+
+def _bias_bound(
+    model: Listed, rule: Rule, goal: Goal, patience: Any, found: Estimate, converged: Array
+) -> Array:
+    """The bias is the best total of r - gain up to a state that the best policy keeps visiting.
+
+    The bound is inf if a loop that avoids that home may be as good.
+    """
+    acts = model.unless_stopped(jnp.ones(model.states, bool), False)
+    home = recurrent_state(model.pushing(found.policy), model.following(found.policy), acts)[0]
+    arriving = jnp.where(model.moves.next_state == home, model.moves.probability, 0)
+    homeward = model.replace(
+        moves=model.moves.replace(probability=model.moves.probability - arriving),
+        ending=model.moves.total(arriving),
+        reward=model.reward - found.gain,
+        size=model.size + abs(found.gain),
+        reward_error=model.reward_error + found.error_bound,
+        can_terminate=jnp.bool_(True),
+        valid=converged & acts.any(),
+    )
+    bias = jnp.where(acts, found.values - found.values[home], 0)
+    request = Request(
+        method=Method.POLICY_ITERATION,
+        sweeps=0,
+        has_values=True,
+        values=bias,
+        has_policy=False,
+        policy=None,
+        order=None,
+        keeps_advantage=False,
+    )
+    total = total_reward(homeward, rule, goal, request, patience, Watch())[1]
+    errors = abs(total.values - bias) + total.state_bounds + model.roundoff * abs(found.values)
+    bound = 2 * SLACK * jnp.where(acts, errors, 0).max()
+    return jnp.where(bound < np.inf, bound, np.inf)

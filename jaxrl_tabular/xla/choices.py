@@ -42,7 +42,7 @@ def measured(
         weights = rule.actions[:, None] == jnp.arange(model.actions, dtype=jnp.int32)[None]
         found = _mixed(model, back_up(), weights.astype(values.dtype)).replace(policy=rule.actions)
     else:
-        found = _CHOICES[rule.choice](model, rule, back_up)
+        found = CHOICES[rule.choice](model, rule, back_up)
     return found if keeps else found.replace(noise=None)
 
 
@@ -82,7 +82,7 @@ def _soft(model: Model, rule: Rule, back_up: Callable[..., Backed]) -> Measured:
     return _within(residual, error, weights, found)
 
 
-_CHOICES = {
+CHOICES = {
     Choice.GREEDY: _greedy,
     Choice.ACTIONS: _greedy,
     Choice.PROBABILITIES: _by_probabilities,

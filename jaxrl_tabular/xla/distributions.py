@@ -1,8 +1,8 @@
 """Where a policy spends its time. Passes over all states take the place of a graph search."""
 
+import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,8 +12,8 @@ from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.xla.equations import chain_solution, stage_equations
 from jaxrl_tabular.xla.induction import at_step, rule_at_step
-from jaxrl_tabular.xla.listed import Listed
-from jaxrl_tabular.xla.model import Product, weighted
+from jaxrl_tabular.xla.listed import Listed, spread
+from jaxrl_tabular.xla.model import Product
 from jaxrl_tabular.xla.total_reward import status_of
 
 _RANKING_STEPS = 64
@@ -25,16 +25,6 @@ def _weights(model: Listed, rule: Rule) -> tuple[Listed, Array]:
     weights = jnp.where(model.available, action_probabilities(rule.policy(), model.actions), 0)
     total = weights.sum(axis=1, keepdims=True)
     return model, weights / jnp.where(total > 0, total, 1)
-
-
-def _spread(step: Product, marks: Array, is_needed: Any = True) -> Array:
-    """The marks, and all the states to which repeating `step` takes them."""
-
-    def one_pass(last: tuple[Array, Array]) -> tuple[Array, Array]:
-        found = (step(last[0].astype(float)) > 0) & ~last[0]
-        return last[0] | found, found.any()
-
-    return lax.while_loop(lambda last: last[1], one_pass, (marks, marks.any() & is_needed))[0]
 
 
 def _unless(status: Array, condition: Array, otherwise: Status) -> Array:
@@ -50,14 +40,13 @@ def loops(model: Listed, rule: Rule, start: Array) -> tuple[Array, tuple[Array, 
     lost: Any = model.without_infeasible(rule).lost
     is_undiscounted, acts = model.discount == 1, (weights > 0).any(axis=1)
     absorbs = acts & ((weights == 0) | model.staying()).all(axis=1)
-    exits = absorbs | ~acts | (weighted(weights, model.ending) > 0)
-    trapped = ~_spread(model.following(weights), exits, is_undiscounted) & is_undiscounted
-    entered = _spread(model.pushing(weights), start > 0, is_undiscounted)
+    trapped = model.trapped(jnp.where(absorbs[:, None], 0, weights), is_undiscounted)
+    entered = spread(model.pushing(weights), start > 0, is_undiscounted)
     closed = lost | trapped | absorbs & is_undiscounted
 
     def outlasts_rounding() -> Array:
         """The discount's rounding changes a visit by so much for each step before it."""
-        visit = jax.tree_util.Partial(chain_solution, model, weights, transpose=True)
+        visit = functools.partial(chain_solution, model, weights, transpose=True)
         counts, solved = visit(start.astype(float))
         timed, solved_too = visit(counts)
         return solved & solved_too & (model.discount_error * timed <= ACCEPTED * counts).all()
@@ -75,41 +64,34 @@ def stationary(model: Listed, rule: Rule, start: Array) -> tuple[Array, tuple[Ar
     It falls short if the policy can enter more than one closed class.
     """
     model, weights = _weights(model, rule)
-    backward, forward, states = (
-        model.following(weights),
-        model.pushing(weights),
-        jnp.arange(model.states),
-    )
-    entered, start = _spread(forward, start > 0), start.astype(float)
-    can_end = _spread(backward, (weighted(weights, model.ending) > 0) | ~(weights > 0).any(axis=1))
-    busy = lax.fori_loop(
-        0, _RANKING_STEPS, lambda _, x: (x + forward(x)) / 2, entered.astype(float)
-    )
-    pin, reached, leads_to_pin = _recurrent_state(forward, backward, busy, entered & ~can_end)
+    backward, forward = model.following(weights), model.pushing(weights)
+    entered, start = spread(forward, start > 0), start.astype(float)
+    can_end = ~model.trapped(weights)
+    pin, reached, leads_to_pin = recurrent_state(forward, backward, entered & ~can_end)
 
     # Episodes start again until one enters the class. If there is none, the shares are theirs.
     has_class = (entered & ~can_end).any()
-    is_pin = has_class & (states == pin)
+    is_pin = has_class & (jnp.arange(model.states) == pin)
     source = jnp.where(has_class, forward(is_pin.astype(float)), start)
     counted = jnp.where(has_class, reached & ~is_pin, entered)
     counts, solved = chain_solution(model, jnp.where(counted[:, None], weights, 0), source, True)
     is_alone = ~has_class | (~entered | can_end | leads_to_pin).all()
     status = status_of(model, solved & is_alone & jnp.isfinite(counts.sum()), False)
     status = _unless(status, (entered & model.dead_ends()).any(), Status.REACHES_DEAD_END)
-    return status, (
-        counts / counts.sum(),
-        jnp.where(has_class & reached, pin, -1).astype(jnp.int32),
-    )
+    pins = jnp.where(has_class & reached, pin, -1).astype(jnp.int32)
+    return status, (counts / counts.sum(), pins)
 
 
-def _recurrent_state(
-    forward: Product, backward: Product, busy: Array, candidates: Array
+def recurrent_state(
+    forward: Product, backward: Product, candidates: Array
 ) -> tuple[Array, Array, Array]:
     """A busy one; the states that it reaches, which are its class; and those that reach it."""
+    shares = candidates.astype(float)
+    busy = lax.fori_loop(0, _RANKING_STEPS, lambda _, x: (x + forward(x)) / 2, shares)
 
     def tried(last: Any) -> Any:
         pin = jnp.where(last[0], busy, -1).argmax()
-        reached, reaching = (_spread(x, jnp.arange(len(busy)) == pin) for x in (forward, backward))
+        reached, reaching = (spread(x, jnp.arange(len(busy)) == pin) for x in (forward, backward))
         return reached & ~reaching, pin, reached, reaching
 
     first = candidates, busy.argmax(), candidates, candidates

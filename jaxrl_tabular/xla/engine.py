@@ -1,6 +1,6 @@
 """The `xla` engine: from an MDP to a `Model`, and from that to an answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ from jax import lax
 from jaxrl_tabular.contract.estimate import Estimate
 from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.contract.request import Method, Request
-from jaxrl_tabular.contract.rule import Rule
+from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import cached_jit, without_debugging
 from jaxrl_tabular.core.float64 import in_float64
@@ -22,14 +22,16 @@ from jaxrl_tabular.model.mdp import MDP, with_lists
 from jaxrl_tabular.model.steps import varies
 from jaxrl_tabular.xla import distributions, equations
 from jaxrl_tabular.xla.average_reward import average_reward
+from jaxrl_tabular.xla.choices import CHOICES
 from jaxrl_tabular.xla.computed import Unlisted
 from jaxrl_tabular.xla.induction import induction
 from jaxrl_tabular.xla.listed import Listed
 from jaxrl_tabular.xla.model import Model
-from jaxrl_tabular.xla.total_reward import PATIENCE, total_reward
+from jaxrl_tabular.xla.total_reward import total_reward
 from jaxrl_tabular.xla.watching import Watch
 
-_PATIENCE_BEFORE_A_FALLBACK = 2
+# In rounds. Backups alone cannot tell a slow chain from one with no answer, but its graph can.
+_PATIENCE, _PATIENCE_BEFORE_A_FALLBACK = np.int32(12), np.int32(2)
 
 
 class _Call(Struct):
@@ -48,6 +50,7 @@ class Xla:
     """Its methods are those of `planning.engines.Engine`."""
 
     name: ClassVar[str] = "xla"
+    choices: ClassVar[Container[Choice]] = CHOICES
     fuses: bool  # Whether our compiler may run a function's backups in lanes
     has_fallback: bool
 
@@ -56,13 +59,14 @@ class Xla:
     ) -> tuple[Any, Estimate]:
         if request.method == Method.IN_PLACE:
             mdp = with_lists(mdp)
-        return self._watched(total_reward, mdp, (rule, goal, request), watch)
+        is_hasty = self.has_fallback and mdp.storage.is_listed  # Listing a model takes long too.
+        patience = _PATIENCE_BEFORE_A_FALLBACK if is_hasty else _PATIENCE
+        return self._watched(total_reward, mdp, (rule, goal, request, patience), watch)
 
     def average_reward(
         self, mdp: MDP, rule: Rule, goal: Goal, watch: Watch
     ) -> tuple[Any, Estimate]:
-        # Backups alone cannot tell a slow chain from separate ones, but the model's graph can.
-        patience = np.int32(_PATIENCE_BEFORE_A_FALLBACK if self.has_fallback else PATIENCE)
+        patience = _PATIENCE_BEFORE_A_FALLBACK if self.has_fallback else _PATIENCE
         return self._watched(average_reward, _undiscounted(mdp), (rule, goal, patience), watch)
 
     def finite_horizon(

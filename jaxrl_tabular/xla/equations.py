@@ -11,6 +11,7 @@ from jaxrl_tabular.core.numerics import unit_roundoff
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.xla.induction import at_step
 from jaxrl_tabular.xla.linear import accelerated, eliminated, swept
+from jaxrl_tabular.xla.listed import Listed
 from jaxrl_tabular.xla.model import Model, Product, weighted
 from jaxrl_tabular.xla.total_reward import status_of
 
@@ -26,6 +27,8 @@ def policy_equations(
     """A status, and the unknowns of `planning.equations` for these right-hand sides."""
     model = model.replace(valid=model.valid & (model.discount <= 1))
     weights, given = _normalised(model, weights), given.astype(model.discount.dtype)
+    if isinstance(model, Listed):  # Nothing that is asked for flows into a loop that never ends.
+        weights = jnp.where(model.trapped(weights, model.discount == 1)[:, None], 0, weights)
     by_state, all_pairs = given[: model.states], given[model.states :].reshape(weights.shape)
     by_pair = jnp.where(model.available, all_pairs, 0)
     if transpose:
@@ -50,8 +53,7 @@ def chain_solution(model: Model, weights: Array, b: Array, transpose: bool) -> t
     """Values for the rewards `b`, or visits from that source; and whether they can be trusted."""
     if chain := model.chain(weights, _MOST_ELIMINATED):
         leak = 1 - model.discount + model.discount * chain[1]
-        x = eliminated(model.discount * chain[0], leak, b, transpose)
-        return x, jnp.isfinite(x).all()
+        return eliminated(model.discount * chain[0], leak, b, transpose)
     return _by_iteration(model, _onward(model, weights, transpose), b)
 
 
@@ -113,7 +115,7 @@ def _refined(onward: Product, b: Array, share: float, valid: Array) -> _Refineme
         aim = jnp.maximum(allowed / 2, jnp.where(last.rounds < 2, 1e-4 * abs(residual).max(), 0))
         change, left = accelerated(product, residual, aim, jnp.where(excess > 1, last.budget, 0))
         fell_short = (left > 1) & (excess > 1)
-        x += swept(product, residual, change, jnp.where(fell_short, _FIRST_BUDGET // 4, 0))
+        x += swept(product, residual, change, jnp.where(fell_short, last.budget // 2, 0))
         budget = jnp.where(fell_short, jnp.minimum(2 * last.budget, most), last.budget)
         return _Refinement(x=x, size=size, excess=excess, rounds=last.rounds + 1, budget=budget)
 

@@ -9,6 +9,8 @@ from jax.scipy import linalg
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.xla.model import Product
 
+_MOST_STEPS = 1e190  # Beside so many, a chance that underflows in float64 is nothing.
+
 
 class _Krylov(Struct):
     x: Array
@@ -83,11 +85,11 @@ def factored(matrix: Array, b: Array) -> Array:
     return linalg.lu_solve(linalg.lu_factor(matrix.T), b, trans=1)
 
 
-def eliminated(moving: Array, leak: Array, b: Array, transpose: bool) -> Array:
-    """Where `leak` is the chance that a step is the last to count. A closed class gets 0.
+def eliminated(moving: Array, leak: Array, b: Array, transpose: bool) -> tuple[Array, Array]:
+    """The solution, and whether underflow has left it alone.
 
-    It is slower than LU, but subtracts nothing, so rare moves keep their digits (Grassmann, Taksar
-    and Heyman, 1985).
+    `leak` is the chance that a step is the last to count. This is slower than LU, but subtracts
+    nothing, so rare moves keep their digits (Grassmann, Taksar and Heyman, 1985).
     """
     states = jnp.arange(len(b))
 
@@ -95,14 +97,18 @@ def eliminated(moving: Array, leak: Array, b: Array, transpose: bool) -> Array:
         moving, leak, diagonal = last
         row = jnp.where(states > pivot, moving[pivot], 0)
         total = leak[pivot] + row.sum()
-        total = jnp.where(total > 0, total, jnp.inf)
         shares = jnp.where(states > pivot, moving[:, pivot] / total, 0)
         moving += shares[:, None] * row[None]
         return moving, leak + shares * leak[pivot], diagonal.at[pivot].set(total)
 
     moving, _, diagonal = lax.fori_loop(0, len(b), eliminate, (moving, leak, leak))
     lower, upper = -moving / diagonal[None], -moving / diagonal[:, None]
-    options: Any = {"unit_diagonal": True, "trans": "T" if transpose else "N"}
-    first, second = (upper, lower) if transpose else (lower, upper)
-    halfway = linalg.solve_triangular(first, b, lower=not transpose, **options) / diagonal
-    return linalg.solve_triangular(second, halfway, lower=transpose, **options)
+
+    def solved(b: Array, transpose: bool) -> Array:
+        options: Any = {"unit_diagonal": True, "trans": "T" if transpose else "N"}
+        first, second = (upper, lower) if transpose else (lower, upper)
+        halfway = linalg.solve_triangular(first, b, lower=not transpose, **options) / diagonal
+        return linalg.solve_triangular(second, halfway, lower=transpose, **options)
+
+    steps = solved(jnp.ones_like(b), transpose=False)
+    return solved(b, transpose), (steps < _MOST_STEPS).all()

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxrl_tabular.contract.goal import SLACK
 from jaxrl_tabular.core.numerics import along_last, lookup, unit_roundoff
@@ -18,6 +18,16 @@ from jaxrl_tabular.xla.model import Backed, Model, Product, weighted
 # Beside two sums over the outcomes: the division by their total, three in a change of value, the
 # products with the probability and the discount, 1 - discount, and the sums that join the terms.
 _OTHER_ROUNDINGS = 12
+
+
+def spread(step: Product, marks: Array, is_needed: Any = True) -> Array:
+    """The marks, and all the states to which repeating `step` takes them."""
+
+    def one_pass(last: tuple[Array, Array]) -> tuple[Array, Array]:
+        found = (step(last[0].astype(float)) > 0) & ~last[0]
+        return last[0] | found, found.any()
+
+    return lax.while_loop(lambda last: last[1], one_pass, (marks, marks.any() & is_needed))[0]
 
 
 class Listed(Model):
@@ -137,6 +147,11 @@ class Listed(Model):
         weights = action_probabilities(policy, self.actions)
         moving = self.moves.weighted(weights).summed_by_state()
         return moving, jnp.where(weights.any(axis=1), weighted(weights, self.ending), 1)
+
+    def trapped(self, weights: Array, is_needed: Any = True) -> Array:
+        """[S]: where the policy can never end the episode or stop. None is, unless `is_needed`."""
+        exits = ~(weights > 0).any(axis=1) | (weighted(weights, self.ending) > 0)
+        return ~spread(self.following(weights), exits, is_needed) & is_needed
 
     def staying(self) -> Array:
         """[S, A]: whether the pair leads back to its own state for certain."""

@@ -36,7 +36,6 @@ from jaxrl_tabular.xla.rounds import (
 )
 from jaxrl_tabular.xla.watching import Watch
 
-PATIENCE = 12  # As in `Target`
 _FIRST_BACKUPS = 48  # They carry news of far rewards more cheaply than small models' rounds do.
 _MOST_SCALE_SWEEPS = 256
 
@@ -52,9 +51,10 @@ class _Start(Struct):
 
 
 def total_reward(
-    model: Model, rule: Rule, goal: Goal, request: Request, watch: Watch
+    model: Model, rule: Rule, goal: Goal, request: Request, patience: Any, watch: Watch
 ) -> tuple[Array, Estimate]:
-    start = _started(model, rule, goal, request)
+    """`patience` is as in `Target`."""
+    start = _started(model, rule, goal, request, patience)
     model, rule = model.replace(stops=start.stops, lost=start.lost, valid=start.valid), start.rule
     found = settled(model, rule, start.target, start.first, watch)
     errors, is_enough = _first_bounds(model, rule, goal, found)
@@ -84,7 +84,7 @@ def _with_stops(model: Model, rule: Rule) -> Model:
 
 
 @cached_jit
-def _started(model: Model, rule: Rule, goal: Goal, request: Request) -> _Start:
+def _started(model: Model, rule: Rule, goal: Goal, request: Request, patience: Any) -> _Start:
     model, rule = model.replace(valid=model.valid & (model.discount <= 1)).checked(rule)
     model, zeros = _with_stops(model, rule), jnp.zeros(model.states, model.discount.dtype)
     # A residual counts once for each step to come. A soft policy needs all the digits there are.
@@ -96,7 +96,7 @@ def _started(model: Model, rule: Rule, goal: Goal, request: Request) -> _Start:
         absolute=zeros + share * absolute,
         relative=share * relative,
         limit=jnp.minimum(goal.limit, 2**31 - 2).astype(jnp.int32),
-        patience=jnp.int32(PATIENCE),
+        patience=jnp.int32(patience),
         sweeps=None,
     )
 

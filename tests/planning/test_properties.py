@@ -281,6 +281,18 @@ def assert_solves_a_large_chain(kind, discount, states, seed=0):
     np.testing.assert_allclose(found, visits, rtol=1e-5, atol=1e-12 * visits.max())
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("discount", [0.5, 0.99, 1])
+@pytest.mark.parametrize("storage", ["Padded", "Dense"])
+def test_xla_is_as_accurate_in_every_state(storage, discount):
+    for seed in range(12):
+        model = Awkward(seed, discount)
+        found = jt.solve(mdp := model.mdp(storage), engine="xla")
+        assert_keeps_the_promise(model, found, found.policy, model.optimum(found.policy))
+        evaluated = jt.evaluate(mdp, model.uniform, engine="xla")
+        assert_keeps_the_promise(model, evaluated, model.uniform, model.values(model.uniform))
+
+
 KINDS = "random", "band", "grid", "cycle", "hub", "halves"
 
 

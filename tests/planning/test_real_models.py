@@ -114,12 +114,14 @@ def test_a_stationary_distribution_crosses_a_bottleneck(size, start):
     np.testing.assert_allclose(found[size // 2 :].sum(), 1, rtol=1e-6)
 
 
-def test_a_bottleneck_that_no_float_can_cross_is_refused():
+@pytest.mark.parametrize("engine", ["native", "xla"])
+def test_a_bottleneck_that_no_float_can_cross_is_refused(engine):
     down = np.where(np.arange(200) < 100, 0.5, 1e-6)[:, None]
     mdp = birth_and_death(down, down[::-1])
     with pytest.raises(jt.ConvergenceError, match="joined too weakly"):
-        jt.stationary_distribution(mdp, np.zeros(200, int))
-    assert np.isnan(jax.jit(jt.stationary_distribution)(mdp, np.zeros(200, int))).all()
+        jt.stationary_distribution(mdp, np.zeros(200, int), engine=engine)
+    traced = jax.jit(lambda mdp: jt.stationary_distribution(mdp, np.zeros(200, int), engine=engine))
+    assert np.isnan(traced(mdp)).all()
 
 
 def test_a_rare_route_counts_in_occupancy_and_in_derivatives():

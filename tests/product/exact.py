@@ -133,6 +133,11 @@ class Exact:
         values = patient.optimum()[0] if weights is None else patient.values(weights)
         return values * Decimal("1e-25")
 
+    def bias(self):
+        """Likewise, as differences from the first feasible state."""
+        values = replace(self, discount=1 - Decimal("1e-25")).optimum()[0]
+        return values - values[(values > LOST).argmax()]
+
 
 def induction(steps, final, temperature=None, policies=None):
     """[H + 1, S] values and scales, and [H, S, A] Q and weights."""

@@ -179,6 +179,8 @@ class Average(Operation):
         assert found["converged"]
         assert bound <= (TOLERANCE if option == "tolerance" else Decimal("1e-3") * scale)
         np.testing.assert_array_equal(found["bias"] == -np.inf, gains == LOST)
+        if found["bias_error_bound"] < np.inf:
+            assert_close(found["bias"], model.bias(), found["bias_error_bound"])
         shown = np.where(gains > LOST, found["gain"], -np.inf)
         assert_close(shown, gains, bound + Decimal("1e-10") * scale)
         assert_close(shown, model.gains(weights), bound + Decimal("1e-10") * scale)
