@@ -79,22 +79,6 @@ def _states() -> list[Any]:
     return [x for x in list(vars(jax).values()) if isinstance(x, type(jax.enable_x64))]
 
 
-@contextlib.contextmanager
-def unconstrained() -> Iterator[None]:
-    """For the library's own calls on NumPy's arrays, amid a user's mesh or transfer guard.
-
-    `jax.set_mesh` would refuse to work under a `vmap` that names its axis.
-    """
-    purpose = "running kernels on a GPU"
-    use_mesh = _required("jax._src.sharding_impls:_internal_use_concrete_mesh", purpose)
-    with (
-        jax.transfer_guard("allow"),
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
-        use_mesh(_required("jax._src.mesh:empty_concrete_mesh", purpose)),
-    ):
-        yield
-
-
 def placed_on(device: Any, array: Any) -> jax.Array:
     """As `jax.device_put` of a NumPy array does it, uncommitted, in a quarter of the time."""
     if put := _found("jax._src.interpreters.pxla:batched_device_put"):

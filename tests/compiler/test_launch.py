@@ -10,7 +10,7 @@ from processes import python
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.backends import cpu, optimiser
-from jaxrl_tabular.compiler.launch import kernel
+from jaxrl_tabular.compiler.launch import gpu, kernel, routine
 from jaxrl_tabular.compiler.launch.kernel import CpuShare
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the handler is for a CPU")
@@ -71,6 +71,40 @@ def test_a_kernel_that_cannot_be_compiled_is_an_error(monkeypatch, caplog):
     with pytest.raises(Exception, match="could not compile a kernel"):
         kernel.repeat(lambda _, x: x + 0.731, (), np.float32(0), 1, cpu.host_processor()).item()
     assert "no back end" in caplog.text
+
+
+def scaled_sum(terms, factor, total):
+    total[0] = factor * (terms[0] + terms[1])
+    return 1
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("shape", [(1, 1), (70, 9), (0, 2)])
+def test_a_gpus_host_runs_a_batch_of_routines_with_no_cpu_device(shape, threads, monkeypatch):
+    """As with JAX_PLATFORMS=cuda. JAX must not be asked for a device, or for any computation."""
+    terms = np.arange(2 * shape[0], dtype=np.float32).reshape(-1, 2)
+    factors, total = np.arange(shape[1], dtype=np.float32), jax.ShapeDtypeStruct((1,), np.float32)
+    run = jax.vmap(jax.vmap(lambda *x: routine.run(scaled_sum, *x, total), (None, 0)), (0, None))
+    jaxpr = jax.make_jaxpr(run)(terms, factors)
+    (call,) = (x.params for x in jaxpr.eqns if x.primitive is routine._routine_p)
+    operands = np.zeros((1, 1, 1), np.int32), terms[:, None], factors[None]
+
+    monkeypatch.setenv("JAXRL_TABULAR_THREADS", str(threads))
+    monkeypatch.delattr(jax, "default_device")
+    with jax.no_tracing(True), jax.no_execution(True):
+        totals, status = routine._on_host(call["loop"], call["types"], shape, *operands)
+    np.testing.assert_array_equal(totals[..., 0], np.outer(terms.sum(axis=1), factors))
+    np.testing.assert_array_equal(status, np.ones(shape))
+
+
+def test_a_trial_of_a_gpu_is_outside_the_users_mesh_and_transfer_guard():
+    def trial():
+        return repr(jnp.sin(np.zeros(2, np.float32)).sharding)
+
+    usual = trial()
+    mesh = jax.make_mesh((1,), ("runs",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh), jax.transfer_guard("disallow"):
+        assert gpu.outcome_of(trial) == usual
 
 
 def test_an_llvmlite_that_is_too_old_is_refused_with_the_remedy(monkeypatch):

@@ -52,11 +52,11 @@ def register_kernel_handler() -> str:
     Returns:
         The name of their custom call, for `jax.export.DisabledSafetyCheck.custom_call`.
     """
-    _handler()
+    handler_code()
     return CUSTOM_CALL
 
 
-def _handler() -> optimiser.MachineCode:
+def handler_code() -> optimiser.MachineCode:
     with _registering:
         return _registered_handler()
 
@@ -96,7 +96,7 @@ def _loaded(text: str) -> _Kernel:
     publish = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Kernel))
     with _loading:
         if name not in _kernels:
-            address = _handler().address("publish")
+            address = handler_code().address("publish")
             code = cpu.kernel_code(
                 name, lambda: zlib.decompress(base64.b64decode(packed)).decode(), setting
             )
@@ -151,10 +151,22 @@ def call(
         _loaded(text)
     else:
         machine.in_background(lambda: _loaded(text))  # While XLA compiles the rest
-    arrays = len(strides)
-    layout = [_key(text), threads, loop.width, arrays, arrays - len(results), math.prod(batch)]
+    layout = layout_of(loop, _key(text), threads, batch, strides, len(strides) - len(results))
+    launch = jax.ffi.ffi_call(CUSTOM_CALL, results, input_output_aliases=aliases)
+    return launch(*operands, kernel=text, layout=layout)
+
+
+def layout_of(
+    loop: Loop,
+    key: int,
+    threads: int,
+    batch: Sequence[int],
+    strides: Sequence[Sequence[int]],
+    fixed: int,
+) -> np.ndarray:
+    """The handler's `%Layout`, and what follows it."""
+    layout = [key, threads, loop.width, len(strides), fixed, math.prod(batch)]
     layout += [len(batch), *reversed(batch)]
     for dtype, steps in zip(loop.dtypes, strides, strict=True):
         layout += [dtype.itemsize, *reversed(steps)]
-    launch = jax.ffi.ffi_call(CUSTOM_CALL, results, input_output_aliases=aliases)
-    return launch(*operands, kernel=text, layout=np.array(layout, np.int64))
+    return np.array(layout, np.int64)

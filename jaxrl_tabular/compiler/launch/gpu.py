@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -11,7 +12,7 @@ from jaxrl_tabular.compiler.backends import ptx
 from jaxrl_tabular.compiler.launch import cuda
 from jaxrl_tabular.compiler.loop import Loop
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.core.jax_internals import buffer_callback, unconstrained
+from jaxrl_tabular.core.jax_internals import buffer_callback
 from jaxrl_tabular.core.slicing import Slices
 
 _FIRST_STEPS = 64
@@ -32,8 +33,9 @@ def is_present() -> bool:
 
 def outcome_of(trial: Callable[[], str | None]) -> str | None:
     """The fault that it finds, or its error. Whatever went wrong, there is a slower way."""
-    try:  # A thread of its own is outside the caller's trace.
-        return machine.concurrently(unconstrained()(trial))[0]
+    try:  # A thread of its own is outside the caller's trace and mesh.
+        with jax.transfer_guard("allow"):
+            return machine.concurrently(trial)[0]
     except Exception as error:
         hint = "; install the package's cuda12 or cuda13 extra" * ("named 'cuda" in str(error))
         return f"a trial kernel failed: {error}{hint}"

@@ -160,7 +160,7 @@ call void @run_block(ptr %job, i64 %block)
 """
 
 _WORK = f"""
-define internal void @work(ptr %job) {{
+define void @work(ptr %job) {{
 {_field("api", "ptr", "Job", "job", 3)}
 {_field("future", "ptr", "Job", "job", 4)}
 {_field("blocks", "i64", "Job", "job", 7)}

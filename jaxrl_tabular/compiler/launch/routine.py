@@ -20,15 +20,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxrl_tabular.compiler.backends import cpu
-from jaxrl_tabular.compiler.launch import ffi, host_trip
+from jaxrl_tabular.compiler.launch import direct, ffi, host_trip
 from jaxrl_tabular.compiler.launch.kernel import batch_in_front, strides_in
 from jaxrl_tabular.compiler.loop import PARAMETERS
 from jaxrl_tabular.compiler.routines import Record, checked, runtime, team
 from jaxrl_tabular.compiler.routines.arguments import OUT_OF_MEMORY, Form, Main, main_of
 from jaxrl_tabular.compiler.routines.emitter import metadata
 from jaxrl_tabular.core import checks, machine
-from jaxrl_tabular.core.compiling import without_debugging
-from jaxrl_tabular.core.jax_internals import unconstrained
 
 _Function = ctypes.PYFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32
@@ -115,10 +113,14 @@ def _results(types: Any, batch: tuple[int, ...]) -> list[Any]:
     return [jax.ShapeDtypeStruct(batch + x.shape, x.dtype) for x in types]
 
 
+def _threads_for_each(threads: int, batch: tuple[int, ...]) -> int:
+    return max(threads // max(math.prod(batch), 1), 1)
+
+
 def _on_cpu(*operands: Array, loop: Main, types: Any, batch: tuple[int, ...]) -> Any:
     results, threads = _results(types, batch), machine.thread_count()
     strides = strides_in([*operands, *results], batch)
-    each = jnp.int32(max(threads // max(math.prod(batch), 1), 1))
+    each = jnp.int32(_threads_for_each(threads, batch))
     operands = each, jnp.ones(batch, bool), *operands
     found = ffi.call(_for_cpu(loop), cpu.host_processor(), threads, strides, results, {}, operands)
     return _unless_faulty(loop, found) if loop.is_checked else found
@@ -141,16 +143,17 @@ def _unless_faulty(loop: Main, results: Any) -> list[Array]:
     return [jnp.where(is_sound, x, jnp.zeros_like(x)) for x in results]
 
 
-_jitted_on_cpu = jax.jit(_on_cpu, static_argnames=("loop", "types", "batch"))
-
-
 def _on_host(loop: Main, types: Any, batch: tuple[int, ...], *operands: Any) -> Any:
     """Each operand has the axes of `batch` in front, with length 1 where its members share it."""
     if not batch:
         return _called(loop, types, *operands)
-    # This thread may lack the caller's settings, and no operand may be narrowed.
-    with jax.default_device("cpu"), jax.enable_x64(True), without_debugging(), unconstrained():
-        return _jitted_on_cpu(*operands, loop=loop, types=types, batch=batch)
+    given, threads = [np.asarray(x, order="C") for x in operands], machine.thread_count()
+    results = [machine.aligned_empty(x.shape, x.dtype) for x in _results(types, batch)]
+    strides, each = strides_in([*given, *results], batch), _threads_for_each(threads, batch)
+    direct.call(_for_cpu(loop), threads, batch, strides, each, given, results)
+    if loop.is_checked:
+        checked.raise_first_fault(loop.sites, results[-2])
+    return results
 
 
 def _elsewhere(*operands: Array, loop: Main, types: Any, batch: tuple[int, ...]) -> Any:
