@@ -118,7 +118,7 @@ class Xla:
             return in_float64(_on_lists, mdp, call)
         if checks.is_transformed(mdp, call):
             mdp, call, watch = *lax.stop_gradient((mdp, call)), None
-        model = Unlisted.of(mdp, watch.devices if watch else (), self.fuses)
+        model = Unlisted.of(mdp, watch.devices_for(mdp, arguments) if watch else (), self.fuses)
         found = _jitted(call, model) if is_whole else call.on(model)
         # Every device has all of each result, so one copy serves.
         return machine.on_device(jax.tree.map(np.asarray, found)) if model.devices else found

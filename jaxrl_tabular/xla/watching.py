@@ -15,6 +15,7 @@ import numpy as np
 from jaxrl_tabular.core import checks, hosts, machine
 from jaxrl_tabular.core.files import checked_npz, replacing
 from jaxrl_tabular.core.hashing import digest
+from jaxrl_tabular.core.randomness import as_numbers
 from jaxrl_tabular.engines.mapping import Devices
 from jaxrl_tabular.model.mdp import MDP
 
@@ -34,6 +35,13 @@ def _all_devices() -> Devices:
 
 def _spans_hosts(devices: Devices) -> bool:
     return len({device.process_index for device in devices}) > 1
+
+
+def _description(mdp: MDP, arguments: Any) -> list[Any]:
+    storage: Any = mdp.storage
+    numbers = jax.tree.leaves((storage.outcome, storage.transition, mdp.discount, arguments))
+    arrays = [np.asarray(as_numbers(x)) for x in numbers]
+    return [storage.shape, storage.outcome.program.digest, arrays]
 
 
 class SavedValues:
@@ -100,15 +108,20 @@ class Watch:
     saved: SavedValues | None = None
     spreads: bool = False
 
-    @property
-    def devices(self) -> Devices:
+    def devices_for(self, mdp: MDP, arguments: Any) -> Devices:
         """Those that share the solve. If they are on several hosts, it waits for them all."""
         if not self.spreads:
             return ()
         devices = _all_devices()
-        if _spans_hosts(devices):
-            hosts.wait_for_all()
-            hosts.connect(devices)
+        if not _spans_hosts(devices):
+            return devices
+        if (other := hosts.first_to_differ(_description(mdp, arguments))) is not None:
+            raise ValueError(
+                f"every process must make the same solve, but process {other}'s differs from "
+                "process 0's; for a solve of each one's own, call it under "
+                "jax.default_device(jax.local_devices()[0])"
+            )
+        hosts.connect(devices)
         return devices
 
     @contextlib.contextmanager

@@ -67,3 +67,21 @@ def test_hosts_with_their_own_disks_resume_from_the_first_ones_checkpoint(tmp_pa
         for words in on_two_hosts(OWN_FOLDERS, tmp_path)
     )
     assert first == second and first[1] <= 1 < first[0]
+
+
+OWN_DISCOUNTS = """
+own = mdp.replace(discount=[0.0, 0.5][number])
+try:
+    jt.solve(own)
+except ValueError as error:
+    print(error)
+with jax.default_device(jax.local_devices()[0]):
+    print(jt.solve(own).values[0])
+"""
+
+
+def test_hosts_that_ask_for_different_solves_are_refused_with_a_remedy():
+    for discount, words in zip([0.0, 0.5], on_two_hosts(OWN_DISCOUNTS), strict=True):
+        assert "process 1's differs from process 0's" in " ".join(words)
+        expected = jt.solve(jt.envs.perishable_stock(4).replace(discount=discount)).values[0]
+        np.testing.assert_allclose(float(words[-1]), expected, rtol=1e-4)
