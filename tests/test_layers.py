@@ -84,3 +84,11 @@ def test_jaxs_private_and_experimental_names_stand_in_one_file():
     assert [x for x in paths if any(name.startswith(unstable) for name in imported(x))] == []
     mentions = [x for x in paths if any(f'"{name}' in x.read_text() for name in unstable)]
     assert mentions == [PACKAGE / "core/jax_internals.py"]
+
+
+def test_no_module_asks_the_package_for_a_name_while_it_is_imported():
+    """It would wait for the package's lock, whose holder may be waiting for this very module."""
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ImportFrom) and node.module == "jaxrl_tabular":
+                assert not {alias.name for alias in node.names} & set(jt.__all__), path

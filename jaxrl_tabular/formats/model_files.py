@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl_tabular.core.files import checked_npz, replacing
 from jaxrl_tabular.core.forks import require_own_jax
+from jaxrl_tabular.core.parsing import undisturbed
 from jaxrl_tabular.model.mdp import MDP, checked_mdp, require_one_mdp
 from jaxrl_tabular.model.validation import ROUNDED
 
@@ -75,4 +76,5 @@ def _plain(name: Any) -> Any:
 
 
 def _decoded(array: np.ndarray) -> tuple[Any, ...]:
-    return tuple(map(ast.literal_eval, array.tobytes().decode().split("\n")))
+    with undisturbed():
+        return tuple(map(ast.literal_eval, array.tobytes().decode().split("\n")))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxrl_tabular import stats
+import jaxrl_tabular.stats as stats
 from jaxrl_tabular.stats.meanings import Meaning
 from jaxrl_tabular.stats.recording import meaning_of, resolved, was_recorded
 from jaxrl_tabular.stats.samples import Over, checked, final, names_of, resolution, time_axis

@@ -2,14 +2,12 @@
 
 import ast
 import functools
-import gc
 import inspect
 import linecache
 import textwrap
-import threading
 from types import FunctionType
 
-_parsing = threading.Lock()
+from jaxrl_tabular.core.parsing import undisturbed
 
 
 def refusal(function: FunctionType, line: int, reason: object) -> SyntaxError:
@@ -24,7 +22,9 @@ def syntax_of(function: FunctionType) -> ast.FunctionDef:
     code = function.__code__
     if code.co_name == "<lambda>":
         raise refusal(function, code.co_firstlineno, "a routine cannot use a lambda")
-    tree = _parsed(textwrap.dedent(inspect.getsource(code))).body[0]
+    source = textwrap.dedent(inspect.getsource(code))
+    with undisturbed():
+        tree = ast.parse(source).body[0]
     ast.increment_lineno(tree, code.co_firstlineno - 1)
     if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
         reason = "its file has no plain definition of it here"
@@ -37,18 +37,3 @@ def syntax_of(function: FunctionType) -> ast.FunctionDef:
     else:
         return tree
     raise refusal(function, code.co_firstlineno, reason)
-
-
-def _parsed(source: str) -> ast.Module:
-    """Python 3.11 raises `SystemError` if another thread parses anything in the meantime.
-
-    That thread can get its turn only during a garbage collection, for which JAX has a callback.
-    """
-    with _parsing:
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            return ast.parse(source)
-        finally:
-            if was_collecting:
-                gc.enable()
