@@ -30,14 +30,14 @@ def shown_table(table: Array, available: Array, target: Target) -> tuple[Array, 
 
 
 class Totals(NamedTuple):
-    """A run keeps only those that its metrics need. The others are None."""
+    """A metric may read those that its entry needs. The others may be None."""
 
     steps: Array
-    reward: Array | None
-    regret: Array | None
-    episodes: Counter | None
-    episode_return: Array | None  # Of the latest episode, or NaN before one has ended
-    episode_length: Array | None
+    reward: Array
+    regret: Array
+    episodes: Counter
+    episode_return: Array  # Of the latest episode, or NaN before one has ended
+    episode_length: Array
 
 
 class Errors(NamedTuple):

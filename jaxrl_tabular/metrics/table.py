@@ -73,17 +73,17 @@ def rms_error(run: ScoredRun) -> Array:
 
 
 @_metric("The sum of V*(s) - Q*(s, a) over the actions taken", Need.REGRET, higher_is_better=False)
-def regret(run: ScoredRun) -> Array | None:
+def regret(run: ScoredRun) -> Array:
     return run.totals.regret
 
 
 @_metric("The sum of the rewards", Need.REWARD, higher_is_better=True)
-def reward(run: ScoredRun) -> Array | None:
+def reward(run: ScoredRun) -> Array:
     return run.totals.reward
 
 
 @_metric("The number of episodes that have ended", Need.EPISODE_COUNT, is_count=True)
-def episodes(run: ScoredRun) -> Counter | None:
+def episodes(run: ScoredRun) -> Counter:
     return run.totals.episodes
 
 
@@ -98,12 +98,12 @@ def rmsve(run: ScoredRun) -> Array:
 
 
 @_metric("The sum of the latest episode's rewards", Need.BY_EPISODES, higher_is_better=True)
-def episode_return(run: ScoredRun) -> Array | None:
+def episode_return(run: ScoredRun) -> Array:
     return run.totals.episode_return
 
 
 @_metric("The number of the latest episode's steps", Need.BY_EPISODES, is_length=True)
-def episode_length(run: ScoredRun) -> Array | None:
+def episode_length(run: ScoredRun) -> Array:
     return run.totals.episode_length
 
 

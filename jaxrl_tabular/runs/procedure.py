@@ -80,15 +80,13 @@ class Procedure:
 
 
 def _totals(run: RunState) -> Totals:
-    episode_return = episode_length = None
+    kept: dict[str, Any] = dict.fromkeys(Totals._fields)
+    kept.update(steps=run.steps.to_float(), episodes=run.episodes)
+    if run.reward:
+        kept.update(reward=run.reward.total)
+    if run.regret:
+        kept.update(regret=jnp.where(run.strayed, jnp.nan, run.regret.total))
     if tally := run.tally:
-        episode_return = jnp.where(tally.ended > 0, tally.reward.total, jnp.nan)
-        episode_length = jnp.where(tally.ended > 0, tally.length, jnp.nan)
-    return Totals(
-        steps=run.steps.to_float(),
-        reward=run.reward.total if run.reward else None,
-        regret=jnp.where(run.strayed, jnp.nan, run.regret.total) if run.regret else None,
-        episodes=run.episodes,
-        episode_return=episode_return,
-        episode_length=episode_length,
-    )
+        kept.update(episode_return=jnp.where(tally.ended > 0, tally.reward.total, jnp.nan))
+        kept.update(episode_length=jnp.where(tally.ended > 0, tally.length, jnp.nan))
+    return Totals(**kept)
