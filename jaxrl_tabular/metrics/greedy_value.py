@@ -1,9 +1,7 @@
 """What the policy that is greedy for a Q table earns from the start, with ties shared evenly.
 
-Where it is cheap, several runs are valued at once, a run to a lane: by an elimination whose pattern
-all their policies share, or else by backups. If those crawl, the run's own chain is solved, on the
-states that it reaches. The model and the run alone decide whether a value is exact or iterated, so
-no run's score depends on the others.
+The model and the run alone decide by which method of `native.scoring` it is found, so no run's
+score depends on the others.
 """
 
 import functools
@@ -23,14 +21,18 @@ from jaxrl_tabular.core import machine
 from jaxrl_tabular.metrics.planned import evaluated
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.native.chains.rows import Table
-from jaxrl_tabular.native.scoring.distinct_chains import OWN_ARRAYS, Models, Steps, score_distinct
-from jaxrl_tabular.native.scoring.greedy_chains import Runs, is_cheap_to_share, score_part
+from jaxrl_tabular.native.scoring.criteria import AverageReward, TotalReward
+from jaxrl_tabular.native.scoring.one_model import is_cheap_to_eliminate, score_in_one_model
+from jaxrl_tabular.native.scoring.own_models import OWN_ARRAYS, Models, Strides, score_in_own_models
+from jaxrl_tabular.native.scoring.runs import Runs
+from jaxrl_tabular.native.scoring.widths import AllLanes, OneLane
 from jaxrl_tabular.planning.asking import goal_of
 from jaxrl_tabular.planning.on_native import table_of
 from jaxrl_tabular.planning.operators import greedy_policy
 
 _MOST_TOGETHER = 256
-_ARRAYS = "shares", "q", "guess", "tolerance", "value", "values"
+_FEWEST_IN_LANES = 3  # Fewer runs are iterated sooner one by one.
+_ARRAYS = "is_shared", "q", "guess", "tolerance", "value", "values"
 
 
 def greedy_choice(mdp: MDP, q: Array) -> Array:
@@ -44,7 +46,7 @@ def start_value(mdp: MDP, values: Array) -> Array:
 
 def suits_sharing(mdp: MDP) -> Any:
     """For `greedy_value`. It is found once, since an ordering that fails takes time too."""
-    return np.True_ & (run(is_cheap_to_share, table_of(mdp), mdp.start)[0] == 1)
+    return np.True_ & (run(is_cheap_to_eliminate, table_of(mdp), mdp.start)[0] == 1)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -52,7 +54,7 @@ def greedy_value(
     average: bool,
     mdp: MDP,
     available: Array,
-    shares: Array,
+    is_shared: Array,
     q: Array,
     guess: Array,
     tolerance: Array,
@@ -66,7 +68,7 @@ def greedy_value(
     fields = vars(table_of(mdp)) | {"legal": available, "start": mdp.start}
     sizes = tuple((name, x) for name, x in fields.items() if isinstance(x, int))
     arrays = {name: x for name, x in fields.items() if not isinstance(x, int)}
-    runs = (jnp.asarray(x, guess.dtype)[None] for x in (shares, q, guess, tolerance))
+    runs = (jnp.asarray(x, guess.dtype)[None] for x in (is_shared, q, guess, tolerance))
     value, values = _of_runs(average, sizes)(arrays, *runs)
     return value[0], values[0]
 
@@ -89,6 +91,7 @@ def _in_parts(routine: Any, model: tuple[Any, ...], runs: Sequence[Array]) -> tu
 @functools.lru_cache(maxsize=256)
 def _of_runs(average: bool, sizes: tuple[tuple[str, int], ...]) -> Any:
     """It takes a model's arrays, and arrays with an axis of runs in front, which `vmap` joins."""
+    criterion = AverageReward() if average else TotalReward()
 
     def table_and_start(arrays: dict[str, Array]) -> tuple[Table, Array]:
         fields: dict[str, Any] = dict(sizes) | arrays
@@ -96,14 +99,18 @@ def _of_runs(average: bool, sizes: tuple[tuple[str, int], ...]) -> Any:
         return Table(**fields), start
 
     def together(arrays: dict[str, Array], *runs: Array) -> tuple[Array, Array]:
-        return _in_parts(score_part, (*table_and_start(arrays), average), runs)
+        if len(runs[0]) == 1:
+            return distinct(arrays, dict.fromkeys(arrays, False), *runs)
+        width = AllLanes() if len(runs[0]) >= _FEWEST_IN_LANES else OneLane()
+        return _in_parts(score_in_one_model, (*table_and_start(arrays), criterion, width), runs)
 
     def distinct(arrays: dict[str, Array], mapped: dict[str, bool], *runs: Array) -> Any:
-        steps = {name: math.prod(arrays[name].shape[1:]) * mapped[name] for name in OWN_ARRAYS}
+        strides = {x: math.prod(arrays[x].shape[1:]) if mapped[x] else 0 for x in OWN_ARRAYS}
         discounts = jnp.broadcast_to(arrays["discount"], len(runs[0]))
         table, start = table_and_start(arrays | {"discount": discounts[0]})
-        models = Models(tables=table, starts=start, discounts=discounts, steps=Steps(**steps))
-        return _in_parts(score_distinct, (models, average), runs)
+        models = Models(tables=table, starts=start, discounts=discounts, strides=Strides(**strides))
+        width = AllLanes() if len(runs[0]) > 1 else OneLane()
+        return _in_parts(score_in_own_models, (models, criterion, width), runs)
 
     function = custom_vmap(together)
 

@@ -8,7 +8,16 @@ is the last to count. Staying in place has cancelled from both sides.
 
 from dataclasses import replace
 
-from jaxrl_tabular.compiler.routines import Floats, Ints, filled, floats, ints, spend, unordered
+from jaxrl_tabular.compiler.routines import (
+    Floats,
+    Ints,
+    Record,
+    filled,
+    floats,
+    ints,
+    spend,
+    unordered,
+)
 from jaxrl_tabular.native.chains.graph import Components, Graph, accumulate
 
 _SAMPLED_STATES, _SAMPLED_EDGES = 64, 8
@@ -51,11 +60,13 @@ def empty_chain(size: int, edges: int) -> Chain:
     )
 
 
-def geometry(chain: Chain) -> tuple[bool, float]:
-    """From a sample: whether most moves go anywhere in the numbering, and how many others go up.
+class Geometry(Record):
+    is_scattered: bool  # Whether most moves go anywhere in the numbering
+    upward: float  # The share of the others that go to a higher number
 
-    A move to where the last far one went, such as a reset, does not count as far.
-    """
+
+def geometry(chain: Chain) -> Geometry:
+    """From a sample. A move to where the last far one went, such as a reset, is not far."""
     far = near = upward = total = 0.0
     stride, last = chain.size // _SAMPLED_STATES + 1, -1
     for number in range((chain.size - 1) // stride + 1):
@@ -67,10 +78,12 @@ def geometry(chain: Chain) -> tuple[bool, float]:
             weight, target = step * chain.weight[edge], chain.target[edge]
             total += weight
             if _NEAR * max(target - state, state - target) <= chain.size:
-                near, upward = near + weight, upward + weight * (target > state)
-            else:
-                far, last = far + weight * (target != last), target
-    return 2 * far > total, upward / near if near > total / 16 else 0.5
+                near += weight
+                upward += weight if target > state else 0.0
+            elif target != last:
+                far, last = far + weight, target
+    share = upward / near if near > total / 16 else 0.5
+    return Geometry(is_scattered=2 * far > total, upward=share)
 
 
 def transposed(chain: Chain) -> Chain:

@@ -23,7 +23,7 @@ _STRETCHES, _LONG_CHAIN = 2, 4096
 _KRYLOV_STEPS, _SWEEPS_AFTER_BREAKDOWN = 256, 32
 
 
-class Target(Record):
+class Tolerance(Record):
     """A state's residual may be `slack * (absolute[state] + relative * |x|)`, or mere rounding."""
 
     absolute: Floats  # Above 0
@@ -34,12 +34,12 @@ class Target(Record):
 class _System(Record):
     chain: Chain
     b: Floats
-    target: Target
+    target: Tolerance
     work: int  # Of a sweep
     residual: Floats
 
 
-def _system(chain: Chain, b: Floats, target: Target) -> _System:
+def _system(chain: Chain, b: Floats, target: Tolerance) -> _System:
     return _System(
         chain=chain,
         b=b,
@@ -112,11 +112,18 @@ def _step_and_level(system: _System, x: Floats, leak: float, transpose: bool) ->
 
 
 def relax(
-    chain: Chain, b: Floats, x: Floats, target: Target, transpose: bool, budget: float, rival: float
+    chain: Chain,
+    b: Floats,
+    x: Floats,
+    target: Tolerance,
+    transpose: bool,
+    budget: float,
+    rival: float,
 ) -> bool:
     """Sweep until the target is met, the budget is spent, or the rest would cost over `rival`."""
     system, deadline = _system(chain, b, target), spent() + budget
-    scattered, upward = geometry(chain)
+    moves = geometry(chain)
+    scattered, upward = moves.is_scattered, moves.upward
     leak = _common_leak(chain) if scattered else 0.0
     before, rounds = math.inf, 0
     while True:
@@ -139,10 +146,10 @@ def relax(
         before = misfit
 
 
-def accelerate(chain: Chain, b: Floats, x: Floats, target: Target, budget: float) -> bool:
+def accelerate(chain: Chain, b: Floats, x: Floats, target: Tolerance, budget: float) -> bool:
     """BiCGSTAB (van der Vorst, 1992) on the sweeps. It may break down, and they cannot."""
     system, size, deadline = _system(chain, b, target), chain.size, spent() + budget
-    downward, kept = geometry(chain)[1] > 0.5, floats(size)
+    downward, kept = geometry(chain).upward > 0.5, floats(size)
     _sweep(system, b, x, downward)
     misfit = _misfit(system, x)
     while misfit > 1 and spent() < deadline:

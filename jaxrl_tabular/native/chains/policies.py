@@ -135,7 +135,7 @@ def closed_states(chain: Chain, parts: Components) -> Flags:
     return closed
 
 
-def doomed_states(followed: Followed, parts: Components, closed: Flags) -> Flags:
+def divergent_states(followed: Followed, parts: Components, closed: Flags) -> Flags:
     """Those from which the chain can enter a closed class that pays anything."""
     chain, doomed = followed.chain, filled(flags(followed.chain.size), followed.chain.size, False)
     for part in range(parts.count):

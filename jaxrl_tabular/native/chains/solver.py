@@ -31,7 +31,7 @@ from jaxrl_tabular.native.chains.elimination import (
     substitute,
 )
 from jaxrl_tabular.native.chains.graph import Components, components, grouped
-from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR, Target, accelerate, relax
+from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR, Tolerance, accelerate, relax
 from jaxrl_tabular.native.chains.ordering import ALWAYS_DENSE, dense_work, ordered
 
 _ANALYSIS_SWEEPS = 32  # What finding the components and an order costs
@@ -117,7 +117,7 @@ def analyse(solver: Solver) -> Components:
 
 
 def approach(
-    solver: Solver, b: Floats, x: Floats, target: Target, transpose: bool, budget: float
+    solver: Solver, b: Floats, x: Floats, target: Tolerance, transpose: bool, budget: float
 ) -> bool:
     """Improve the guess `x` for about this much work. Gives whether it meets the target."""
     chain, experience = solver.chain, solver.experience
@@ -142,7 +142,7 @@ def _iterate_whole(
     solver: Solver,
     b: Floats,
     x: Floats,
-    target: Target,
+    target: Tolerance,
     transpose: bool,
     budget: float,
     accelerates: bool,
@@ -157,7 +157,7 @@ def _iterate_whole(
 
 
 def _by_components(
-    solver: Solver, b: Floats, x: Floats, target: Target, transpose: bool, budget: float
+    solver: Solver, b: Floats, x: Floats, target: Tolerance, transpose: bool, budget: float
 ) -> bool:
     chain, parts, met = solver.chain, analyse(solver), True
     given, own_b, own_x = (
@@ -165,7 +165,7 @@ def _by_components(
         floats(chain.size),
         floats(chain.size),
     )
-    own = Target(absolute=floats(chain.size), relative=target.relative, slack=target.slack)
+    own = Tolerance(absolute=floats(chain.size), relative=target.relative, slack=target.slack)
     solver.exact = True
     for turn in range(parts.count):
         part = parts.count - 1 - turn if transpose else turn
@@ -207,7 +207,7 @@ def _solve_block(
     block: _Block,
     b: Floats,
     x: Floats,
-    target: Target,
+    target: Tolerance,
     transpose: bool,
     budget: float,
 ) -> bool:
@@ -232,7 +232,7 @@ def _solve_block(
     return met
 
 
-def reach(solver: Solver, b: Floats, x: Floats, target: Target, transpose: bool) -> bool:
+def reach(solver: Solver, b: Floats, x: Floats, target: Tolerance, transpose: bool) -> bool:
     """`approach` with ever larger budgets."""
     budget = float(_FIRST_SWEEPS * solver.sweep_work)
     for _ in range(_ROUNDS):
@@ -246,7 +246,7 @@ def horizon(solver: Solver) -> float:
     """No state's expected number of steps that count is above this."""
     size = solver.chain.size
     steps = filled(floats(size), size, 0.0)
-    target = Target(absolute=filled(floats(size), size, 0.25), relative=0.0, slack=1.0)
+    target = Tolerance(absolute=filled(floats(size), size, 0.25), relative=0.0, slack=1.0)
     if not reach(solver, filled(floats(size), size, 1.0), steps, target, False):
         return math.inf
     longest = 0.0
@@ -265,7 +265,7 @@ def solve(solver: Solver, b: Floats, x: Floats, transpose: bool, accuracy: float
     if leak < ROUNDING_FLOOR / _TRUSTED:
         analyse(solver)
     absolute = filled(floats(size), size, NEGLIGIBLE)
-    target = Target(absolute=absolute, relative=accuracy * leak, slack=1.0)
+    target = Tolerance(absolute=absolute, relative=accuracy * leak, slack=1.0)
     met = reach(solver, b, filled(x, size, 0.0), target, transpose)
     if solver.exact or (met and leak >= ROUNDING_FLOOR / _TRUSTED):
         return True

@@ -7,7 +7,7 @@ import math
 
 from jaxrl_tabular.compiler.routines import Flags, Floats, Record, unordered
 
-_SAFE_TO_SQUARE = 1e100  # And its inverse
+_SAFE_TO_SQUARE, _RESCALING = 1e100, 1e200  # And their inverses
 
 
 class Tables(Record):
@@ -26,7 +26,7 @@ class Tables(Record):
             largest = max(largest, abs(difference))
             total += difference
             squares += (scale * difference) * (scale * difference)
-            count += counted[i]
+            count += 1 if counted[i] else 0
         return largest, total, squares, count
 
 
@@ -37,11 +37,7 @@ def measure_errors(tables: Tables, centred: bool, errors: Floats) -> int:
         level = total / count
     largest, _, squares, count = tables.sums(level, 1.0)
     if 0 < largest < 1 / _SAFE_TO_SQUARE or _SAFE_TO_SQUARE < largest < math.inf:
-        scale = (
-            1 / _SAFE_TO_SQUARE / _SAFE_TO_SQUARE
-            if largest > 1
-            else _SAFE_TO_SQUARE * _SAFE_TO_SQUARE
-        )
-        squares = tables.sums(level, scale)[2]
+        scale = 1 / _RESCALING if largest > 1 else _RESCALING
+        _, _, squares, _ = tables.sums(level, scale)
     errors[0], errors[1] = largest, math.sqrt(squares / count) / scale
     return 1

@@ -6,12 +6,12 @@ from typing import Any
 
 from jaxrl_tabular.compiler.routines import Flags, Floats, filled, flags, floats
 from jaxrl_tabular.contract.request import MAX_ITERATIONS
-from jaxrl_tabular.native.chains.iteration import Target
+from jaxrl_tabular.native.chains.iteration import Tolerance
 from jaxrl_tabular.native.chains.long_run import gains, inflow, long_run
 from jaxrl_tabular.native.chains.policies import (
     Followed,
     closed_states,
-    doomed_states,
+    divergent_states,
     follow,
     mean_under,
 )
@@ -30,7 +30,7 @@ class Fixed(Plan):
         progress, b = self.progress, floats(rows.states)
         for state in range(rows.states):
             b[state] = self.held(rows, state, rows.reward, rows.stop[state])
-        target = Target(absolute=progress.allowed, relative=progress.relative, slack=1.0)
+        target = Tolerance(absolute=progress.allowed, relative=progress.relative, slack=1.0)
         reach(self.solver, b, progress.values, target, False)
         progress.iterated = progress.iterated or not self.solver.exact
 
@@ -75,7 +75,7 @@ def stop_loops(rows: Rows, weights: Floats, progress: Progress, doomed: Flags) -
     followed = follow(rows, weights)
     parts = analyse(solver_of(followed.chain, no_experience()))
     closed = closed_states(followed.chain, parts)
-    found, may_gain = doomed_states(followed, parts, closed), False
+    found, may_gain = divergent_states(followed, parts, closed), False
     for state in range(rows.states):
         may_gain = may_gain or (closed[state] and found[state] and _may_gain(rows, weights, state))
     if may_gain:

@@ -20,7 +20,7 @@ from jaxrl_tabular.compiler.routines import (
     spent,
 )
 from jaxrl_tabular.contract.request import MAX_ITERATIONS
-from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR, Target
+from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR, Tolerance
 from jaxrl_tabular.native.chains.policies import closed_states, follow, mean_under
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.chains.solver import (
@@ -56,7 +56,7 @@ class Mixing(Plan):
         )
         # The policy depends on differences of values, on the scale of the temperature.
         fine = _LOG_POLICY_ROUNDINGS * rows.rounding.stored * self.temperature * leak_of(rows)
-        target = Target(absolute=progress.allowed, relative=progress.relative, slack=1.0)
+        target = Tolerance(absolute=progress.allowed, relative=progress.relative, slack=1.0)
         if fine > 0:
             target.relative = ROUNDOFF
             for state in range(states):
@@ -154,7 +154,7 @@ def mixing_plan(rows: Rows, temperature: float, epsilon: float, progress: Progre
 
 
 def _evaluate_fully(
-    solver: Solver, b: Floats, x: Floats, target: Target, progress: Progress
+    solver: Solver, b: Floats, x: Floats, target: Tolerance, progress: Progress
 ) -> bool:
     """A better policy that never ends shows a loop that gains for ever."""
     closed, target.slack = closed_states(solver.chain, analyse(solver)), 1.0
@@ -202,7 +202,7 @@ def _mixed(
     return per_pair[choice] + plan.temperature * math.log(total)
 
 
-def _weigh(rows: Rows, plan: Mixing, target: Target, step: _Step, start: int, end: int) -> float:
+def _weigh(rows: Rows, plan: Mixing, target: Tolerance, step: _Step, start: int, end: int) -> float:
     """Gives the largest residual, over what its state is allowed."""
     values, advantage, worst = plan.progress.values, step.advantage, 0.0
     for state in range(start, end):

@@ -24,7 +24,7 @@ from jaxrl_tabular.compiler.routines import (
 from jaxrl_tabular.contract.request import MAX_ITERATIONS, Method
 from jaxrl_tabular.native.chains.chain import geometry, is_closed
 from jaxrl_tabular.native.chains.graph import Components
-from jaxrl_tabular.native.chains.iteration import Target, relax
+from jaxrl_tabular.native.chains.iteration import Tolerance, relax
 from jaxrl_tabular.native.chains.policies import all_states
 from jaxrl_tabular.native.chains.rows import Rows
 from jaxrl_tabular.native.chains.solver import (
@@ -160,7 +160,7 @@ def _lowest_value(rows: Rows) -> float:
 def _settle(rows: Rows, plan: Greedy, members: Ints, size: int, place: Ints, most: int) -> int:
     """Gives the number of passes, but for a last one that found nothing left to do."""
     progress, part, started = plan.progress, part_of(rows, plan, members, size, place), spent()
-    target = Target(absolute=floats(size), relative=progress.relative, slack=1.0)
+    target = Tolerance(absolute=floats(size), relative=progress.relative, slack=1.0)
     earlier, has_policy = ints(size), True
     experience = plan.experience if size == rows.states else no_experience()
     least_budget = max(_FIRST_BUDGET * part.work, experience.needed)
@@ -201,7 +201,7 @@ def _settle(rows: Rows, plan: Greedy, members: Ints, size: int, place: Ints, mos
                 set_rows(rows, plan, part, 0, size)
                 continue
             tight_passes += tight
-            shared = part.work > _LARGE_PASS and geometry(part.chain)[0]
+            shared = part.work > _LARGE_PASS and geometry(part.chain).is_scattered
             part.in_place = plan.method == Method.ADAPTIVE and not shared
             part.downward = part.in_place and not part.downward
             for i in range(size):
@@ -236,7 +236,7 @@ def _pass(rows: Rows, plan: Greedy, part: Part) -> float:
 
 
 def _evaluate(
-    rows: Rows, plan: Greedy, part: Part, target: Target, experience: Experience, budget: float
+    rows: Rows, plan: Greedy, part: Part, target: Tolerance, experience: Experience, budget: float
 ) -> tuple[bool, bool]:
     """Whether the policy never ends from some state, and whether its values are now final."""
     solver = solver_of(part.chain, experience)
