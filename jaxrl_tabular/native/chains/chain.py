@@ -104,7 +104,7 @@ def transposed(chain: Chain) -> Chain:
 
 def within(chain: Chain, parts: Components, part: int, place: Ints) -> Chain:
     """One component, from which a move to another is a leak. `place` gets the new numbers."""
-    members, size = parts.members[parts.first[part] :], parts.first[part + 1] - parts.first[part]
+    members, size = parts.members[parts.first[part] :], parts.size(part)
     edges = 0
     for i in range(size):
         place[members[i]] = i

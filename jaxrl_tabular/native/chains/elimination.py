@@ -64,12 +64,8 @@ def no_factors() -> Factors:
 def room_for_factors(chain: Chain, ordering: Ordering) -> Factors:
     """It serves every chain with these edges. The ordering is used up."""
     size, sparse, number = chain.size, ordering.sparse, chain.leak[0]
-    first, column, fill, place = (
-        ordering.first,
-        ordering.neighbour,
-        ordering.first[sparse],
-        ints(size),
-    )
+    first, column = ordering.first, ordering.neighbour
+    fill, place = first[sparse], ints(size)
     for i in range(size):
         place[ordering.order[i]] = i
     lower = Triangle(
@@ -92,8 +88,9 @@ def room_for_factors(chain: Chain, ordering: Ordering) -> Factors:
     alike = ints(sparse)
     for k in range(sparse - 1, -1, -1):
         alike[k], length = 1, first[k + 1] - first[k]
-        if k + 1 < sparse and length == first[k + 2] - first[k + 1] + 1:
-            alike[k] += alike[k + 1] * (column[first[k]] == k + 1)
+        is_nested = k + 1 < sparse and length == first[k + 2] - first[k + 1] + 1
+        if is_nested and column[first[k]] == k + 1:
+            alike[k] += alike[k + 1]
     return Factors(
         size=size,
         sparse=sparse,
@@ -108,19 +105,15 @@ def room_for_factors(chain: Chain, ordering: Ordering) -> Factors:
 
 
 def eliminate(chain: Chain, factors: Factors) -> Factors:
-    size, sparse, dense, place = (
-        chain.size,
-        factors.sparse,
-        chain.size - factors.sparse,
-        factors.place,
-    )
+    size, sparse, place = chain.size, factors.sparse, factors.place
+    dense = size - sparse
     lower, upper, inverse, block = factors.lower, factors.upper, factors.inverse, factors.block
     leak, row = like(chain.leak[0], size), filled(like(chain.leak[0], size), size, 0.0)
     for i in range(size):
         state, work = factors.order[i], 8
         for edge in range(chain.begin[state], chain.end[state]):
             row[place[chain.target[edge]]] += chain.weight[edge]
-        lost, slot = chain.leak[state], lower.first[i]
+        pivot, slot = chain.leak[state], lower.first[i]
         while slot < lower.first[i + 1]:
             k = lower.column[slot]
             if factors.alike[k] >= 4 and k + 4 <= i:
@@ -129,7 +122,7 @@ def eliminate(chain: Chain, factors: Factors) -> Factors:
                 a, b, c, d = _shares(row[k:], inverse[k:], u, v, w, lower.value[slot:])
                 row[k] = row[k + 1] = row[k + 2] = row[k + 3] = 0.0
                 if a + b + c + d > 0:
-                    lost += (a * leak[k] + b * leak[k + 1]) + (c * leak[k + 2] + d * leak[k + 3])
+                    pivot += (a * leak[k] + b * leak[k + 1]) + (c * leak[k + 2] + d * leak[k + 3])
                     work += 2 * (first[4] - first[3])
                     column, x = upper.column[first[3] :], upper.value[first[3] :]
                     for j in range(first[4] - first[3]):
@@ -139,16 +132,16 @@ def eliminate(chain: Chain, factors: Factors) -> Factors:
             share = row[k] * inverse[k]
             lower.value[slot], row[k], slot = share, 0.0, slot + 1
             if share > 0:
-                lost += share * leak[k]
+                pivot += share * leak[k]
                 work += upper.first[k + 1] - upper.first[k]
                 for entry in range(upper.first[k], upper.first[k + 1]):
                     row[upper.column[entry]] += share * upper.value[entry]
-        leak[i], row[i] = lost, 0.0
+        leak[i], row[i] = pivot, 0.0
         if i < sparse:
             for entry in range(upper.first[i], upper.first[i + 1]):
-                lost += row[upper.column[entry]]
+                pivot += row[upper.column[entry]]
                 upper.value[entry], row[upper.column[entry]] = row[upper.column[entry]], 0.0
-            inverse[i] = 1 / lost
+            inverse[i] = 1 / pivot
         else:
             for j in range(dense):
                 block[(i - sparse) * dense + j], row[sparse + j] = row[sparse + j], 0.0

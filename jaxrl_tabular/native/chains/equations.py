@@ -16,10 +16,8 @@ def solve_equations(
 ) -> int:
     by_pair, pair_answer = by_state[table.states :], answer[table.states :]
     rows, states, actions = read_endless(table), table.states, table.actions
-    weights, reward = (
-        floats(states * actions),
-        copied(floats(states * actions), states * actions, by_pair),
-    )
+    weights, reward = floats(states * actions), floats(states * actions)
+    copied(reward, states * actions, by_pair)
     b, x = copied(floats(states + 1), states, by_state), filled(floats(states + 1), states + 1, 0.0)
     for state in range(states):
         total = 0.0
@@ -38,11 +36,12 @@ def solve_equations(
     solver = solver_of(follow(rows, weights).chain, no_experience())
     if not solve(solver, b, x, transpose, _ROUNDINGS * table.roundoff):
         return Status.FELL_SHORT
-    for state in range(states):
-        answer[state] = x[state]
-        for pair in range(state * actions, (state + 1) * actions if transpose else 0):
-            pair_answer[pair] = reward[pair] + weights[pair] * x[state]
-    if not transpose:
+    copied(answer, states, x)
+    if transpose:
+        for state in range(states):
+            for pair in range(state * actions, (state + 1) * actions):
+                pair_answer[pair] = reward[pair] + weights[pair] * x[state]
+    else:
         in_parallel(_write_advantages, states, rows.work, rows, reward, x, pair_answer)
     return Status.CONVERGED
 
@@ -55,8 +54,7 @@ def _write_advantages(
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
             total = reward[pair]
             if rows.reward[pair] > -math.inf:
-                total += (
-                    rows.discount * rows.change(pair, values, own)[0] - (1 - rows.discount) * own
-                )
+                change, _ = rows.change(pair, values, own)
+                total += rows.discount * change - (1 - rows.discount) * own
             advantage[pair] = total
     return 0.0

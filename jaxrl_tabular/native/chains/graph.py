@@ -22,6 +22,9 @@ class Components(Record):
     members: Ints
     label: Ints  # Of each state
 
+    def size(self, part: int) -> int:
+        return self.first[part + 1] - self.first[part]
+
 
 def accumulate(counts: Ints, size: int) -> None:
     """Turn counts into the ends of groups, and put their total after them.

@@ -34,35 +34,35 @@ class Tolerance(Record):
 class _System(Record):
     chain: Chain
     b: Floats
-    target: Tolerance
+    tolerance: Tolerance
     work: int  # Of a sweep
     residual: Floats
 
 
-def _system(chain: Chain, b: Floats, target: Tolerance) -> _System:
+def _system(chain: Chain, b: Floats, tolerance: Tolerance) -> _System:
     return _System(
         chain=chain,
         b=b,
-        target=target,
+        tolerance=tolerance,
         work=chain.sweep_work(),
         residual=floats(chain.size),
     )
 
 
 def _check_states(system: _System, x: Floats, start: int, end: int) -> float:
-    chain, target, worst = system.chain, system.target, 0.0
-    share = target.slack * target.relative / 2 + ROUNDING_FLOOR
+    chain, tolerance, worst = system.chain, system.tolerance, 0.0
+    share = tolerance.slack * tolerance.relative / 2 + ROUNDING_FLOOR
     for state in range(start, end):
         ahead, size = chain.ahead(state, x)
         own, b = chain.diagonal[state] * x[state], system.b[state]
         residual = b + ahead - own
-        allowed = target.slack * target.absolute[state] + share * (abs(b) + size + abs(own))
+        allowed = tolerance.slack * tolerance.absolute[state] + share * (abs(b) + size + abs(own))
         system.residual[state] = residual
         worst = max(worst, abs(residual) / allowed)
     return worst
 
 
-def _misfit(system: _System, x: Floats) -> float:
+def _relative_residual(system: _System, x: Floats) -> float:
     """The largest residual, over what its state is allowed."""
     return in_parallel(_check_states, system.chain.size, system.work, system, x)
 
@@ -115,57 +115,57 @@ def relax(
     chain: Chain,
     b: Floats,
     x: Floats,
-    target: Tolerance,
+    tolerance: Tolerance,
     transpose: bool,
     budget: float,
-    rival: float,
+    alternative: float,
 ) -> bool:
-    """Sweep until the target is met, the budget is spent, or the rest would cost over `rival`."""
-    system, deadline = _system(chain, b, target), spent() + budget
-    moves = geometry(chain)
-    scattered, upward = moves.is_scattered, moves.upward
-    leak = _common_leak(chain) if scattered else 0.0
+    """Sweep until the tolerance is met, the budget is spent, or the `alternative` costs less."""
+    system, deadline, moves = _system(chain, b, tolerance), spent() + budget, geometry(chain)
+    leak = _common_leak(chain) if moves.is_scattered else 0.0
+    alternates = 0.2 < moves.upward < 0.8 and not moves.is_scattered
     before, rounds = math.inf, 0
     while True:
         started, rounds = spent(), rounds + 1
-        for sweep in range(0 if leak > 0 else min(rounds, _SWEEPS_BETWEEN_CHECKS)):
-            if sweep == 0 or spent() < deadline:
-                alternates = 0.2 < upward < 0.8 and not scattered
-                _sweep(system, b, x, (rounds + sweep) % 2 == 0 if alternates else upward > 0.5)
-        misfit = _misfit(system, x)
+        if leak == 0:
+            for sweep in range(min(rounds, _SWEEPS_BETWEEN_CHECKS)):
+                if sweep == 0 or spent() < deadline:
+                    downward = (rounds + sweep) % 2 == 0 if alternates else moves.upward > 0.5
+                    _sweep(system, b, x, downward)
+        worst = _relative_residual(system, x)
         if leak > 0:
             _step_and_level(system, x, leak, transpose)
-        if not misfit > 1:
+        if not worst > 1:
             return True
         work = spent() - started
-        crawls = rounds > 2 and math.log(misfit) * work > math.log(before / misfit) * rival
-        if leak > 0 and rounds > 3 and before < _FAST_MIXING * misfit:
+        crawls = rounds > 2 and math.log(worst) * work > math.log(before / worst) * alternative
+        if leak > 0 and rounds > 3 and before < _FAST_MIXING * worst:
             leak, rounds = 0.0, 0
         elif spent() + work > deadline or (crawls and leak == 0):
             return False
-        before = misfit
+        before = worst
 
 
-def accelerate(chain: Chain, b: Floats, x: Floats, target: Tolerance, budget: float) -> bool:
+def accelerate(chain: Chain, b: Floats, x: Floats, tolerance: Tolerance, budget: float) -> bool:
     """BiCGSTAB (van der Vorst, 1992) on the sweeps. It may break down, and they cannot."""
-    system, size, deadline = _system(chain, b, target), chain.size, spent() + budget
+    system, size, deadline = _system(chain, b, tolerance), chain.size, spent() + budget
     downward, kept = geometry(chain).upward > 0.5, floats(size)
     _sweep(system, b, x, downward)
-    misfit = _misfit(system, x)
-    while misfit > 1 and spent() < deadline:
-        before, total = misfit, _total(system.residual, size)
+    worst = _relative_residual(system, x)
+    while worst > 1 and spent() < deadline:
+        before, total = worst, _total(system.residual, size)
         copied(kept, size, x)
         with scratch():
             _bicgstab(system, x, downward, deadline)
         _sweep(system, b, x, downward)
-        misfit = _misfit(system, x)
-        if not (misfit < before / 2 or _total(system.residual, size) < total / 2):
-            if not misfit < before:
+        worst = _relative_residual(system, x)
+        if not (worst < before / 2 or _total(system.residual, size) < total / 2):
+            if not worst < before:
                 copied(x, size, kept)
             for sweep in range(_SWEEPS_AFTER_BREAKDOWN):
                 _sweep(system, b, x, sweep % 2 == 0)
-            misfit = _misfit(system, x)
-    return not misfit > 1
+            worst = _relative_residual(system, x)
+    return not worst > 1
 
 
 def _total(x: Floats, size: int) -> float:
@@ -187,7 +187,8 @@ def _combine(into: Floats, x: Floats, factor: float, y: Floats, size: int) -> No
         into[i] = x[i] + factor * y[i]
 
 
-def _lost_in_sweep(system: _System, b: Floats, x: Floats, into: Floats, downward: bool) -> None:
+def _preconditioned(system: _System, b: Floats, x: Floats, into: Floats, downward: bool) -> None:
+    """Ax - b, preconditioned by a sweep: what that would take from x."""
     size = system.chain.size
     _sweep(system, b, copied(into, size, x), downward)
     _combine(into, x, -1.0, into, size)
@@ -195,36 +196,38 @@ def _lost_in_sweep(system: _System, b: Floats, x: Floats, into: Floats, downward
 
 def _bicgstab(system: _System, x: Floats, downward: bool, deadline: float) -> None:
     chain, size, zeros = system.chain, system.chain.size, floats(system.chain.size)
-    residual, direction, along, bent = floats(size), floats(size), floats(size), floats(size)
-    _lost_in_sweep(system, system.b, x, along, downward)
+    residual, direction = floats(size), floats(size)
+    direction_image, residual_image = floats(size), floats(size)  # Under the preconditioned matrix
+    _preconditioned(system, system.b, x, direction_image, downward)
     # Scaled, so that products of residuals stay in range
-    unit = _total(along, size)
-    _combine(residual, filled(zeros, size, 0.0), -1 / unit, along, size)
+    unit = _total(direction_image, size)
+    _combine(residual, filled(zeros, size, 0.0), -1 / unit, direction_image, size)
     copied(direction, size, residual)
     # Any vector serves that is not orthogonal to what matters, so take one without a pattern.
     shadow = floats(size)
     for i in range(size):
         shadow[i] = (i * 2654435761 % 65521 + 1) / 65521
-    rho, share = _dot(shadow, residual, size), system.target.slack * system.target.relative
+    rho, share = _dot(shadow, residual, size), system.tolerance.slack * system.tolerance.relative
     for _ in range(_KRYLOV_STEPS):
-        _lost_in_sweep(system, zeros, direction, along, downward)
-        alpha = rho / _dot(shadow, along, size)
-        _combine(residual, residual, -alpha, along, size)
-        _lost_in_sweep(system, zeros, residual, bent, downward)
-        length = _dot(bent, bent, size)
-        omega = _dot(bent, residual, size) / length if length > 0 else 0.0
+        _preconditioned(system, zeros, direction, direction_image, downward)
+        alpha = rho / _dot(shadow, direction_image, size)
+        _combine(residual, residual, -alpha, direction_image, size)
+        _preconditioned(system, zeros, residual, residual_image, downward)
+        length = _dot(residual_image, residual_image, size)
+        omega = _dot(residual_image, residual, size) / length if length > 0 else 0.0
         if not abs(alpha) + abs(omega) < math.inf:
             return
         _combine(x, x, alpha * unit, direction, size)
         _combine(x, x, omega * unit, residual, size)
-        _combine(residual, residual, -omega, bent, size)
+        _combine(residual, residual, -omega, residual_image, size)
         unmet = 0
         for i in unordered(0, size):
             left = 2 * unit * abs(residual[i]) - (share + ROUNDING_FLOOR) * abs(x[i])
-            unmet += left * chain.diagonal[i] > system.target.slack * system.target.absolute[i]
+            allowed = system.tolerance.slack * system.tolerance.absolute[i]
+            unmet += 1 if left * chain.diagonal[i] > allowed else 0
         spend(4 * size)
         if unmet == 0 or omega == 0 or spent() > deadline:
             return
         last, rho = rho, _dot(shadow, residual, size)
-        _combine(direction, direction, -omega, along, size)
+        _combine(direction, direction, -omega, direction_image, size)
         _combine(direction, residual, rho / last * alpha / omega, direction, size)

@@ -176,7 +176,7 @@ def _take_least_degrees(graph: Graph, budget: float, found: Ordering, step: Ints
                 for edge in range(graph.begin[state], graph.end[state]):
                     other = lists[edge]
                     if step[other] < 0:
-                        more = 0 + (seen[other] != count)
+                        more = 0 if seen[other] == count else 1
                     else:
                         more = 0 if other == pivot or absorbed[other] else outside[other]
                     if more > 0:

@@ -56,13 +56,10 @@ def read_choice(rows: Rows, state: int, rule: Rule, row: int, weights: Floats) -
     count, ends, pays = 0, True, False
     for pair in range(first, first + rows.actions):
         if rows.reward[pair] > -math.inf:
-            count, ends, pays = (
-                count + 1,
-                ends and rows.ending[pair] == 1,
-                pays or rows.size[pair] > 0,
-            )
+            count += 1
+            ends, pays = ends and rows.ending[pair] == 1, pays or rows.size[pair] > 0
     for action in range(rows.actions):
-        weights[action] = (rows.reward[first + action] > -math.inf) / max(count, 1)
+        weights[action] = 1 / count if rows.reward[first + action] > -math.inf else 0.0
     # In a terminal state, what the policy says is of no account.
     has_no_choice = count <= 1 or (total == 0 and not pays)
     return valid and ends and has_no_choice and (total == 0 or sums_to_one(total, rows.actions))
@@ -97,7 +94,8 @@ def follow_within(rows: Rows, weights: Floats, members: Ints, size: int, place: 
     for i in range(size):
         length = 0
         for pair in range(members[i] * rows.actions, (members[i] + 1) * rows.actions):
-            length += (rows.end[pair] - rows.begin[pair]) * (weights[pair] > 0)
+            outcomes = rows.end[pair] - rows.begin[pair]
+            length += outcomes if weights[pair] > 0 else 0
         edges += min(length, size)
         spend(3 * length + 8)
     chain, end = empty_chain(size, edges + 1), 0
@@ -113,8 +111,9 @@ def follow_within(rows: Rows, weights: Floats, members: Ints, size: int, place: 
                 share, acts = rows.discount * weights[pair] / rows.total(pair), True
                 for k in range(rows.end[pair] - rows.begin[pair]):
                     weight, target = share * probability[k], place[successor[k]]
-                    chain.target[end], end = target, end + (sums[target] == 0) * (weight > 0)
-                    sums[target] += weight
+                    chain.target[end], before = target, sums[target]
+                    end += 1 if before == 0 and weight > 0 else 0
+                    sums[target] = before + weight
         for edge in range(begin, end):
             chain.weight[edge], sums[chain.target[edge]] = sums[chain.target[edge]], 0.0
             moving += chain.weight[edge]
@@ -137,14 +136,17 @@ def closed_states(chain: Chain, parts: Components) -> Flags:
 
 def divergent_states(followed: Followed, parts: Components, closed: Flags) -> Flags:
     """Those from which the chain can enter a closed class that pays anything."""
-    chain, doomed = followed.chain, filled(flags(followed.chain.size), followed.chain.size, False)
+    chain, divergent = (
+        followed.chain,
+        filled(flags(followed.chain.size), followed.chain.size, False),
+    )
     for part in range(parts.count):
         found = False
         for i in range(parts.first[part], parts.first[part + 1]):
             state = parts.members[i]
             found = found or (closed[state] and followed.reward[state] != 0)
             for edge in range(chain.begin[state], chain.end[state]):
-                found = found or doomed[chain.target[edge]]
+                found = found or divergent[chain.target[edge]]
         for i in range(parts.first[part], parts.first[part + 1]):
-            doomed[parts.members[i]] = found
-    return doomed
+            divergent[parts.members[i]] = found
+    return divergent

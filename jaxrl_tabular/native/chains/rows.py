@@ -24,6 +24,7 @@ from jaxrl_tabular.core.row_sums import sums_to_one
 
 ROUNDOFF = 2.0**-53  # Of the arithmetic
 _TINY = 1e-150  # In float64 the errors need room below them too.
+_PROBABILITY, _REWARD, _DISCOUNT = range(3)  # The entries of `Table.rounded`
 _CANCELLED = 2.0**-30  # A mean below this share of its terms is summed again, with more care.
 
 
@@ -44,7 +45,7 @@ class Table(Record):
     terminated: Flags
     legal: Flags
     discount: Any
-    rounded: Floats
+    rounded: Floats  # Whether storing changed the probabilities and rewards; how far, the discount
     roundoff: Any  # Of the floats that it is stored in
     tiny: Any  # Their smallest above 0
     largest: Any
@@ -68,12 +69,12 @@ class Rows(Record):
     end: Ints
     probability: Floats
     successor: Ints  # Like `probability`, or one row that all pairs share
-    shared: bool
+    is_shared: bool
     contiguous: bool  # Whether outcome k leads to state k
     reward: Floats  # The mean; -inf if the action is not available
     size: Floats  # The mean magnitude of the reward
     ending: Floats  # The chance that the episode ends
-    stop: Floats  # What a state is paid for stopping, or -inf if it cannot
+    stop: Floats  # A state's reward for stopping, or -inf if it cannot
     dead_end: Flags  # Whether it has legal actions, and each pays -inf
     discount: float
     rounding: Rounding
@@ -87,7 +88,7 @@ class Rows(Record):
     valid: bool  # A traced model has not been checked.
 
     def successors(self, pair: int) -> Ints:
-        return self.successor[0 if self.shared else self.begin[pair] :]
+        return self.successor[0 if self.is_shared else self.begin[pair] :]
 
     def count_available(self, state: int) -> int:
         count = 0
@@ -154,13 +155,11 @@ class Rows(Record):
 
     def chance(self, pair: int, marked: Flags) -> float:
         """That of the next state being marked, but for the division by the total."""
-        successor, probability, chance = (
-            self.successors(pair),
-            self.probability[self.begin[pair] :],
-            0.0,
-        )
+        successor, probability = self.successors(pair), self.probability[self.begin[pair] :]
+        chance = 0.0
         for k in range(self.end[pair] - self.begin[pair]):
-            chance += probability[k] * marked[successor[k]]
+            term = probability[k]
+            chance += term if marked[successor[k]] else 0.0
         return chance
 
 
@@ -179,15 +178,15 @@ def _contiguous_change(
 def _rounding(table: Table) -> Rounding:
     """With p(1 + d) for each p, where |d| <= u, a mean moves by under 2u / (1 - u) of `size`."""
     stored = table.roundoff
-    probability = SLACK * stored * table.rounded[0]
+    probability = SLACK * stored * table.rounded[_PROBABILITY]
     # The products and the sum of a mean, the sum of the probabilities, the division, and the two
     # sums that make an advantage of it
     arithmetic = (2 * table.longest + 4) * ROUNDOFF
     return Rounding(
         stored=stored,
         probability=probability,
-        reward=SLACK * stored * table.rounded[1] + 2 * probability + arithmetic,
-        discount=table.rounded[2] * (table.discount != 1),
+        reward=SLACK * stored * table.rounded[_REWARD] + 2 * probability + arithmetic,
+        discount=0.0 if table.discount == 1 else table.rounded[_DISCOUNT],
         absolute=max(table.tiny, _TINY),
     )
 
@@ -198,18 +197,18 @@ def _offset(table: Table, pair: int) -> int:
 
 def unread(table: Table) -> Rows:
     """No state can be used before `read_states` has read it."""
-    states, pairs, shared = table.states, table.states * table.actions, table.shares_successors
+    states, pairs, is_shared = table.states, table.states * table.actions, table.shares_successors
     outcomes = _offset(table, pairs)
     rows = Rows(
         states=states,
         actions=table.actions,
-        outcomes=states if shared else outcomes,
+        outcomes=states if is_shared else outcomes,
         begin=ints(pairs),
         end=ints(pairs),
         probability=table.probability,
-        successor=ints(states if shared else outcomes),
-        shared=shared,
-        contiguous=shared,
+        successor=ints(states if is_shared else outcomes),
+        is_shared=is_shared,
+        contiguous=is_shared,
         reward=floats(pairs),
         size=floats(pairs),
         ending=floats(pairs),
@@ -220,14 +219,15 @@ def unread(table: Table) -> Rows:
         tiny=max(table.tiny, _TINY),
         largest=table.largest,
         least=0.0,
-        work=(outcomes // 4 if shared else outcomes) + 4 * pairs,
+        work=(outcomes // 4 if is_shared else outcomes) + 4 * pairs,
         can_end=False,
         has_dead_end=False,
         has_terminal=False,
         valid=0 <= table.discount < math.inf,
     )
-    for state in range(states if shared else 0):
-        rows.successor[state] = state
+    if is_shared:
+        for state in range(states):
+            rows.successor[state] = state
     return rows
 
 
@@ -277,14 +277,13 @@ def _goes_on_in_terminal(table: Table, rows: Rows) -> bool:
 def read_states(table: Table, rows: Rows, start: int, end: int) -> float:
     """Gives one over their `least`."""
     strays, endings, least, states = 0, 0, math.inf, table.step_states
-    if not rows.shared:
-        for k in unordered(
-            _offset(table, start * table.actions), _offset(table, end * table.actions)
-        ):
+    if not rows.is_shared:
+        first, last = _offset(table, start * table.actions), _offset(table, end * table.actions)
+        for k in unordered(first, last):
             given = table.next_state[k]
             inside = min(max(given, 0), states - 1)
-            strays += inside != given
-            endings += table.terminated[k]
+            strays += 0 if inside == given else 1
+            endings += 1 if table.terminated[k] else 0
             rows.successor[k] = table.states if table.terminated[k] else inside
     for state in range(start, end):
         stop, acts = 0.0, False
@@ -298,15 +297,21 @@ def read_states(table: Table, rows: Rows, start: int, end: int) -> float:
                 stop = -math.inf
                 if endings > 0:
                     _read_ending(rows, pair)
-                for k in range(rows.begin[pair], rows.end[pair] if strays > 0 else 0):
-                    if table.probability[k] > 0 and not 0 <= table.next_state[k] < states:
-                        rows.valid = False
+                if strays > 0 and _leads_outside(table, rows, pair):
+                    rows.valid = False
         rows.stop[state], rows.dead_end[state] = stop, acts and stop == 0
         if rows.dead_end[state]:
             rows.has_dead_end = True
         elif stop == 0:
             rows.has_terminal = True
     return 1 / least
+
+
+def _leads_outside(table: Table, rows: Rows, pair: int) -> bool:
+    for k in range(rows.begin[pair], rows.end[pair]):
+        if table.probability[k] > 0 and not 0 <= table.next_state[k] < table.step_states:
+            return True
+    return False
 
 
 def _read_ending(rows: Rows, pair: int) -> None:
@@ -328,7 +333,7 @@ def _read_pair(table: Table, rows: Rows, pair: int) -> float:
         total, negatives = 0.0, 0
         for k in unordered(begin, end):
             total += table.probability[k]
-            negatives += table.probability[k] < 0
+            negatives += 1 if table.probability[k] < 0 else 0
         mean, size = total * table.reward[pair], total * abs(table.reward[pair])
         worst, least = table.reward[pair], math.inf
     else:
@@ -362,7 +367,7 @@ def _sums(table: Table, begin: int, end: int) -> tuple[float, int, float, float,
         probability = table.probability[k]
         reward = table.reward[k] if probability > 0 else 0.0
         total += probability
-        negatives += probability < 0
+        negatives += 1 if probability < 0 else 0
         mean += probability * reward
         size += probability * abs(reward)
         worst = reward if reward < worst else worst
@@ -372,11 +377,11 @@ def _sums(table: Table, begin: int, end: int) -> tuple[float, int, float, float,
 
 def _careful_mean(table: Table, begin: int, end: int) -> float:
     """A loop is free only if its mean reward is 0, and not merely lost in a sum (Knuth)."""
-    total = lost = 0.0
+    total = error = 0.0
     for k in range(begin, end):
         if table.probability[k] > 0:
             term = table.probability[k] * table.reward[k]
             rounded = total + term
-            lost += (total - (rounded - (rounded - total))) + (term - (rounded - total))
+            error += (total - (rounded - (rounded - total))) + (term - (rounded - total))
             total = rounded
-    return total + lost
+    return total + error

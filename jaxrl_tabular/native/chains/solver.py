@@ -46,7 +46,7 @@ class Experience(Record):
     """What the chains of earlier policies have shown."""
 
     is_cheap: bool  # Whether elimination cost little more than the analysis
-    is_tangled: bool  # Whether one component, too costly to eliminate, had most of the states
+    fills_in: bool  # Whether one component, too costly to eliminate, had most of the states
     refused: float  # A budget that was too small for elimination
     needed: float  # One that sufficed for it, where iteration had fallen short
     fell_short: bool  # Whether the last accelerated iteration did
@@ -71,7 +71,7 @@ class Solver(Record):
 
 
 def no_experience() -> Experience:
-    return Experience(is_cheap=False, is_tangled=False, refused=0.0, needed=0.0, fell_short=False)
+    return Experience(is_cheap=False, fills_in=False, refused=0.0, needed=0.0, fell_short=False)
 
 
 def solver_of(chain: Chain, experience: Experience) -> Solver:
@@ -109,7 +109,7 @@ def analyse(solver: Solver) -> Components:
     solver.parts, solver.blocks, solver.place = parts, like(whole, parts.count), ints(size)
     for part in range(parts.count):
         solver.blocks[part] = whole
-        if parts.count > 1 and parts.first[part + 1] - parts.first[part] > 1:
+        if parts.count > 1 and parts.size(part) > 1:
             own = within(chain, parts, part, solver.place)
             solver.blocks[part] = _Block(chain=own, factors=whole.factors)
     solver.analysed = True
@@ -117,23 +117,23 @@ def analyse(solver: Solver) -> Components:
 
 
 def approach(
-    solver: Solver, b: Floats, x: Floats, target: Tolerance, transpose: bool, budget: float
+    solver: Solver, b: Floats, x: Floats, tolerance: Tolerance, transpose: bool, budget: float
 ) -> bool:
-    """Improve the guess `x` for about this much work. Gives whether it meets the target."""
+    """Improve the guess `x` for about this much work. Gives whether it meets the tolerance."""
     chain, experience = solver.chain, solver.experience
     analysis = min(dense_work(chain.size), _ANALYSIS_SWEEPS * solver.sweep_work)
     solver.exact = False
     if not (solver.analysed or experience.is_cheap or chain.size <= ALWAYS_DENSE):
-        last_resort = experience.is_tangled or budget < analysis
+        last_resort = experience.fills_in or budget < analysis
         with scratch():
-            met = _iterate_whole(solver, b, x, target, transpose, budget, last_resort)
+            met = _iterate_whole(solver, b, x, tolerance, transpose, budget, last_resort)
         if met or last_resort:
-            experience.fell_short = experience.is_tangled and not met
+            experience.fell_short = experience.fills_in and not met
             if not met and budget >= _GROWTH * experience.refused:
-                experience.is_tangled = False
+                experience.fills_in = False
             return met
     started = spent()
-    met = _by_components(solver, b, x, target, transpose, budget)
+    met = _by_components(solver, b, x, tolerance, transpose, budget)
     experience.is_cheap = solver.exact and spent() - started <= max(2 * analysis, budget / 2)
     return met
 
@@ -142,37 +142,31 @@ def _iterate_whole(
     solver: Solver,
     b: Floats,
     x: Floats,
-    target: Tolerance,
+    tolerance: Tolerance,
     transpose: bool,
     budget: float,
     accelerates: bool,
 ) -> bool:
     chain, deadline = transposed(solver.chain) if transpose else solver.chain, spent() + budget
-    if not solver.experience.is_tangled:
-        rival = min(dense_work(chain.size), _KRYLOV_SWEEPS * solver.sweep_work)
-        met = relax(chain, b, x, target, transpose, budget, rival)
+    if not solver.experience.fills_in:
+        alternative = min(dense_work(chain.size), _KRYLOV_SWEEPS * solver.sweep_work)
+        met = relax(chain, b, x, tolerance, transpose, budget, alternative)
         if met or not accelerates or deadline - spent() < _KRYLOV_SWEEPS * solver.sweep_work / 2:
             return met
-    return accelerate(chain, b, x, target, deadline - spent())
+    return accelerate(chain, b, x, tolerance, deadline - spent())
 
 
 def _by_components(
-    solver: Solver, b: Floats, x: Floats, target: Tolerance, transpose: bool, budget: float
+    solver: Solver, b: Floats, x: Floats, tolerance: Tolerance, transpose: bool, budget: float
 ) -> bool:
     chain, parts, met = solver.chain, analyse(solver), True
-    given, own_b, own_x = (
-        copied(floats(chain.size), chain.size, b),
-        floats(chain.size),
-        floats(chain.size),
-    )
-    own = Tolerance(absolute=floats(chain.size), relative=target.relative, slack=target.slack)
+    given = copied(floats(chain.size), chain.size, b)
+    own_b, own_x = floats(chain.size), floats(chain.size)
+    own = Tolerance(absolute=floats(chain.size), relative=tolerance.relative, slack=tolerance.slack)
     solver.exact = True
     for turn in range(parts.count):
         part = parts.count - 1 - turn if transpose else turn
-        members, size = (
-            parts.members[parts.first[part] :],
-            parts.first[part + 1] - parts.first[part],
-        )
+        members, size = parts.members[parts.first[part] :], parts.size(part)
         idle = True
         for i in range(size):
             state = members[i]
@@ -181,17 +175,14 @@ def _by_components(
                 for edge in range(chain.begin[state], chain.end[state]):
                     if parts.label[chain.target[edge]] != part:
                         total += chain.weight[edge] * x[chain.target[edge]]
-            own_b[i], own_x[i], own.absolute[i] = total, x[state], target.absolute[state]
+            own_b[i], own_x[i], own.absolute[i] = total, x[state], tolerance.absolute[state]
             idle = idle and total == 0
         if idle or is_closed(chain, parts, part):
             filled(own_x, size, 0.0)
         elif size == 1:
             own_x[0] = own_b[0] / chain.diagonal[members[0]]
-        else:
-            met = (
-                _solve_block(solver, solver.blocks[part], own_b, own_x, own, transpose, budget)
-                and met
-            )
+        elif not _solve_block(solver, solver.blocks[part], own_b, own_x, own, transpose, budget):
+            met = False
         for i in range(size):
             state = members[i]
             x[state] = own_x[i]
@@ -207,7 +198,7 @@ def _solve_block(
     block: _Block,
     b: Floats,
     x: Floats,
-    target: Tolerance,
+    tolerance: Tolerance,
     transpose: bool,
     budget: float,
 ) -> bool:
@@ -226,17 +217,17 @@ def _solve_block(
     if block.factors.size > 0:
         substitute(block.factors, b, x, transpose)
         return True
-    solver.exact, experience.is_tangled = False, 2 * chain.size > solver.chain.size
+    solver.exact, experience.fills_in = False, 2 * chain.size > solver.chain.size
     with scratch():
-        met = accelerate(transposed(chain) if transpose else chain, b, x, target, budget)
+        met = accelerate(transposed(chain) if transpose else chain, b, x, tolerance, budget)
     return met
 
 
-def reach(solver: Solver, b: Floats, x: Floats, target: Tolerance, transpose: bool) -> bool:
+def reach(solver: Solver, b: Floats, x: Floats, tolerance: Tolerance, transpose: bool) -> bool:
     """`approach` with ever larger budgets."""
     budget = float(_FIRST_SWEEPS * solver.sweep_work)
     for _ in range(_ROUNDS):
-        if approach(solver, b, x, target, transpose, budget):
+        if approach(solver, b, x, tolerance, transpose, budget):
             return True
         budget *= _GROWTH
     return False
@@ -246,8 +237,8 @@ def horizon(solver: Solver) -> float:
     """No state's expected number of steps that count is above this."""
     size = solver.chain.size
     steps = filled(floats(size), size, 0.0)
-    target = Tolerance(absolute=filled(floats(size), size, 0.25), relative=0.0, slack=1.0)
-    if not reach(solver, filled(floats(size), size, 1.0), steps, target, False):
+    tolerance = Tolerance(absolute=filled(floats(size), size, 0.25), relative=0.0, slack=1.0)
+    if not reach(solver, filled(floats(size), size, 1.0), steps, tolerance, False):
         return math.inf
     longest = 0.0
     for state in range(size):
@@ -265,17 +256,17 @@ def solve(solver: Solver, b: Floats, x: Floats, transpose: bool, accuracy: float
     if leak < ROUNDING_FLOOR / _TRUSTED:
         analyse(solver)
     absolute = filled(floats(size), size, NEGLIGIBLE)
-    target = Tolerance(absolute=absolute, relative=accuracy * leak, slack=1.0)
-    met = reach(solver, b, filled(x, size, 0.0), target, transpose)
+    tolerance = Tolerance(absolute=absolute, relative=accuracy * leak, slack=1.0)
+    met = reach(solver, b, filled(x, size, 0.0), tolerance, transpose)
     if solver.exact or (met and leak >= ROUNDING_FLOOR / _TRUSTED):
         return True
     if met and horizon(solver) * ROUNDING_FLOOR <= _TRUSTED:
         return True
     for part in range(analyse(solver).count):
         block = solver.blocks[part]
-        if solver.parts.first[part + 1] - solver.parts.first[part] > 1 and block.factors.size == 0:
+        if solver.parts.size(part) > 1 and block.factors.size == 0:
             ordering = ordered(block.chain, math.inf)
             if ordering.sparse < 0:
                 return False
             block.factors = eliminate(block.chain, room_for_factors(block.chain, ordering))
-    return _by_components(solver, b, x, target, transpose, 0.0)
+    return _by_components(solver, b, x, tolerance, transpose, 0.0)

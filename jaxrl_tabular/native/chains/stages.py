@@ -36,16 +36,17 @@ def add_up(
     for turn in range(steps.horizon + 1):
         step = turn if transpose else steps.horizon - turn
         copied(sums, states, given[step * states :])
-        acting = min(max(step - transpose, 0), steps.horizon - 1)
-        first, taken = steps.enter(rows, acting) * actions, weights[acting * states * actions :]
-        for state in range(states if turn > 0 else 0):
-            for own in range(state * actions, (state + 1) * actions):
-                if taken[own] > 0 and rows.reward[first + own] > -math.inf:
-                    share = taken[own] * rows.discount * inverse[first + own]
-                    if transpose:
-                        rows.push(first + own, share * last[state], sums)
-                    else:
-                        sums[state] += share * rows.weighted_sum(first + own, last)
+        if turn > 0:
+            acting = step - 1 if transpose else step
+            first, taken = steps.enter(rows, acting) * actions, weights[acting * states * actions :]
+            for state in range(states):
+                for own in range(state * actions, (state + 1) * actions):
+                    if taken[own] > 0 and rows.reward[first + own] > -math.inf:
+                        share = taken[own] * rows.discount * inverse[first + own]
+                        if transpose:
+                            rows.push(first + own, share * last[state], sums)
+                        else:
+                            sums[state] += share * rows.weighted_sum(first + own, last)
         copied(answer[step * states :], states, sums)
         last, sums = sums, last
         spend(rows.work * states // rows.states)
@@ -65,10 +66,8 @@ def visit(table: Table, steps: Steps, rule: Rule, start: Floats, visits: Floats)
         for state in range(states):
             row = step * states + state
             is_stranded = is_stranded or (now[state] > 0 and rows.dead_end[first + state])
-            valid = (
-                read_choice(rows, first + state, rule, row if rule.per_step else state, weights)
-                and valid
-            )
+            if not read_choice(rows, first + state, rule, row if rule.per_step else state, weights):
+                valid = False
             for action in range(actions):
                 visits[row * actions + action] = share = now[state] * weights[action]
                 if share > 0:

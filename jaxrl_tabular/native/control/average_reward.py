@@ -17,7 +17,7 @@ from jaxrl_tabular.native.control.methods.feasibility import (
 )
 from jaxrl_tabular.native.control.methods.gain import Gains, followed_by, improve_gain
 from jaxrl_tabular.native.control.methods.nodes import separate
-from jaxrl_tabular.native.control.methods.policy_iteration import Greedy, greedy_plan
+from jaxrl_tabular.native.control.methods.policy_iteration import Greedy, greedy_planner
 
 _BIAS_DIGITS = 2.0**-10  # The bias needs more than the gain, so sweeps go so much further.
 _SCALE_ROOM = 16
@@ -31,38 +31,38 @@ def optimise(table: Table, goal: Goal, answer: Estimate) -> int:
     if answer.culprits[0] >= 0 or not rows.valid:
         _fill(rows, math.nan, answer)
         return Status.TERMINATES if rows.valid else Status.INVALID
-    lost = rule_out_infeasible(rows)
+    infeasible = rule_out_infeasible(rows)
     _fill(rows, -math.inf, answer)
-    if rows.has_dead_end and not stand_in_for_infeasible(rows, lost):
+    if rows.has_dead_end and not stand_in_for_infeasible(rows, infeasible):
         answer.error_bound[0] = answer.bias_error_bound[0] = 0.0
         return Status.CONVERGED
 
-    plan = greedy_plan(rows, separate(states), ints(states), goal.limit)
-    found = _improve_to_scale(rows, plan, goal)
+    planner = greedy_planner(rows, separate(states), ints(states), goal.limit)
+    found = _improve_to_scale(rows, planner, goal)
     gain = found.least / 2 + found.most / 2
     scale, leniency = max(abs(gain), least_scale(rows)), STRICT
-    bound = bound_gain(rows, plan, gain, goal.wanted(scale))
-    is_finished = plan.progress.iterations < goal.limit
+    bound = bound_gain(rows, planner, gain, goal.wanted(scale))
+    is_finished = planner.progress.iterations < goal.limit
     if goal.tolerance == 0 and is_finished and not goal.is_met(bound, scale, STRICT):
-        scale, leniency = max(_mean_magnitude(rows, plan, found), least_scale(rows)), LENIENT
+        scale, leniency = max(_mean_magnitude(rows, planner, found), least_scale(rows)), LENIENT
     status = Status.FELL_SHORT if is_finished else Status.OUT_OF_ITERATIONS
     if goal.is_met(bound, scale, leniency):
         status = Status.CONVERGED
-        answer.bias_error_bound[0] = bound_bias(rows, plan, found.busy, gain, bound)
+        answer.bias_error_bound[0] = bound_bias(rows, planner, found.busy, gain, bound)
     elif is_finished and not goal.is_met(found.most - found.least, scale, leniency):
         status = Status.MULTICHAIN
-        answer.culprits[0] = _first_with_gain(rows, found, lost, found.least)
-        answer.culprits[1] = _first_with_gain(rows, found, lost, found.most)
+        answer.culprits[0] = _first_with_gain(rows, found, infeasible, found.least)
+        answer.culprits[1] = _first_with_gain(rows, found, infeasible, found.most)
 
     answer.gain[0], answer.error_bound[0] = gain, bound
-    answer.iterations[0] = plan.progress.iterations
-    _write(rows, plan, gain, lost, answer)
+    answer.iterations[0] = planner.progress.iterations
+    _write(rows, planner, gain, infeasible, answer)
     return status
 
 
-def _first_with_gain(rows: Rows, found: Gains, lost: Flags, gain: float) -> int:
+def _first_with_gain(rows: Rows, found: Gains, infeasible: Flags, gain: float) -> int:
     for state in range(rows.states):
-        if found.gain[state] == gain and not lost[state]:
+        if found.gain[state] == gain and not infeasible[state]:
             return state
     return 0
 
@@ -76,26 +76,27 @@ def _fill(rows: Rows, value: float, answer: Estimate) -> None:
         answer.policy[state] = rows.first_with_outcomes(state)
 
 
-def _write(rows: Rows, plan: Greedy, gain: float, lost: Flags, answer: Estimate) -> None:
-    """If state 0 is lost, it has the bias of the first that is not."""
-    advantage, bias = measure(less_gain(rows, gain, 0.0), plan).advantage, plan.progress.values
+def _write(rows: Rows, planner: Greedy, gain: float, infeasible: Flags, answer: Estimate) -> None:
+    """If state 0 is infeasible, it has the bias of the first that is not."""
+    advantage, bias = (
+        measure(less_gain(rows, gain, 0.0), planner).advantage,
+        planner.progress.values,
+    )
     for state in range(rows.states):
-        if lost[state]:
+        if infeasible[state]:
             continue
-        first, best = state * rows.actions, plan.best(rows, state, advantage, -math.inf)
-        answer.values[state], answer.policy[state] = (
-            bias[state] - bias[0],
-            plan.policy[state] - first,
-        )
+        first, best = state * rows.actions, planner.best(rows, state, advantage, -math.inf)
+        answer.values[state] = bias[state] - bias[0]
+        answer.policy[state] = planner.policy[state] - first
         for pair in range(first, first + rows.actions):
             answer.q[pair] = bias[state] - bias[0] + advantage[pair]
             answer.advantage[pair] = advantage[pair] - best
 
 
-def _improve_to_scale(rows: Rows, plan: Greedy, goal: Goal) -> Gains:
+def _improve_to_scale(rows: Rows, planner: Greedy, goal: Goal) -> Gains:
     """The scale is that of the best policy, so it is guessed, and lowered if it proves too large.
 
-    A penalty that is never paid must have no part in it.
+    A penalty that is never incurred must have no part in it.
     """
     scale = math.inf
     for state in range(rows.states):
@@ -106,10 +107,10 @@ def _improve_to_scale(rows: Rows, plan: Greedy, goal: Goal) -> Gains:
     while True:
         scale = max(scale, least_scale(rows))
         enough = goal.tolerance / 2 if goal.tolerance > 0 else _BIAS_DIGITS * goal.relative * scale
-        found, paid = improve_gain(rows, plan, enough, goal.wanted(scale)), math.inf
+        found, least_size = improve_gain(rows, planner, enough, goal.wanted(scale)), math.inf
         for state in range(rows.states):
-            paid = min(paid, plan.paid(rows, state))
-        seen = max(min(abs(found.least), abs(found.most)) - enough, paid, least_scale(rows))
+            least_size = min(least_size, planner.reward_size(rows, state))
+        seen = max(min(abs(found.least), abs(found.most)) - enough, least_size, least_scale(rows))
         if goal.tolerance > 0 or not scale > _SCALE_ROOM * seen:
             return found
         scale = seen
@@ -123,14 +124,13 @@ def _state_that_ends(rows: Rows) -> int:
     return -1
 
 
-def _mean_magnitude(rows: Rows, plan: Greedy, found: Gains) -> float:
+def _mean_magnitude(rows: Rows, planner: Greedy, found: Gains) -> float:
     """Of the policy's rewards in the long run, from the state where that is least."""
     sizes, least = floats(rows.states), math.inf
     for state in range(rows.states):
-        sizes[state] = plan.paid(rows, state)
-    means = gains(
-        long_run(followed_by(rows, plan.policy).chain, found.busy, no_experience()), sizes
-    )
+        sizes[state] = planner.reward_size(rows, state)
+    chain = followed_by(rows, planner.policy).chain
+    means = gains(long_run(chain, found.busy, no_experience()), sizes)
     for state in range(rows.states):
         least = min(least, means[state])
     return least

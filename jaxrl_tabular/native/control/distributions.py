@@ -24,8 +24,8 @@ def mark_loops(table: Table, rule: Rule, start: Floats, closed: Flags, entered: 
         closed[state], entered[state] = False, start[state] > 0
     if not rows.valid:
         return Status.INVALID
-    lost = rule_out_infeasible_under(rows, weights)
-    if _starts_lost(rows, start, lost):
+    infeasible = rule_out_infeasible_under(rows, weights)
+    if _starts_infeasible(rows, start, infeasible):
         return Status.REACHES_DEAD_END
     if rows.discount == 1:
         chain = follow(rows, weights).chain
@@ -33,20 +33,17 @@ def mark_loops(table: Table, rule: Rule, start: Floats, closed: Flags, entered: 
         copied(closed, rows.states, closed_states(chain, parts))
         _enter(chain, parts, entered)
     for state in range(rows.states):
-        closed[state] = closed[state] or lost[state]
-    if rows.rounding.discount > ACCEPTED * (1 - rows.discount):
-        return (
-            Status.CONVERGED
-            if _outlasts_rounding(rows, weights, start)
-            else Status.DISCOUNT_TOO_COARSE
-        )
+        closed[state] = closed[state] or infeasible[state]
+    is_coarse = rows.rounding.discount > ACCEPTED * (1 - rows.discount)
+    if is_coarse and not _outlasts_rounding(rows, weights, start):
+        return Status.DISCOUNT_TOO_COARSE
     return Status.CONVERGED
 
 
-def _starts_lost(rows: Rows, start: Floats, lost: Flags) -> bool:
+def _starts_infeasible(rows: Rows, start: Floats, infeasible: Flags) -> bool:
     found = False
     for state in range(rows.states):
-        found = found or (lost[state] and start[state] > 0)
+        found = found or (infeasible[state] and start[state] > 0)
     return found
 
 
@@ -56,7 +53,9 @@ def _enter(chain: Chain, parts: Components, entered: Flags) -> None:
         reached = False
         for i in range(parts.first[part], parts.first[part + 1]):
             reached = reached or entered[parts.members[i]]
-        for i in range(parts.first[part], parts.first[part + 1] if reached else 0):
+        if not reached:
+            continue
+        for i in range(parts.first[part], parts.first[part + 1]):
             state = parts.members[i]
             entered[state] = True
             for edge in range(chain.begin[state], chain.end[state]):
@@ -83,7 +82,7 @@ def stationary(table: Table, rule: Rule, start: Floats, shares: Floats, pin: Int
     filled(pin, states, -1)
     if not rows.valid:
         return Status.INVALID
-    if _starts_lost(rows, start, rule_out_infeasible_under(rows, weights)):
+    if _starts_infeasible(rows, start, rule_out_infeasible_under(rows, weights)):
         return Status.REACHES_DEAD_END
     chain = follow(rows, weights).chain
     found, counts = long_run(chain, inflow(chain), no_experience()), floats(states)
@@ -94,8 +93,9 @@ def stationary(table: Table, rule: Rule, start: Floats, shares: Floats, pin: Int
     _enter(chain, found.parts, entered)
     for state in range(states):
         pin[state] = found.pin[found.parts.label[state]] if entered[state] else -1
-        total, absorbed = total + counts[state], absorbed + counts[state] * (pin[state] == state)
-        classes += pin[state] == state
+        total += counts[state]
+        if pin[state] == state:
+            absorbed, classes = absorbed + counts[state], classes + 1
     for state in range(states):
         shares[state] = counts[state] / total if classes == 0 else 0.0
         if pin[state] >= 0:

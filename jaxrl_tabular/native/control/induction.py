@@ -16,6 +16,7 @@ from jaxrl_tabular.native.control.bounds.stages import (
     is_met_by_all,
     separate_bounds,
 )
+from jaxrl_tabular.native.control.methods.softmax import softmax_for
 from jaxrl_tabular.native.control.methods.stage import Level, Stage, step_back
 
 
@@ -35,7 +36,7 @@ def induct(
         rows.valid = rows.valid and final[state] < math.inf
     for attempt in range(2):
         if rows.valid and not converged:
-            stage = _last_stage(rows, final, steps.states, keeps_advantage)
+            stage = _last_stage(rows, rule, final, steps.states, keeps_advantage)
             converged = _attempt(rows, steps, goal, rule, stage, answer, attempt > 0)
     if not rows.valid:
         _refuse(steps, rows.actions, rule, keeps_advantage, answer)
@@ -59,8 +60,12 @@ def _attempt(
     work = rows.work + 8 * rows.states * rows.actions if rule.is_soft() else rows.work
     work = work // rows.states * states
     for step in range(steps.horizon - 1, -1, -1):
-        stage.first, stage.row, stage.now.some_lost = steps.enter(rows, step), step * states, False
-        inverse_paid = in_parallel(step_back, states, work, rows, rule, stage, answer)
+        stage.first, stage.row, stage.now.has_infeasible = (
+            steps.enter(rows, step),
+            step * states,
+            False,
+        )
+        inverse_size = in_parallel(step_back, states, work, rows, rule, stage, answer)
         least = max(least_scale(rows), LEAST_ENTROPY * rule.temperature * (steps.horizon - step))
         if is_separate:
             separate.least_scale = least
@@ -69,8 +74,8 @@ def _attempt(
             common.note_range(rows, stage.now.values, states)
             separate.later, separate.now = separate.now, separate.later
         else:
-            paid = 1 / inverse_paid if inverse_paid > 0 else 0.0
-            error = bound_all(rows, rule, stage, common, states, paid)
+            reward_size = 1 / inverse_size if inverse_size > 0 else 0.0
+            error = bound_all(rows, rule, stage, common, states, reward_size)
             if not is_met_by_all(goal, common, error, least):
                 return False
         bound, stage.later, stage.now = max(bound, error), stage.now, stage.later
@@ -78,13 +83,14 @@ def _attempt(
     return separate.is_met
 
 
-def _last_stage(rows: Rows, final: Floats, states: int, keeps_advantage: bool) -> Stage:
+def _last_stage(rows: Rows, rule: Rule, final: Floats, states: int, keeps_advantage: bool) -> Stage:
     later, pairs = _level(rows.states + 1), states * rows.actions
     for state in range(states):
         if final[state] == -math.inf:
-            later.lost[state] = later.some_lost = True
+            later.infeasible[state] = later.has_infeasible = True
         else:
             later.values[state] = final[state]
+    softmax = softmax_for(states, rows.actions, rule.temperature, is_quick=True)
     return Stage(
         keeps_advantage=keeps_advantage,
         first=0,
@@ -93,15 +99,14 @@ def _last_stage(rows: Rows, final: Floats, states: int, keeps_advantage: bool) -
         later=later,
         now=_level(rows.states + 1),
         q=floats(pairs),
-        tops=floats(states),
-        gaps=floats(pairs),
-        weights=floats(pairs),
+        softmax=softmax,
+        weights=softmax.probabilities,
     )
 
 
 def _level(size: int) -> Level:
-    values, lost = filled(floats(size), size, 0.0), filled(flags(size), size, False)
-    return Level(values=values, lost=lost, some_lost=False)
+    values, infeasible = filled(floats(size), size, 0.0), filled(flags(size), size, False)
+    return Level(values=values, infeasible=infeasible, has_infeasible=False)
 
 
 def _refuse(

@@ -1,4 +1,4 @@
-"""Improves a plan until every state is as accurate as the goal asks, or as rounding allows."""
+"""Improves a planner until every state is as accurate as the goal asks, or as rounding allows."""
 
 import math
 
@@ -8,7 +8,7 @@ from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.chains.solver import NEGLIGIBLE
 from jaxrl_tabular.native.control.bounds.errors import Bounds, bound_errors
 from jaxrl_tabular.native.control.bounds.residuals import Residuals, measure
-from jaxrl_tabular.native.control.methods.plan import Plan, leak_of
+from jaxrl_tabular.native.control.methods.planner import Planner, leak_of
 
 _STRICTER, LAST_ATTEMPT = 2.0**-10, 3  # The last attempt goes as far as the arithmetic can.
 _SMALLEST_SCALE = 2.0**40  # In the smallest floats. Even with no reward, underflow keeps a bound.
@@ -24,28 +24,31 @@ def least_scale(rows: Rows) -> float:
     return max(rows.least, _SMALLEST_SCALE * rows.tiny)
 
 
-def _allow(rows: Rows, plan: Plan, goal: Goal, strictness: float) -> None:
+def _allow(rows: Rows, planner: Planner, goal: Goal, strictness: float) -> None:
     """A residual counts once for each step to come."""
     share = strictness * leak_of(rows)
     absolute = goal.tolerance / 2 if goal.tolerance > 0 else goal.relative * least_scale(rows)
-    plan.progress.relative = max(share * goal.relative * (goal.tolerance == 0), ROUNDOFF)
-    filled(plan.progress.allowed, rows.states, share * absolute + NEGLIGIBLE)
+    relative = goal.relative if goal.tolerance == 0 else 0.0
+    planner.progress.relative = max(share * relative, ROUNDOFF)
+    filled(planner.progress.allowed, rows.states, share * absolute + NEGLIGIBLE)
 
 
 def _is_sharp(rows: Rows, goal: Goal, residuals: Residuals) -> bool:
     """Whether the residuals are small beside the noise, so that iteration has nothing to add."""
     for state in range(rows.states):
-        left = abs(residuals.held[state]) + residuals.highest[state] - residuals.held[state]
+        left = abs(residuals.policy[state]) + residuals.highest[state] - residuals.policy[state]
         if not left <= 1.5 * residuals.noise[state] + rows.tiny:
             return False
     return goal.tolerance == 0
 
 
-def least_scales(rows: Rows, plan: Plan) -> Floats:
+def least_scales(rows: Rows, planner: Planner) -> Floats:
     """What each state's scale is known to be at least, with no further solve."""
     scales, least = floats(rows.states), least_scale(rows)
     for state in range(rows.states):
-        scales[state] = max(abs(plan.progress.values[state]), plan.paid(rows, state), least)
+        scales[state] = max(
+            abs(planner.progress.values[state]), planner.reward_size(rows, state), least
+        )
     return scales
 
 
@@ -61,18 +64,18 @@ def wanted_bounds(rows: Rows, goal: Goal, scales: Floats) -> Bounds:
     )
 
 
-def refine(rows: Rows, plan: Plan, goal: Goal, first: int, final: int) -> Proof:
+def refine(rows: Rows, planner: Planner, goal: Goal, first: int, final: int) -> Proof:
     """Makes attempts from `first` up to `final`, counted from 1, each stricter than the last."""
-    progress = plan.progress
+    progress = planner.progress
     progress.attempts = first - 1
     while True:
         progress.attempts += 1
         last = progress.attempts >= LAST_ATTEMPT
-        _allow(rows, plan, goal, 1.0 if progress.attempts == 1 else 0.0 if last else _STRICTER)
-        plan.converge(rows)
-        residuals, scales = measure(rows, plan), least_scales(rows, plan)
+        _allow(rows, planner, goal, 1.0 if progress.attempts == 1 else 0.0 if last else _STRICTER)
+        planner.converge(rows)
+        residuals, scales = measure(rows, planner), least_scales(rows, planner)
         bounds = wanted_bounds(rows, goal, scales)
-        is_tight = not progress.stuck and bound_errors(rows, plan, residuals, bounds)
+        is_tight = not progress.stuck and bound_errors(rows, planner, residuals, bounds)
         exhausted = progress.iterations >= progress.limit
         at_floor = _is_sharp(rows, goal, residuals) or (last and not exhausted)
         if is_tight or progress.stuck or exhausted or at_floor or progress.attempts >= final:
@@ -82,7 +85,7 @@ def refine(rows: Rows, plan: Plan, goal: Goal, first: int, final: int) -> Proof:
     leniency = LENIENT if at_floor else STRICT
     met = is_met_everywhere(rows, goal, bounds.errors, scales, leniency)
     if not met and goal.tolerance == 0 and bounds.errors[0] < math.inf:
-        full = _scales(rows, plan)
+        full = _scales(rows, planner)
         for state in range(rows.states):
             scales[state] = max(scales[state], full[state])
         met = is_met_everywhere(rows, goal, bounds.errors, scales, leniency)
@@ -98,9 +101,9 @@ def is_met_everywhere(
     return met
 
 
-def _scales(rows: Rows, plan: Plan) -> Floats:
+def _scales(rows: Rows, planner: Planner) -> Floats:
     """Where rewards cancel, a state's scale is far above its value."""
-    sized, evaluation = plan.magnitudes(rows)
+    sized, evaluation = planner.magnitudes(rows)
     _allow(rows, evaluation, Goal(tolerance=0.0, aim=AIM, relative=ACCEPTED, limit=0), 1.0)
     evaluation.converge(sized)
     return evaluation.progress.values

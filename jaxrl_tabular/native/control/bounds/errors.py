@@ -20,14 +20,13 @@ from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.chains.solver import NEGLIGIBLE
 from jaxrl_tabular.native.control.bounds.residuals import Residuals, measure
-from jaxrl_tabular.native.control.methods.plan import Plan
+from jaxrl_tabular.native.control.methods.planner import Planner
 
 _MARGIN = 1 / 8  # Of a state's own error: the room in which the errors may be solved inexactly
 _MOST_SOLVES = 5
 _ROOM = 7 / 8
-_REWARD_ROUNDINGS = (
-    _MOST_SOLVES + 4
-)  # Sums: the noise, the shortfall, each margin, and two in a backup
+# The sums in a reward of the errors: the noise, the shortfall, each margin, and two in a backup
+_REWARD_ROUNDINGS = _MOST_SOLVES + 4
 
 
 class Bounds(Record):
@@ -37,34 +36,32 @@ class Bounds(Record):
 
 
 def shortfall(residuals: Residuals, state: int) -> float:
-    return -2 * residuals.held[state] if residuals.held[state] < 0 else 0.0
+    return -2 * residuals.policy[state] if residuals.policy[state] < 0 else 0.0
 
 
-def error_rows(rows: Rows, plan: Plan, residuals: Residuals) -> Rows:
+def error_rows(rows: Rows, planner: Planner, residuals: Residuals) -> Rows:
     """The model of the errors. Its rewards take the place of `residuals.upper`."""
     stop, added = floats(rows.states), floats(rows.states)
     for state in range(rows.states):
-        stop[state], added[state] = (
-            rows.stop[state] - plan.progress.values[state],
-            shortfall(residuals, state),
-        )
+        stop[state] = rows.stop[state] - planner.progress.values[state]
+        added[state] = shortfall(residuals, state)
     rounding = replace(rows.rounding, reward=0.0, absolute=0.0)
     errors = replace(rows, reward=residuals.upper, stop=stop, rounding=rounding)
-    _raise_rewards(errors, plan, added)
+    _raise_rewards(errors, planner, added)
     return errors
 
 
-def error_plan(rows: Rows, plan: Plan) -> Any:
+def error_planner(rows: Rows, planner: Planner) -> Any:
     """A reward of the errors is its advantage, give or take terms whose rounding is counted."""
-    errors = plan.fresh(rows)
+    errors = planner.fresh(rows)
     errors.share += _REWARD_ROUNDINGS * ROUNDOFF
     return errors
 
 
-def _raise_rewards(rows: Rows, plan: Plan, added: Floats) -> None:
+def _raise_rewards(rows: Rows, planner: Planner, added: Floats) -> None:
     for state in range(rows.states):
         rows.stop[state] += added[state]
-        amount = added[plan.owner(state)]
+        amount = added[planner.owner(state)]
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
             rows.reward[pair] += amount
 
@@ -82,9 +79,9 @@ def _tighten(rows: Rows, values: Floats, candidate: Floats, rise: Floats, bounds
     return met
 
 
-def bound_errors(rows: Rows, plan: Plan, residuals: Residuals, bounds: Bounds) -> bool:
-    """Gives whether they are as wanted. If a loop stands in the way, the plan is stuck."""
-    states, values = rows.states, plan.progress.values
+def bound_errors(rows: Rows, planner: Planner, residuals: Residuals, bounds: Bounds) -> bool:
+    """Gives whether they are as wanted. If a loop stands in the way, the planner is stuck."""
+    states, values = rows.states, planner.progress.values
     zeros, margin = filled(floats(states), states, 0.0), floats(states)
     filled(bounds.errors, states, math.inf)
     for state in range(states):
@@ -92,9 +89,9 @@ def bound_errors(rows: Rows, plan: Plan, residuals: Residuals, bounds: Bounds) -
     if _tighten(rows, values, zeros, margin, bounds):
         return True
 
-    model, errors = error_rows(rows, plan, residuals), error_plan(rows, plan)
+    model, errors = error_rows(rows, planner, residuals), error_planner(rows, planner)
     candidate = errors.progress.values
-    if _guess_from_values(rows, plan, margin, bounds, candidate):
+    if _guess_from_values(rows, planner, margin, bounds, candidate):
         with scratch():
             met = _tighten(rows, values, candidate, measure(model, errors).highest, bounds)
         if met:
@@ -105,17 +102,17 @@ def bound_errors(rows: Rows, plan: Plan, residuals: Residuals, bounds: Bounds) -
     errors.progress.ceiling = bounds.useless
     for state in range(states):
         # Undiscounted, the noise of a way out must not be charged to the loops beside it.
-        own = abs(residuals.held[state]) + (residuals.noise[state] if rows.discount < 1 else 0.0)
-        margin[state], added[state] = 0.0, _MARGIN * own + 8 * plan.noise + rows.tiny
+        own = abs(residuals.policy[state]) + (residuals.noise[state] if rows.discount < 1 else 0.0)
+        margin[state], added[state] = 0.0, _MARGIN * own + 8 * planner.noise + rows.tiny
         added[state] += ROUNDOFF * abs(values[state]) / 128
     for _ in range(_MOST_SOLVES):
-        _raise_rewards(model, plan, added)
+        _raise_rewards(model, planner, added)
         for state in range(states):
             margin[state] += added[state]
             errors.progress.allowed[state] = margin[state] / 4 + NEGLIGIBLE
         errors.converge(model)
         if errors.progress.stuck:
-            plan.progress.stuck, plan.progress.culprit = True, errors.progress.culprit
+            planner.progress.stuck, planner.progress.culprit = True, errors.progress.culprit
             return False
         rise, proved = measure(model, errors).highest, True
         for state in range(states):
@@ -139,20 +136,20 @@ def _largest(numbers: Floats, count: int) -> float:
 
 
 def _guess_from_values(
-    rows: Rows, plan: Plan, rise: Floats, bounds: Bounds, candidate: Floats
+    rows: Rows, planner: Planner, rise: Floats, bounds: Bounds, candidate: Floats
 ) -> bool:
     """Where the rewards have one sign, a backup lowers |V| by the magnitude of the next one.
 
     Gives whether the guess may serve, since what it leaves of each `rise` is small enough.
     """
-    needed, possible, tightest, left, values = 0.0, math.inf, math.inf, 0.0, plan.progress.values
+    needed, possible, tightest, left, values = 0.0, math.inf, math.inf, 0.0, planner.progress.values
     for state in range(rows.states):
         if rise[state] > 2 * rows.tiny:
-            needed = max(needed, rise[state] / plan.paid(rows, state))
+            needed = max(needed, rise[state] / planner.reward_size(rows, state))
         possible = min(possible, bounds.wanted[state] / abs(values[state]))
         tightest = min(tightest, bounds.wanted[state])
     share = min(needed / _ROOM, _ROOM * possible)
     for state in range(rows.states):
         candidate[state] = share * abs(values[state]) + 4 * rows.tiny
-        left = max(left, rise[state] - share * plan.paid(rows, state) - 2 * rows.tiny)
+        left = max(left, rise[state] - share * planner.reward_size(rows, state) - 2 * rows.tiny)
     return left <= (1 - _ROOM) * tightest * (1 - rows.discount)

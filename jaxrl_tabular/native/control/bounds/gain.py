@@ -17,7 +17,7 @@ from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.control.bounds.errors import (
     Bounds,
     bound_errors,
-    error_plan,
+    error_planner,
     error_rows,
     shortfall,
 )
@@ -39,50 +39,45 @@ def less_gain(rows: Rows, gain: float, error: float) -> Rows:
     return replace(rows, reward=reward, rounding=replace(rows.rounding, absolute=absolute))
 
 
-def bound_gain(rows: Rows, plan: Greedy, gain: float, wanted: float) -> float:
+def bound_gain(rows: Rows, planner: Greedy, gain: float, wanted: float) -> float:
     """The errors' gain is known only to within errors of its own, which are bounded in turn."""
     model, level, earlier, bound = rows, gain, 0.0, math.inf
     for _ in range(_MOST_LEVELS):
         model = less_gain(model, level, 0.0)
-        residuals, top = measure(model, plan), 0.0
+        residuals, top = measure(model, planner), 0.0
         for state in range(rows.states):
             top = max(top, residuals.highest[state] + shortfall(residuals, state))
         bound = earlier + top if earlier + top < bound else bound
         if bound <= wanted or not earlier / 4 < top < math.inf:
             break
-        model, plan = error_rows(model, plan, residuals), error_plan(rows, plan)
-        level = improve_gain(model, plan, max(wanted / 4, top / 1024), 0.0).most
+        model, planner = error_rows(model, planner, residuals), error_planner(rows, planner)
+        level = improve_gain(model, planner, max(wanted / 4, top / 1024), 0.0).most
         earlier += level
     return SLACK * (bound + rows.rounding.stored * abs(gain)) if bound < math.inf else math.inf
 
 
-def bound_bias(rows: Rows, plan: Greedy, busy: Floats, gain: float, error: float) -> float:
+def bound_bias(rows: Rows, planner: Greedy, busy: Floats, gain: float, error: float) -> float:
     """The bias is the best total of r - gain up to a state that the best policy keeps visiting.
 
     The busiest is reached soonest. The bound is for differences from state 0, and is inf if a loop
     that avoids that home may be as good.
     """
-    states, chain, home = rows.states, followed_by(rows, plan.policy).chain, -1
+    states, chain, home = rows.states, followed_by(rows, planner.policy).chain, -1
     parts = components(chain)
     pin = pins(chain, parts, busy)
     for part in range(parts.count):
         if pin[part] >= 0 and home >= 0:
             return math.inf
         home = max(home, pin[part])
-    destination, homeward = all_states(states), plan.fresh(rows)
+    destination, homeward = all_states(states), planner.fresh(rows)
     destination[home] = states
-    ending, values, largest = (
-        less_gain(redirected(rows, destination), gain, error),
-        homeward.progress.values,
-        0.0,
-    )
+    ending = less_gain(redirected(rows, destination), gain, error)
+    values, largest, worst = homeward.progress.values, 0.0, 0.0
     for state in range(states):
-        values[state] = plan.progress.values[state] - plan.progress.values[home]
+        values[state] = planner.progress.values[state] - planner.progress.values[home]
         largest = max(largest, abs(values[state]))
-    bounds, worst = (
-        Bounds(errors=floats(states), wanted=filled(floats(states), states, 0.0), useless=math.inf),
-        0.0,
-    )
+    wanted = filled(floats(states), states, 0.0)
+    bounds = Bounds(errors=floats(states), wanted=wanted, useless=math.inf)
     bound_errors(ending, homeward, measure(ending, homeward), bounds)
     for state in range(states):
         worst = max(worst, bounds.errors[state])

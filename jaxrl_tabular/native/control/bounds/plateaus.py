@@ -32,7 +32,7 @@ from jaxrl_tabular.native.control.methods.nodes import (
     moves,
     steer,
 )
-from jaxrl_tabular.native.control.methods.policy_iteration import Greedy, greedy_plan
+from jaxrl_tabular.native.control.methods.policy_iteration import Greedy, greedy_planner
 
 # Values that differ by this share are level. A policy can cross a step of d about 1 / d times, each
 # time with the arithmetic's error, so the root of that error is the best.
@@ -40,21 +40,21 @@ _LEVEL = 2.0**-27
 _MOST_MERGES = 4
 
 
-def bound_across_plateaus(rows: Rows, plan: Greedy, goal: Goal) -> Proof:
-    states, values = rows.states, plan.progress.values
-    scales = least_scales(rows, plan)
+def bound_across_plateaus(rows: Rows, planner: Greedy, goal: Goal) -> Proof:
+    states, values = rows.states, planner.progress.values
+    scales = least_scales(rows, planner)
     bounds = wanted_bounds(rows, goal, scales)
-    own, evaluation = plan.only(rows, rows.reward), plan.fresh(rows)
+    own, evaluation = planner.only(rows, rows.reward), planner.fresh(rows)
     copied(evaluation.progress.values, states, values)
     bound_errors(own, evaluation, measure(own, evaluation), bounds)
 
     # Better values can show more states to be level.
-    merged, relaxed = rows, plan
+    merged, relaxed = rows, planner
     for _ in range(_MOST_MERGES):
         nodes = _plateaus(merged, relaxed)
         merged = _merged(merged, relaxed, nodes)
         policy = _way_out(merged, nodes, relaxed.policy)
-        relaxed = greedy_plan(merged, nodes, policy, goal.limit)
+        relaxed = greedy_planner(merged, nodes, policy, goal.limit)
         above = refine(merged, relaxed, goal, LAST_ATTEMPT, LAST_ATTEMPT)
         if above.errors[0] < math.inf:
             break
@@ -62,10 +62,10 @@ def bound_across_plateaus(rows: Rows, plan: Greedy, goal: Goal) -> Proof:
         root = nodes.root[state]
         gap = relaxed.progress.values[root] + above.errors[root] - values[state]
         gap = SLACK * (gap + rows.rounding.stored * abs(values[state]))
-        if plan.owner(state) == state:
+        if planner.owner(state) == state:
             bounds.errors[state] = max(bounds.errors[state], gap)
     converged = is_met_everywhere(rows, goal, bounds.errors, scales, STRICT)
-    return Proof(errors=bounds.errors, residuals=measure(rows, plan), converged=converged)
+    return Proof(errors=bounds.errors, residuals=measure(rows, planner), converged=converged)
 
 
 def _leader(above: Ints, state: int) -> int:
@@ -75,14 +75,16 @@ def _leader(above: Ints, state: int) -> int:
     return state
 
 
-def _plateaus(rows: Rows, plan: Greedy) -> Nodes:
+def _plateaus(rows: Rows, planner: Greedy) -> Nodes:
     """Joins the level states between which a step pays nothing."""
-    states, values = rows.states, plan.progress.values
-    above = copied(ints(states), states, plan.nodes.root)
+    states, values = rows.states, planner.progress.values
+    above = copied(ints(states), states, planner.nodes.root)
     for pair in range(states * rows.actions):
-        state = plan.owner(pair // rows.actions)
+        if rows.reward[pair] != 0:
+            continue
+        state = planner.owner(pair // rows.actions)
         successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
-        for k in range(rows.end[pair] - rows.begin[pair] if rows.reward[pair] == 0 else 0):
+        for k in range(rows.end[pair] - rows.begin[pair]):
             other = successor[k]
             level = abs(values[other] - values[state]) <= _LEVEL * abs(values[state])
             if level and other < states and probability[k] > 0:
@@ -94,7 +96,7 @@ def _plateaus(rows: Rows, plan: Greedy) -> Nodes:
     return merged_by(label, states)
 
 
-def _merged(rows: Rows, plan: Greedy, nodes: Nodes) -> Rows:
+def _merged(rows: Rows, planner: Greedy, nodes: Nodes) -> Rows:
     states, pairs = rows.states, rows.states * rows.actions
     merged = redirected(rows, nodes.root)
     reward, stop = copied(floats(pairs), pairs, rows.reward), filled(floats(states), states, 0.0)
@@ -102,7 +104,7 @@ def _merged(rows: Rows, plan: Greedy, nodes: Nodes) -> Rows:
         root = nodes.root[state]
         if root == state:
             stop[root] = -math.inf
-        if rows.stop[state] == 0 and plan.owner(state) == state:
+        if rows.stop[state] == 0 and planner.owner(state) == state:
             stop[root] = 0.0
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
             if reward[pair] == 0 and not moves(merged, pair, root):
@@ -113,11 +115,8 @@ def _merged(rows: Rows, plan: Greedy, nodes: Nodes) -> Rows:
 def _way_out(rows: Rows, nodes: Nodes, earlier: Ints) -> Ints:
     """A policy that surely ends, among the pairs of one that did so before the merging."""
     states, pairs = rows.states, rows.states * rows.actions
-    taken, near, policy = (
-        filled(flags(pairs), pairs, False),
-        flags(states + 1),
-        filled(ints(states), states, STOP),
-    )
+    taken, near = filled(flags(pairs), pairs, False), flags(states + 1)
+    policy = filled(ints(states), states, STOP)
     near[states] = True
     for state in range(states):
         near[state] = rows.stop[state] == 0

@@ -5,7 +5,7 @@ import math
 from jaxrl_tabular.compiler.routines import Floats, Record, floats, in_parallel
 from jaxrl_tabular.contract.goal import SLACK
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
-from jaxrl_tabular.native.control.methods.plan import Plan
+from jaxrl_tabular.native.control.methods.planner import Planner
 
 # Beside two sums over the outcomes: a difference, a product, the division, the two products with
 # the discount, 1 - discount, and the two sums that join these to the reward.
@@ -15,7 +15,7 @@ _OTHER_ROUNDINGS = 8
 class Residuals(Record):
     advantage: Floats  # -inf where the action is not available
     upper: Floats
-    held: Floats  # Of each state: the policy's advantage,
+    policy: Floats  # Of each state: the policy's advantage,
     noise: Floats  # how much higher that can be,
     highest: Floats  # and the most that the best choice can gain.
 
@@ -29,48 +29,50 @@ def backup_error(rows: Rows, pair: int, own: float, change: float, spread: float
     count, rounding = rows.end[pair] - rows.begin[pair], rows.rounding
     onward = rows.discount + rounding.discount
     terms = onward * spread + abs(1 - rows.discount) * abs(own)
+    deviation = spread + abs(change) if count > 1 else 0.0
     return (
         rounding.reward * rows.size[pair]
-        + rounding.probability * onward * (spread + abs(change)) * (count > 1)
+        + rounding.probability * onward * deviation
         + SLACK * rounding.discount * (abs(own + change) + ROUNDOFF * count * spread)
         + (2 * count + _OTHER_ROUNDINGS) * ROUNDOFF * terms
         + rounding.absolute
     )
 
 
-def measure(rows: Rows, plan: Plan) -> Residuals:
+def measure(rows: Rows, planner: Planner) -> Residuals:
     states, pairs = rows.states, rows.states * rows.actions
     found = Residuals(
         advantage=floats(pairs),
         upper=floats(pairs),
-        held=floats(states),
+        policy=floats(states),
         noise=floats(states),
         highest=floats(states),
     )
-    in_parallel(_measure_pairs, states, rows.work + 4 * pairs, rows, plan, found)
-    in_parallel(_measure_states, states, 2 * pairs, rows, plan, found)
+    in_parallel(_measure_pairs, states, rows.work + 4 * pairs, rows, planner, found)
+    in_parallel(_measure_states, states, 2 * pairs, rows, planner, found)
     return found
 
 
-def _measure_pairs(rows: Rows, plan: Plan, found: Residuals, start: int, end: int) -> float:
-    values = plan.progress.values
+def _measure_pairs(rows: Rows, planner: Planner, found: Residuals, start: int, end: int) -> float:
+    values = planner.progress.values
     for state in range(start, end):
-        own = values[plan.owner(state)]
+        own = values[planner.owner(state)]
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
             advantage = upper = rows.reward[pair]
             if advantage > -math.inf:
                 change, spread = rows.change(pair, values, own)
                 advantage += rows.discount * change - (1 - rows.discount) * own
                 noise = backup_error(rows, pair, own, change, spread)
-                upper = advantage + (noise + plan.noise + plan.share * abs(advantage))
+                upper = advantage + (noise + planner.noise + planner.share * abs(advantage))
             found.advantage[pair], found.upper[pair] = advantage, upper
     return 0.0
 
 
-def _measure_states(rows: Rows, plan: Plan, found: Residuals, start: int, end: int) -> float:
+def _measure_states(rows: Rows, planner: Planner, found: Residuals, start: int, end: int) -> float:
     for state in range(start, end):
-        stop = rows.stop[state] - plan.progress.values[state]
-        found.held[state] = plan.held(rows, state, found.advantage, stop)
-        found.noise[state] = max(plan.held(rows, state, found.upper, stop) - found.held[state], 0.0)
-        found.highest[state] = plan.best(rows, state, found.upper, stop)
+        stop = rows.stop[state] - planner.progress.values[state]
+        found.policy[state] = planner.of_policy(rows, state, found.advantage, stop)
+        upper = planner.of_policy(rows, state, found.upper, stop)
+        found.noise[state] = max(upper - found.policy[state], 0.0)
+        found.highest[state] = planner.best(rows, state, found.upper, stop)
     return 0.0

@@ -8,7 +8,8 @@ from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.control.bounds.residuals import backup_error
 from jaxrl_tabular.native.control.methods.evaluation import mixing_error
-from jaxrl_tabular.native.control.methods.stage import EXP_ROUNDINGS, Stage
+from jaxrl_tabular.native.control.methods.softmax import QUICK_EXP_ROUNDINGS
+from jaxrl_tabular.native.control.methods.stage import Stage
 
 _NEGLIGIBLE_LOG = 45  # An action this far behind, in temperatures, has less weight than a rounding.
 
@@ -56,21 +57,21 @@ def common_bound(rows: Rows, final: Floats, states: int) -> Common:
 
 
 def bound_all(
-    rows: Rows, rule: Rule, stage: Stage, common: Common, states: int, paid: float
+    rows: Rows, rule: Rule, stage: Stage, common: Common, states: int, reward_size: float
 ) -> float:
     """Takes `common` one step back. Gives the error, with the rounding to the model's floats."""
     rounding = rows.rounding
     error = (rows.discount + rounding.discount) * common.error
     error += rounding.reward * common.size + common.noise(rows)
     if rule.is_soft():
-        arithmetic = (EXP_ROUNDINGS + rows.actions) * ROUNDOFF
+        arithmetic = (QUICK_EXP_ROUNDINGS + rows.actions) * ROUNDOFF
         error += rule.temperature * (rounding.stored * math.log(rows.actions) + arithmetic)
     if rule.is_given():
         largest_q = common.size + rows.discount * common.magnitude()
         error += (2 * _policy_rounding(rows, rule) + mixing_error(rows)) * largest_q
     nearest = common.note_range(rows, stage.now.values, states)
     onward = 0.0 if rows.can_end else rows.discount * common.scale
-    common.error, common.scale = error, max(paid + onward, nearest)
+    common.error, common.scale = error, max(reward_size + onward, nearest)
     if not common.magnitude() <= rows.largest:
         return math.inf
     return SLACK * (error + (rounding.stored + 2 * ROUNDOFF) * common.magnitude())
@@ -116,7 +117,7 @@ def bound_each(
     for state in range(start, end):
         error = scale = 0.0
         size = abs(stage.now.values[state])
-        if not stage.now.lost[state]:
+        if not stage.now.infeasible[state]:
             error, scale = _bound_state(rows, rule, stage, bounds, state)
         bounds.now.errors[state], bounds.now.scales[state] = error, max(scale, size)
         error = SLACK * (error + rows.rounding.stored * size) if size <= rows.largest else math.inf
@@ -154,7 +155,7 @@ def _bound_state(
     if not rule.is_soft() or count == 0:
         return error, scale
     # The temperature's own rounding, the exponentials, their sum, and its log
-    error += (rows.rounding.stored + (EXP_ROUNDINGS + count) * ROUNDOFF) * abs(entropy)
+    error += (rows.rounding.stored + (QUICK_EXP_ROUNDINGS + count) * ROUNDOFF) * abs(entropy)
     return error + ROUNDOFF * ((count + 8) * temperature + abs(value)), scale + entropy
 
 

@@ -6,7 +6,7 @@ from jaxrl_tabular.compiler.routines import Floats, copied, filled, floats, in_p
 from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.contract.request import MOST_BACKUPS
 from jaxrl_tabular.native.chains.rows import Rows, inverse_totals
-from jaxrl_tabular.native.control.methods.plan import Progress
+from jaxrl_tabular.native.control.methods.planner import Progress
 
 
 def back_up(rows: Rows, goal: Goal, progress: Progress) -> bool:
@@ -22,10 +22,8 @@ def back_up(rows: Rows, goal: Goal, progress: Progress) -> bool:
         low = high = 0.0 if ends else values[0] - later[0]
         largest = 0.0
         for state in unordered(0, states):
-            low, high = (
-                min(low, values[state] - later[state]),
-                max(high, values[state] - later[state]),
-            )
+            change = values[state] - later[state]
+            low, high = min(low, change), max(high, change)
             largest = max(largest, abs(values[state]))
         wanted = goal.tolerance if goal.tolerance > 0 else 2 * goal.relative * largest
         if not (1 - rows.discount) * wanted < high - low < before:

@@ -40,13 +40,13 @@ class Reduction(Record):
     nodes: Nodes
     changed: bool
     idle: Flags  # The pairs that stay in their set and pay nothing
-    doomed: Flags  # [S + 1]
+    divergent: Flags  # [S + 1]
 
 
 def unreduced(rows: Rows) -> Reduction:
-    doomed = filled(flags(rows.states + 1), rows.states + 1, False)
+    divergent = filled(flags(rows.states + 1), rows.states + 1, False)
     return Reduction(
-        rows=rows, nodes=separate(rows.states), changed=False, idle=flags(0), doomed=doomed
+        rows=rows, nodes=separate(rows.states), changed=False, idle=flags(0), divergent=divergent
     )
 
 
@@ -63,7 +63,7 @@ def reduce(rows: Rows, reduction: Reduction, policy: Ints, given: bool) -> None:
     safe[states] = True
     first = filled(ints(states), states, STOP)
     if not _can_all_end(rows, allowed, safe, first):
-        _find_doomed(rows, incoming(rows, allowed), allowed, safe, reduction, first)
+        _find_divergent(rows, incoming(rows, allowed), allowed, safe, reduction, first)
     if reduction.changed:
         reduction.rows = _merged(rows, reduction, allowed, safe)
     if given:
@@ -84,20 +84,20 @@ def _can_all_end(rows: Rows, allowed: Flags, safe: Flags, policy: Ints) -> bool:
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
             further[pair] = allowed[pair] and not near[state]
     steer(rows, separate(states), incoming(rows, further), further, near, policy)
-    reached = 0
+    can_all_end = True
     for state in range(states):
-        reached += near[state]
-    return reached == states
+        can_all_end = can_all_end and near[state]
+    return can_all_end
 
 
 def _idle_pairs(rows: Rows, reduction: Reduction) -> Flags:
     """The end components of the pairs that pay nothing. The reduction's nodes merge each."""
     states, pairs = rows.states, rows.states * rows.actions
-    idle, nowhere, count = flags(pairs), filled(flags(states), states, False), 0
+    idle, nowhere, has_idle = flags(pairs), filled(flags(states), states, False), False
     for pair in range(pairs):
         idle[pair] = rows.reward[pair] == 0 and rows.ending[pair] == 0
-        count += idle[pair]
-    if count == 0:
+        has_idle = has_idle or idle[pair]
+    if not has_idle:
         return idle
     into, label, unsettled = incoming(rows, idle), ints(states), True
     while unsettled:
@@ -114,7 +114,7 @@ def _idle_pairs(rows: Rows, reduction: Reduction) -> Flags:
     return idle
 
 
-def _find_doomed(
+def _find_divergent(
     rows: Rows, into: Graph, allowed: Flags, safe: Flags, reduction: Reduction, policy: Ints
 ) -> None:
     """The pairs that risk them are no longer `allowed`. `policy` surely gets somewhere `safe`."""
@@ -123,8 +123,8 @@ def _find_doomed(
         steer(rows, alone, into, allowed, copied(near, into.size, safe), policy)
         unsettled = False
         for state in range(rows.states):
-            if not (near[state] or reduction.doomed[state]):
-                reduction.doomed[state] = reduction.changed = unsettled = True
+            if not (near[state] or reduction.divergent[state]):
+                reduction.divergent[state] = reduction.changed = unsettled = True
                 filled(allowed[state * rows.actions :], rows.actions, False)
         if unsettled:
             prune(rows, into, allowed, safe)
@@ -144,10 +144,10 @@ def _merged(rows: Rows, reduction: Reduction, allowed: Flags, safe: Flags) -> Ro
     states, pairs, root = rows.states, rows.states * rows.actions, reduction.nodes.root
     reward, stop = floats(pairs), floats(states)
     for state in range(states):
-        doomed = reduction.doomed[state]
-        stop[state] = 0.0 if safe[state] or doomed else -math.inf
+        divergent = reduction.divergent[state]
+        stop[state] = 0.0 if safe[state] or divergent else -math.inf
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
-            kept = doomed or (allowed[pair] and not reduction.idle[pair])
+            kept = divergent or (allowed[pair] and not reduction.idle[pair])
             reward[pair] = rows.reward[pair] if kept else -math.inf
     return replace(redirected(rows, root), reward=reward, stop=stop)
 
@@ -165,13 +165,15 @@ def lifted(rows: Rows, reduction: Reduction, reduced: Ints, endless: Flags) -> I
     """A policy of the original problem that earns as much. `endless` gets where it never ends."""
     states = rows.states
     for state in range(states):
-        endless[state] = reduction.doomed[state] or reduced[reduction.nodes.root[state]] == STOP
+        endless[state] = reduction.divergent[state] or reduced[reduction.nodes.root[state]] == STOP
     if not reduction.changed:
         return reduced
     policy, near = filled(ints(states), states, STOP), filled(flags(states + 1), states + 1, False)
     for state in range(states):
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
-            if reduction.idle[pair] or (reduction.doomed[state] and rows.reward[pair] > -math.inf):
+            if reduction.idle[pair] or (
+                reduction.divergent[state] and rows.reward[pair] > -math.inf
+            ):
                 policy[state] = pair
     for state in range(states):
         if reduced[state] != STOP:

@@ -17,30 +17,27 @@ from jaxrl_tabular.native.chains.policies import (
 )
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.chains.solver import Solver, analyse, no_experience, reach, solver_of
-from jaxrl_tabular.native.control.methods.plan import Plan, Progress, no_progress
+from jaxrl_tabular.native.control.methods.planner import Planner, Progress, no_progress
 
 _GAIN_ACCURACY = 1e-9
 
 
-class Fixed(Plan):
+class Fixed(Planner):
     weights: Floats
     solver: Solver
 
     def converge(self, rows: Rows) -> None:
         progress, b = self.progress, floats(rows.states)
         for state in range(rows.states):
-            b[state] = self.held(rows, state, rows.reward, rows.stop[state])
-        target = Tolerance(absolute=progress.allowed, relative=progress.relative, slack=1.0)
-        reach(self.solver, b, progress.values, target, False)
+            b[state] = self.of_policy(rows, state, rows.reward, rows.stop[state])
+        tolerance = Tolerance(absolute=progress.allowed, relative=progress.relative, slack=1.0)
+        reach(self.solver, b, progress.values, tolerance, False)
         progress.iterated = progress.iterated or not self.solver.exact
 
     def best(self, rows: Rows, state: int, per_pair: Floats, stop: float) -> float:
         return stop if stop > -math.inf else mean_under(rows, self.weights, state, per_pair)
 
-    def held(self, rows: Rows, state: int, per_pair: Floats, stop: float) -> float:
-        return self.best(rows, state, per_pair, stop)
-
-    def paid(self, rows: Rows, state: int) -> float:
+    def reward_size(self, rows: Rows, state: int) -> float:
         return mean_under(rows, self.weights, state, rows.size)
 
     def fresh(self, rows: Rows) -> Any:
@@ -56,7 +53,7 @@ def mixing_error(rows: Rows) -> float:
     return (2 * rows.actions + 3) * ROUNDOFF
 
 
-def fixed_plan(rows: Rows, weights: Floats, progress: Progress, share: float) -> Fixed:
+def fixed_planner(rows: Rows, weights: Floats, progress: Progress, share: float) -> Fixed:
     solver = solver_of(follow(rows, weights).chain, no_experience())
     return Fixed(
         progress=progress,
@@ -67,8 +64,8 @@ def fixed_plan(rows: Rows, weights: Floats, progress: Progress, share: float) ->
     )
 
 
-def stop_loops(rows: Rows, weights: Floats, progress: Progress, doomed: Flags) -> None:
-    """At discount 1, make the policy stop where it idles for ever, and where it is `doomed`.
+def stop_loops(rows: Rows, weights: Floats, progress: Progress, divergent: Flags) -> None:
+    """At discount 1, make the policy stop where it idles for ever, and where it is `divergent`.
 
     A loop that pays anything must be proved to lose, or else `progress` is stuck.
     """
@@ -84,16 +81,15 @@ def stop_loops(rows: Rows, weights: Floats, progress: Progress, doomed: Flags) -
             looping[state] = closed[state] and found[state]
         _find_culprit(rows, weights, followed, looping, progress)
     for state in range(rows.states):
-        doomed[state] = found[state]
-        if closed[state] or doomed[state]:
+        divergent[state] = found[state]
+        if closed[state] or divergent[state]:
             rows.stop[state] = 0.0
             filled(weights[state * rows.actions :], rows.actions, 0.0)
 
 
 def _may_gain(rows: Rows, weights: Floats, state: int) -> bool:
-    rounding = (rows.rounding.reward + 2 * rows.rounding.stored) * mean_under(
-        rows, weights, state, rows.size
-    )
+    size = mean_under(rows, weights, state, rows.size)
+    rounding = (rows.rounding.reward + 2 * rows.rounding.stored) * size
     return mean_under(rows, weights, state, rows.reward) + rounding > 0
 
 
@@ -101,20 +97,14 @@ def _find_culprit(
     rows: Rows, weights: Floats, followed: Followed, closed: Flags, progress: Progress
 ) -> None:
     """A stationary share of n states moves by 2n times the rounding of each probability at most."""
-    run, raised = (
-        long_run(followed.chain, inflow(followed.chain), no_experience()),
-        floats(rows.states),
-    )
+    run = long_run(followed.chain, inflow(followed.chain), no_experience())
+    raised = floats(rows.states)
     for state in range(rows.states):
-        part = run.parts.label[state]
-        count = run.parts.first[part + 1] - run.parts.first[part]
+        count = run.parts.size(run.parts.label[state])
         share = rows.rounding.reward + 4 * count * rows.rounding.stored + _GAIN_ACCURACY
         raised[state] = followed.reward[state] + share * mean_under(rows, weights, state, rows.size)
     gain = gains(run, raised)
     for state in range(rows.states - 1, -1, -1):
-        if (
-            closed[state]
-            and _may_gain(rows, weights, state)
-            and not (gain[state] < 0 and run.solved)
-        ):
+        is_losing = gain[state] < 0 and run.solved
+        if closed[state] and _may_gain(rows, weights, state) and not is_losing:
             progress.stuck, progress.culprit = True, state

@@ -18,28 +18,28 @@ def rule_out_infeasible(rows: Rows) -> Flags:
 
 def rule_out_infeasible_under(rows: Rows, weights: Floats) -> Flags:
     """Gives those from which the policy risks one. It no longer acts there."""
-    lost = _spread_back(rows, True, weights)
+    infeasible = _spread_back(rows, True, weights)
     if rows.has_dead_end:
         for state in range(rows.states):
-            if lost[state]:
+            if infeasible[state]:
                 filled(weights[state * rows.actions :], rows.actions, 0.0)
-    return lost
+    return infeasible
 
 
 def _spread_back(rows: Rows, follows: bool, weights: Floats) -> Flags:
     states = rows.states
-    lost = filled(flags(states + 1), states + 1, False)
+    infeasible = filled(flags(states + 1), states + 1, False)
     if not rows.has_dead_end:
-        return lost
-    copied(lost, states, rows.dead_end)
+        return infeasible
+    copied(infeasible, states, rows.dead_end)
     if rows.discount == 0:
-        return lost
+        return infeasible
     with scratch():
         into, queue, length = incoming(rows, available(rows)), ints(states), 0
         safe_actions = ints(states)
         for state in range(states):
             safe_actions[state] = rows.count_available(state)
-            if lost[state]:
+            if infeasible[state]:
                 queue[length], length = state, length + 1
         while length > 0:
             state, length = queue[length - 1], length - 1
@@ -50,21 +50,21 @@ def _spread_back(rows: Rows, follows: bool, weights: Floats) -> Flags:
                 owner, rows.reward[pair] = pair // rows.actions, -math.inf
                 safe_actions[owner] -= 1
                 is_taken = follows and weights[pair] > 0
-                if not lost[owner] and (is_taken or safe_actions[owner] == 0):
-                    lost[owner], rows.stop[owner] = True, 0.0
+                if not infeasible[owner] and (is_taken or safe_actions[owner] == 0):
+                    infeasible[owner], rows.stop[owner] = True, 0.0
                     queue[length], length = owner, length + 1
-    return lost
+    return infeasible
 
 
-def stand_in_for_infeasible(rows: Rows, lost: Flags) -> bool:
+def stand_in_for_infeasible(rows: Rows, infeasible: Flags) -> bool:
     """Where nothing may stop, each becomes a copy of the first feasible state, if there is one."""
     first = 0
-    while first < rows.states and lost[first]:
+    while first < rows.states and infeasible[first]:
         first += 1
     if first == rows.states:
         return False
     for state in range(rows.states):
-        if lost[state]:
+        if infeasible[state]:
             own, other, count = state * rows.actions, first * rows.actions, rows.actions
             copied(rows.begin[own:], count, rows.begin[other:])
             copied(rows.end[own:], count, rows.end[other:])

@@ -33,7 +33,7 @@ _GAIN_ROUNDING = 2.0**-40  # A share of the gains that their solution can be off
 
 
 class Gains(Record):
-    """The plan's values are the bias."""
+    """The planner's values are the bias."""
 
     gain: Floats  # Of each state
     busy: Floats  # Ranks the states by their share of the steps
@@ -48,24 +48,24 @@ def followed_by(rows: Rows, policy: Ints) -> Followed:
     return follow(rows, weights)
 
 
-def improve_gain(rows: Rows, plan: Greedy, enough: float, alike: float) -> Gains:
+def improve_gain(rows: Rows, planner: Greedy, enough: float, alike: float) -> Gains:
     """Sweeps stop at a range of `enough`. Gains that differ by `alike` count as equal."""
-    states, progress, experience = rows.states, plan.progress, no_experience()
+    states, progress, experience = rows.states, planner.progress, no_experience()
     found = Gains(gain=floats(states), busy=floats(states), least=0.0, most=0.0)
-    settled = _sweep(rows, plan, found, enough)
+    settled = _sweep(rows, planner, found, enough)
     with scratch():
-        copied(found.busy, states, inflow(followed_by(rows, plan.policy).chain))
+        copied(found.busy, states, inflow(followed_by(rows, planner.policy).chain))
     last = min(progress.limit, progress.iterations + states + _SPARE_STEPS)
     while not settled and progress.iterations < last:
         with scratch():
-            followed = followed_by(rows, plan.policy)
+            followed = followed_by(rows, planner.policy)
             run = long_run(followed.chain, found.busy, experience)
             copied(found.busy, states, run.shares)
             copied(found.gain, states, gains(run, followed.reward))
             find_bias(run, followed.reward, found.gain, progress.values)
         _find_range(found, states)
         progress.iterations += 1
-        settled = not _improve(rows, plan, found, found.most - found.least > alike)
+        settled = not _improve(rows, planner, found, found.most - found.least > alike)
     return found
 
 
@@ -76,8 +76,8 @@ def _find_range(found: Gains, states: int) -> None:
     found.least, found.most = least, most
 
 
-def _back_up(rows: Rows, plan: Greedy, best: Floats, start: int, end: int) -> float:
-    values = plan.progress.values
+def _back_up(rows: Rows, planner: Greedy, best: Floats, start: int, end: int) -> float:
+    values = planner.progress.values
     for state in range(start, end):
         choice, most = -1, -math.inf
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
@@ -85,15 +85,15 @@ def _back_up(rows: Rows, plan: Greedy, best: Floats, start: int, end: int) -> fl
                 advantage = rows.advantage(pair, values, values[state])
                 if advantage > most or choice < 0:
                     choice, most = pair, advantage
-        plan.policy[state], best[state] = choice, most
+        planner.policy[state], best[state] = choice, most
     return 0.0
 
 
-def _sweep(rows: Rows, plan: Greedy, found: Gains, enough: float) -> bool:
+def _sweep(rows: Rows, planner: Greedy, found: Gains, enough: float) -> bool:
     """Relative value iteration. Every gain lies within the range of one backup's changes."""
-    progress, earlier, before = plan.progress, math.inf, math.inf
+    progress, earlier, before = planner.progress, math.inf, math.inf
     for count in range(_MOST_SWEEPS):
-        in_parallel(_back_up, rows.states, rows.work, rows, plan, found.gain)
+        in_parallel(_back_up, rows.states, rows.work, rows, planner, found.gain)
         _find_range(found, rows.states)
         span = found.most - found.least
         if span <= enough or progress.iterations >= progress.limit:
@@ -108,30 +108,26 @@ def _sweep(rows: Rows, plan: Greedy, found: Gains, enough: float) -> bool:
     return False
 
 
-def _improve(rows: Rows, plan: Greedy, found: Gains, several: bool) -> bool:
+def _improve(rows: Rows, planner: Greedy, found: Gains, several: bool) -> bool:
     """Gives whether any action has changed."""
-    bias, gain, switched = plan.progress.values, found.gain, False
+    bias, gain, switched = planner.progress.values, found.gain, False
     level = _GAIN_ROUNDING * max(abs(found.least), abs(found.most))
     for state in range(rows.states):
-        choice = plan.policy[state]
+        choice = planner.policy[state]
         best, highest = rows.advantage(choice, bias, bias[state]), 0.0
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
             if rows.reward[pair] > -math.inf and pair != choice:
                 advantage, rise = rows.advantage(pair, bias, bias[state]), 0.0
                 if several:
                     rise, spread = rows.change(pair, gain, gain[state])
-                    rise = (
-                        rise
-                        if abs(rise) > level * min(spread / (found.most - found.least), 1.0)
-                        else 0.0
-                    )
-                if rise > highest or (
-                    rise == highest
-                    and advantage > best
-                    and advantage - best
-                    > rounding_of(rows, pair, state, bias) + rounding_of(rows, choice, state, bias)
-                ):
+                    if not abs(rise) > level * min(spread / (found.most - found.least), 1.0):
+                        rise = 0.0
+                is_better = rise > highest
+                if rise == highest and advantage > best:
+                    rounding = rounding_of(rows, pair, state, bias)
+                    is_better = advantage - best > rounding + rounding_of(rows, choice, state, bias)
+                if is_better:
                     choice, best, highest = pair, advantage, rise
-        switched, plan.policy[state] = switched or choice != plan.policy[state], choice
+        switched, planner.policy[state] = switched or choice != planner.policy[state], choice
     spend(2 * rows.work)
     return switched

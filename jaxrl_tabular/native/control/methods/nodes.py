@@ -53,7 +53,8 @@ def available(rows: Rows) -> Flags:
 def _outcomes(rows: Rows, allowed: Flags) -> int:
     count = 0
     for pair in range(rows.states * rows.actions):
-        count += allowed[pair] * (rows.end[pair] - rows.begin[pair])
+        length = rows.end[pair] - rows.begin[pair]
+        count += length if allowed[pair] else 0
     spend(2 * count)
     return count
 
@@ -66,8 +67,10 @@ def components_under(rows: Rows, nodes: Nodes, allowed: Flags) -> Components:
         begin[state], seen[states], member = end, state, nodes.first(state)
         while member >= 0:
             for pair in range(member * rows.actions, (member + 1) * rows.actions):
+                if not allowed[pair]:
+                    continue
                 successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
-                for k in range(rows.end[pair] - rows.begin[pair] if allowed[pair] else 0):
+                for k in range(rows.end[pair] - rows.begin[pair]):
                     if seen[successor[k]] != state and probability[k] > 0:
                         seen[successor[k]], target[end] = state, successor[k]
                         end += 1
@@ -80,16 +83,20 @@ def incoming(rows: Rows, allowed: Flags) -> Graph:
     """For each state, and for the end after them, the pairs that can lead there."""
     size, target = rows.states + 1, ints(_outcomes(rows, allowed))
     begin = filled(ints(size + 1), size, 0)
-    for turn in range(2):
-        for pair in range(rows.states * rows.actions):
+    for pair in range(rows.states * rows.actions):
+        if allowed[pair]:
             successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
-            for k in range(rows.end[pair] - rows.begin[pair] if allowed[pair] else 0):
+            for k in range(rows.end[pair] - rows.begin[pair]):
                 if probability[k] > 0:
-                    begin[successor[k]] += 1 - 2 * turn
-                    if turn > 0:
-                        target[begin[successor[k]]] = pair
-        if turn == 0:
-            accumulate(begin, size)
+                    begin[successor[k]] += 1
+    accumulate(begin, size)
+    for pair in range(rows.states * rows.actions):
+        if allowed[pair]:
+            successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+            for k in range(rows.end[pair] - rows.begin[pair]):
+                if probability[k] > 0:
+                    begin[successor[k]] -= 1
+                    target[begin[successor[k]]] = pair
     return Graph(size=size, begin=begin, end=begin[1:], target=target)
 
 
@@ -101,14 +108,17 @@ def steer(rows: Rows, nodes: Nodes, into: Graph, allowed: Flags, near: Flags, po
     with scratch():
         queue, queued, length = ints(into.size), flags(into.size), 0
         for state in range(into.size):
-            queue[length], queued[state] = state, near[state]
-            length += near[state]
+            queued[state] = near[state]
+            if near[state]:
+                queue[length], length = state, length + 1
         done = 0
         while done < length:
             state, done = queue[done], done + 1
             if not near[state]:
                 policy[state], near[state] = _likeliest(rows, nodes, allowed, near, state), True
-            for edge in range(into.begin[state], into.end[state] if length < into.size else 0):
+            if length == into.size:
+                continue
+            for edge in range(into.begin[state], into.end[state]):
                 owner = nodes.root[into.target[edge] // rows.actions]
                 if allowed[into.target[edge]] and not queued[owner]:
                     queue[length], queued[owner] = owner, True
@@ -141,7 +151,8 @@ def prune(rows: Rows, into: Graph, allowed: Flags, safe: Flags) -> None:
         count, queue, length = filled(ints(rows.states), rows.states, 0), ints(rows.states), 0
         for state in range(rows.states):
             for pair in range(state * rows.actions, (state + 1) * rows.actions):
-                count[state] += allowed[pair] and moves(rows, pair, state)
+                if allowed[pair] and moves(rows, pair, state):
+                    count[state] += 1
             if count[state] == 0 and not safe[state]:
                 queue[length], length = state, length + 1
         while length > 0:

@@ -45,7 +45,7 @@ from jaxrl_tabular.native.control.methods.passes import (
     set_rows,
     settle_alone,
 )
-from jaxrl_tabular.native.control.methods.plan import no_progress
+from jaxrl_tabular.native.control.methods.planner import no_progress
 
 # An evaluation aims to shrink the residual so many times, or more if passes cost much.
 FORCING = 16
@@ -117,18 +117,18 @@ class Greedy(Choices):
     def magnitudes(self, rows: Rows) -> tuple[Rows, Any]:
         return self.only(rows, rows.size), self.fresh(rows)
 
-    def only(self, rows: Rows, paid: Floats) -> Rows:
-        """The model with no choice but this policy's, whose pairs are `paid` so."""
+    def only(self, rows: Rows, per_pair: Floats) -> Rows:
+        """The model with no choice but this policy's, and with these rewards."""
         pairs = rows.states * rows.actions
         reward, stop = filled(floats(pairs), pairs, -math.inf), floats(rows.states)
         for state in range(rows.states):
             stop[state] = 0.0 if self.policy[state] == STOP else -math.inf
             if self.policy[state] != STOP:
-                reward[self.policy[state]] = paid[self.policy[state]]
+                reward[self.policy[state]] = per_pair[self.policy[state]]
         return replace(rows, reward=reward, stop=stop)
 
 
-def greedy_plan(rows: Rows, nodes: Nodes, policy: Ints, limit: int) -> Greedy:
+def greedy_planner(rows: Rows, nodes: Nodes, policy: Ints, limit: int) -> Greedy:
     """It is adaptive."""
     return Greedy(
         progress=no_progress(rows.states, limit),
@@ -157,28 +157,33 @@ def _lowest_value(rows: Rows) -> float:
     return lowest / (1 - rows.discount)
 
 
-def _settle(rows: Rows, plan: Greedy, members: Ints, size: int, place: Ints, most: int) -> int:
+def _settle(rows: Rows, planner: Greedy, members: Ints, size: int, place: Ints, most: int) -> int:
     """Gives the number of passes, but for a last one that found nothing left to do."""
-    progress, part, started = plan.progress, part_of(rows, plan, members, size, place), spent()
-    target = Tolerance(absolute=floats(size), relative=progress.relative, slack=1.0)
+    progress, part, started = (
+        planner.progress,
+        part_of(rows, planner, members, size, place),
+        spent(),
+    )
+    tolerance = Tolerance(absolute=floats(size), relative=progress.relative, slack=1.0)
     earlier, has_policy = ints(size), True
-    experience = plan.experience if size == rows.states else no_experience()
+    experience = planner.experience if size == rows.states else no_experience()
     least_budget = max(_FIRST_BUDGET * part.work, experience.needed)
-    if experience.needed == 0:  # Other rewards, or a stricter target, may favour another method.
-        experience.is_tangled, experience.refused = False, 0.0
+    if experience.needed == 0:  # Other rewards, or a stricter tolerance, may favour another method.
+        experience.fills_in, experience.refused = False, 0.0
     for i in range(size):
-        target.absolute[i], earlier[i] = progress.allowed[members[i]], plan.policy[members[i]]
+        tolerance.absolute[i], earlier[i] = progress.allowed[members[i]], planner.policy[members[i]]
         has_policy = has_policy and (earlier[i] != STOP or rows.stop[members[i]] > -math.inf)
-    is_exact = plan.method == Method.POLICY_ITERATION
-    solves = is_exact or plan.method == Method.ADAPTIVE
-    evaluates = has_policy and solves and (rows.discount == 1 or not plan.guessed)
-    part.myopic = solves and not (evaluates or plan.guessed)
+    is_exact = planner.method == Method.POLICY_ITERATION
+    solves = is_exact or planner.method == Method.ADAPTIVE
+    evaluates = has_policy and solves and (rows.discount == 1 or not planner.guessed)
+    part.myopic = solves and not (evaluates or planner.guessed)
     if part.myopic:
         filled(progress.values, size, _lowest_value(rows))
-    part.in_place = plan.method == Method.IN_PLACE
+    part.in_place = planner.method == Method.IN_PLACE
     part.keeps_chain = not part.in_place
     if part.keeps_chain:
-        in_parallel(set_rows, size, has_policy * part.work // rows.actions, rows, plan, part)
+        work = part.work // rows.actions if has_policy else 0
+        in_parallel(set_rows, size, work, rows, planner, part)
 
     passes, careful, tight, tight_passes = 0, is_exact, False, 0
     loosest = math.inf
@@ -188,55 +193,62 @@ def _settle(rows: Rows, plan: Greedy, members: Ints, size: int, place: Ints, mos
             patient = careful or (rows.discount == 1 and passes == 0)
             budget = math.inf if patient else max(least_budget, _BUDGET_SHARE * (spent() - started))
             with scratch():
-                trapped, tight = _evaluate(rows, plan, part, target, experience, budget)
+                trapped, tight = _evaluate(rows, planner, part, tolerance, experience, budget)
             if trapped:
                 # Only an error in the values, or a loop that does not lose, can lure a policy in.
-                progress.stuck, careful, target.slack = careful or passes == 0, True, 1.0
+                progress.stuck, careful, tolerance.slack = careful or passes == 0, True, 1.0
                 for i in range(size):
-                    plan.policy[members[i]] = earlier[i]
+                    planner.policy[members[i]] = earlier[i]
                 if progress.stuck:
                     break
                 progress.culprit = -1
-                filled(part.rival, size, math.inf)
-                set_rows(rows, plan, part, 0, size)
+                filled(part.runner_up, size, math.inf)
+                set_rows(rows, planner, part, 0, size)
                 continue
-            tight_passes += tight
-            shared = part.work > _LARGE_PASS and geometry(part.chain).is_scattered
-            part.in_place = plan.method == Method.ADAPTIVE and not shared
+            if tight:
+                tight_passes += 1
+            is_parallel = part.work > _LARGE_PASS and geometry(part.chain).is_scattered
+            part.in_place = planner.method == Method.ADAPTIVE and not is_parallel
             part.downward = part.in_place and not part.downward
             for i in range(size):
-                progress.values[members[i]], earlier[i] = part.x[i], plan.policy[members[i]]
+                progress.values[members[i]], earlier[i] = part.x[i], planner.policy[members[i]]
 
-        worst = _pass(rows, plan, part)
+        worst = _pass(rows, planner, part)
         done = not 1 < worst < math.inf or (tight and not part.switched)
         futile = tight_passes > size + _SPARE_PASSES or part.highest > progress.ceiling
         if (done and not part.myopic) or passes >= most or futile:
             # A last switch has not been checked for loops, and gains no more than is allowed.
-            for i in range(size if rows.discount == 1 else 0):
-                plan.policy[members[i]] = earlier[i]
+            if rows.discount == 1:
+                for i in range(size):
+                    planner.policy[members[i]] = earlier[i]
             break
         # A residual that stays large shows a front of switches, which only better values speed up.
         loosest = min(worst / max(FORCING, rows.actions * rows.actions), loosest / 2)
-        target.slack = max(loosest, 1.0) if part.switched and not careful else 1.0
+        tolerance.slack = max(loosest, 1.0) if part.switched and not careful else 1.0
         passes, evaluates, part.myopic = passes + 1, part.keeps_chain, False
     for i in range(size):
         place[members[i]] = -1
     return passes
 
 
-def _pass(rows: Rows, plan: Greedy, part: Part) -> float:
-    note_rise(rows, plan, part)
+def _pass(rows: Rows, planner: Greedy, part: Part) -> float:
+    note_rise(rows, planner, part)
     part.switched = False
     if part.in_place:
-        worst = improve(rows, plan, part, 0, part.size)
+        worst = improve(rows, planner, part, 0, part.size)
         spend(part.work)
     else:
-        worst = in_parallel(improve, part.size, part.work, rows, plan, part)
+        worst = in_parallel(improve, part.size, part.work, rows, planner, part)
     return worst
 
 
 def _evaluate(
-    rows: Rows, plan: Greedy, part: Part, target: Tolerance, experience: Experience, budget: float
+    rows: Rows,
+    planner: Greedy,
+    part: Part,
+    tolerance: Tolerance,
+    experience: Experience,
+    budget: float,
 ) -> tuple[bool, bool]:
     """Whether the policy never ends from some state, and whether its values are now final."""
     solver = solver_of(part.chain, experience)
@@ -245,21 +257,23 @@ def _evaluate(
         for number in range(parts.count):
             if is_closed(part.chain, parts, number):
                 for i in range(parts.first[number + 1] - 1, parts.first[number] - 1, -1):
-                    _note_loop(plan, plan.policy[part.members[parts.members[i]]])
+                    _note_loop(planner, planner.policy[part.members[parts.members[i]]])
                 return True, False
-    if plan.method == Method.MODIFIED_POLICY_ITERATION:
-        budget = float(plan.sweeps) * solver.sweep_work
-        met = relax(part.chain, part.b, part.x, target, False, budget, math.inf)
+    if planner.method == Method.MODIFIED_POLICY_ITERATION:
+        budget = float(planner.sweeps) * solver.sweep_work
+        met = relax(part.chain, part.b, part.x, tolerance, False, budget, math.inf)
     elif budget < math.inf:
-        met = approach(solver, part.b, part.x, target, False, budget)
+        met = approach(solver, part.b, part.x, tolerance, False, budget)
     else:
-        met = reach(solver, part.b, part.x, target, False)
-    plan.progress.iterated = plan.progress.iterated or not (solver.exact or budget == math.inf)
-    part.slack = 0.0 if solver.exact else target.slack if met else math.inf
+        met = reach(solver, part.b, part.x, tolerance, False)
+    planner.progress.iterated = planner.progress.iterated or not (
+        solver.exact or budget == math.inf
+    )
+    part.slack = 0.0 if solver.exact else tolerance.slack if met else math.inf
     return False, part.slack <= 1
 
 
-def _note_loop(plan: Greedy, pair: int) -> None:
-    rows = plan.original
+def _note_loop(planner: Greedy, pair: int) -> None:
+    rows = planner.original
     if rows.reward[pair] + rows.rounding.reward * rows.size[pair] > 0:
-        plan.progress.culprit = pair // rows.actions
+        planner.progress.culprit = pair // rows.actions

@@ -1,22 +1,65 @@
-"""The log of one state's soft policy. Its probabilities sum to 1, however large Q is."""
+"""The soft policy of some states' Q. Its probabilities sum to 1, however large Q is."""
 
 import math
 
-from jaxrl_tabular.compiler.routines import Floats
+from jaxrl_tabular.compiler.routines import Floats, Record, floats, unordered
 from jaxrl_tabular.contract.rule import LOWEST_LOG
 from jaxrl_tabular.native.chains.rows import Rows
 
+QUICK_EXP_ROUNDINGS = 2**13  # Ten squarings of a polynomial that has a few
+_UNDERFLOW = -700.0
 
-def log_softmax(actions: int, q: Floats, temperature: float, logs: Floats) -> None:
-    top, total = -math.inf, 0.0
-    for action in range(actions):
-        top = max(top, q[action])
-    for action in range(actions):
-        total += math.exp((q[action] - top) / temperature)
-    added = math.log(total)
-    for action in range(actions):
-        logged = max((q[action] - top) / temperature - added, LOWEST_LOG)
-        logs[action] = -math.inf if q[action] == -math.inf else logged
+
+class Softmax(Record):
+    actions: int
+    temperature: float
+    is_quick: bool  # Whether exponentials give up some digits to go in vectors
+    probabilities: Floats  # Of each pair
+    logs: Floats  # Of those, even where they underflow
+    top: Floats  # Of each state: its best Q,
+    bonus: Floats  # and what entropy adds to that. Both are of no use if it has no action.
+
+    def apply(self, q: Floats, start: int, end: int) -> None:
+        """To the states from `start` to `end`."""
+        actions, probabilities, logs = self.actions, self.probabilities, self.logs
+        for state in range(start, end):
+            top = -math.inf
+            for pair in range(state * actions, (state + 1) * actions):
+                top = q[pair] if q[pair] > top else top
+            for pair in range(state * actions, (state + 1) * actions):
+                logs[pair] = q[pair] - top
+            self.top[state] = top
+        if self.is_quick:
+            coldness = 1 / self.temperature
+            for pair in unordered(start * actions, end * actions):
+                logs[pair] *= coldness
+                probabilities[pair] = _quick_exp(logs[pair])
+        else:
+            for pair in range(start * actions, end * actions):
+                logs[pair] /= self.temperature
+                probabilities[pair] = math.exp(logs[pair])
+        for state in range(start, end):
+            total = 0.0
+            for pair in range(state * actions, (state + 1) * actions):
+                total += probabilities[pair]
+            share, log_total = 1 / total, math.log(total)
+            for pair in range(state * actions, (state + 1) * actions):
+                log = logs[pair] - log_total
+                logs[pair] = LOWEST_LOG if log < LOWEST_LOG and q[pair] > -math.inf else log
+                probabilities[pair] *= share
+            self.bonus[state] = self.temperature * log_total
+
+
+def softmax_for(states: int, actions: int, temperature: float, is_quick: bool) -> Softmax:
+    return Softmax(
+        actions=actions,
+        temperature=temperature,
+        is_quick=is_quick,
+        probabilities=floats(states * actions),
+        logs=floats(states * actions),
+        top=floats(states),
+        bonus=floats(states),
+    )
 
 
 def uniform_logs(rows: Rows, state: int, logs: Floats) -> None:
@@ -30,3 +73,16 @@ def uniform_logs(rows: Rows, state: int, logs: Floats) -> None:
             logs[action] = -math.log(rows.actions)
         else:
             logs[action] = -math.log(count) if rows.has_outcomes(first + action) else -math.inf
+
+
+def _quick_exp(x: float) -> float:
+    """For x up to 0, in arithmetic that goes in vectors."""
+    y = (x if x > _UNDERFLOW else _UNDERFLOW) * (1 / 1024)
+    tail = 1 / 120 + y * (1 / 720 + y * (1 / 5040 + y * (1 / 40320)))
+    y = 1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * tail))))
+    power = _fourth(_fourth(_fourth(_fourth(_fourth(y)))))
+    return power if x > _UNDERFLOW else 0.0
+
+
+def _fourth(x: float) -> float:
+    return (x * x) * (x * x)

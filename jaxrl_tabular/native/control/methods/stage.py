@@ -4,21 +4,18 @@ import math
 
 from jaxrl_tabular.compiler.routines import Flags, Floats, Record, unordered
 from jaxrl_tabular.contract.estimate import Estimate
-from jaxrl_tabular.contract.rule import LOWEST_LOG, Rule
+from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.native.chains.policies import read_choice
 from jaxrl_tabular.native.chains.rows import Rows
-from jaxrl_tabular.native.control.methods.softmax import uniform_logs
-
-EXP_ROUNDINGS = 2**13  # Ten squarings of a polynomial that has a few
-_UNDERFLOW = -700.0
+from jaxrl_tabular.native.control.methods.softmax import Softmax, uniform_logs
 
 
 class Level(Record):
-    """The values at one step. An infeasible state is marked as `lost`, and holds 0."""
+    """The values at one step. An infeasible state holds 0."""
 
     values: Floats
-    lost: Flags
-    some_lost: bool
+    infeasible: Flags
+    has_infeasible: bool
 
 
 class Stage(Record):
@@ -29,56 +26,55 @@ class Stage(Record):
     later: Level
     now: Level
     q: Floats
-    tops: Floats  # The best Q of each state
-    gaps: Floats  # Of each pair, from that
+    softmax: Softmax
     weights: Floats  # Of a soft or a given policy
 
 
 def step_back(
     rows: Rows, rule: Rule, stage: Stage, answer: Estimate, start: int, end: int
 ) -> float:
-    """Gives one over the least that any of these states is paid, in magnitude."""
-    paid = _back_up(rows, stage, answer, start, end)
+    """Gives one over the least magnitude of these states' rewards, entropy included."""
+    reward_size = _back_up(rows, stage, answer, start, end)
     if rule.is_soft():
-        paid += _soften(rows, rule.temperature, stage, answer, start, end)
+        reward_size += _soften(rows, stage, answer, start, end)
     elif rule.is_given():
         _follow(rows, rule, stage, start, end)
     elif stage.keeps_advantage:
-        for own in range(start * rows.actions, end * rows.actions):
-            answer.advantage[stage.row * rows.actions + own] = stage.gaps[own]
+        for state in range(start, end):
+            for own in range(state * rows.actions, (state + 1) * rows.actions):
+                advantage = stage.q[own] - stage.now.values[state]
+                answer.advantage[stage.row * rows.actions + own] = advantage
     for state in range(start, end):
         answer.values[stage.row + state] = stage.now.values[state]
-        if stage.now.lost[state]:
-            answer.values[stage.row + state], stage.now.some_lost = -math.inf, True
-    return 1 / paid if paid > 0 else math.inf
+        if stage.now.infeasible[state]:
+            answer.values[stage.row + state], stage.now.has_infeasible = -math.inf, True
+    return 1 / reward_size if reward_size > 0 else math.inf
 
 
 def _back_up(rows: Rows, stage: Stage, answer: Estimate, start: int, end: int) -> float:
-    """Chooses greedily. Gives the least magnitude of a reward that a feasible state can be paid."""
+    """Chooses greedily. Gives the least magnitude of a reward in a feasible state."""
     actions, later, least = rows.actions, stage.later, math.inf
     first, written = stage.first * actions, stage.row * actions
-    has_risks = later.some_lost and rows.discount > 0
+    has_risks = later.has_infeasible and rows.discount > 0
     for state in range(start, end):
-        top, best, paid = -math.inf, 0, math.inf
+        top, best, reward_size = -math.inf, 0, math.inf
         for own in range(state * actions, (state + 1) * actions):
             pair, q = first + own, rows.reward[first + own]
-            if has_risks and rows.chance(pair, later.lost) > 0:
+            if has_risks and rows.chance(pair, later.infeasible) > 0:
                 q = -math.inf
             if q > -math.inf:
                 q += rows.discount * stage.inverse[pair] * rows.weighted_sum(pair, later.values)
-                paid = rows.size[pair] if rows.size[pair] < paid else paid
+                reward_size = rows.size[pair] if rows.size[pair] < reward_size else reward_size
             answer.q[written + own] = stage.q[own] = q
             best, top = own - state * actions if q > top else best, q if q > top else top
-        stage.tops[state], stage.now.lost[state] = top, False
-        if paid == math.inf:  # It has no safe action.
+        stage.now.infeasible[state] = False
+        if reward_size == math.inf:  # It has no safe action.
             place, top = stage.first + state, 0.0
             best = rows.first_with_outcomes(place)
-            stage.now.lost[state] = rows.dead_end[place] or rows.stop[place] != 0
-            paid = math.inf if stage.now.lost[state] else 0.0
-        for own in range(state * actions, (state + 1) * actions):
-            stage.gaps[own] = stage.q[own] - top
+            stage.now.infeasible[state] = rows.dead_end[place] or rows.stop[place] != 0
+            reward_size = math.inf if stage.now.infeasible[state] else 0.0
         stage.now.values[state], answer.policy[stage.row + state] = top, best
-        least = paid if paid < least else least
+        least = reward_size if reward_size < least else least
     return least
 
 
@@ -90,50 +86,28 @@ def _follow(rows: Rows, rule: Rule, stage: Stage, start: int, end: int) -> None:
             rows.valid = False
         for action in range(rows.actions):
             if weights[action] > 0 and q[action] == -math.inf:
-                stage.now.lost[state] = True
+                stage.now.infeasible[state] = True
             elif weights[action] > 0:
                 value += weights[action] * q[action]
-        stage.now.values[state] = 0.0 if stage.now.lost[state] else value
+        stage.now.values[state] = 0.0 if stage.now.infeasible[state] else value
 
 
-def _soften(
-    rows: Rows, temperature: float, stage: Stage, answer: Estimate, start: int, end: int
-) -> float:
+def _soften(rows: Rows, stage: Stage, answer: Estimate, start: int, end: int) -> float:
     """Gives the least that entropy adds to the best Q."""
-    actions, gaps, weights, least = rows.actions, stage.gaps, stage.weights, math.inf
-    written, coldness = stage.row * actions, 1 / temperature
+    actions, softmax, least = rows.actions, stage.softmax, math.inf
+    written = stage.row * actions
     logs, probabilities = answer.advantage[written:], answer.probabilities[written:]
+    softmax.apply(stage.q, start, end)
     for own in unordered(start * actions, end * actions):
-        gaps[own] *= coldness
-        weights[own] = _exp(gaps[own])
+        logs[own], probabilities[own] = softmax.logs[own], softmax.probabilities[own]
     for state in range(start, end):
-        if stage.tops[state] == -math.inf:
+        bonus = softmax.bonus[state]
+        if softmax.top[state] > -math.inf:
+            stage.now.values[state] += bonus
+        else:
             uniform_logs(rows, stage.first + state, logs[state * actions :])
             for own in range(state * actions, (state + 1) * actions):
                 probabilities[own] = math.exp(logs[own])
-            least = least if stage.now.lost[state] else 0.0
-            continue
-        total = 0.0
-        for own in range(state * actions, (state + 1) * actions):
-            total += weights[own]
-        share, added = 1 / total, math.log(total)
-        for own in range(state * actions, (state + 1) * actions):
-            logged = gaps[own] - added
-            logs[own] = LOWEST_LOG if logged < LOWEST_LOG and stage.q[own] > -math.inf else logged
-            probabilities[own] = weights[own] = weights[own] * share
-        stage.now.values[state] += temperature * added
-        least = added if added < least else least
-    return temperature * least
-
-
-def _exp(x: float) -> float:
-    """For x up to 0, in arithmetic that goes in vectors."""
-    y = (x if x > _UNDERFLOW else _UNDERFLOW) * (1 / 1024)
-    tail = 1 / 120 + y * (1 / 720 + y * (1 / 5040 + y * (1 / 40320)))
-    y = 1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * tail))))
-    power = _fourth(_fourth(_fourth(_fourth(_fourth(y)))))
-    return power if x > _UNDERFLOW else 0.0
-
-
-def _fourth(x: float) -> float:
-    return (x * x) * (x * x)
+            bonus = math.inf if stage.now.infeasible[state] else 0.0
+        least = bonus if bonus < least else least
+    return least

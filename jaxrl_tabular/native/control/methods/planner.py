@@ -37,7 +37,7 @@ def no_progress(states: int, limit: int) -> Progress:
     )
 
 
-class Plan(Record):
+class Planner(Record):
     """A rule for choosing among actions, and the policy that it has chosen so far.
 
     The rule is convex and monotone in Q, and a constant added to Q comes out as it went in.
@@ -59,17 +59,17 @@ class Plan(Record):
     def best(self, rows: Rows, state: int, per_pair: Floats, stop: float) -> float:
         """What the rule makes of these numbers for the actions, and of this one for stopping."""
 
-    @abstractmethod
-    def held(self, rows: Rows, state: int, per_pair: Floats, stop: float) -> float:
+    def of_policy(self, rows: Rows, state: int, per_pair: Floats, stop: float) -> float:
         """The same for the policy that is to be returned."""
+        return self.best(rows, state, per_pair, stop)
 
     @abstractmethod
-    def paid(self, rows: Rows, state: int) -> float:
+    def reward_size(self, rows: Rows, state: int) -> float:
         """The mean magnitude of that policy's next reward."""
 
     @abstractmethod
     def fresh(self, rows: Rows) -> Any:
-        """A plan of the same kind for other rewards, from this policy and from values of 0."""
+        """A planner of the same kind for other rewards, from this policy and from values of 0."""
 
     @abstractmethod
     def magnitudes(self, rows: Rows) -> tuple[Rows, Any]:
