@@ -66,8 +66,14 @@ def state_values(q: Any, policy: Any = None) -> Array:
 
 def bellman_backup(mdp: MDP, values: Any, policy: Any = None) -> Array:
     """One backup of [S] values: for the best action, or under `policy`."""
-    q = action_values(mdp, values)
-    backed_up = state_values(q, None if policy is None else checked_policy(policy, mdp))
+    require_one_mdp(mdp)
+    policy = None if policy is None else checked_policy(policy, mdp)
+    return _backed_up(mdp.unnamed(), checks.vector("values", values, mdp.num_states), policy)
+
+
+@cached_jit
+def _backed_up(mdp: MDP, values: Array, policy: Array | None) -> Array:
+    backed_up = state_values(_action_values(mdp, values), policy)
     without_choice = jnp.where(mdp.legal.any(axis=1), -jnp.inf, 0)
     return jnp.where(mdp.available.any(axis=1), backed_up, without_choice)
 
