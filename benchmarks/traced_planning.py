@@ -86,11 +86,33 @@ def lake(planner):
     )
 
 
+def large_garnet():
+    """By hand, the backups stop once their changes are nearly alike, and then add what is to come."""
+
+    def by_hand(mdp):
+        def back_up(carry):
+            values = (reward + DISCOUNT * (mdp.probability * carry[0][mdp.next_state]).sum(2)).max(
+                1
+            )
+            change = values - carry[0]
+            return values, change.min(), change.max()
+
+        reward, horizon = (mdp.probability * mdp.reward).sum(2), DISCOUNT / (1 - DISCOUNT)
+        first = jnp.zeros(mdp.num_states), jnp.float32(0), jnp.float32(jnp.inf)
+        values, low, high = lax.while_loop(lambda x: horizon * (x[2] - x[1]) > 2e-3, back_up, first)
+        return values + horizon * (low + high) / 2
+
+    mdp = garnet(100_000, SEED)
+    return (lambda mdp: jt.solve(mdp, tolerance=1e-3, engine="xla").values, mdp), (by_hand, mdp)
+
+
 TRACED = {
     "natural gradient": natural_gradient,
     "softmax gradient": softmax_gradient,
     "solve": lambda: lake(jt.solve),
     "value_iteration": lambda: lake(jt.value_iteration),
+    "solve on xla": lambda: lake(functools.partial(jt.solve, engine="xla")),
+    "solve on xla, Garnet": large_garnet,
 }
 
 
@@ -104,8 +126,9 @@ def compile_seconds(name, side):
 def traced_row(name):
     pairs = [(jax.jit(function), model) for function, model in TRACED[name]()]
     own, other = (np.asarray(function(model)) for function, model in pairs)
-    np.testing.assert_allclose(own, other, atol=2e-3 if own.ndim > 1 else ERROR)
-    calls = 1 if own.ndim > 1 else 50
+    is_small = own.size < 100
+    np.testing.assert_allclose(own, other, atol=ERROR if is_small else 2e-3)
+    calls = 50 if is_small else 1
 
     def repeated(function, model):
         for _ in range(calls):

@@ -151,9 +151,8 @@ class _Job(Struct):
 
         def visit(_: None, actions: Array) -> tuple[None, Array]:
             zero = jnp.zeros((), self.discount.dtype)
-            return None, jax.vmap(functools.partial(self.storage.over_events, add, zero, state))(
-                actions
-            )
+            each = functools.partial(self.storage.over_events, add, zero, state)
+            return None, jax.vmap(each)(actions)
 
         return self.over_actions(visit, None, state)[1]
 
@@ -181,9 +180,8 @@ def _advantage(job: _Job, state: Array, action: Array) -> tuple[Array, Array]:
 
     def add(sums: Any, probability: Array, successor: Array, reward: Array, ends: Array) -> Any:
         (total, mass, magnitude), possible = sums, probability > 0
-        row = jnp.where(
-            ends | ~possible if job.has_risks else ends, 0, lookup(job.table, successor)
-        )
+        is_ignored = ends | ~possible if job.has_risks else ends  # 0 times -inf would be NaN.
+        row = jnp.where(is_ignored, 0, lookup(job.table, successor))
         change = (row[0] - own[0]) + (row[1] - own[1])
         reward = jnp.where(possible, reward, 0)
         size = jnp.abs(reward) + jnp.abs(change)

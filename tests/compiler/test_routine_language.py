@@ -118,7 +118,8 @@ COMPOUNDS = {
     "c": ["{b}", "{b}", "{i}", "{f}", "{c} and {c}", "{c} or {c}"],
     "n": ["{i} % 6"],
 }
-RISKY = ["k[a + 3]", "k[b + 4 :][1]", "a // b", "a % i", "late"]
+# CPython 3.11 can blame the line before, if a statement begins by reading an unset variable.
+RISKY = ["k[a + 3]", "k[b + 4 :][1]", "a // b", "a % i", "0 + late"]
 SIMPLE = [
     *("a = {i} % 23 - 11", "b = {b}", "i = {i} % 5", "x = min(max({f}, -99), 99)", "y = {i} % 7"),
     *("p = {b}", "a, b = b, a", "a = k[a % 6] = {i} % 13", "k[{n}], j = {i} % 50, {i} % 3"),

@@ -165,6 +165,8 @@ class Computed(Storage):
         # `vmap` objects if the chances depend on the pair. If not, one table serves all.
         with contextlib.suppress(ValueError):
             events = Categorical.of(jax.vmap(chances, out_axes=None)(zero, zero))
+        if self.survey and self.survey.dead_ends is None:  # All states refuse alike.
+            refused = refused[:1]
         storage = self.replace(transition=None, survey=None)
         return _ComputedDraws(
             storage=storage, legal=available, refused=refused, events=events, transition=transition
