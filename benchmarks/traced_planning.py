@@ -87,7 +87,7 @@ def lake(planner):
 
 
 def large_garnet():
-    """By hand, the backups stop once their changes are nearly alike, and then add what is to come."""
+    """By hand, backups stop once their changes are nearly alike, and add what is to come."""
 
     def by_hand(mdp):
         def back_up(carry):

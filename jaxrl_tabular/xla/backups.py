@@ -1,4 +1,4 @@
-"""Value iteration on a stored model: plain Bellman backups, in a `lax.while_loop`."""
+"""Plain Bellman backups of a stored model, in a `lax.while_loop`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular.core.numerics import along_last
+from jaxrl_tabular.core.numerics import along_last, lookup
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.storage import Lists
-from jaxrl_tabular.xla.listed import Listed
+from jaxrl_tabular.xla.listed import Listed, first_largest
 from jaxrl_tabular.xla.model import Model
 
 _MOST_UNCHECKED = 15
@@ -19,9 +19,9 @@ _FAST = 0.8  # Backups that leave this share of the changes, or less, beat any l
 
 class Backups(Struct):
     values: Array
+    q: Array  # Of the last backup
     count: Array
-    excess: Array  # The largest change of the last, over what its state is allowed
-    size: Array  # The largest of those changes
+    size: Array  # The largest change that the next would make
     goes_on: Array
 
 
@@ -38,48 +38,57 @@ def backed_up_repeatedly(
     allowed: Callable[[Array], Array],
     least: Any,
     most: Any,
-    order: Array | None,
+    *,
+    order: Array | None = None,
+    sweeps: int = 0,
 ) -> Backups:
     """Until the changes are `allowed` for the values. Beyond `least` backups, only while fast.
 
-    With an `order` they are in place.
+    With an `order` they are in place. `sweeps` under the greedy policy may go between them.
     """
     stops: Any = model.stops
     first_action = (jnp.arange(model.actions) == 0)[None]
     usable = jnp.where(stops[:, None], first_action, model.usable())
     reward = jnp.where(usable, jnp.where(stops[:, None], 0, model.reward), -np.inf)
-    moves = model.moves.weighted(jnp.where(usable & ~stops[:, None], model.discount, 0))
+    discount = model.unless_stopped(model.discount)[:, None]
 
-    def back_up(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
-        if order is None:
-            return last[1], along_last(jnp.maximum, reward + moves.ahead(last[1]))
-        return last[1], back_up_in_place(moves, reward, last[1], order)[0]
+    def back_up(values: Array) -> tuple[Array, Array]:
+        if order is not None:
+            discounted = model.moves.weighted(jnp.broadcast_to(discount, reward.shape))
+            return back_up_in_place(discounted, reward, values, order)
+        q = reward + discount * model.ahead(values)
+        return along_last(jnp.maximum, q), q
 
-    def checked_block(last: Backups) -> Backups:
+    def unchecked(last: Backups) -> tuple[Array, Any, Any]:
+        """The values, the backups that they took, and the steps that those looked ahead."""
+        if sweeps:
+            actions = first_largest(last.q)
+            paid, onward = lookup(reward, jnp.arange(model.states), actions), model.onward(actions)
+            count = jnp.where(last.count > 0, sweeps, 0)
+            return lax.fori_loop(0, count, lambda _, x: paid + onward(x), last.values), 0, count
         # A check costs as much as a small model's backup, so they grow rarer.
-        count = jnp.minimum(jnp.minimum(last.count // 4, _MOST_UNCHECKED) + 1, most - last.count)
-        before, values = lax.fori_loop(0, count, back_up, (last.values,) * 2)
-        change = values - before
+        count = jnp.minimum(jnp.minimum(last.count // 4, _MOST_UNCHECKED), most - last.count - 1)
+        return lax.fori_loop(0, count, lambda _, x: back_up(x)[0], last.values), count, count
+
+    def checked(last: Backups) -> Backups:
+        before, backups, steps = unchecked(last)
+        values, q = back_up(before)
+        change, count = values - before, last.count + backups + 1
         if order is None:
             to_come = level(model, change)
-            values, change = (
-                values + to_come,
-                model.discount * change - (1 - model.discount) * to_come,
-            )
-        excess, size = abs(change / allowed(values)).max(), abs(change).max()
-        is_worthwhile = (last.count + count < least) | (size < _FAST**count * last.size)
-        count += last.count
-        # Below discount 1, only rounding keeps the changes from shrinking.
-        shrinks = (size < last.size) | (model.discount == 1) | (order is not None)
-        goes_on = (excess > 1) & shrinks & is_worthwhile & (count < most)
-        return Backups(values=values, count=count, excess=excess, size=size, goes_on=goes_on)
+            values, change = values + to_come, model.discount * change
+            change -= (1 - model.discount) * to_come
+        size = abs(change).max()
+        is_worthwhile = (count < least) | (size < _FAST ** (steps + 1) * last.size)
+        # Below discount 1, only rounding keeps plain backups' changes from shrinking.
+        shrinks = (size < last.size) | (model.discount == 1) | (order is not None or sweeps > 0)
+        is_short = (abs(change) > allowed(values)).any()
+        goes_on = is_short & shrinks & is_worthwhile & (count < most)
+        return Backups(values=values, q=q, count=count, size=size, goes_on=goes_on)
 
-    infinity = jnp.asarray(np.inf, values.dtype)
-    goes_on = model.valid & (most > 0)
-    first = Backups(
-        values=values, count=jnp.int32(0), excess=infinity, size=infinity, goes_on=goes_on
-    )
-    return lax.while_loop(lambda last: last.goes_on, checked_block, first)
+    size, goes_on = jnp.asarray(np.inf, values.dtype), model.valid & (most > 0)
+    first = Backups(values=values, q=reward, count=jnp.int32(0), size=size, goes_on=goes_on)
+    return lax.while_loop(lambda last: last.goes_on, checked, first)
 
 
 def back_up_in_place(

@@ -20,6 +20,13 @@ from jaxrl_tabular.xla.model import Backed, Model, Product, weighted
 _OTHER_ROUNDINGS = 12
 
 
+def first_largest(table: Array) -> Array:
+    """`argmax` of each row. On a CPU, XLA's own takes several times as long over short rows."""
+    is_largest = table == along_last(jnp.maximum, table)[:, None]
+    columns = jnp.arange(table.shape[1], dtype=jnp.int32)[None]
+    return along_last(jnp.minimum, jnp.where(is_largest, columns, table.shape[1] - 1))
+
+
 def spread(step: Product, marks: Array, is_needed: Any = True) -> Array:
     """The marks, and all the states to which repeating `step` takes them."""
 
@@ -83,9 +90,12 @@ class Listed(Model):
 
     def usable(self) -> Array:
         """[S, A]: available, and with no risk of a lost state."""
-        if self.lost is None:
+        if (lost := self.lost) is None:
             return self.available
-        return self.available & ~(risks(self.moves, self.lost) & (self.discount > 0))
+        has_risks = lost.any() & (self.discount > 0)
+        return lax.cond(
+            has_risks, lambda: self.available & ~risks(self.moves, lost), lambda: self.available
+        )
 
     def backed_up(
         self, values: Array, centres: Array, actions: Array | None, kept: tuple[str, ...]
@@ -107,7 +117,7 @@ class Listed(Model):
         usable = self.usable()
         advantage, noise = jnp.where(usable, advantage, -np.inf), jnp.where(usable, noise, 0)
 
-        action = advantage.argmax(axis=1).astype(jnp.int32) if actions is None else actions
+        action = first_largest(advantage) if actions is None else actions
         best, best_noise = (lookup(x, jnp.arange(self.states), action) for x in (advantage, noise))
         upper = along_last(jnp.maximum, advantage + noise) if actions is None else best + best_noise
         return Backed(
@@ -159,8 +169,11 @@ class Listed(Model):
         return ~self.moves.total(leaves) & (self.ending == 0)
 
     def idle(self, taken: Array) -> Array:
-        used = taken & self.available
-        return used.any(axis=1) & (~used | self.staying() & (self.size == 0)).all(axis=1)
+        def found() -> Array:
+            used = taken & self.available
+            return used.any(axis=1) & (~used | self.staying() & (self.size == 0)).all(axis=1)
+
+        return lax.cond(self.discount == 1, found, lambda: jnp.zeros(self.states, bool))
 
     def without_choice(self, weights: Array) -> Array:
         ends = (~self.available | ~self.moves.total(self.moves.probability > 0)).all(axis=1)

@@ -97,7 +97,7 @@ class Model(Struct, ABC):
         return None
 
     def idle(self, taken: Array) -> Array | None:
-        """[S]: where all the actions `taken` stay for nothing; None if that is not known."""
+        """[S]: where at discount 1 all the actions `taken` stay for nothing; None if unknown."""
         return None
 
     def without_choice(self, weights: Array) -> Array | None:

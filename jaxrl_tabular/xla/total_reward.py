@@ -7,6 +7,7 @@ discount 1 nothing can be made up for, and the proof also shows that every cycle
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,6 +38,7 @@ from jaxrl_tabular.xla.rounds import (
 from jaxrl_tabular.xla.watching import Watch
 
 _FIRST_BACKUPS = 48  # They carry news of far rewards more cheaply than small models' rounds do.
+_FIRST_ROUNDS, _SWEEPS = 5, 4  # Of modified policy iteration, in a larger model
 _MOST_SCALE_SWEEPS = 256
 
 
@@ -80,7 +82,7 @@ def _with_stops(model: Model, rule: Rule) -> Model:
         return model
     if rule.is_soft():  # A choice would pay entropy for ever.
         idle &= taken.sum(axis=1) == 1
-    return model.replace(stops=either(model.stops, idle & (model.discount == 1)))
+    return model.replace(stops=either(model.stops, idle))
 
 
 @cached_jit
@@ -129,12 +131,18 @@ def _after_backups(
     """Value iteration is all backups, unless they crawl. The adaptive method begins with a few."""
     if request.method == Method.POLICY_ITERATION:
         return values, jnp.int32(0)
-    most = jnp.minimum(target.limit, MOST_BACKUPS)
-    least: Any = most
-    if request.method == Method.ADAPTIVE:
-        least, most = _FIRST_BACKUPS if model.states <= MOST_FACTORED else 4, most // 2
-    order = request.order if request.method == Method.IN_PLACE else None
-    found = backed_up_repeatedly(model, values, lambda x: target.allowed(x) / 2, least, most, order)
+    most, is_large = jnp.minimum(target.limit, MOST_BACKUPS), model.states > MOST_FACTORED
+    back_up = functools.partial(
+        backed_up_repeatedly, model, values, lambda x: 0.9 * target.allowed(x)
+    )
+    if request.method == Method.IN_PLACE:
+        found = back_up(most, most, order=request.order)
+    elif request.method == Method.VALUE_ITERATION:
+        found = back_up(most, most)
+    elif is_large:
+        found = back_up(_FIRST_ROUNDS, most // 2, sweeps=_SWEEPS)
+    else:
+        found = back_up(_FIRST_BACKUPS, most // 2)
     return found.values, found.count
 
 
@@ -199,7 +207,8 @@ def _method(model: Model, rule: Rule, request: Request, target: Target, found: I
     solving = Method.POLICY_ITERATION if is_factored else Method.MODIFIED_POLICY_ITERATION
     if target.sweeps is not None:
         return jnp.where(found.is_plain(target), request.method, solving)
-    if isinstance(model, Listed) and request.method != Method.POLICY_ITERATION:
+    is_all_backups = is_factored or request.method != Method.ADAPTIVE
+    if isinstance(model, Listed) and request.method != Method.POLICY_ITERATION and is_all_backups:
         return jnp.where(found.rounds == 1, Method.VALUE_ITERATION, solving)
     return solving
 
