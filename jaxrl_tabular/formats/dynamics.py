@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.concrete import computed_now
 from jaxrl_tabular.core.machine import on_device, require_memory
 from jaxrl_tabular.core.numerics import float_type, lookup
 from jaxrl_tabular.core.programs import Closure
-from jaxrl_tabular.formats.origin import computed_now, made_from
+from jaxrl_tabular.formats.origin import made_from
 from jaxrl_tabular.formats.survey import surveyed
 from jaxrl_tabular.model.mdp import MDP, checked_mdp, unlisted_mdp
 from jaxrl_tabular.model.storage import Lists, from_entries

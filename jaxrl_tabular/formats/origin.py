@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.concrete import computed_now
 from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.core.hashing import fingerprint
-from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.core.programs import without_numbers
 from jaxrl_tabular.core.sources import source_of
 from jaxrl_tabular.model.mdp import MDP
@@ -24,7 +24,7 @@ class _Origin:
     def remade(self) -> MDP | None:
         if (source := _source(self.code)) == self.source:
             return None
-        return _outside_any_trace(lambda: self._again(source))
+        return computed_now(lambda: self._again(source))
 
     def _again(self, source: str) -> MDP | None:
         if fingerprint(traced := self.trace(self.code)) == self.traced:
@@ -47,12 +47,3 @@ def made_from(
 
 def _source(code: Any) -> str:
     return source_of(without_numbers(code)).digest
-
-
-def _outside_any_trace(call: Callable[[], Any]) -> Any:
-    return call() if outside_any_trace() else machine.concurrently(call)[0]
-
-
-def computed_now(call: Callable[[], Any], *inputs: Any) -> Any:
-    """Within a user's `jit`, what depends on no traced value is still computed, and so checked."""
-    return call() if checks.is_traced(inputs) else _outside_any_trace(call)

@@ -30,7 +30,7 @@ from jaxrl_tabular.model.targets import (
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.native.scoring.reachable import mark_reachable
 from jaxrl_tabular.planning.asking import goal_of, request_of, rule_of
-from jaxrl_tabular.planning.criteria import over_horizon, per_step, total_reward
+from jaxrl_tabular.planning.criteria import long_run, over_horizon, total_reward
 from jaxrl_tabular.planning.engines import Attempt
 from jaxrl_tabular.planning.on_native import table_of
 from jaxrl_tabular.planning.results import ConvergenceError, require
@@ -66,7 +66,7 @@ def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
         if horizon := criterion.horizon:
             attempt = over_horizon(mdp, rule_of(), goal, horizon, engine, keeps_advantage=True)
         else:
-            attempt = per_step(mdp, goal, engine)
+            attempt = long_run(mdp, goal, engine)
         try:
             require(attempt, mdp, goal)
         except ConvergenceError as error:
@@ -99,7 +99,7 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
             rule = rule_of(
                 epsilon=namespace(epsilon == np.int32(0)).where(epsilon == 0, 1, epsilon)
             )
-            found = _trusted(mdp, total_reward(mdp, rule, _goal(), request_of(), "native"))
+            found = _trusted(mdp, total_reward(mdp, rule, _goal(), request_of(), engine_for(mdp)))
             xp = namespace(found.answer, epsilon == np.int32(0))
             table = xp.where(epsilon == 0, table, found.answer.q)
             converged = xp.where(epsilon == 0, converged, found.converged)

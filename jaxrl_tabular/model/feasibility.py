@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit, without_debugging
+from jaxrl_tabular.core.concrete import computed_now
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.storage import Storage
 
@@ -46,7 +47,7 @@ def spread_back(storage: Storage, lost: Any, used: Any, *, needs_all: bool) -> A
     if storage.is_listed:
         return _by_search(storage, lost, np.asarray(used), needs_all)
     with without_debugging():
-        return _in_passes(storage, lost, used, needs_all)
+        return np.asarray(computed_now(lambda: _in_passes(storage, lost, used, needs_all)))
 
 
 @functools.partial(cached_jit, static=(3,))

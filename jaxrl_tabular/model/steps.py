@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_tabular.core import checks
@@ -18,6 +19,11 @@ from jaxrl_tabular.model.validation import as_indices
 
 def varies(mdp: MDP) -> bool:
     return mdp.legal.ndim == 3
+
+
+def legal_next(stack: MDP) -> Any:
+    """For each step, the legal actions of the next. After the last, no state needs any."""
+    return jnp.concatenate([stack.legal[1:], jnp.ones_like(stack.legal[:1])])
 
 
 def at_step(mdp: MDP, step: Any) -> MDP:
@@ -88,7 +94,7 @@ def _padded(mdp: MDP, actions: int, width: int) -> MDP:
 
 
 def checked_steps_policy(policy: Any, mdp: MDP, horizon: int) -> tuple[Any, bool]:
-    """And whether it has a row for each step. What such a one holds is checked where it is used."""
+    """Gives the policy, and whether it has a row for each step. Those rows are checked later."""
     policy, (states, actions) = checks.numeric_array("policy", policy), mdp.legal.shape[-2:]
     if policy.ndim == 3 or (policy.shape == (horizon, states) and policy.dtype.kind in "iu"):
         checks.shaped("a policy for each step", policy, (horizon, states, actions)[: policy.ndim])

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.row_sums import sums_to_one
 from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.steps import legal_next
 
 
 def is_valid(mdp: MDP) -> Array:
@@ -18,13 +19,12 @@ def is_valid(mdp: MDP) -> Array:
 
 def is_valid_stack(stack: MDP) -> Array:
     """Of a model that varies in time, in which each step goes on in the next one's states."""
-    later = jnp.concatenate([stack.legal[1:], jnp.ones_like(stack.legal[:1])])
-    return jax.vmap(_is_valid)(lax.stop_gradient(stack), later).all()
+    return jax.vmap(_is_valid)(lax.stop_gradient(stack), legal_next(stack)).all()
 
 
 @jax.jit
-def _is_valid(mdp: MDP, legal_next: Array) -> Array:
-    valid = mdp.storage.is_valid(mdp.available, ~legal_next.any(axis=1)) & is_valid_start(mdp)
+def _is_valid(mdp: MDP, later: Array) -> Array:
+    valid = mdp.storage.is_valid(mdp.available, ~later.any(axis=1)) & is_valid_start(mdp)
     valid &= (mdp.discount >= 0) & (mdp.discount < jnp.inf)
     if mdp.time_limit is not None:
         valid &= mdp.time_limit >= 1

@@ -10,7 +10,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.planning.asking import goal_of
-from jaxrl_tabular.planning.criteria import per_step
+from jaxrl_tabular.planning.criteria import long_run
 from jaxrl_tabular.planning.results import Result, common_fields, require
 from jaxrl_tabular.xla.watching import Watch
 
@@ -42,8 +42,8 @@ def average_reward(
             `jit` or `vmap`, `converged` is false instead.
     """
     require_one_mdp(mdp)
-    goal, watch = goal_of(tolerance, max_iterations), Watch(progress=None, spreads=True)
-    attempt = per_step(
+    goal, watch = goal_of(tolerance, max_iterations), Watch(progress=None, shares_devices=True)
+    attempt = long_run(
         _without_derivative(mdp) if checks.is_traced(mdp) else mdp, goal, engine, watch
     )
     require(attempt, mdp, goal)

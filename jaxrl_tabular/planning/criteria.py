@@ -19,6 +19,7 @@ from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.planning import gradients
 from jaxrl_tabular.planning.asking import rule_of
 from jaxrl_tabular.planning.engines import Attempt, chosen
+from jaxrl_tabular.xla.choices import CHOICES
 from jaxrl_tabular.xla.watching import Watch
 
 _UNWATCHED = Watch()
@@ -79,7 +80,7 @@ def over_horizon(
     return _with(attempt, values=values, q=q)
 
 
-def per_step(mdp: MDP, goal: Goal, engine: str, watch: Watch = _UNWATCHED) -> Attempt[Estimate]:
+def long_run(mdp: MDP, goal: Goal, engine: str, watch: Watch = _UNWATCHED) -> Attempt[Estimate]:
     """The average reward, which has no derivative."""
     mdp, engines = chosen(engine, mdp, rule := rule_of())
     return engines.attempt(lambda x: x.average_reward(mdp, rule, goal, watch))
@@ -87,16 +88,11 @@ def per_step(mdp: MDP, goal: Goal, engine: str, watch: Watch = _UNWATCHED) -> At
 
 def _weights(mdp: MDP, rule: Rule, found: Estimate) -> Any:
     """The [S, A] policy that earns the values, and so has their derivative."""
-    match rule.choice:
-        case Choice.ACTIONS | Choice.PROBABILITIES:
-            return action_probabilities(rule.policy(), mdp.num_actions)
-        case Choice.GREEDY:
-            return action_probabilities(found.policy, mdp.num_actions)
-        case Choice.EXPLORING:
-            uniform = mdp.available / jnp.maximum(mdp.available.sum(axis=1, keepdims=True), 1)
-            greedy = action_probabilities(found.policy, mdp.num_actions)
-            return rule.epsilon * uniform + (1 - rule.epsilon) * greedy
-    raise NotImplementedError(f"no policy earns the values of {rule.choice!r}")
+    if rule.is_given() or rule.choice == Choice.GREEDY:
+        policy = rule.policy() if rule.is_given() else found.policy
+        return action_probabilities(policy, mdp.num_actions)
+    rows = found.q.reshape(-1, mdp.num_actions)
+    return CHOICES[rule.choice].combine(rule, rows)[1].reshape(found.q.shape)
 
 
 def _with(attempt: Attempt[Estimate], **arrays: jax.Array) -> Attempt[Estimate]:

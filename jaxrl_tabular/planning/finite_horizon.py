@@ -64,7 +64,7 @@ def finite_horizon(
     if policy is not None:
         policy, per_step = checked_steps_policy(policy, mdp, horizon)
     rule = rule_of(policy=policy, per_step=per_step, temperature=temperature)
-    watch = Watch(spreads=True)
+    watch = Watch(shares_devices=True)
     attempt = over_horizon(mdp, rule, goal, horizon, engine, final_values, watch=watch)
     if policy is not None and not checks.is_traced(attempt.status) and not attempt.converged:
         checked_at_each_step(policy, per_step, mdp, horizon)

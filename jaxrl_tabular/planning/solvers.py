@@ -22,7 +22,7 @@ from jaxrl_tabular.planning.operators import iterates_of
 from jaxrl_tabular.planning.results import UNDECIDED, Result, common_fields, require
 from jaxrl_tabular.xla.watching import SavedValues, Watch
 
-_WATCHED = Watch(progress=None, spreads=True)
+_WATCHED = Watch(progress=None, shares_devices=True)
 
 
 class Evaluation(Result):
@@ -208,7 +208,7 @@ def _optimum(
         values=_initial(mdp, initial_values if earlier is None else earlier), **options
     )
     attempt = total_reward(
-        mdp, rule_of(), goal, request, engine, Watch(progress, saved, spreads=True)
+        mdp, rule_of(), goal, request, engine, Watch(progress, saved, shares_devices=True)
     )
     if saved:
         saved.write(attempt.answer.values)

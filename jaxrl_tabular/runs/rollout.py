@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import cached_jit
-from jaxrl_tabular.core.numerics import lookup
+from jaxrl_tabular.core.numerics import float_type, lookup
 from jaxrl_tabular.core.randomness import key_from_words, philox, seed_words
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical
@@ -82,8 +82,15 @@ def rollout(
     return _rollout(sampler, policies, words, episodes, steps)
 
 
+def _may_be_one_hot(policy: Any) -> bool:
+    return checks.is_traced(policy) or bool((policy.sum(axis=1) <= 1).all())
+
+
 def _checked_policies(policy: Any, model: MDP, horizon: int) -> Any:
     """With an axis of steps in front, which has length 1 if one policy serves all."""
+    policy = checks.numeric_array("policy", policy)
+    if not varies(model) and policy.shape == model.legal.shape and _may_be_one_hot(policy):
+        policy = policy.astype(float_type())  # Even if there are as many steps as states
     policy, per_step = checked_steps_policy(policy, model, horizon)
     if checks.is_traced(policy, model) or not (per_step or varies(model)):
         return policy if per_step else policy[None]

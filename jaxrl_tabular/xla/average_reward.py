@@ -8,47 +8,44 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import LENIENT, SLACK, STRICT, Goal
 from jaxrl_tabular.contract.request import Method, Request
 from jaxrl_tabular.contract.rule import Rule
-from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit
-from jaxrl_tabular.xla.choices import Measured
 from jaxrl_tabular.xla.distributions import recurrent_state
 from jaxrl_tabular.xla.listed import Listed
-from jaxrl_tabular.xla.model import Model
+from jaxrl_tabular.xla.model import Model, as_pairs
+from jaxrl_tabular.xla.residuals import Measured
 from jaxrl_tabular.xla.rounds import (
     Iterate,
-    Target,
+    Stopping,
     bracket,
     centre,
     first_iterate,
     first_state,
     settled,
+    tightened,
 )
-from jaxrl_tabular.xla.total_reward import shown, status_of, total_reward
+from jaxrl_tabular.xla.total_reward import total_reward
 from jaxrl_tabular.xla.watching import Watch
 
 
 def average_reward(
     model: Model, rule: Rule, goal: Goal, patience: Any, watch: Watch
 ) -> tuple[Array, Estimate]:
-    """`patience` is as in `Target`."""
-    fields, target, first = _started(model, rule, goal, patience)
+    """`patience` is as in `Stopping`."""
+    fields, stopping, first = _started(model, rule, goal, patience)
     model = model.replace(**fields)
-    found = settled(model, rule, target, first, watch)
+    found = settled(model, rule, stopping, first, watch)
     bound, is_enough = _first_bound(model, rule, goal, found)
 
-    def tightened() -> Array:
-        return _second_bound(model, found, bound, *bracket(model, rule, target, found, watch)[1:])
+    def tighten() -> Array:
+        return _second_bound(model, found, bound, *bracket(model, rule, stopping, found, watch)[1:])
 
-    if checks.is_traced(is_enough):
-        bound = lax.cond(is_enough, lambda: bound, tightened)
-    elif not is_enough:
-        bound = tightened()
+    bound = tightened(bound, is_enough, tighten)
     status, estimate = _reported(model, rule, goal, found, bound)
     if isinstance(model, Listed):
         converged = status == Status.CONVERGED
@@ -57,11 +54,11 @@ def average_reward(
 
 
 @cached_jit
-def _started(model: Model, rule: Rule, goal: Goal, patience: Any) -> tuple[Any, Target, Iterate]:
-    """And the fields of the model that change."""
+def _started(model: Model, rule: Rule, goal: Goal, patience: Any) -> tuple[Any, Stopping, Iterate]:
+    """Gives first the fields of the model that change. Its discount is 1 already."""
     zero, zeros = jnp.zeros_like(model.discount), jnp.zeros(model.states, model.discount.dtype)
-    model = model.replace(discount=zero + 1, discount_error=zero).without_infeasible(rule)
-    target = Target(
+    model = model.without_infeasible(rule)
+    stopping = Stopping(
         bonus=zeros,
         absolute=zeros + goal.tolerance / 4,
         relative=zero,
@@ -70,17 +67,15 @@ def _started(model: Model, rule: Rule, goal: Goal, patience: Any) -> tuple[Any, 
         sweeps=None,
         is_average=True,
     )
-    first = first_iterate(model, rule, jnp.stack([zeros, zeros], axis=1))
-    fields = {x: getattr(model, x) for x in ("discount", "discount_error", "lost", "stops")}
-    return fields, target, first.replace(goes_on=~_terminates(model))
+    first = first_iterate(model, rule, as_pairs(zeros))
+    fields = {x: getattr(model, x) for x in ("lost", "stops")}
+    return fields, stopping, first.replace(goes_on=~_terminates(model))
 
 
 def _terminates(model: Model) -> Array:
-    return (
-        model.can_terminate
-        if model.terminal is None
-        else model.can_terminate | model.terminal.any()
-    )
+    if model.terminal is None:
+        return model.can_terminate
+    return model.can_terminate | model.terminal.any()
 
 
 def _gain(found: Iterate) -> Array:
@@ -94,7 +89,7 @@ def _bound(model: Model, gain: Array, above: Measured, below: Measured) -> Array
 
 @cached_jit
 def _first_bound(model: Model, rule: Rule, goal: Goal, found: Iterate) -> tuple[Array, Array]:
-    """And whether there is no use in trying for better."""
+    """Gives the bound, and whether there is no use in trying for a better one."""
     bound = _bound(model, gain := _gain(found), found.last, found.last)
     scale = jnp.maximum(abs(gain), model.least_scale(rule, 1))
     return bound, goal.is_met(bound, scale, STRICT) | ~found.finished
@@ -117,22 +112,22 @@ def _reported(
     advantage: Any = last.advantage
     if advantage is None:
         advantage = model.backed_up(found.values, found.values, None, ("advantage",)).advantage
-    paid = model.unless_stopped(model.paid(last.policy), np.inf).min()
-    scale = jnp.maximum(jnp.maximum(abs(gain), paid), model.least_scale(rule, 1))
+    least_size = model.unless_stopped(model.reward_size(last.policy), np.inf).min()
+    scale = jnp.maximum(jnp.maximum(abs(gain), least_size), model.least_scale(rule, 1))
     is_met = lost.all() | goal.is_met(bound, scale, jnp.where(found.finished, LENIENT, STRICT))
-    status = status_of(model, is_met, found.rounds > goal.limit)
+    status = model.status(is_met, found.rounds > goal.limit)
     status = jnp.where(model.valid & _terminates(model), jnp.int32(Status.TERMINATES), status)
 
     model = model.replace(valid=model.valid & ~_terminates(model))
     return status, Estimate(
-        values=shown(model, bias, lost),
-        q=shown(model, bias[:, None] + (advantage - gain), lost[:, None]),
+        values=model.shown(bias, lost),
+        q=model.shown(bias[:, None] + (advantage - gain), lost[:, None]),
         policy=jnp.where(lost, model.uniform_policy()[0], last.policy),
         error_bound=jnp.where(model.valid, jnp.where(lost.all(), 0, bound), np.inf),
         iterations=jnp.maximum(found.rounds - 1, 0),
         culprits=jnp.full(2, -1, jnp.int32),
-        advantage=shown(model, advantage - last.residual[:, None], lost[:, None]),
-        gain=shown(model, gain, lost.all()),
+        advantage=model.shown(advantage - last.residual[:, None], lost[:, None]),
+        gain=model.shown(gain, lost.all()),
         bias_error_bound=jnp.full_like(gain, np.inf),
     )
 
@@ -170,4 +165,4 @@ def _bias_bound(
     total = total_reward(homeward, rule, goal, request, patience, Watch())[1]
     errors = abs(total.values - bias) + total.state_bounds + model.roundoff * abs(found.values)
     bound = 2 * SLACK * jnp.where(acts, errors, 0).max()
-    return jnp.where(bound < np.inf, bound, np.inf)
+    return jnp.where((bound < np.inf) & ~(total.endless & acts).any(), bound, np.inf)

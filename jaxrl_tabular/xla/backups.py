@@ -13,7 +13,7 @@ from jaxrl_tabular.model.storage import Lists
 from jaxrl_tabular.xla.listed import Listed, first_largest
 from jaxrl_tabular.xla.model import Model
 
-_MOST_UNCHECKED = 15
+_MOST_UNCHECKED, _MOST_WAITING = 15, 1000  # Backups
 _FAST = 0.8  # Backups that leave this share of the changes, or less, beat any linear solver.
 
 
@@ -52,6 +52,8 @@ def backed_up_repeatedly(
     reward = jnp.where(usable, jnp.where(stops[:, None], 0, model.reward), -np.inf)
     discount = model.unless_stopped(model.discount)[:, None]
 
+    is_uneven = order is not None or sweeps > 0
+
     def back_up(values: Array) -> tuple[Array, Array]:
         if order is not None:
             discounted = model.moves.weighted(jnp.broadcast_to(discount, reward.shape))
@@ -63,9 +65,9 @@ def backed_up_repeatedly(
         """The values, the backups that they took, and the steps that those looked ahead."""
         if sweeps:
             actions = first_largest(last.q)
-            paid, onward = lookup(reward, jnp.arange(model.states), actions), model.onward(actions)
+            own, onward = lookup(reward, jnp.arange(model.states), actions), model.onward(actions)
             count = jnp.where(last.count > 0, sweeps, 0)
-            return lax.fori_loop(0, count, lambda _, x: paid + onward(x), last.values), 0, count
+            return lax.fori_loop(0, count, lambda _, x: own + onward(x), last.values), 0, count
         # A check costs as much as a small model's backup, so they grow rarer.
         count = jnp.minimum(jnp.minimum(last.count // 4, _MOST_UNCHECKED), most - last.count - 1)
         return lax.fori_loop(0, count, lambda _, x: back_up(x)[0], last.values), count, count
@@ -80,8 +82,10 @@ def backed_up_repeatedly(
             change -= (1 - model.discount) * to_come
         size = abs(change).max()
         is_worthwhile = (count < least) | (size < _FAST ** (steps + 1) * last.size)
-        # Below discount 1, only rounding keeps plain backups' changes from shrinking.
-        shrinks = (size < last.size) | (model.discount == 1) | (order is not None or sweeps > 0)
+        # Below discount 1, only rounding keeps plain backups' changes from shrinking. At 1, they
+        # can stay as they are while news spreads.
+        may_wait = (model.discount == 1) & (count < _MOST_WAITING + model.states)
+        shrinks = (size < last.size) | may_wait | is_uneven & (model.discount < 1)
         is_short = (abs(change) > allowed(values)).any()
         goes_on = is_short & shrinks & is_worthwhile & (count < most)
         return Backups(values=values, q=q, count=count, size=size, goes_on=goes_on)

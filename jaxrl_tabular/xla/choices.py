@@ -1,6 +1,7 @@
-"""What each rule makes of a state's backup. Another criterion is another function here."""
+"""What each rule makes of a state's Q. A criterion is one entry of `CHOICES`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,114 +9,77 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular.contract.rule import LOWEST_LOG, Choice, Rule
-from jaxrl_tabular.core.numerics import unit_roundoff
-from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.xla.model import Backed, Model, weighted
-
-BOTH = "advantage", "noise"
+from jaxrl_tabular.model.policies import action_probabilities
 
 
-class Measured(Struct):
-    """A state's residual is its backup less its value. The true one is between the bounds."""
+@dataclass(frozen=True)
+class Chooser:
+    """From Q to V, in each state. The methods and their bounds need no more than this."""
 
-    residual: Array
-    lower: Array  # For the policy,
-    upper: Array  # and for any that the rule could choose
-    policy: Array  # [S] actions or [S, A] probabilities
-    advantage: Array | None
-    noise: Array | None  # Of each advantage
-
-
-def measured(
-    model: Model, rule: Rule, values: Array, centres: Array | None = None, keeps: bool = False
-) -> Measured:
-    """From the `centres`, which are by default the values.
-
-    If it `keeps` them, it has the advantages and noise of all actions. It may have the former.
-    """
-    centres = values if centres is None else centres
-
-    def back_up(actions: Array | None = None, needs_all: bool = False) -> Backed:
-        return model.backed_up(values, centres, actions, BOTH if keeps or needs_all else ())
-
-    if keeps and rule.choice == Choice.ACTIONS:
-        weights = rule.actions[:, None] == jnp.arange(model.actions, dtype=jnp.int32)[None]
-        found = _mixed(model, back_up(), weights.astype(values.dtype)).replace(policy=rule.actions)
-    else:
-        found = CHOICES[rule.choice](model, rule, back_up)
-    return found if keeps else found.replace(noise=None)
+    # From [S, A] Q, with -inf where an action is not usable, to V and the [S, A] weights by which
+    # V moves with Q. V must be monotone in Q, and a constant added to Q must be added to V.
+    combine: Callable[[Rule, Array], tuple[Array, Array]]
+    # Whether the rule's traced numbers are in range
+    is_valid: Callable[[Rule], Any] = lambda rule: True
+    # From the [S, A] available actions to those that it cannot avoid, so that the state is lost if
+    # one of them risks an infeasible state. With None, it is lost only if all its actions do.
+    unavoidable: Callable[[Rule, Array], Array | None] = lambda rule, available: None
 
 
-def _greedy(model: Model, rule: Rule, back_up: Callable[..., Backed]) -> Measured:
-    found = back_up(rule.actions if rule.is_given() else None)
-    return Measured(
-        residual=found.best,
-        lower=found.best - found.best_noise,
-        upper=found.upper,
-        policy=found.action,
-        advantage=None if rule.is_given() else found.advantage,
-        noise=found.noise,
-    )
+def weighted(weights: Array, per_pair: Array) -> Array:
+    """An action that has no weight does not count, whatever it is worth."""
+    return (weights * jnp.where(weights > 0, per_pair, 0)).sum(axis=-1)
 
 
-def _by_probabilities(model: Model, rule: Rule, back_up: Callable[..., Backed]) -> Measured:
-    total = rule.probabilities.sum(axis=1, keepdims=True)
-    weights = rule.probabilities / jnp.where(total > 0, total, 1)
-    return _mixed(model, back_up(needs_all=True), weights, 2 * model.roundoff)
+def normalised(weights: Array) -> Array:
+    """Each row sums to 1, or stays 0."""
+    total = weights.sum(axis=-1, keepdims=True)
+    return weights / jnp.where(total > 0, total, 1)
 
 
-def _mixed(model: Model, found: Backed, weights: Array, weight_error: float = 0) -> Measured:
-    advantage, noise = _tables(found)
-    residual, sizes = weighted(weights, advantage), weighted(weights, abs(advantage))
-    deviation = weighted(weights, abs(advantage - residual[:, None]))
-    error = weighted(weights, noise) + _rounding(model, sizes) + weight_error * deviation
-    return _within(residual, error, weights, found)
-
-
-def _soft(model: Model, rule: Rule, back_up: Callable[..., Backed]) -> Measured:
-    advantage, noise = _tables(found := back_up(needs_all=True))
-    residual, logs = softmax(advantage, rule.temperature)
-    weights, highest = jnp.exp(logs), softmax(advantage + noise, rule.temperature)[0]
-    entropy = rule.temperature * weighted(weights, -logs)
-    error = jnp.maximum(highest - residual, weighted(weights, noise)) + model.roundoff * entropy
-    error += _rounding(model, weighted(weights, abs(advantage)) + entropy)
-    return _within(residual, error, weights, found)
-
-
-CHOICES = {
-    Choice.GREEDY: _greedy,
-    Choice.ACTIONS: _greedy,
-    Choice.PROBABILITIES: _by_probabilities,
-    Choice.SOFT: _soft,
-}
-
-
-def softmax(advantage: Array, temperature: Array) -> tuple[Array, Array]:
+def softmax(q: Array, temperature: Array) -> tuple[Array, Array]:
     """[S] soft maxima and the [S, A] logs of the policy, which sums to 1 however large they are."""
-    top = advantage.max(axis=1, keepdims=True)
-    gaps = (advantage - top) / temperature
+    top = q.max(axis=1, keepdims=True)
+    gaps = (q - top) / temperature
     # With the best action left out of the sum, a small entropy keeps its digits.
-    is_best = advantage.argmax(axis=1, keepdims=True) == jnp.arange(advantage.shape[1])[None]
-    added = jnp.log1p(jnp.where(is_best, 0, jnp.exp(gaps)).sum(axis=1, keepdims=True))
-    logs = jnp.where(advantage > -np.inf, jnp.maximum(gaps - added, LOWEST_LOG), -np.inf)
+    others = jnp.where(_greedy_weights(q) > 0, 0, jnp.exp(gaps))
+    added = jnp.log1p(others.sum(axis=1, keepdims=True))
+    logs = jnp.where(q > -np.inf, jnp.maximum(gaps - added, LOWEST_LOG), -np.inf)
     return jnp.where(top > -np.inf, top + temperature * added, top)[:, 0], logs
 
 
-def _tables(found: Any) -> tuple[Array, Array]:
-    return found.advantage, found.noise
+def _greedy_weights(q: Array) -> Array:
+    return action_probabilities(q.argmax(axis=1), q.shape[1])
 
 
-def _rounding(model: Model, sizes: Array) -> Array:
-    """Of a mean over actions, of which a softmax takes exponentials and then a log."""
-    return (2 * model.actions + 8) * unit_roundoff(sizes) * sizes
+def _greedy(rule: Rule, q: Array) -> tuple[Array, Array]:
+    return q.max(axis=1), _greedy_weights(q)
 
 
-def _within(residual: Array, error: Array, weights: Array, found: Backed) -> Measured:
-    return Measured(
-        residual=residual,
-        lower=residual - error,
-        upper=residual + error,
-        policy=weights,
-        advantage=found.advantage,
-        noise=found.noise,
-    )
+def _soft(rule: Rule, q: Array) -> tuple[Array, Array]:
+    values, logs = softmax(q, rule.temperature)
+    return values, jnp.exp(logs)
+
+
+def _exploring(rule: Rule, q: Array) -> tuple[Array, Array]:
+    uniform = normalised((q > -np.inf).astype(q.dtype))
+    weights = rule.epsilon * uniform + (1 - rule.epsilon) * _greedy_weights(q)
+    return weighted(weights, q), weights
+
+
+def _given(rule: Rule, q: Array) -> tuple[Array, Array]:
+    weights = normalised(action_probabilities(rule.policy(), q.shape[1]))
+    return weighted(weights, q), weights
+
+
+def _taken(rule: Rule, available: Array) -> Array:
+    return action_probabilities(rule.policy(), available.shape[1]) > 0
+
+
+CHOICES = {
+    Choice.GREEDY: Chooser(_greedy),
+    Choice.SOFT: Chooser(_soft, lambda rule: (rule.temperature > 0) & (rule.temperature < np.inf)),
+    Choice.EXPLORING: Chooser(_exploring, lambda rule: (rule.epsilon > 0) & (rule.epsilon <= 1)),
+    Choice.ACTIONS: Chooser(_given, unavoidable=_taken),
+    Choice.PROBABILITIES: Chooser(_given, unavoidable=_taken),
+}

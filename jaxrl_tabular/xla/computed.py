@@ -15,10 +15,10 @@ from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.numerics import float_type, kahan_sum, lookup, unit_roundoff
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.engines.mapping import Devices, for_each
-from jaxrl_tabular.model.feasibility import spread_back
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.storage.computed import Computed, Survey
-from jaxrl_tabular.xla.model import Backed, Model, Product, weighted
+from jaxrl_tabular.xla.choices import weighted
+from jaxrl_tabular.xla.model import Backed, Model, Product
 
 # Of a term's magnitude: two in the change of value, the discounting, adding the reward, the
 # product with the probability, two in the compensated sum, and the probability's own rounding.
@@ -73,7 +73,15 @@ class Unlisted(Model):
         if not kept and actions is None and self.storage.events >= _MANY_EVENTS:
             kept = ("advantage",)
         options = {"values": centres, "kept": kept, "has_risks": self.lost is not None}
-        return self._for_each_state(_back_up, table=table, actions=actions, **options)
+        found = self._for_each_state(_back_up, table=table, actions=actions, **options)
+        # An action whose sum overflows looks as if it were ruled out, so then nothing is known.
+        both, survey = jnp.append(values[:, 0], centres[:, 0]), self.storage.survey
+        assert survey
+        span = jnp.maximum(both.max(), 0) - jnp.minimum(both.min(), 0)
+        largest = jnp.where(jnp.isfinite(survey.reward_range), abs(survey.reward_range), 0).max()
+        unknown = jnp.where(span + largest < np.inf, 0, np.inf)
+        noise = None if found.noise is None else found.noise + unknown
+        return found.replace(upper=found.upper + unknown, noise=noise)
 
     def ahead(self, values: Array, actions: Array | None = None) -> Array:
         """With [S] `actions` it is for those alone, and has one column."""
@@ -96,7 +104,7 @@ class Unlisted(Model):
             return lambda x: jax.vjp(lambda y: storage.ahead(y, policy), like)[1](x[:, None])[0]
         return lambda x: jax.vjp(storage.ahead, like)[1](policy * x[:, None])[0]
 
-    def paid(self, policy: Array) -> Array:
+    def reward_size(self, policy: Array) -> Array:
         if policy.ndim == 1:
             return self._for_each_state(_reward_size, table=None, actions=policy)[:, 0]
         return weighted(policy, self._for_each_state(_reward_size, table=None, actions=None))
@@ -105,11 +113,9 @@ class Unlisted(Model):
         assert self.storage.survey
         return self.storage.survey.dead_ends
 
-    def infeasible(self, taken: Array | None) -> Array | None:
-        if (dead_ends := self.dead_ends()) is None:
-            return None
-        used = self.available if taken is None else self.available & taken
-        return spread_back(self.storage, dead_ends, used, needs_all=taken is None)
+    @property
+    def outcomes(self) -> Computed:
+        return self.storage
 
     def _for_each_state(self, function: Any, **fields: Any) -> Any:
         storage = self.storage.replace(transition=None, survey=None, used=None)

@@ -10,11 +10,10 @@ from jaxrl_tabular.contract.estimate import Status
 from jaxrl_tabular.contract.goal import ACCEPTED
 from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.model.policies import action_probabilities
-from jaxrl_tabular.xla.equations import chain_solution, stage_equations
+from jaxrl_tabular.xla.equations import chain_solution, stage_equations, usable_weights
 from jaxrl_tabular.xla.induction import at_step, rule_at_step
-from jaxrl_tabular.xla.listed import Listed, spread
+from jaxrl_tabular.xla.listed import Listed, closure
 from jaxrl_tabular.xla.model import Product
-from jaxrl_tabular.xla.total_reward import status_of
 
 _RANKING_STEPS = 64
 
@@ -22,9 +21,7 @@ _RANKING_STEPS = 64
 def _weights(model: Listed, rule: Rule) -> tuple[Listed, Array]:
     """The model is no longer valid if the policy is not."""
     model, rule = model.checked(rule)
-    weights = jnp.where(model.available, action_probabilities(rule.policy(), model.actions), 0)
-    total = weights.sum(axis=1, keepdims=True)
-    return model, weights / jnp.where(total > 0, total, 1)
+    return model, usable_weights(model, action_probabilities(rule.policy(), model.actions))
 
 
 def _unless(status: Array, condition: Array, otherwise: Status) -> Array:
@@ -41,7 +38,7 @@ def loops(model: Listed, rule: Rule, start: Array) -> tuple[Array, tuple[Array, 
     is_undiscounted, acts = model.discount == 1, (weights > 0).any(axis=1)
     absorbs = acts & ((weights == 0) | model.staying()).all(axis=1)
     trapped = model.trapped(jnp.where(absorbs[:, None], 0, weights), is_undiscounted)
-    entered = spread(model.pushing(weights), start > 0, is_undiscounted)
+    entered = closure(model.pushing(weights), start > 0, is_undiscounted)
     closed = lost | trapped | absorbs & is_undiscounted
 
     def outlasts_rounding() -> Array:
@@ -53,7 +50,7 @@ def loops(model: Listed, rule: Rule, start: Array) -> tuple[Array, tuple[Array, 
 
     may_be_coarse = model.discount_error > ACCEPTED * (1 - model.discount)
     is_fine = lax.cond(may_be_coarse, outlasts_rounding, lambda: jnp.bool_(True))
-    status = status_of(model, ~(trapped & entered).any(), False)
+    status = model.status(~(trapped & entered).any())
     status = _unless(status, ~is_fine, Status.DISCOUNT_TOO_COARSE)
     return _unless(status, (lost & (start > 0)).any(), Status.REACHES_DEAD_END), (closed, entered)
 
@@ -65,7 +62,7 @@ def stationary(model: Listed, rule: Rule, start: Array) -> tuple[Array, tuple[Ar
     """
     model, weights = _weights(model, rule)
     backward, forward = model.following(weights), model.pushing(weights)
-    entered, start = spread(forward, start > 0), start.astype(float)
+    entered, start = closure(forward, start > 0), start.astype(float)
     can_end = ~model.trapped(weights)
     pin, reached, leads_to_pin = recurrent_state(forward, backward, entered & ~can_end)
 
@@ -76,7 +73,7 @@ def stationary(model: Listed, rule: Rule, start: Array) -> tuple[Array, tuple[Ar
     counted = jnp.where(has_class, reached & ~is_pin, entered)
     counts, solved = chain_solution(model, jnp.where(counted[:, None], weights, 0), source, True)
     is_alone = ~has_class | (~entered | can_end | leads_to_pin).all()
-    status = status_of(model, solved & is_alone & jnp.isfinite(counts.sum()), False)
+    status = model.status(solved & is_alone & jnp.isfinite(counts.sum()))
     status = _unless(status, (entered & model.dead_ends()).any(), Status.REACHES_DEAD_END)
     pins = jnp.where(has_class & reached, pin, -1).astype(jnp.int32)
     return status, (counts / counts.sum(), pins)
@@ -90,8 +87,9 @@ def recurrent_state(
     busy = lax.fori_loop(0, _RANKING_STEPS, lambda _, x: (x + forward(x)) / 2, shares)
 
     def tried(last: Any) -> Any:
-        pin = jnp.where(last[0], busy, -1).argmax()
-        reached, reaching = (spread(x, jnp.arange(len(busy)) == pin) for x in (forward, backward))
+        candidates, *_ = last
+        pin = jnp.where(candidates, busy, -1).argmax()
+        reached, reaching = (closure(x, jnp.arange(len(busy)) == pin) for x in (forward, backward))
         return reached & ~reaching, pin, reached, reaching
 
     first = candidates, busy.argmax(), candidates, candidates
@@ -108,6 +106,6 @@ def stage_visits(model: Listed, rule: Rule, start: Array, horizon: int) -> tuple
     valid, dead_ends, weights = lax.map(of_step, jnp.arange(horizon, dtype=jnp.int32))
     source = jnp.pad(start[None], ((0, horizon), (0, 0)))
     states = stage_equations(model, weights, source, True)[1][:-1]
-    status = status_of(model.replace(valid=valid.all()), jnp.bool_(True), False)
+    status = model.replace(valid=valid.all()).status(True)
     status = _unless(status, (dead_ends & (states > 0)).any(), Status.REACHES_DEAD_END)
     return status, states[..., None] * weights

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -19,7 +18,7 @@ from jaxrl_tabular.core.float64 import in_float64
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.mdp import MDP, with_lists
-from jaxrl_tabular.model.steps import varies
+from jaxrl_tabular.model.steps import legal_next, varies
 from jaxrl_tabular.xla import distributions, equations
 from jaxrl_tabular.xla.average_reward import average_reward
 from jaxrl_tabular.xla.choices import CHOICES
@@ -134,5 +133,4 @@ def _undiscounted(mdp: MDP) -> MDP:
 def _on_lists(result: np.dtype, mdp: MDP, call: _Call) -> Any:
     if not varies(mdp):
         return call.on(Listed.of(mdp, result))
-    later = jnp.concatenate([mdp.legal[1:], jnp.ones_like(mdp.legal[:1])])
-    return call.on(jax.vmap(lambda one, legal: Listed.of(one, result, legal))(mdp, later))
+    return call.on(jax.vmap(lambda one, legal: Listed.of(one, result, legal))(mdp, legal_next(mdp)))

@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from jaxrl_tabular.core.numerics import unit_roundoff
 from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.xla.choices import normalised, weighted
 from jaxrl_tabular.xla.induction import at_step
 from jaxrl_tabular.xla.linear import accelerated, eliminated, swept
 from jaxrl_tabular.xla.listed import Listed
-from jaxrl_tabular.xla.model import Model, Product, weighted
-from jaxrl_tabular.xla.total_reward import status_of
+from jaxrl_tabular.xla.model import Model, Product
 
 _MOST_ELIMINATED = 512  # States
 _ROUNDINGS = 16  # Of its terms: the residual that iteration may leave
@@ -26,7 +26,7 @@ def policy_equations(
 ) -> tuple[Array, Array]:
     """A status, and the unknowns of `planning.equations` for these right-hand sides."""
     model = model.replace(valid=model.valid & (model.discount <= 1))
-    weights, given = _normalised(model, weights), given.astype(model.discount.dtype)
+    weights, given = usable_weights(model, weights), given.astype(model.discount.dtype)
     if isinstance(model, Listed):  # Nothing that is asked for flows into a loop that never ends.
         weights = jnp.where(model.trapped(weights, model.discount == 1)[:, None], 0, weights)
     by_state, all_pairs = given[: model.states], given[model.states :].reshape(weights.shape)
@@ -39,14 +39,12 @@ def policy_equations(
         x, solved = chain_solution(model, weights, by_state + weighted(weights, by_pair), False)
         change = model.discount * model.ahead(x) - x[:, None]
         pairs = all_pairs + jnp.where(model.available, change, 0)
-    return status_of(model, solved, False), jnp.append(x, pairs)
+    return model.status(solved), jnp.append(x, pairs)
 
 
-def _normalised(model: Model, weights: Array) -> Array:
+def usable_weights(model: Model, weights: Array) -> Array:
     """Each row sums to 1, or to 0 and stops."""
-    weights = jnp.where(model.available, weights, 0).astype(model.discount.dtype)
-    total = weights.sum(axis=1, keepdims=True)
-    return weights / jnp.where(total > 0, total, 1)
+    return normalised(jnp.where(model.available, weights, 0).astype(model.discount.dtype))
 
 
 def chain_solution(model: Model, weights: Array, b: Array, transpose: bool) -> tuple[Array, Array]:
@@ -77,22 +75,31 @@ class _Refinement(Struct):
     budget: Array
 
 
+class _Solves(Struct):
+    answer: _Refinement
+    errors: _Refinement  # What the rounding of each equation adds up to
+    count: Array
+
+
 def _by_iteration(model: Model, onward: Product, b: Array) -> tuple[Array, Array]:
     """A residual counts once for each step to come. Near discount 1, a second solve counts them."""
     share, trusted = _ROUNDINGS * unit_roundoff(b), _TRUSTED[b.dtype]
     is_short = share <= trusted * (1 - model.discount)
 
-    def solve(last: tuple[_Refinement, _Refinement, Array]) -> Any:
-        first, _, turn = last
-        found = _refined(onward, jnp.where(turn == 0, b, first.size), share, model.valid)
-        return lax.cond(turn == 0, lambda: found, lambda: first), found, turn + 1
+    def solve(last: _Solves) -> _Solves:
+        found = _refined(
+            onward, jnp.where(last.count == 0, b, last.answer.size), share, model.valid
+        )
+        answer = lax.cond(last.count == 0, lambda: found, lambda: last.answer)
+        return _Solves(answer=answer, errors=found, count=last.count + 1)
 
-    def goes_on(last: tuple[_Refinement, _Refinement, Array]) -> Array:
-        return (last[2] == 0) | (last[2] == 1) & (last[0].excess <= 1) & ~is_short
+    def goes_on(last: _Solves) -> Array:
+        return (last.count == 0) | (last.count == 1) & (last.answer.excess <= 1) & ~is_short
 
-    nothing = _unrefined(b)
-    found, spread, _ = lax.while_loop(goes_on, solve, (nothing, nothing, jnp.int32(0)))
-    is_contained = (spread.excess <= 1) & (share * spread.x.max() <= trusted * found.size.max())
+    first = _Solves(answer=_unrefined(b), errors=_unrefined(b), count=jnp.int32(0))
+    solves = lax.while_loop(goes_on, solve, first)
+    found, errors = solves.answer, solves.errors
+    is_contained = (errors.excess <= 1) & (share * errors.x.max() <= trusted * found.size.max())
     return found.x, (found.excess <= 1) & (is_short | is_contained)
 
 
@@ -135,7 +142,7 @@ def stage_equations(
     def step(last: Array, row: Any) -> tuple[Array, Array]:
         own = at_step(model, row[0])
         onward = own.pushing if transpose else own.following
-        total = row[2] + own.discount * onward(_normalised(own, row[1]))(last)
+        total = row[2] + own.discount * onward(usable_weights(own, row[1]))(last)
         return total, total
 
     scan = functools.partial(lax.scan, step, reverse=not transpose)
@@ -143,4 +150,4 @@ def stage_equations(
         found = jnp.vstack([given[0], scan(given[0], (steps, weights, given[1:]))[1]])
     else:
         found = jnp.vstack([scan(given[-1], (steps, weights, given[:-1]))[1], given[-1]])
-    return status_of(model.replace(valid=model.valid.all()), jnp.bool_(True), False), found
+    return model.replace(valid=model.valid.all()).status(True), found

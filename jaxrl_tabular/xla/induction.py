@@ -13,13 +13,10 @@ from jaxrl_tabular.contract.goal import LENIENT, SLACK, Goal
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.core.numerics import unit_roundoff
 from jaxrl_tabular.core.structs import Struct, row_of
-from jaxrl_tabular.model.policies import action_probabilities
-from jaxrl_tabular.xla.choices import Measured, measured, softmax
-from jaxrl_tabular.xla.model import Model, as_pairs, shifted, weighted
-from jaxrl_tabular.xla.total_reward import shown, status_of
+from jaxrl_tabular.xla.model import Model, as_pairs, shifted
+from jaxrl_tabular.xla.residuals import Measured, measured_in_full, reported_advantage
 
 AnyModel = TypeVar("AnyModel", bound=Model)
-_NEGLIGIBLE_LOG = 45  # An action this far behind, in temperatures, has less weight than a rounding.
 _FAR_OFF = 16  # In scales
 
 
@@ -32,7 +29,7 @@ class _Level(Struct):
     lost: Array
 
 
-class _Attempt(Struct):
+class _Centred(Struct):
     centres: Array
     last: Measured
     scales: Array
@@ -79,10 +76,10 @@ def induction(
     rows = lax.scan(step_back, end, jnp.arange(horizon, dtype=jnp.int32), reverse=True)[1]
 
     model = model.replace(valid=rows.valid.all() & (final < np.inf).all())
-    bound, advantage = jnp.maximum(rows.bound.max(), errors.max()), shown(model, rows.advantage)
-    return status_of(model, rows.is_met.all(), False), Estimate(
-        values=shown(model, jnp.vstack([rows.values, final])),
-        q=shown(model, rows.q),
+    bound, advantage = jnp.maximum(rows.bound.max(), errors.max()), model.shown(rows.advantage)
+    return model.status(rows.is_met.all()), Estimate(
+        values=model.shown(jnp.vstack([rows.values, final])),
+        q=model.shown(rows.q),
         policy=rows.policy,
         error_bound=jnp.where(model.valid & (bound < np.inf), bound, np.inf),
         advantage=advantage if keeps_advantage or rule.is_soft() else None,
@@ -100,17 +97,14 @@ def _step_back(
     lost = stops if model.terminal is None else stops & ~model.terminal
     values = jnp.where(stops[:, None], 0, shifted(centres, last.residual))
     size = abs(values[:, 0])
-    errors = jnp.where(stops, 0, _errors(model, rule, last, later.errors))
+    errors = jnp.where(
+        stops, 0, jnp.maximum(last.upper - last.residual, last.residual - last.lower)
+    )
     now = _Level(values=values, errors=errors, scales=jnp.maximum(found.scales, size), lost=lost)
 
     bounds = SLACK * (errors + model.roundoff * size)
     bounds = jnp.where(size <= np.finfo(model.result).max, bounds, np.inf)
     scales = jnp.maximum(now.scales, model.least_scale(rule, steps_left))
-    first_actions, uniform_logs = model.uniform_policy()
-    if rule.is_soft():
-        relative = jnp.where(stops[:, None], uniform_logs, softmax(advantage, rule.temperature)[1])
-    else:
-        relative = advantage - jnp.where(stops, 0, last.residual)[:, None]
     greedy, has_choice = advantage.argmax(axis=1).astype(jnp.int32), advantage.max(axis=1) > -np.inf
     return now, _Row(
         valid=model.valid,
@@ -118,42 +112,32 @@ def _step_back(
         bound=bounds.max(),
         values=jnp.where(lost, -np.inf, values[:, 0]),
         q=centres[:, :1] + (advantage + centres[:, 1:]),
-        policy=jnp.where(has_choice, greedy, first_actions),
-        advantage=relative,
+        policy=jnp.where(has_choice, greedy, model.uniform_policy()[0]),
+        advantage=reported_advantage(model, rule, advantage, last.residual, stops),
     )
 
 
-def _centred(model: Model, rule: Rule, later: _Level) -> _Attempt:
+def _centred(model: Model, rule: Rule, later: _Level) -> _Centred:
     """A backup is a change from the state's later value, which keeps digits if that is near.
 
     Where it proves far off, as after a penalty at the end, the change is taken from 0 instead.
     Both attempts are turns of one loop, so that only one backup is compiled.
     """
 
-    def attempt(centres: Array, count: Array) -> _Attempt:
-        last = measured(model, rule, later.values, centres, keeps=True)
-        scales = model.paid(last.policy) + model.onward(last.policy)(later.scales)
+    growth = 1 + 2 * model.roundoff + 2 * unit_roundoff(later.errors) * model.longest
+    carried = growth * (model.discount + model.discount_error) * model.ahead(later.errors)
+
+    def attempt(centres: Array, count: Array) -> _Centred:
+        last = measured_in_full(model, rule, later.values, centres, carried)
+        scales = model.reward_size(last.policy) + model.onward(last.policy)(later.scales)
         scales = jnp.where((last.residual > -np.inf) & model.available.any(axis=1), scales, 0)
         near = _FAR_OFF * jnp.maximum(scales, abs(centres[:, 0] + last.residual))
         is_far_off = (abs(centres[:, 0]) > near) & (count == 0)
         centres = jnp.where(is_far_off[:, None], 0, centres)
-        return _Attempt(
+        return _Centred(
             centres=centres, last=last, scales=scales, count=count + 1, goes_on=is_far_off.any()
         )
 
     first = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, later.values, jnp.int32(0)))
     first = first.replace(centres=later.values, goes_on=jnp.bool_(True))
     return lax.while_loop(lambda x: x.goes_on, lambda x: attempt(x.centres, x.count), first)
-
-
-def _errors(model: Model, rule: Rule, last: Measured, later: Array) -> Array:
-    growth = 1 + 2 * model.roundoff + 2 * unit_roundoff(later) * model.longest
-    carried = growth * (model.discount + model.discount_error) * model.ahead(later)
-    own = jnp.maximum(last.upper - last.residual, last.residual - last.lower)
-    if rule.is_given():
-        return own + weighted(action_probabilities(last.policy, model.actions), carried)
-    # An action that is far behind passes on no error.
-    advantage: Any = last.advantage
-    floor = last.residual - _NEGLIGIBLE_LOG * rule.temperature
-    behind = jnp.minimum((advantage - floor[:, None]) + last.noise, 0)
-    return own + jnp.where(advantage > -np.inf, carried + behind, 0).max(axis=1)

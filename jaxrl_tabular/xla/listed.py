@@ -1,6 +1,6 @@
 """The backup of a stored model, as array code in float64."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.contract.goal import SLACK
+from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.core.numerics import along_last, lookup, unit_roundoff
 from jaxrl_tabular.model.feasibility import dead_ends, risks, spread_back
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.model.storage import Lists
-from jaxrl_tabular.xla.model import Backed, Model, Product, weighted
+from jaxrl_tabular.xla.choices import CHOICES, weighted
+from jaxrl_tabular.xla.model import Backed, Model, Product
 
 # Beside two sums over the outcomes: the division by their total, three in a change of value, the
 # products with the probability and the discount, 1 - discount, and the sums that join the terms.
@@ -27,7 +29,7 @@ def first_largest(table: Array) -> Array:
     return along_last(jnp.minimum, jnp.where(is_largest, columns, table.shape[1] - 1))
 
 
-def spread(step: Product, marks: Array, is_needed: Any = True) -> Array:
+def closure(step: Product, marks: Array, is_needed: Any = True) -> Array:
     """The marks, and all the states to which repeating `step` takes them."""
 
     def one_pass(last: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -105,14 +107,14 @@ class Listed(Model):
         first, second = (moves.spread(jnp.broadcast_to(x[:, None], shape)) for x in centres.T)
         terms = moves.probability * ((reached[..., 0] - first) + (reached[..., 1] - second))
         mean = moves.total(terms) - self.ending * own
-        spread = moves.total(abs(terms)) + self.ending * abs(own)
+        magnitude = moves.total(abs(terms)) + self.ending * abs(own)
         leak, onward = (1 - self.discount) * own, self.discount + self.discount_error
         advantage = self.reward + self.discount * mean - leak
 
         arithmetic = (2 * self.longest + _OTHER_ROUNDINGS) * unit_roundoff(values)
-        noise = arithmetic * self.size + arithmetic * (onward * spread + abs(leak))
-        noise += self.reward_error + self.probability_error * onward * (spread + abs(mean))
-        noise += SLACK * self.discount_error * (abs(own + mean) + arithmetic * spread)
+        noise = arithmetic * self.size + arithmetic * (onward * magnitude + abs(leak))
+        noise += self.reward_error + self.probability_error * onward * (magnitude + abs(mean))
+        noise += SLACK * self.discount_error * (abs(own + mean) + arithmetic * magnitude)
         noise += np.finfo(self.result).tiny
         usable = self.usable()
         advantage, noise = jnp.where(usable, advantage, -np.inf), jnp.where(usable, noise, 0)
@@ -140,16 +142,16 @@ class Listed(Model):
         transposed = jax.linear_transpose(self.following(policy), self.size[:, 0])
         return lambda x: transposed(x)[0]
 
-    def paid(self, policy: Array) -> Array:
+    def reward_size(self, policy: Array) -> Array:
         return weighted(action_probabilities(policy, self.actions), self.size)
 
     def dead_ends(self) -> Array:
         terminal: Any = self.terminal
         return dead_ends(~terminal[:, None], self.available)
 
-    def infeasible(self, taken: Array | None) -> Array:
-        used = self.available if taken is None else self.available & taken
-        return spread_back(self.moves, self.dead_ends(), used, needs_all=taken is None)
+    @property
+    def outcomes(self) -> Lists:
+        return self.moves
 
     def chain(self, policy: Array, most: int) -> tuple[Array, Array] | None:
         if self.states > most:
@@ -158,22 +160,55 @@ class Listed(Model):
         moving = self.moves.weighted(weights).summed_by_state()
         return moving, jnp.where(weights.any(axis=1), weighted(weights, self.ending), 1)
 
-    def trapped(self, weights: Array, is_needed: Any = True) -> Array:
-        """[S]: where the policy can never end the episode or stop. None is, unless `is_needed`."""
-        exits = ~(weights > 0).any(axis=1) | (weighted(weights, self.ending) > 0)
-        return ~spread(self.following(weights), exits, is_needed) & is_needed
+    def trapped(self, weights: Array, is_needed: Any = True, exits: Array | None = None) -> Array:
+        """[S]: where the policy can never end, or reach an exit. None is, unless `is_needed`.
+
+        The `exits` are by default the states in which it does not act.
+        """
+        exits = ~(weights > 0).any(axis=1) if exits is None else exits
+        exits |= weighted(weights, self.ending) > 0
+        return ~closure(self.following(weights), exits, is_needed) & is_needed
 
     def staying(self) -> Array:
         """[S, A]: whether the pair leads back to its own state for certain."""
         leaves = (self.moves.probability > 0) & (self.moves.next_state != self.moves.owners())
         return ~self.moves.total(leaves) & (self.ending == 0)
 
-    def idle(self, taken: Array) -> Array:
-        def found() -> Array:
-            used = taken & self.available
-            return used.any(axis=1) & (~used | self.staying() & (self.size == 0)).all(axis=1)
+    def without_endless(self, rule: Rule) -> Self:
+        """A state that can only idle stops. One that may lose for ever is lost.
 
-        return lax.cond(self.discount == 1, found, lambda: jnp.zeros(self.states, bool))
+        A soft rule is paid entropy for ever where it has a choice, and is left to fail there.
+        """
+        taken = CHOICES[rule.choice].unavoidable(rule, self.available)
+        used = self.usable() if taken is None else self.usable() & taken
+        was_stopped: Any = self.stops
+        was_lost: Any = self.lost
+
+        def found() -> tuple[Array, Array]:
+            idle = used.any(axis=1) & (~used | self.staying() & (self.size == 0)).all(axis=1)
+            if rule.is_soft():
+                return was_stopped | idle & (used.sum(axis=1) == 1), was_lost
+            doomed = self._doomed(used, was_stopped | idle, needs_all=taken is None)
+            return was_stopped | idle | doomed, was_lost | doomed
+
+        stops, lost = lax.cond(self.discount == 1, found, lambda: (was_stopped, was_lost))
+        return self.replace(stops=stops, lost=lost)
+
+    def _doomed(self, used: Array, stops: Array, *, needs_all: bool) -> Array:
+        """[S]: those that cannot surely end or stop, if each step that stays among them loses."""
+
+        def widened(last: tuple[Array, Array]) -> tuple[Array, Array]:
+            safe = used & ~risks(self.moves, last[0]) & ~stops[:, None]
+            trapped = self.trapped(safe.astype(float), exits=stops)
+            doomed = spread_back(self.moves, trapped, used & ~stops[:, None], needs_all=needs_all)
+            return doomed, (doomed != last[0]).any()
+
+        doomed = lax.while_loop(
+            lambda last: last[1], widened, (jnp.zeros_like(stops), jnp.bool_(True))
+        )[0]
+        stays = used & doomed[:, None] & ~risks(self.moves, ~doomed) & (self.ending == 0)
+        highest = self.reward + self.reward_error + self.roundoff * self.size
+        return doomed & (~stays | (highest < 0)).all()
 
     def without_choice(self, weights: Array) -> Array:
         ends = (~self.available | ~self.moves.total(self.moves.probability > 0)).all(axis=1)

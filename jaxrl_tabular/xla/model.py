@@ -14,13 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular.contract.estimate import Estimate
+from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import LEAST_ENTROPY, UNDISCOUNTED_LEAK, Goal
 from jaxrl_tabular.contract.request import Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.core.numerics import two_sum
 from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.model.feasibility import spread_back
 from jaxrl_tabular.model.policies import action_probabilities, is_valid_choice
+from jaxrl_tabular.model.storage import Storage
+from jaxrl_tabular.xla.choices import CHOICES
 
 Product = Callable[[Array], Array]
 _SMALLEST_SCALE = 2.0**50  # In the smallest floats. Even with no reward, underflow keeps a bound.
@@ -81,24 +84,24 @@ class Model(Struct, ABC):
         """Its transpose, which takes visits one step on."""
 
     @abstractmethod
-    def paid(self, policy: Array) -> Array:
+    def reward_size(self, policy: Array) -> Array:
         """[S]: the mean magnitude of the policy's next reward."""
 
     @abstractmethod
     def dead_ends(self) -> Array | None:
         """[S], or None if there are none."""
 
+    @property
     @abstractmethod
-    def infeasible(self, taken: Array | None) -> Array | None:
-        """[S]: under the [S, A] actions `taken`, or else under any; None if there are none."""
+    def outcomes(self) -> Storage: ...
 
     def chain(self, policy: Array, most: int) -> tuple[Array, Array] | None:
         """The [S, S] chances of moving, and those of ending; if it has at `most` so many states."""
         return None
 
-    def idle(self, taken: Array) -> Array | None:
-        """[S]: where at discount 1 all the actions `taken` stay for nothing; None if unknown."""
-        return None
+    def without_endless(self, rule: Rule) -> Self:
+        """At discount 1, with the states that cannot end taken out, as far as they can be found."""
+        return self
 
     def without_choice(self, weights: Array) -> Array | None:
         """[S]: where the episode ends whatever a policy says; None if that is not known."""
@@ -135,10 +138,20 @@ class Model(Struct, ABC):
 
     def without_infeasible(self, rule: Rule) -> Self:
         """States that are worth -inf under the rule are `lost`. They stop, like terminal ones."""
-        taken = action_probabilities(rule.policy(), self.actions) > 0 if rule.is_given() else None
-        if (lost := self.infeasible(taken)) is not None:
-            lost = jnp.where(self.discount > 0, lost, self.dead_ends())  # type: ignore[arg-type]
+        if (lost := self.dead_ends()) is not None:
+            taken = CHOICES[rule.choice].unavoidable(rule, self.available)
+            used = self.available if taken is None else self.available & taken
+            infeasible = spread_back(self.outcomes, lost, used, needs_all=taken is None)
+            lost = jnp.where(self.discount > 0, infeasible, lost)
         return self.replace(lost=lost, stops=either(lost, self.terminal))
+
+    def status(self, is_met: Any, is_exhausted: Any = False) -> Array:
+        failure = jnp.where(is_exhausted, Status.OUT_OF_ITERATIONS, Status.FELL_SHORT)
+        status = jnp.where(self.valid, jnp.where(is_met, Status.CONVERGED, failure), Status.INVALID)
+        return status.astype(jnp.int32)
+
+    def shown(self, numbers: Array, is_lost: Any = False) -> Array:
+        return jnp.where(self.valid, jnp.where(is_lost, -np.inf, numbers), np.nan)
 
     def uniform_policy(self) -> tuple[Array, Array]:
         """For states where no action is better than another: [S] actions, and [S, A] logs."""
@@ -151,8 +164,7 @@ class Model(Struct, ABC):
         number = self.discount.dtype
         rule = jax.tree.map(lambda x: x.astype(number) if x.dtype.kind == "f" else x, rule)
         if not rule.is_given():
-            is_sound = (rule.temperature > 0) & (rule.temperature < np.inf)
-            return self.replace(valid=self.valid & is_sound) if rule.is_soft() else self, rule
+            return self.replace(valid=self.valid & CHOICES[rule.choice].is_valid(rule)), rule
         weights = action_probabilities(rule.policy(), self.actions)
         is_sound = is_valid_choice(weights, self.available)
         if (excused := self.without_choice(weights)) is not None:
@@ -171,13 +183,8 @@ def as_pairs(values: Array) -> Array:
 
 
 def shifted(values: Array, change: Array) -> Array:
-    total, lost = two_sum(values[:, 0], change)
-    return jnp.stack(two_sum(total, lost + values[:, 1]), axis=1)
-
-
-def weighted(weights: Array, per_pair: Array) -> Array:
-    """An action that has no weight does not count, whatever it is worth."""
-    return (weights * jnp.where(weights > 0, per_pair, 0)).sum(axis=-1)
+    total, remainder = two_sum(values[:, 0], change)
+    return jnp.stack(two_sum(total, remainder + values[:, 1]), axis=1)
 
 
 def either(first: Array | None, second: Array | None) -> Array | None:

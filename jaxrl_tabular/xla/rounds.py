@@ -5,6 +5,7 @@ A round corrects the values under the last policy, and backs them up.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,14 +18,14 @@ from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.xla.backups import level
-from jaxrl_tabular.xla.choices import Measured, measured
 from jaxrl_tabular.xla.linear import accelerated, factored, swept
 from jaxrl_tabular.xla.model import Model, shifted
+from jaxrl_tabular.xla.residuals import Measured, measured
 from jaxrl_tabular.xla.watching import Watch
 
 MOST_FACTORED = 256  # States
 # A correction aims to shrink the residual so many times, or more if backups cost much.
-_FORCING, _MOST_FORCING = 16, 1e4  # One in float32 gains no more.
+_FORCING, _MOST_FORCING = 16, 1e4  # In float32, one cannot gain more than the latter.
 _WORK_FOR_A_ROUND, _MOST_PRODUCTS = 2**32, 2**14  # Outcomes. Ctrl-C waits for the round.
 _MOST_PLAIN_ROUNDS = 1000
 _PATIENCE, _PATIENCE_AT_THE_FLOOR = 1000, 2  # In rounds with no progress
@@ -32,7 +33,7 @@ _FAINT_LEAK = 2.0**-36  # It gives a policy that never ends a finite correction.
 _ROOM = 1.5
 
 
-class Target(Struct):
+class Stopping(Struct):
     """A residual may be `absolute + relative * |V|`, or an eighth of its possible rounding."""
 
     bonus: Array  # [S], paid in each state besides
@@ -61,8 +62,8 @@ class Iterate(Struct):
     finished: Array
     goes_on: Array
 
-    def is_plain(self, target: Target) -> Any:
-        return target.sweeps is not None and self.rounds < _MOST_PLAIN_ROUNDS
+    def is_plain(self, stopping: Stopping) -> Any:
+        return stopping.sweeps is not None and self.rounds < _MOST_PLAIN_ROUNDS
 
 
 def first_iterate(model: Model, rule: Rule, values: Array) -> Iterate:
@@ -83,10 +84,10 @@ def first_iterate(model: Model, rule: Rule, values: Array) -> Iterate:
     )
 
 
-def settled(model: Model, rule: Rule, target: Target, now: Iterate, watch: Watch) -> Iterate:
+def settled(model: Model, rule: Rule, stopping: Stopping, now: Iterate, watch: Watch) -> Iterate:
     """A plain call goes from round to round in Python, so that it can be watched and stopped."""
-    advance = functools.partial(_next_iterate, model, rule, target)
-    if checks.is_transformed(model, rule, target, now):
+    advance = functools.partial(_next_iterate, model, rule, stopping)
+    if checks.is_transformed(model, rule, stopping, now):
         return lax.while_loop(lambda now: now.goes_on, advance, now)
     with watch.showing() as hear:
         while now.goes_on:
@@ -122,36 +123,36 @@ def centre(residual: Array, allowed: Array) -> Array:
     return (residual - allowed).max() / 2 + (residual + allowed).min() / 2
 
 
-def _residuals(target: Target, values: Array, last: Measured) -> tuple[Array, Array, Array]:
+def _residuals(stopping: Stopping, values: Array, last: Measured) -> tuple[Array, Array, Array]:
     """With what each is allowed, and what rounding could make it."""
-    residual, noise = last.residual + target.bonus, last.residual - last.lower
-    if target.is_average:
+    residual, noise = last.residual + stopping.bonus, last.residual - last.lower
+    if stopping.is_average:
         noise = jnp.maximum(noise, jnp.minimum(noise.mean(), 1024 * jnp.median(noise)))
-    allowed = jnp.maximum(target.allowed(values[:, 0]), noise / 8)
-    return residual - centre(residual, allowed) if target.is_average else residual, allowed, noise
+    allowed = jnp.maximum(stopping.allowed(values[:, 0]), noise / 8)
+    return residual - centre(residual, allowed) if stopping.is_average else residual, allowed, noise
 
 
 @cached_jit
-def _next_iterate(model: Model, rule: Rule, target: Target, now: Iterate) -> Iterate:
-    is_plain, nothing = now.is_plain(target), (jnp.zeros_like(target.bonus), jnp.bool_(False))
-    correct = functools.partial(_correction, model, target, now)
+def _next_iterate(model: Model, rule: Rule, stopping: Stopping, now: Iterate) -> Iterate:
+    is_plain, nothing = now.is_plain(stopping), (jnp.zeros_like(stopping.bonus), jnp.bool_(False))
+    correct = functools.partial(_correction, model, stopping, now)
     change, fell_short = lax.cond(now.rounds > 0, correct, lambda: nothing)
     values = shifted(now.values, change)
-    if target.is_average:  # Measured from a ruinous state's bias, the others would lose digits.
+    if stopping.is_average:  # Measured from a ruinous state's bias, the others would lose digits.
         values = shifted(values, -model.unless_stopped(values[:, 0], -np.inf).max())
-    last = residuals_at(model, rule, values, target.is_average)
-    residual, allowed, noise = _residuals(target, values, last)
+    last = residuals_at(model, rule, values, stopping.is_average)
+    residual, allowed, noise = _residuals(stopping, values, last)
     excess, rounds = abs(residual / allowed).max(), now.rounds + 1
     # Values that grow without end are allowed ever more, which is no progress.
-    earlier = jnp.where(now.rounds > 0, _residuals(target, now.values, now.last)[1], allowed)
+    earlier = jnp.where(now.rounds > 0, _residuals(stopping, now.values, now.last)[1], allowed)
     fell = jnp.maximum(excess, abs(residual / earlier).max()) < 0.99 * now.least_excess
     switched = (last.policy != now.last.policy).any()
     stale = jnp.where(fell, 0, now.stale + 1)
     idle = jnp.where(fell | switched | is_plain, 0, now.idle + 1)
     at_floor = (abs(residual) <= allowed + noise).all() & (stale >= _PATIENCE_AT_THE_FLOOR)
     finished = (excess <= 1) | at_floor
-    futile = ~(jnp.isfinite(residual).all() & model.valid) | (rounds > target.limit)
-    futile |= (stale >= _PATIENCE) | (idle >= target.patience)
+    futile = ~(jnp.isfinite(residual).all() & model.valid) | (rounds > stopping.limit)
+    futile |= (stale >= _PATIENCE) | (idle >= stopping.patience)
 
     work = model.states * model.longest * (model.actions if last.policy.ndim == 2 else 1)
     most = min(max(_WORK_FOR_A_ROUND // work, 16), _MOST_PRODUCTS)
@@ -171,26 +172,26 @@ def _next_iterate(model: Model, rule: Rule, target: Target, now: Iterate) -> Ite
     )
 
 
-def _correction(model: Model, target: Target, now: Iterate) -> tuple[Array, Array]:
+def _correction(model: Model, stopping: Stopping, now: Iterate) -> tuple[Array, Array]:
     """What the residuals add to the values under the last policy; and if that is unfinished."""
-    residual, allowed, _ = _residuals(target, now.values, now.last)
+    residual, allowed, _ = _residuals(stopping, now.values, now.last)
     onward = model.onward(now.last.policy)
     pin = model.unless_stopped(now.values[:, 0] + residual, -np.inf).argmax()
     # Half steps keep a periodic chain from swinging for ever.
-    share = 0.5 if target.is_average else 1
+    share = 0.5 if stopping.is_average else 1
 
     def product(x: Array) -> Array:
         # The gain takes the place of the pinned state's bias.
-        return x - onward(x) + (x[pin] if target.is_average else 0)
+        return x - onward(x) + (x[pin] if stopping.is_average else 0)
 
     def by_sweeps() -> tuple[Array, Array]:
         x = residual + level(model, residual)
-        return swept(product, residual, x, target.sweeps, share), jnp.bool_(False)
+        return swept(product, residual, x, stopping.sweeps, share), jnp.bool_(False)
 
     def by_solving() -> tuple[Array, Array]:
         if chain := model.chain(now.last.policy, MOST_FACTORED):
             matrix = _matrix(model, *chain)
-            matrix = matrix.at[:, pin].add(1) if target.is_average else matrix
+            matrix = matrix.at[:, pin].add(1) if stopping.is_average else matrix
             return factored(matrix, residual), jnp.bool_(False)
         forcing = min(max(_FORCING, model.backup_cost**1.3), _FORCING**2)
         excess = abs(residual / allowed).max()
@@ -199,11 +200,11 @@ def _correction(model: Model, target: Target, now: Iterate) -> tuple[Array, Arra
         broke_down = left > jnp.maximum(excess / slack / 2, 1)
         return swept(product, residual, x, jnp.where(broke_down, now.budget, 0), share), left > 1
 
-    if target.sweeps is None:
+    if stopping.sweeps is None:
         x, fell_short = by_solving()
     else:
-        x, fell_short = lax.cond(now.is_plain(target), by_sweeps, by_solving)
-    return model.unless_stopped(x - x[pin] if target.is_average else x), fell_short
+        x, fell_short = lax.cond(now.is_plain(stopping), by_sweeps, by_solving)
+    return model.unless_stopped(x - x[pin] if stopping.is_average else x), fell_short
 
 
 def _matrix(model: Model, moving: Array, ending: Array) -> Array:
@@ -214,30 +215,36 @@ def _matrix(model: Model, moving: Array, ending: Array) -> Array:
     return jnp.where(own, (jnp.maximum(leak, _FAINT_LEAK) + moving.sum(axis=1))[None], -moving)
 
 
+def tightened(bound: Array, is_enough: Array, tighten: Callable[[], Array]) -> Array:
+    if checks.is_traced(is_enough):
+        return lax.cond(is_enough, lambda: bound, tighten)
+    return bound if is_enough else tighten()
+
+
 def bracket(
-    model: Model, rule: Rule, target: Target, found: Iterate, watch: Watch
+    model: Model, rule: Rule, stopping: Stopping, found: Iterate, watch: Watch
 ) -> tuple[Array, Measured, Measured]:
-    """A gap e, and the residuals above at V + e and below at V - e, the latter under the policy.
+    """A gap e, and the residuals at V + e and at V - e. For the latter, a greedy policy is fixed.
 
     V + e are the values if each state is paid its own noise besides. So the noise counts only as
     often as its state is visited, and only for the states that can come there.
     """
-    above = settled(model, rule, *_with_bonus(model, target, found), watch)
-    return _both_sides(model, rule, found, above, target.is_average)
+    above = settled(model, rule, *_with_bonus(model, stopping, found), watch)
+    return _both_sides(model, rule, found, above, stopping.is_average)
 
 
 @cached_jit
-def _with_bonus(model: Model, target: Target, found: Iterate) -> tuple[Target, Iterate]:
-    last, zero = found.last, jnp.zeros_like(target.relative)
-    residual = _residuals(target, found.values, last)[0]
+def _with_bonus(model: Model, stopping: Stopping, found: Iterate) -> tuple[Stopping, Iterate]:
+    last, zero = found.last, jnp.zeros_like(stopping.relative)
+    residual = _residuals(stopping, found.values, last)[0]
     noise = jnp.maximum(last.upper - last.residual, last.residual - last.lower)
     margin = _ROOM * (abs(residual) + noise)
     margin = model.unless_stopped(jnp.maximum(margin, 2**24 * np.finfo(margin.dtype).tiny))
     # The values must move away from both sides, so a residual below 0 is made up for first.
     bonus = margin + jnp.maximum(-residual, 0)
-    target = target.replace(bonus=bonus, absolute=margin / 4, relative=zero, sweeps=None)
+    stopping = stopping.replace(bonus=bonus, absolute=margin / 4, relative=zero, sweeps=None)
     start = {"least_excess": zero + np.inf, "switched": jnp.bool_(False), "rounds": jnp.int32(1)}
-    return target, found.replace(goes_on=jnp.bool_(True), **start)
+    return stopping, found.replace(goes_on=jnp.bool_(True), **start)
 
 
 @functools.partial(cached_jit, static=(4,))

@@ -14,26 +14,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular.contract.estimate import Estimate, Status
+from jaxrl_tabular.contract.estimate import Estimate
 from jaxrl_tabular.contract.goal import LENIENT, SLACK, STRICT, Goal
 from jaxrl_tabular.contract.request import MOST_BACKUPS, Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
-from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.xla.backups import backed_up_repeatedly
-from jaxrl_tabular.xla.choices import Measured, softmax
 from jaxrl_tabular.xla.listed import Listed
-from jaxrl_tabular.xla.model import Model, as_pairs, either
+from jaxrl_tabular.xla.model import Model, as_pairs
+from jaxrl_tabular.xla.residuals import Measured, reported_advantage
 from jaxrl_tabular.xla.rounds import (
     MOST_FACTORED,
     Iterate,
-    Target,
+    Stopping,
     bracket,
     first_iterate,
     residuals_at,
     settled,
+    tightened,
 )
 from jaxrl_tabular.xla.watching import Watch
 
@@ -47,7 +46,7 @@ class _Start(Struct):
     lost: Array | None
     valid: Array
     rule: Rule
-    target: Target
+    stopping: Stopping
     first: Iterate
     backups: Array  # How many have made the first values
 
@@ -55,45 +54,30 @@ class _Start(Struct):
 def total_reward(
     model: Model, rule: Rule, goal: Goal, request: Request, patience: Any, watch: Watch
 ) -> tuple[Array, Estimate]:
-    """`patience` is as in `Target`."""
+    """`patience` is as in `Stopping`."""
     start = _started(model, rule, goal, request, patience)
     model, rule = model.replace(stops=start.stops, lost=start.lost, valid=start.valid), start.rule
-    found = settled(model, rule, start.target, start.first, watch)
+    found = settled(model, rule, start.stopping, start.first, watch)
     errors, is_enough = _first_bounds(model, rule, goal, found)
 
-    def tightened() -> Array:
-        sides = bracket(model, rule, start.target, found, Watch(watch.progress))
+    def tighten() -> Array:
+        sides = bracket(model, rule, start.stopping, found, Watch(watch.progress))
         return _second_bounds(model, found, errors, *sides)
 
-    if checks.is_traced(is_enough):
-        errors = lax.cond(is_enough, lambda: errors, tightened)
-    elif not is_enough:
-        errors = tightened()
-    return _reported(model, rule, goal, request, start.target, start.backups, found, errors)
-
-
-def _with_stops(model: Model, rule: Rule) -> Model:
-    """At discount 1, a state that can only idle is as good as a terminal one."""
-    model = model.without_infeasible(rule)
-    taken = model.available
-    if rule.is_given():
-        taken = action_probabilities(rule.policy(), model.actions) > 0
-    if (idle := model.idle(taken)) is None:
-        return model
-    if rule.is_soft():  # A choice would pay entropy for ever.
-        idle &= taken.sum(axis=1) == 1
-    return model.replace(stops=either(model.stops, idle))
+    errors = tightened(errors, is_enough, tighten)
+    return _reported(model, rule, goal, request, start.stopping, start.backups, found, errors)
 
 
 @cached_jit
 def _started(model: Model, rule: Rule, goal: Goal, request: Request, patience: Any) -> _Start:
     model, rule = model.replace(valid=model.valid & (model.discount <= 1)).checked(rule)
-    model, zeros = _with_stops(model, rule), jnp.zeros(model.states, model.discount.dtype)
+    model = model.without_infeasible(rule).without_endless(rule)
+    zeros = jnp.zeros(model.states, model.discount.dtype)
     # A residual counts once for each step to come. A soft policy needs all the digits there are.
     share = jnp.zeros_like(model.discount) if rule.is_soft() else model.leak()
     relative = jnp.where(goal.tolerance > 0, 0, goal.relative)
     absolute = goal.tolerance / 4 + relative * model.least_scale(rule, 1 / model.leak())
-    target = Target(
+    stopping = Stopping(
         bonus=zeros,
         absolute=zeros + share * absolute,
         relative=share * relative,
@@ -106,11 +90,11 @@ def _started(model: Model, rule: Rule, goal: Goal, request: Request, patience: A
     if request.has_values:  # With no reward at all, iteration would never bring it down to 0.
         values = jnp.where(model.least_reward > 0, model.unless_stopped(zeros + request.values), 0)
     if request.method == Method.MODIFIED_POLICY_ITERATION:
-        target = target.replace(sweeps=jnp.int32(request.sweeps))
+        stopping = stopping.replace(sweeps=jnp.int32(request.sweeps))
     elif isinstance(model, Listed) and rule.choice == Choice.GREEDY:
-        values, backups = _after_backups(model, request, target, values)
+        values, backups = _after_backups(model, request, stopping, values)
     elif request.method == Method.VALUE_ITERATION:
-        target = target.replace(sweeps=jnp.int32(0))
+        stopping = stopping.replace(sweeps=jnp.int32(0))
     first = first_iterate(model, rule, as_pairs(values))
     if request.has_policy:
         first = _under_policy(model, rule, request.policy, first)
@@ -119,21 +103,21 @@ def _started(model: Model, rule: Rule, goal: Goal, request: Request, patience: A
         lost=model.lost,
         valid=model.valid,
         rule=rule,
-        target=target.replace(limit=target.limit - backups),
+        stopping=stopping.replace(limit=stopping.limit - backups),
         first=first,
         backups=backups,
     )
 
 
 def _after_backups(
-    model: Listed, request: Request, target: Target, values: Array
+    model: Listed, request: Request, stopping: Stopping, values: Array
 ) -> tuple[Array, Array]:
     """Value iteration is all backups, unless they crawl. The adaptive method begins with a few."""
     if request.method == Method.POLICY_ITERATION:
         return values, jnp.int32(0)
-    most, is_large = jnp.minimum(target.limit, MOST_BACKUPS), model.states > MOST_FACTORED
+    most, is_large = jnp.minimum(stopping.limit, MOST_BACKUPS), model.states > MOST_FACTORED
     back_up = functools.partial(
-        backed_up_repeatedly, model, values, lambda x: 0.9 * target.allowed(x)
+        backed_up_repeatedly, model, values, lambda x: 0.9 * stopping.allowed(x)
     )
     if request.method == Method.IN_PLACE:
         found = back_up(most, most, order=request.order)
@@ -166,7 +150,7 @@ def _bounds(model: Model, values: Array, gap: Any, above: Measured, below: Measu
 
 @cached_jit
 def _first_bounds(model: Model, rule: Rule, goal: Goal, found: Iterate) -> tuple[Array, Array]:
-    """And whether there is no use in trying for better."""
+    """Gives the bounds, and whether there is no use in trying for better ones."""
     errors = _bounds(model, found.values, 0, found.last, found.last)
     scales = jnp.maximum(abs(found.values[:, 0]), model.least_scale(rule, 1 / model.leak()))
     return errors, goal.is_met(errors, scales, STRICT).all() | ~found.finished
@@ -189,38 +173,30 @@ def _is_met(model: Model, rule: Rule, goal: Goal, found: Iterate, errors: Array)
         return goal.is_met(errors, jnp.maximum(scales, least), leniency).all()
 
     def goes_on(last: tuple[Array, Array]) -> Array:
-        return may_help & ~is_met(last[0]) & (last[1] < _MOST_SCALE_SWEEPS)
+        scales, count = last
+        return may_help & ~is_met(scales) & (count < _MOST_SCALE_SWEEPS)
 
     def swept(last: tuple[Array, Array]) -> tuple[Array, Array]:
-        scales = model.unless_stopped(model.paid(policy)) + model.onward(policy)(last[0])
-        return jnp.maximum(last[0], scales), last[1] + 1
+        scales, count = last
+        backed_up = model.unless_stopped(model.reward_size(policy)) + model.onward(policy)(scales)
+        return jnp.maximum(scales, backed_up), count + 1
 
     return is_met(lax.while_loop(goes_on, swept, (abs(found.values[:, 0]), jnp.int32(0)))[0])
 
 
-def _method(model: Model, rule: Rule, request: Request, target: Target, found: Iterate) -> Any:
+def _method(model: Model, rule: Rule, request: Request, stopping: Stopping, found: Iterate) -> Any:
     is_factored = isinstance(model, Listed) and model.states <= MOST_FACTORED
     if rule.is_soft():
         return Method.NEWTON
     if rule.is_given():
         return Method.ELIMINATION if is_factored else Method.ITERATION
     solving = Method.POLICY_ITERATION if is_factored else Method.MODIFIED_POLICY_ITERATION
-    if target.sweeps is not None:
-        return jnp.where(found.is_plain(target), request.method, solving)
+    if stopping.sweeps is not None:
+        return jnp.where(found.is_plain(stopping), request.method, solving)
     is_all_backups = is_factored or request.method != Method.ADAPTIVE
     if isinstance(model, Listed) and request.method != Method.POLICY_ITERATION and is_all_backups:
         return jnp.where(found.rounds == 1, Method.VALUE_ITERATION, solving)
     return solving
-
-
-def status_of(model: Model, is_met: Array, is_exhausted: Any) -> Array:
-    failure = jnp.where(is_exhausted, Status.OUT_OF_ITERATIONS, Status.FELL_SHORT)
-    status = jnp.where(model.valid, jnp.where(is_met, Status.CONVERGED, failure), Status.INVALID)
-    return status.astype(jnp.int32)
-
-
-def shown(model: Model, numbers: Array, is_lost: Any = False) -> Array:
-    return jnp.where(model.valid, jnp.where(is_lost, -np.inf, numbers), np.nan)
 
 
 @cached_jit
@@ -229,7 +205,7 @@ def _reported(
     rule: Rule,
     goal: Goal,
     request: Request,
-    target: Target,
+    stopping: Stopping,
     backups: Array,
     found: Iterate,
     errors: Array,
@@ -240,25 +216,20 @@ def _reported(
     if advantage is None:
         advantage = model.backed_up(values, values, None, ("advantage",)).advantage
     policy = last.policy if last.policy.ndim == 1 else advantage.argmax(axis=1).astype(jnp.int32)
-    first_actions, uniform_logs = model.uniform_policy()
-    if rule.is_soft():
-        relative = jnp.where(stops[:, None], uniform_logs, softmax(advantage, rule.temperature)[1])
-    else:
-        relative = advantage - last.residual[:, None]
-
+    relative = reported_advantage(model, rule, advantage, last.residual, stops)
     iterations = backups + jnp.maximum(found.rounds - 1, 0)
     errors = jnp.where(model.valid, errors, np.inf)
     estimate = Estimate(
-        values=shown(model, values[:, 0], lost),
-        q=shown(model, values[:, :1] + (advantage + values[:, 1:])),
-        policy=jnp.where(stops, first_actions, policy),
+        values=model.shown(values[:, 0], lost),
+        q=model.shown(values[:, :1] + (advantage + values[:, 1:])),
+        policy=jnp.where(stops, model.uniform_policy()[0], policy),
         error_bound=errors.max(),
         state_bounds=errors,
         iterations=jnp.int32(0) if rule.is_given() else iterations,
-        method=jnp.asarray(_method(model, rule, request, target, found), jnp.int32),
+        method=jnp.asarray(_method(model, rule, request, stopping, found), jnp.int32),
         culprits=jnp.full(2, -1, jnp.int32),
         endless=stops,
-        advantage=shown(model, relative) if request.keeps_advantage else None,
+        advantage=model.shown(relative) if request.keeps_advantage else None,
     )
     is_met = _is_met(model, rule, goal, found, errors)
-    return status_of(model, is_met, iterations >= goal.limit), estimate
+    return model.status(is_met, iterations >= goal.limit), estimate

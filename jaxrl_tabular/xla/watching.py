@@ -91,7 +91,7 @@ class SavedValues:
         if jax.process_index() or (if_due and time.monotonic() < self._due):
             return
         started, values = time.monotonic(), np.asarray(values)
-        if np.isfinite(values).all():
+        if (values < np.inf).all():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             arrays: Any = {_VERSION: FORMAT_VERSION, "model": self._model, "values": values}
             with replacing(self._path) as file:
@@ -106,11 +106,11 @@ class Watch:
 
     progress: bool | None = False
     saved: SavedValues | None = None
-    spreads: bool = False
+    shares_devices: bool = False
 
     def devices_for(self, mdp: MDP, arguments: Any) -> Devices:
         """Those that share the solve. If they are on several hosts, it waits for them all."""
-        if not self.spreads:
+        if not self.shares_devices:
             return ()
         devices = _all_devices()
         if not _spans_hosts(devices):
@@ -126,15 +126,15 @@ class Watch:
 
     @contextlib.contextmanager
     def showing(self) -> Iterator[Callable[[float], None]]:
-        """Gives a function that hears how far the residuals are above their aim, at each round."""
+        """Gives a function that hears, at each round, the residuals over what is allowed."""
         from tqdm import tqdm
 
         hidden = None if self.progress is None else not self.progress
         delay = 0 if self.progress else _SECONDS_BEFORE_THE_BAR
         with tqdm(unit=" backups", disable=hidden, delay=delay) as bar:
 
-            def hear(misfit: float) -> None:
-                bar.set_postfix_str(f"residual {misfit:.2g} times its aim", refresh=False)
+            def hear(excess: float) -> None:
+                bar.set_postfix_str(f"residual {excess:.2g} times what is allowed", refresh=False)
                 bar.update()
 
             yield hear

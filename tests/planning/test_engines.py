@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracles import Model, loop
+from oracles import Model, control, loop
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.launch import routine
@@ -84,7 +84,7 @@ def test_xla_solves_discount_1_where_every_cycle_loses():
     for planner in jt.solve, jt.policy_iteration:
         assert planner(cliff, engine="xla").values[36] == pytest.approx(-64.70918, abs=1e-4)
     for mdp in LAKE.replace(discount=1), loop(1):
-        with pytest.raises(jt.ConvergenceError, match='does not lose reward; use engine="native"'):
+        with pytest.raises(jt.ConvergenceError, match='do not lose reward; use engine="native"'):
             jt.solve(mdp, engine="xla")
 
 
@@ -99,6 +99,51 @@ def test_the_engines_agree_on_a_model_too_large_for_a_dense_solve(seed):
     for distribution in jt.occupancy, jt.stationary_distribution:
         found = (distribution(mdp, policy, engine=engine) for engine in ("native", "xla"))
         np.testing.assert_allclose(*found, rtol=2e-6, atol=1e-12)
+
+
+def test_xla_finds_the_states_that_lose_for_ever():
+    ends, risks = [(1, 0, -5, True)], [(0.5, 0, 0, True), (0.5, 2, 3, False)]
+    mdp = jt.from_outcomes([[ends, risks], [risks, []], [[(1, 2, -1, False)], []]], discount=1)
+    assert jt.solve(mdp, engine="xla").values.tolist() == [-5, -np.inf, -np.inf]
+    assert (jt.evaluate(mdp, [1, 0, 0], engine="xla").values == -np.inf).all()
+
+
+def test_a_bias_between_two_idle_states_has_no_bound():
+    apart = jt.from_outcomes([[[(1, 0, 0, False)]], [[(1, 1, 0, False)]]], discount=1)
+    assert jt.average_reward(apart, engine="xla").bias_error_bound == np.inf
+
+
+def test_a_sum_that_overflows_does_not_rule_its_action_out(monkeypatch):
+    def outcome(state, action, event):
+        reward = jnp.where(state == 1, 2.5e37, jnp.where(action == 1, -1.6e38, -1.5e38))
+        return 1.0, 1, reward, (state == 0) & (action == 0)
+
+    monkeypatch.setattr(dynamics, "MOST_LISTED", 0)
+    mdp = jt.from_dynamics(outcome, states=2, actions=2, events=1, discount=0.9)
+    assert jt.solve(mdp).values[0] == pytest.approx(-1.6e38 + 0.9 * 2.5e38, rel=1e-5)
+
+
+def test_a_rule_that_one_engine_lacks_goes_to_the_other(monkeypatch):
+    model = Model.random(3)
+    monkeypatch.setattr(engines.Native, "choices", ())
+    assert jt.solve(model.mdp()).engine == "xla"
+    with pytest.raises(ValueError, match='has no engine "native"; use "xla"'):
+        jt.solve(model.mdp(), engine="native")
+
+
+@THOROUGH
+def test_sarsa_is_scored_without_lists(monkeypatch):
+    model = Model.random(3, time_limit=None)
+    columns = model.probability, model.next_state, model.reward, model.terminated
+    P, reached, R, ends = map(jnp.asarray, columns)
+    R = jnp.where(model.legal[..., None], R, -jnp.inf)
+    monkeypatch.setattr(dynamics, "MOST_LISTED", 0)
+    mdp = jt.from_dynamics(
+        lambda *x: (P[x], reached[x], R[x], ends[x]), states=7, actions=3, events=3, discount=0.9
+    )
+    run = jt.train(mdp, control(jt.Sarsa, epsilon=0.3), steps=100, log_points=1)
+    errors = np.abs(run.q[model.legal] - model.q_of(model.optimal_values(0.3))[model.legal])
+    assert run.metrics["value_error"][0] == pytest.approx(errors.max(), rel=1e-5)
 
 
 @pytest.fixture

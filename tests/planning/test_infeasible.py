@@ -109,6 +109,10 @@ def test_ending_in_one_costs_nothing_and_a_file_keeps_it(tmp_path):
     mdp = jt.from_outcomes([[[(1, 1, 3, True)]], [[(1, 1, -np.inf, False)]]], discount=0.5)
     jt.save_mdp(mdp, tmp_path / "m.npz")
     assert jt.solve(jt.load_mdp(tmp_path / "m.npz")).values.tolist() == [3, -np.inf]
+    for _ in range(2):
+        assert (
+            jt.solve(mdp, checkpoint=tmp_path).values[0] == 3 and (tmp_path / "values.npz").exists()
+        )
 
 
 def test_a_state_with_no_outcomes_is_still_an_error():
@@ -128,6 +132,8 @@ def test_a_learner_is_refused_if_it_can_reach_one(choosing):
         jt.train(trap, jt.QLearning(), **options)
     with pytest.raises(ValueError, match="can reach an infeasible state"):
         jt.sweep(lambda: (trap, jt.TD(policy=[0, 0, 1])), {}, seeds=1, metrics=(), **options)
+    with pytest.raises(ValueError, match="can reach an infeasible state"):
+        jax.jit(lambda seed: jt.train(trap, jt.QLearning(), seed=seed, **options))(0)
     traced = jax.jit(lambda mdp: jt.train(mdp, jt.QLearning(), **options))(trap)
     assert (
         traced.diverged and np.isnan([traced.metrics[x] for x in ("reward", "value_error")]).all()

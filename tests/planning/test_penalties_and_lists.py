@@ -132,3 +132,9 @@ def test_steps_may_differ_in_their_actions_and_are_rolled_out():
         jt.rollout(steps, found.policy.at[2].set(1))
     with pytest.raises(ValueError, match="steps must be at most 4"):
         jt.rollout(steps, found.policy, steps=5)
+
+
+def test_a_square_policy_of_integers_is_read_as_what_it_can_be():
+    mdp = jt.from_outcomes([[[(1, 0, 1, False)], [(1, 0, 10, False)]]] * 2, discount=1, start=0)
+    assert jt.rollout(mdp, [[0, 1], [1, 0]], steps=2).returns[0, 0] == 20
+    assert jt.rollout(mdp, [[1, 1], [0, 0]], steps=2).returns[0, 0] == 11
