@@ -59,8 +59,14 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, content: bytes) -> None:
+    if (place := folder()) is not None:
+        write_in(place, key, content)
+
+
+def write_in(place: Path, key: str, content: bytes) -> None:
+    """`place` is what `folder` gave. If it has since been deleted, it is not made again."""
     global _written_since_trim
-    if (place := folder()) is None or len(content) > MOST_BYTES / 8:
+    if len(content) > MOST_BYTES / 8:
         return
     # The digest finds what a power cut leaves, so the file is not synced.
     partial = place / f"{os.urandom(8).hex()}{_SUFFIX}"

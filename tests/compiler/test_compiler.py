@@ -559,6 +559,6 @@ def test_state_is_carried_between_iterations_and_only_active_runs_move():
 )
 def test_the_code_uses_the_targets_vectors_and_contracts_nothing(processor, present, absent):
     jaxpr = jax.make_jaxpr(lambda x: [x * x + x])(np.float32(0))
-    module, machine = cpu.optimised_module(loop_function(jaxpr, processor.width).text, processor)
+    module, machine = cpu.kernel_module(loop_function(jaxpr, processor.width).text, processor)
     assembly = machine.emit_assembly(module)
     assert present in assembly and absent not in assembly

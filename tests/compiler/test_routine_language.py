@@ -397,20 +397,6 @@ def test_a_function_that_leaves_an_endless_loop_only_by_returning_is_compiled(tm
     assert run(module_of(source, tmp_path).routine, 1)[0] == 7
 
 
-def test_only_the_sums_of_an_unordered_loop_itself_may_be_reordered(tmp_path):
-    body = """
-total = 0.0
-for i in unordered(0, n):
-    while total < 0:
-        total += 1.0
-    for j in range(n):
-        total += 2.0
-    total += 4.0
-total += 8.0"""
-    lines = translated(routine_with(body), tmp_path).text.splitlines()
-    assert ["reassoc" in x for x in lines if "fadd" in x] == [False, False, True, False]
-
-
 def test_each_lane_has_the_arithmetic_of_a_float(tmp_path):
     source = """
 def formula(z, n):

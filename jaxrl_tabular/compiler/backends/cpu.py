@@ -1,5 +1,6 @@
 """Turns a loop's IR into machine code for this CPU."""
 
+import enum
 import functools
 import os
 from collections.abc import Callable
@@ -21,22 +22,22 @@ _ATTRIBUTES = 'nounwind "denormal-fp-math"="preserve-sign" "min-legal-vector-wid
 
 # XLA flushes denormals to zero, so the kernel does too, and then restores the thread's mode.
 _ENTRY_POINTS = {
-    "x86_64": f"""
+    "x86_64": """
         %mode = alloca i32
         call void @llvm.x86.sse.stmxcsr(ptr %mode)
         %usual = load i32, ptr %mode
         %flushing = or i32 %usual, u0x8040
         store i32 %flushing, ptr %mode
         call void @llvm.x86.sse.ldmxcsr(ptr %mode)
-        call void @loop({PARAMETERS})
+        {call}
         store i32 %usual, ptr %mode
         call void @llvm.x86.sse.ldmxcsr(ptr %mode)
     """,
-    "aarch64": f"""
+    "aarch64": """
         %usual = call i64 @llvm.aarch64.get.fpcr()
         %flushing = or i64 %usual, u0x1000000
         call void @llvm.aarch64.set.fpcr(i64 %flushing)
-        call void @loop({PARAMETERS})
+        {call}
         call void @llvm.aarch64.set.fpcr(i64 %usual)
     """,
 }
@@ -85,33 +86,63 @@ def _processor(setting: str) -> Processor:
     return processors[setting]
 
 
-def optimised_module(loop: str, processor: Processor) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+class Build(enum.Enum):
+    """What a loop is, and how it is compiled. Only a routine can give up, and so be quick."""
+
+    STEPS = enum.auto()
+    QUICK_ROUTINE = enum.auto()
+    OPTIMISED_ROUTINE = enum.auto()
+
+
+def kernel_module(
+    loop: str, processor: Processor, build: Build = Build.STEPS
+) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    """With `@kernel`, which calls `@loop` and says whether that finished."""
+    if build is Build.STEPS:
+        call, finished = f"call void @loop({PARAMETERS})", "true"
+    else:
+        call, finished = f"%finished = call i1 @loop({PARAMETERS})", "%finished"
+    is_quick = build is Build.QUICK_ROUTINE
+    body = _ENTRY_POINTS[processor.architecture].format(call=call)
     text = (
-        f"{loop}\ndefine void @kernel({PARAMETERS}) "
-        f"{{{_ENTRY_POINTS[processor.architecture]}ret void\n}}\n"
+        f"{loop}\n@is_quick = internal constant i1 {str(is_quick).lower()}\n"
+        f"define zeroext i1 @kernel({PARAMETERS}) {{{body}ret i1 {finished}\n}}\n"
         f"attributes #0 = {{ noinline {_ATTRIBUTES} }}\nattributes #1 = {{ {_ATTRIBUTES} }}"
     )
-    return optimiser.optimised(text, processor.triple, processor.cpu, processor.features, jit=True)
+    target = processor.triple, processor.cpu, processor.features
+    if is_quick:
+        return optimiser.unoptimised(text, *target)
+    return optimiser.optimised(text, *target, jit=True)
 
 
-def kernel_code(name: str, loop: Callable[[], str], setting: str) -> optimiser.MachineCode:
-    """`@kernel`, for the processor that `setting` names. `name` is the digest of the loop."""
-    processor = _processor(setting)
-    description = name, _ENTRY_POINTS, _ATTRIBUTES, astuple(processor)
-    return _cached(description, lambda: optimised_module(loop(), processor))
+def kernel_key(name: str, setting: str, build: Build) -> str:
+    """That of the cache's entry. `name` is the digest of the loop."""
+    return _key([name, build.name, _ENTRY_POINTS, _ATTRIBUTES, astuple(_processor(setting))])
+
+
+def kernel_code(
+    name: str, loop: Callable[[], str], setting: str, build: Build
+) -> optimiser.MachineCode:
+    """`@kernel`, for the processor that `setting` names."""
+    key = kernel_key(name, setting, build)
+    return _cached(key, lambda: kernel_module(loop(), _processor(setting), build))
 
 
 def plain_code(text: str) -> optimiser.MachineCode:
     """A module that needs no vectors."""
     triple = llvm.get_process_triple()
-    return _cached([text, triple], lambda: optimiser.optimised(text, triple, "", "", jit=True))
+    key = _key([text, triple])
+    return _cached(key, lambda: optimiser.optimised(text, triple, "", "", jit=True))
 
 
-def _cached(description: Any, optimise: Callable[[], Any]) -> optimiser.MachineCode:
-    key = digest([description, __version__, llvmlite.__version__, llvm.llvm_version_info])
+def _key(description: Any) -> str:
+    return digest([description, __version__, llvmlite.__version__, llvm.llvm_version_info])
+
+
+def _cached(key: str, prepare: Callable[[], Any]) -> optimiser.MachineCode:
     if (content := disk_cache.read(key)) is None:
         with optimiser.LOCK:
-            module, machine = optimise()
+            module, machine = prepare()
             content = machine.emit_object(module)
         disk_cache.write(key, content)
     return optimiser.MachineCode(content)

@@ -8,26 +8,44 @@ LOCK = threading.Lock()  # Its context is global.
 _OLDEST_LLVM = 22  # LLVM 20 aborts the process on some kernels.
 
 
-def target_machine(triple: str, cpu: str, features: str, *, jit: bool) -> llvm.TargetMachine:
+def target_machine(
+    triple: str, cpu: str, features: str, *, jit: bool, level: int = 3
+) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, opt=3, jit=jit, codemodel="jitdefault" if jit else "default"
+        cpu=cpu, features=features, opt=level, jit=jit, codemodel="jitdefault" if jit else "default"
     )
 
 
-def optimised(
-    text: str, triple: str, cpu: str, features: str, *, jit: bool
-) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
-    """No instruction carries a fast-math flag, so LLVM neither reorders nor contracts any."""
+def _parsed(text: str, triple: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     if llvm.llvm_version_info[0] < _OLDEST_LLVM:
         raise RuntimeError(
             "jaxrl_tabular needs llvmlite 0.48 or later. Installing an older Numba brings back an "
             "older llvmlite; if you use Numba, run pip install --upgrade numba llvmlite"
         )
-    machine, module = target_machine(triple, cpu, features, jit=jit), llvm.parse_assembly(text)
+    module = llvm.parse_assembly(text)
     module.triple, module.data_layout = triple, str(machine.target_data)
     module.verify()
+    return module
+
+
+def unoptimised(
+    text: str, triple: str, cpu: str, features: str
+) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    """For machine code in about a twelfth of the time."""
+    machine = target_machine(triple, cpu, features, jit=True, level=0)
+    return _parsed(text, triple, machine), machine
+
+
+def optimised(
+    text: str, triple: str, cpu: str, features: str, *, jit: bool
+) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    """It computes what the text says, to the bit, as long as that has no fast-math flags."""
+    machine = target_machine(triple, cpu, features, jit=jit)
+    module = _parsed(text, triple, machine)
+    # By default, LLVM takes a request to vectorise a loop as leave to reorder its sums.
+    llvm.set_option("jaxrl_tabular", "-hints-allow-reordering=false")
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
     builder.getModulePassManager().run(module, builder)
     return module, machine

@@ -27,11 +27,13 @@ class _Job(ctypes.Structure):
         ("holders", ctypes.c_int64),
         ("api", ctypes.c_void_p),
         ("future", ctypes.c_void_p),
-        ("function", ctypes.c_void_p),
+        ("kernel", ctypes.c_void_p),
         ("layout", ctypes.c_void_p),
         ("blocks", ctypes.c_int64),
         ("active_runs", ctypes.c_int64),
         ("count", ctypes.c_int32),
+        ("source", ctypes.c_char_p),
+        ("source_length", ctypes.c_int64),
     )
 
 
@@ -50,14 +52,17 @@ def call(
         return
     threads = min(threads, blocks)
     layout = ffi.layout_of(loop, 0, threads, batch, strides, len(fixed))
+    code = ffi.code_of(loop, cpu.host_processor().name)
     job = _Job(
         unfinished_blocks=blocks,
         holders=threads + 1,  # The last holder would free the job, which is Python's to do.
-        function=ffi.address_of(loop, cpu.host_processor().name),
+        kernel=ctypes.addressof(code.entry),
         layout=layout.ctypes.data,
         blocks=blocks,
         active_runs=runs,
         count=count,
+        source=code.source,
+        source_length=len(code.source),
     )
     addresses = np.array([x.ctypes.data for x in (*fixed, *results)], np.intp)
     record = np.concatenate([np.frombuffer(bytes(job), np.intp), addresses])

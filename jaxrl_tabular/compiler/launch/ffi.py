@@ -2,11 +2,12 @@
 
 The call carries the kernel's IR, so a program that is cached or exported lacks only the handler.
 A kernel is loaded when its call is lowered or is read from the cache. That of an exported program
-is loaded on first use, by Python on one of XLA's threads.
+is loaded on first use, by Python on one of XLA's threads. A routine is optimised there too, when
+its quick code gives up.
 """
 
+import _thread
 import atexit
-import base64
 import ctypes
 import functools
 import logging
@@ -14,7 +15,6 @@ import math
 import re
 import threading
 import time
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,27 +23,19 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular.compiler.backends import cpu, optimiser
-from jaxrl_tabular.compiler.launch import handler
+from jaxrl_tabular.compiler.launch import handler, tiers
 from jaxrl_tabular.compiler.loop import Loop
 from jaxrl_tabular.compiler.routines import runtime
 from jaxrl_tabular.core import executables, machine
-from jaxrl_tabular.core.hashing import digest
 
-CUSTOM_CALL = "jaxrl_tabular_kernel_v1"  # The version is that of the operands and the attributes.
+CUSTOM_CALL = "jaxrl_tabular_kernel_v2"  # The version is that of the operands and the attributes.
 _log = logging.getLogger("jaxrl_tabular")
 _registering, _loading = threading.Lock(), threading.Lock()
 _loader_is_closed = threading.Event()
 _KERNEL_ATTRIBUTE = re.compile(r'\bkernel = "([^"]*)"')
 _SECONDS_BETWEEN_LOOKS = 0.01
-
-
-class _Kernel(ctypes.Structure):
-    """The handler's `%Kernel`."""
-
-    _fields_ = ("key", ctypes.c_int64), ("function", ctypes.c_void_p), ("next", ctypes.c_void_p)
-
-
-_kernels: dict[str, _Kernel] = {}
+_SECONDS_TO_LEAVE = 0.05
+_codes: dict[str, tiers.Code] = {}
 
 
 def register_kernel_handler() -> str:
@@ -86,25 +78,16 @@ def _close_loader(close: Callable[[], int]) -> None:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-def _key(name: str) -> int:
-    return int(name[:15], 16)
-
-
-def _loaded(text: str) -> _Kernel:
+def _loaded(source: str) -> tiers.Code:
     """From now on, the handler finds this kernel without Python."""
-    name, setting, packed = text.split(" ")
-    publish = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Kernel))
+    publish = ctypes.CFUNCTYPE(None, ctypes.POINTER(tiers.Entry))
     with _loading:
-        if name not in _kernels:
-            address = handler_code().address("publish")
-            code = cpu.kernel_code(
-                name, lambda: zlib.decompress(base64.b64decode(packed)).decode(), setting
-            )
-            kernel = _Kernel(_key(name), code.address("kernel"))
-            _keep_for_ever(code, kernel)
-            publish(address)(kernel)
-            _kernels[name] = kernel
-    return _kernels[name]
+        if source not in _codes:
+            address, code = handler_code().address("publish"), tiers.Code(source)
+            _keep_for_ever(code)
+            publish(address)(code.entry)
+            _codes[source] = code
+    return _codes[source]
 
 
 def _prepare(line: str) -> None:
@@ -115,24 +98,33 @@ def _prepare(line: str) -> None:
 executables.preparers[CUSTOM_CALL] = _prepare
 
 
-@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-def _loader(characters: int, length: int) -> int | None:
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool)
+def _loader(characters: int, length: int, must_optimise: bool) -> int | None:
     try:
-        return ctypes.addressof(_loaded(ctypes.string_at(characters, length).decode()))
+        code = _loaded(ctypes.string_at(characters, length).decode())
+        if must_optimise:
+            _optimise_within_xla(code)
+        return ctypes.addressof(code.entry)
     except BaseException:  # Nothing can be raised through XLA, so the handler reports a failure.
         _log.exception("A kernel could not be compiled")
         return None
 
 
-@functools.lru_cache(maxsize=64)
-def _attribute(loop: Loop, setting: str) -> str:
-    packed = base64.b64encode(zlib.compress(loop.text.encode(), 1)).decode()
-    return f"{digest([setting, loop.text])} {setting} {packed}"
+def _optimise_within_xla(code: tiers.Code) -> None:
+    """XLA runs small programs on the caller's thread. Ctrl-C must then wait until it is left."""
+    try:
+        code.optimise()
+    except KeyboardInterrupt:
+        code.optimise()
+        threading.Timer(_SECONDS_TO_LEAVE, _thread.interrupt_main).start()
 
 
-def address_of(loop: Loop, setting: str) -> int:
-    """That of `@kernel`, for a call that XLA has no part in."""
-    return _loaded(_attribute(loop, setting)).function
+_attribute = functools.lru_cache(maxsize=64)(tiers.source_of)
+
+
+def code_of(loop: Loop, setting: str) -> tiers.Code:
+    """For a call that XLA has no part in."""
+    return _loaded(_attribute(loop, setting))
 
 
 def call(
@@ -147,11 +139,13 @@ def call(
     """`strides` are in elements, for each of the loop's arrays along each batch axis."""
     register_kernel_handler()
     text, batch = _attribute(loop, processor.name), operands[1].shape
-    if _loader_is_closed.is_set():  # In a user's exit handler
-        _loaded(text)
+    if _loader_is_closed.is_set():  # In a user's exit handler, so it could not be optimised later
+        _loaded(text).optimise()
     else:
         machine.in_background(lambda: _loaded(text))  # While XLA compiles the rest
-    layout = layout_of(loop, _key(text), threads, batch, strides, len(strides) - len(results))
+    layout = layout_of(
+        loop, tiers.key_of(text), threads, batch, strides, len(strides) - len(results)
+    )
     launch = jax.ffi.ffi_call(CUSTOM_CALL, results, input_output_aliases=aliases)
     return launch(*operands, kernel=text, layout=layout)
 

@@ -8,12 +8,16 @@ machine code, unless that has been given to `@publish`. `layout` is an array of 
 then the length of each batch axis from the last to the first, and then for each array its item size
 and its strides along those.
 
+A kernel's function says whether it finished. Quick code gives up when its allowance is spent, and
+is called again once `@loader` has replaced it, or else with no limit.
+
 The runs go in blocks of `width`. Threads of XLA's pool claim blocks until none is left, and whoever
 finishes the last one completes the call's future. So no thread ever waits for another.
 """
 
 from jaxrl_tabular.compiler.snippets import item, loop
 
+UNLIMITED = 2**62  # As an allowance
 _SLOTS = 4096  # Of the table of kernels. Each begins a linked list.
 _MOST_CLAIMED = 16  # Blocks at a time. Threads that write to neighbouring ones slow each other.
 
@@ -67,10 +71,10 @@ _TYPES = f"""
 
 %Layout = type {{i64, i64, i64, i64, i64, i64, i64, [0 x i64]}}
 ; key, threads, width, arrays, fixed arrays, runs, batch axes
-%Kernel = type {{i64, ptr, ptr}}  ; key, function, next in its slot
-%Job = type {{i64, i64, i64, ptr, ptr, ptr, ptr, i64, i64, i32, [0 x ptr]}}
-; next block, unfinished blocks, threads that hold it, api, future, function, layout, blocks,
-; active runs, count, arrays
+%Kernel = type {{i64, ptr, ptr, ptr}}  ; key, function, next in its slot, allowance
+%Job = type {{i64, i64, i64, ptr, ptr, ptr, ptr, i64, i64, i32, %Text, [0 x ptr]}}
+; next block, unfinished blocks, threads that hold it, api, future, kernel, layout, blocks,
+; active runs, count, text, arrays
 
 @loader = global ptr null
 @threads_in_loader = internal global i64 0
@@ -126,14 +130,14 @@ store ptr %pointer, ptr %slot
 
 _RUN_BLOCK = f"""
 define internal void @run_block(ptr %job, i64 %block) noinline {{
-{_field("function", "ptr", "Job", "job", 5)}
+{_field("kernel", "ptr", "Job", "job", 5)}
 {_field("layout", "ptr", "Job", "job", 6)}
 {_field("active", "i64", "Job", "job", 8)}
 {_field("count", "i32", "Job", "job", 9)}
 {_field("width", "i64", "Layout", "layout", 2)}
 {_field("arrays", "i64", "Layout", "layout", 3)}
 {_field("axes", "i64", "Layout", "layout", 6)}
-%data = getelementptr %Job, ptr %job, i32 0, i32 10
+%data = getelementptr %Job, ptr %job, i32 0, i32 11
 %lengths = getelementptr %Layout, ptr %layout, i32 0, i32 7
 %rows = getelementptr i64, ptr %lengths, i64 %axes
 %row.length = add i64 %axes, 1
@@ -149,8 +153,22 @@ define internal void @run_block(ptr %job, i64 %block) noinline {{
 %remaining = sub i64 %active, %first
 %real = call i64 @llvm.smin.i64(i64 %remaining, i64 %width)
 %lanes = trunc i64 %real to i32
-call void %function(ptr %pointers, ptr %origins, i32 %count, i32 %lanes)
-ret void
+%function.at = getelementptr %Kernel, ptr %kernel, i32 0, i32 1
+br label %attempt
+attempt:
+%function = load atomic ptr, ptr %function.at acquire, align 8
+%finished = call zeroext i1 %function(ptr %pointers, ptr %origins, i32 %count, i32 %lanes)
+br i1 %finished, label %end, label %optimise
+optimise:
+%text = getelementptr %Job, ptr %job, i32 0, i32 10
+%optimised = call ptr @ask_loader(ptr %text, i1 true)
+%is.missing = icmp eq ptr %optimised, null
+br i1 %is.missing, label %allow.all, label %attempt
+allow.all:
+{_field("allowance", "ptr", "Kernel", "kernel", 3)}
+store atomic i64 {UNLIMITED}, ptr %allowance monotonic, align 8
+br label %attempt
+end: ret void
 }}
 """
 
@@ -258,6 +276,11 @@ compare:
 br i1 %same, label %found, label %search
 found: ret ptr %known
 ask:
+%loaded = call ptr @ask_loader(ptr %text, i1 false)
+ret ptr %loaded
+}}
+
+define internal ptr @ask_loader(ptr %text, i1 %must.optimise) noinline {{
 atomicrmw add ptr @threads_in_loader, i64 1 seq_cst
 %loader = load atomic ptr, ptr @loader seq_cst, align 8
 %closed = icmp eq ptr %loader, null
@@ -265,10 +288,10 @@ br i1 %closed, label %leave, label %load
 load:
 {_field("characters", "ptr", "Text", "text", 0)}
 {_field("length", "i64", "Text", "text", 1)}
-%loaded = call ptr %loader(ptr %characters, i64 %length)
+%loaded = call ptr %loader(ptr %characters, i64 %length, i1 zeroext %must.optimise)
 br label %leave
 leave:
-%kernel = phi ptr [null, %ask], [%loaded, %load]
+%kernel = phi ptr [null, %0], [%loaded, %load]
 atomicrmw sub ptr @threads_in_loader, i64 1 seq_cst
 ret ptr %kernel
 }}
@@ -290,13 +313,13 @@ _NOTE_ARRAY = f"""
 %index = select i1 %is.fixed, i64 %operand, i64 %result
 {item("buffer", "ptr", "list", "%index")}
 {_field("data", "ptr", "Buffer", "buffer", 3)}
-%slot = getelementptr %Job, ptr %job, i32 0, i32 10, i64 %array
+%slot = getelementptr %Job, ptr %job, i32 0, i32 11, i64 %array
 store ptr %data, ptr %slot
 """
 
 _JOB = (
-    *("i64 0", "i64 %blocks", "i64 %threads", "ptr %api", "ptr %future", "ptr %function"),
-    *("ptr %layout", "i64 %blocks", "i64 %active", "i32 %count"),
+    *("i64 0", "i64 %blocks", "i64 %threads", "ptr %api", "ptr %future", "ptr %kernel"),
+    *("ptr %layout", "i64 %blocks", "i64 %active", "i32 %count", "%Text %source"),
 )
 _FILL_JOB = "\n".join(
     f"%job.{i} = getelementptr %Job, ptr %job, i32 0, i32 {i}\nstore {value}, ptr %job.{i}"
@@ -358,7 +381,6 @@ fail:
 ret ptr %error
 
 divide:
-{_field("function", "ptr", "Kernel", "kernel", 1)}
 %padded = add i64 %active, %width
 %almost = sub i64 %padded, 1
 %blocks = udiv i64 %almost, %width
@@ -377,9 +399,10 @@ br label %start
 
 start:
 %future = phi ptr [null, %divide], [%created, %promise]
-%job.end = getelementptr %Job, ptr null, i32 0, i32 10, i64 %arrays
+%job.end = getelementptr %Job, ptr null, i32 0, i32 11, i64 %arrays
 %job.size = ptrtoint ptr %job.end to i64
 %job = call ptr @malloc(i64 %job.size)
+%source = load %Text, ptr %text
 {_FILL_JOB}
 {loop("array", "%arrays", _NOTE_ARRAY)}
 {loop("helper", "%helpers", "call void @schedule(ptr %api, ptr %context, ptr %job)")}

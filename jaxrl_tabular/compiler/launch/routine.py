@@ -20,7 +20,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxrl_tabular.compiler.backends import cpu
-from jaxrl_tabular.compiler.launch import direct, ffi, host_trip
+from jaxrl_tabular.compiler.launch import direct, ffi, host_trip, tiers
 from jaxrl_tabular.compiler.launch.kernel import batch_in_front, strides_in
 from jaxrl_tabular.compiler.loop import PARAMETERS
 from jaxrl_tabular.compiler.routines import Record, checked, runtime, team
@@ -29,11 +29,13 @@ from jaxrl_tabular.compiler.routines.emitter import metadata
 from jaxrl_tabular.core import checks, machine
 
 _Function = ctypes.PYFUNCTYPE(
-    None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32
+    ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32
 )
+_WORK_OF_A_CALL = 2**13  # Beyond that on its elements
 _STATUS = jax.ShapeDtypeStruct((), np.int32)
 _REPORT = jax.ShapeDtypeStruct((checked.REPORT_LENGTH,), np.int32)
 _leaf = functools.cache(Form)  # Finding one is quicker than making it, and each call needs dozens.
+_function_at = functools.cache(_Function)
 
 
 def to_fill(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -72,15 +74,21 @@ def run(function: Callable[..., int], *arguments: Any) -> tuple[Any, list[Any]]:
         return _leaf("array" if x.shape else "scalar", x.dtype)
 
     loop = main_of(function, tuple(map(form, arguments)), is_checked)
-    operands = [np.array([*numbers, 0], np.int32), *given]
     types = (*wanted, _REPORT, _STATUS) if is_checked else (*wanted, _STATUS)
     if checks.is_transformed(given):
-        *results, status = _routine_p.bind(*operands, loop=loop, types=types, batch=())
+        integers = np.array([_least_work([*given, *wanted]), *numbers], np.int32)
+        *results, status = _routine_p.bind(integers, *given, loop=loop, types=types, batch=())
         return status, results[: len(wanted)]
-    *results, status = _called(loop, types, *operands)
+    code = _code(loop, cpu.host_processor().name)
+    work = _least_work([*given, *wanted]) if code.is_quick else 0  # Only quick code reads it.
+    *results, status = _called(loop, code, types, np.array([work, *numbers], np.int32), *given)
     if status == OUT_OF_MEMORY:
         raise MemoryError("planning needs more memory than is free")
     return int(status), results[: len(wanted)]
+
+
+def _least_work(arrays: Any) -> int:
+    return min(_WORK_OF_A_CALL + sum(x.size for x in arrays), 2**31 - 1)
 
 
 @functools.cache
@@ -94,16 +102,17 @@ def _for_cpu(loop: Main) -> Main:
 
 
 @functools.cache
-def _machine_code(loop: Main, processor: str) -> Any:
-    return _Function(ffi.address_of(_for_cpu(loop), processor))
+def _code(loop: Main, processor: str) -> tiers.Code:
+    return ffi.code_of(_for_cpu(loop), processor)
 
 
-def _called(loop: Main, types: Any, *operands: Any) -> list[np.ndarray]:
-    function = _machine_code(loop, cpu.host_processor().name)
+def _called(loop: Main, code: tiers.Code, types: Any, *operands: Any) -> list[np.ndarray]:
     results = [machine.aligned_empty(x.shape, x.dtype) for x in types]
     arrays = [*(np.asarray(x, order="C") for x in operands), *results]
     pointers = np.array([x.ctypes.data for x in arrays], np.intp)
-    function(pointers.ctypes.data, None, machine.thread_count(), 0)
+    arguments = pointers.ctypes.data, None, machine.thread_count(), 0
+    while not _function_at(code.entry.function)(*arguments):
+        code.optimise()
     if loop.is_checked:
         checked.raise_first_fault(loop.sites, results[-2])
     return results
@@ -146,7 +155,7 @@ def _unless_faulty(loop: Main, results: Any) -> list[Array]:
 def _on_host(loop: Main, types: Any, batch: tuple[int, ...], *operands: Any) -> Any:
     """Each operand has the axes of `batch` in front, with length 1 where its members share it."""
     if not batch:
-        return _called(loop, types, *operands)
+        return _called(loop, _code(loop, cpu.host_processor().name), types, *operands)
     given, threads = [np.asarray(x, order="C") for x in operands], machine.thread_count()
     results = [machine.aligned_empty(x.shape, x.dtype) for x in _results(types, batch)]
     strides, each = strides_in([*given, *results], batch), _threads_for_each(threads, batch)

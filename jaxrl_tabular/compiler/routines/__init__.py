@@ -14,7 +14,7 @@ can allocate what its data turn out to need. It may use:
 All else is refused, with its file and line. What is compiled does what it does in Python, except:
 
 - Floats follow IEEE 754, as NumPy's do, so `1 / 0` is infinite. Denormals are flushed to 0.
-  `min` and `max` pass a NaN on, and do not tell the signs of zeros apart.
+  `min` and `max` pass a NaN on, and may give either of two zeros.
 - Nothing stops an index that is negative or too large, an int beyond 64 bits (or 32, in an array),
   `// 0`, or the use of what is not set or was freed. Tests find those in the mode of `checked`.
 
@@ -116,7 +116,10 @@ def scratch() -> contextlib.AbstractContextManager[None]:
 
 
 def unordered(start: int, end: int) -> range:
-    """A range for a loop in vectors, whose sums and products of floats may be in any order."""
+    """A range for a loop in vectors, whose sums and products of floats may be in any order.
+
+    The order is that of `reductions`, for a variable that the loop only accumulates.
+    """
     return range(start, end)
 
 

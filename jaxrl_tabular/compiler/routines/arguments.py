@@ -29,8 +29,9 @@ class Form(NamedTuple):
 class Main(Loop):
     """`@main` and all that it calls, which lack only a runtime.
 
-    `%pointers` lists the integers, the given arrays, those to fill, and the status. If it is
-    checked, the integers have each array's length in its turn, and a report precedes the status.
+    `%pointers` lists the integers, the given arrays, those to fill, and the status. The first
+    integer is the least work of the call. If it is checked, the integers have each array's length
+    in its turn, and a report precedes the status.
     """
 
     is_checked: bool
@@ -52,7 +53,7 @@ def main_of(function: Any, forms: tuple[Form, ...], is_checked: bool) -> Main:
     ]
     addresses = [code.emit("ptr", f"load ptr, {place}") for place in places]
     inputs, outputs = iter(addresses[1:]), iter(addresses[1 + len(given) :])
-    numbers = itertools.count()
+    numbers = itertools.count(1)
     if isinstance(code, CheckedEmitter):
         code.report_to(addresses[-2])
 

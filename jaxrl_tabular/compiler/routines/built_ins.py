@@ -26,6 +26,17 @@ from jaxrl_tabular.compiler.routines.values import (
     fields_of,
 )
 
+_BEATS = {"minimum": "olt", "maximum": "ogt"}
+
+
+def _first_extreme(code: Emitter, beats: str, x: Value, y: Value) -> Value:
+    """Of two zeros it gives the first. Telling them apart would take longer than all the rest."""
+    marks = BOOL if x.type == FLOAT else f"<{LANES} x i1>"
+    wins = code.emit(marks, f"fcmp {beats} {y}, {x.name}")
+    found = code.emit(x.type, f"select {wins}, {y}, {x}")
+    is_nan = code.emit(marks, f"fcmp uno {y}, {y.name}")
+    return code.emit(x.type, f"select {is_nan}, {y}, {found}")
+
 
 def _extreme(
     on_integers: str, on_floats: str, code: Emitter, x: Value, y: Value, /, *more: Value
@@ -34,9 +45,10 @@ def _extreme(
     for other in others:
         if found.type == INT:
             found = code.emit(INT, f"call i64 @llvm.{on_integers}({found}, {other})")
-        else:  # Telling the signs of zeros apart would take longer than the rest of a maximum.
-            call = f"call nsz {found.type} @llvm.{on_floats}({found}, {other})"
-            found = code.emit(found.type, call)
+        elif code.is_in_vectors:  # LLVM may reorder these, since they tell the zeros apart.
+            found = code.emit(found.type, f"call {found.type} @llvm.{on_floats}({found}, {other})")
+        else:
+            found = _first_extreme(code, _BEATS[on_floats], found, other)
     return found
 
 

@@ -32,6 +32,7 @@ _FIELD = "field"
 _TAGS = {name: number for number, name in enumerate([*ELEMENTS.values(), _FIELD], 10)}
 _TAGS_OF = _TAGS | {VECTOR: _TAGS[FLOAT]}
 ONCE, IN_VECTORS = "!1", "!1, !2, !3"  # Hints for loops. Unrolling would only slow the compiler.
+IN_ONE_VECTOR = {16: "!1, !2, !4, !5", 4: "!1, !2, !4, !6"}  # For loops with so many turns
 
 
 def metadata(*, has_vectors: bool) -> str:
@@ -40,6 +41,9 @@ def metadata(*, has_vectors: bool) -> str:
 !1 = !{{!"llvm.loop.unroll.disable"}}
 !2 = !{{!"llvm.loop.vectorize.enable", i1 {str(has_vectors).lower()}}}
 !3 = !{{!"llvm.loop.interleave.count", i32 {2 if has_vectors else 1}}}
+!4 = !{{!"llvm.loop.interleave.count", i32 1}}
+!5 = !{{!"llvm.loop.vectorize.width", i32 {16 if has_vectors else 1}}}
+!6 = !{{!"llvm.loop.vectorize.width", i32 {4 if has_vectors else 1}}}
 """ + "".join(
         f'!{n + 10} = !{{!"{name}", !0, i64 0}}\n!{n} = !{{!{n + 10}, !{n + 10}, i64 0}}\n'
         for name, n in _TAGS.items()
@@ -57,6 +61,8 @@ class Emitter:
         self.is_reachable = True  # Whether any path leads to the next instruction
         self._reached: set[str] = set()  # The labels that a path leads to
         self.vectors = 0  # How many instructions have given one
+        self.has_blocks = False  # Of an unordered loop, here or in a function that is inlined
+        self.is_in_vectors = False  # Whether LLVM is asked to vectorise the innermost loop
         self.source = ""  # The file and line that are being translated
 
     def label(self) -> str:

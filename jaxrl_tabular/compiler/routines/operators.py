@@ -38,9 +38,7 @@ def alike(code: Emitter, *numbers: Value, at_least: str = INT) -> list[Value]:
     return [code.converted(x, widest) for x in numbers]
 
 
-def arithmetic(
-    code: Emitter, operation: ast.operator, x: Value, y: Value, *, in_any_order: bool = False
-) -> Value:
+def arithmetic(code: Emitter, operation: ast.operator, x: Value, y: Value) -> Value:
     kind = type(operation)
     x, y = alike(code, x, y, at_least=FLOAT if kind is ast.Div else INT)
     if x.type == INT and kind in _ON_INTEGERS:
@@ -53,8 +51,7 @@ def arithmetic(
             return quotient
         return code.emit(INT, f"sub {x}, {code.emit(INT, f'mul {quotient}, {y.name}').name}")
     if x.type != INT and kind in _ON_FLOATS:
-        flag = " reassoc" if in_any_order and x.type == FLOAT else ""
-        return code.emit(x.type, f"{_ON_FLOATS[kind]}{flag} {x}, {y.name}")
+        return code.emit(x.type, f"{_ON_FLOATS[kind]} {x}, {y.name}")
     raise Refused(f"a routine cannot use {kind.__name__} on {described(x.type)}")
 
 

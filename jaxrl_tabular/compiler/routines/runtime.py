@@ -1,4 +1,4 @@
-"""What every compiled routine needs, as LLVM IR: memory, and a way to be interrupted."""
+"""What every compiled routine needs, as LLVM IR: memory, and ways to be stopped."""
 
 import functools
 
@@ -10,6 +10,7 @@ STACK_BYTES = 2**16  # A small model needs no other memory.
 ARENA, ARENA_BYTES = "jaxrl_tabular_arena", 2**26
 _WORK_BETWEEN_SIGNALS = 2**25
 FREE, LIMIT, BLOCKS, TEAM, WORK, NEXT_SIGNALS, PYTHON, FAILED, HOLDS, USED, REPORT = range(11)
+_GAVE_UP = 2  # As `FAILED`, which is 1 if memory ran out and -1 after a signal
 CONTEXT = f"[{REPORT + 1} x i64]"
 MOST_THREADS = 64
 TEAM_WORDS = 16 + MOST_THREADS  # The first is the most threads that may work.
@@ -109,6 +110,9 @@ define internal void @spend(ptr %context, i64 %work) noinline {{
 %before = load i64, ptr %total.at
 %total = add i64 %before, %work
 store i64 %total, ptr %total.at
+%may.go.on = call i1 @is_allowed(ptr %context, i64 %total)
+br i1 %may.go.on, label %go.on, label %end
+go.on:
 %due.at = {field(NEXT_SIGNALS)}
 %due = load i64, ptr %due.at
 %python.at = {field(PYTHON)}
@@ -131,7 +135,39 @@ end: ret void
 }}
 """
 
-MODULE = _MEMORY + _SIGNALS
+# Quick code gives up once a call needs more work than is left of `@allowance`. The backend defines
+# `@is_quick`, and the optimiser removes all of this where that is false.
+_ALLOWANCE = f"""
+@allowance = global i64 0
+
+define internal i1 @is_allowed(ptr %context, i64 %work) alwaysinline {{
+%is.quick = load i1, ptr @is_quick
+br i1 %is.quick, label %compare, label %allow
+compare:
+%left = load atomic i64, ptr @allowance monotonic, align 8
+%suffices = icmp sle i64 %work, %left
+br i1 %suffices, label %allow, label %give.up
+give.up:
+%failed.at = {field(FAILED)}
+store i64 {_GAVE_UP}, ptr %failed.at
+ret i1 false
+allow: ret i1 true
+}}
+
+define internal void @charge(ptr %context, i64 %least) alwaysinline {{
+%is.quick = load i1, ptr @is_quick
+br i1 %is.quick, label %subtract, label %end
+subtract:
+%spent.at = {field(WORK)}
+%spent = load i64, ptr %spent.at
+%work = call i64 @llvm.smax.i64(i64 %spent, i64 %least)
+atomicrmw sub ptr @allowance, i64 %work monotonic
+br label %end
+end: ret void
+}}
+"""
+
+MODULE = _MEMORY + _SIGNALS + _ALLOWANCE
 
 
 @functools.cache
@@ -143,9 +179,12 @@ def arena() -> np.ndarray:
 
 
 def entry(parameters: str) -> str:
-    """`@loop`, which calls `@main`. `%count` is the most threads, and Python gives 0 `%lanes`."""
+    """`@loop`, which calls `@main`. `%count` is the most threads, and Python gives 0 `%lanes`.
+
+    It gives false if quick code gave up. No argument has then changed but those to fill.
+    """
     return f"""
-define internal void @loop({parameters}) #0 {{
+define internal i1 @loop({parameters}) #0 {{
 %stack = alloca i8, i64 {STACK_BYTES}, align 64
 %context = alloca {CONTEXT}
 store {CONTEXT} zeroinitializer, ptr %context
@@ -170,7 +209,16 @@ store i64 {_WORK_BETWEEN_SIGNALS}, ptr %due.at
 br label %run
 run:
 %thread = phi ptr [null, %0], [%python, %unlock]
+%integers = load ptr, ptr %pointers
+%first.integer = load i32, ptr %integers
+%least.work = zext i32 %first.integer to i64
+%may.begin = call i1 @is_allowed(ptr %context, i64 %least.work)
+br i1 %may.begin, label %begin, label %finish
+begin:
 call void @main(ptr %context, ptr %pointers)
+call void @charge(ptr %context, i64 %least.work)
+br label %finish
+finish:
 call void @dismiss(ptr %team)
 call void @release(ptr %context, ptr null, ptr null, i64 0)
 %holds.at = {field(HOLDS)}
@@ -185,6 +233,10 @@ br i1 %called, label %lock, label %end
 lock:
 call void @PyEval_RestoreThread(ptr %thread)
 br label %end
-end: ret void
+end:
+%failed.at = {field(FAILED)}
+%failed = load i64, ptr %failed.at
+%finished = icmp ne i64 %failed, {_GAVE_UP}
+ret i1 %finished
 }}
 """

@@ -2,9 +2,7 @@
 
 import ast
 import functools
-import inspect
 import linecache
-import textwrap
 from types import FunctionType
 
 from jaxrl_tabular.core.parsing import undisturbed
@@ -22,11 +20,10 @@ def syntax_of(function: FunctionType) -> ast.FunctionDef:
     code = function.__code__
     if code.co_name == "<lambda>":
         raise refusal(function, code.co_firstlineno, "a routine cannot use a lambda")
-    source = textwrap.dedent(inspect.getsource(code))
-    with undisturbed():
-        tree = ast.parse(source).body[0]
-    ast.increment_lineno(tree, code.co_firstlineno - 1)
-    if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
+    linecache.checkcache(code.co_filename)
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    tree = _definitions_in(source).get(code.co_firstlineno)
+    if tree is None or tree.name != code.co_name:
         reason = "its file has no plain definition of it here"
     elif tree.decorator_list:
         reason = "it has a decorator"
@@ -37,3 +34,17 @@ def syntax_of(function: FunctionType) -> ast.FunctionDef:
     else:
         return tree
     raise refusal(function, code.co_firstlineno, reason)
+
+
+@functools.cache
+def _definitions_in(source: str) -> dict[int, ast.FunctionDef]:
+    """By their first lines. Parsing a whole file is quicker than finding where a function ends."""
+    with undisturbed():
+        pending, found = list[ast.AST](ast.parse(source).body), {}
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.FunctionDef):
+            found[(node.decorator_list or [node])[0].lineno] = node
+        for block in "body", "orelse", "finalbody", "handlers", "cases":
+            pending += getattr(node, block, ())
+    return found

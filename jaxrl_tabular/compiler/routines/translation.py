@@ -12,9 +12,10 @@ from typing import Any
 
 from jaxrl_tabular.compiler import routines
 from jaxrl_tabular.compiler.routines.checked import CheckedEmitter, Site
-from jaxrl_tabular.compiler.routines.emitter import IN_VECTORS, ONCE, Emitter
+from jaxrl_tabular.compiler.routines.emitter import IN_ONE_VECTOR, IN_VECTORS, ONCE, Emitter
 from jaxrl_tabular.compiler.routines.expressions import Expressions, bound
 from jaxrl_tabular.compiler.routines.operators import arithmetic, compared
+from jaxrl_tabular.compiler.routines.reductions import Partials, reductions_in
 from jaxrl_tabular.compiler.routines.syntax import refusal, syntax_of
 from jaxrl_tabular.compiler.routines.values import (
     FLOAT,
@@ -35,6 +36,7 @@ class _Compiled:
     name: str
     result: Any  # A type, a tuple of them, or None
     may_fail: bool
+    brings_blocks: bool  # Whether it is inlined, with the blocks of an unordered loop
 
 
 def _returned(result: Any) -> str:
@@ -54,6 +56,12 @@ class Module:
 
     def emitter(self) -> Emitter:
         return CheckedEmitter(self.sites) if self._is_checked else Emitter()
+
+    def loop_hint(self, hint: str) -> str:
+        """What follows the jump back to a loop's top."""
+        number = next(self.numbers)
+        self.definitions.append(f"!{number} = distinct !{{!{number}, {hint}}}")
+        return f", !llvm.loop !{number}"
 
     def call(
         self, code: Emitter, function: Any, arguments: Sequence[Any], named: dict[str, Any]
@@ -77,6 +85,7 @@ class Module:
         else:
             result = code.emit(callee.result, instruction)
         code.after_call(may_fail=callee.may_fail)
+        code.has_blocks = code.has_blocks or callee.brings_blocks
         if result is None or not isinstance(callee.result, tuple):
             return result
         whole = f"extractvalue {returned} {result.name}"
@@ -115,7 +124,6 @@ class Module:
 class _Loop:
     next_turn: str  # Where `continue` leads
     end: str  # And `break`
-    is_unordered: bool
 
 
 class _Function(Expressions):
@@ -126,6 +134,7 @@ class _Function(Expressions):
         self._loops: list[_Loop] = []
         self._result: Any = None  # The first `return` decides.
         self._has_returned = False
+        self._lines_of_blocks = 0  # They repeat a loop's body, and do not count against inlining.
 
     def compiled(self, arguments: dict[str, Any]) -> _Compiled:
         code, syntax, parameters = self._code, syntax_of(self._function), list[Value]()
@@ -140,10 +149,15 @@ class _Function(Expressions):
             reason = f"it can end without returning {described(self._result)}"
             raise refusal(self._function, syntax.body[-1].lineno, reason)
         name = f"{syntax.name}{next(self._module.numbers)}"
-        hint = "noinline" if len(code.lines) > _MOST_INLINED_LINES else "inlinehint"
+        if len(code.lines) - self._lines_of_blocks > _MOST_INLINED_LINES:
+            hint = "noinline"
+        elif code.has_blocks:  # LLVM would count them, and find the function too long.
+            hint = "alwaysinline"
+        else:
+            hint = "inlinehint"
         definition = code.definition(name, parameters, _returned(self._result), hint)
         self._module.definitions.append(definition)
-        return _Compiled(name, self._result, code.may_fail)
+        return _Compiled(name, self._result, code.may_fail, brings_blocks=hint == "alwaysinline")
 
     def _block(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
@@ -183,10 +197,8 @@ class _Function(Expressions):
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
         code, place = self._code, self._place(node.target)
-        is_unordered = bool(self._loops) and self._loops[-1].is_unordered
-        in_any_order = is_unordered and isinstance(node.target, ast.Name)
         before, change = code.load(place), self._value(node.value)
-        code.store(place, arithmetic(code, node.op, before, change, in_any_order=in_any_order))
+        code.store(place, arithmetic(code, node.op, before, change))
 
     def _Expr(self, node: ast.Expr) -> None:
         self._of(node.value)
@@ -207,24 +219,24 @@ class _Function(Expressions):
         node: ast.For | ast.While,
         begin_turn: Callable[[str], None],
         end_turn: Callable[[], None],
-        *,
-        is_unordered: bool,
+        hint: str,
     ) -> None:
         """`begin_turn` is given the label to go to when there is no other turn."""
-        code, number, vectors = self._code, next(self._module.numbers), self._code.vectors
-        loop = _Loop(next_turn=code.label(), end=code.label(), is_unordered=is_unordered)
+        code, vectors = self._code, self._code.vectors
+        loop = _Loop(next_turn=code.label(), end=code.label())
         top, exhausted = code.label(), code.label() if node.orelse else loop.end
         code.jump(top, then=top)
         begin_turn(exhausted)
         self._loops.append(loop)
+        was_in_vectors, code.is_in_vectors = code.is_in_vectors, hint == IN_VECTORS
         self._block(node.body)
+        code.is_in_vectors = was_in_vectors
         self._loops.pop()
         code.jump(loop.next_turn, then=loop.next_turn)
         end_turn()
-        has_lanes = code.vectors > vectors  # Then it is in vectors already.
-        hint = IN_VECTORS if is_unordered and not has_lanes else ONCE
-        self._module.definitions.append(f"!{number} = distinct !{{!{number}, {hint}}}")
-        code.jump(top, then=exhausted, hint=f", !llvm.loop !{number}")
+        if code.vectors > vectors:  # It has lanes, so it is in vectors already.
+            hint = ONCE
+        code.jump(top, then=exhausted, hint=self._module.loop_hint(hint))
         if node.orelse:
             self._block(node.orelse)
             code.jump(loop.end, then=loop.end)
@@ -233,7 +245,7 @@ class _Function(Expressions):
         def begin_turn(exhausted: str) -> None:
             self._code.branch(self._condition(node.test), exhausted)
 
-        self._loop(node, begin_turn, lambda: None, is_unordered=False)
+        self._loop(node, begin_turn, lambda: None, ONCE)
 
     def _range(self, node: ast.expr) -> tuple[Value, Value, int, bool]:
         """The start, the end, the step, and whether the turns are unordered."""
@@ -251,18 +263,79 @@ class _Function(Expressions):
 
     def _For(self, node: ast.For) -> None:
         start, end, step, is_unordered = self._range(node.iter)
+        if is_unordered and (reductions := self._reductions(node)):
+            lines_before = len(self._code.lines)
+            for width in IN_ONE_VECTOR:
+                start = self._blocks(node, start, end, width, reductions)
+            self._lines_of_blocks += len(self._code.lines) - lines_before
+            hint = ONCE
+        else:
+            hint = IN_VECTORS if is_unordered else ONCE
+        self._counted(node, start, end, step, hint, lambda i: self._assign(node.target, i))
+
+    def _counted(
+        self,
+        node: ast.For,
+        start: Value,
+        end: Value,
+        step: int,
+        hint: str,
+        take_index: Callable[[Value], None],
+    ) -> None:
         code, counter = self._code, self._code.slot(INT)
         code.store(counter, start)
 
         def begin_turn(exhausted: str) -> None:
             index = code.load(counter)
             code.branch(compared(code, ast.Lt() if step > 0 else ast.Gt(), index, end), exhausted)
-            self._assign(node.target, index)
+            take_index(index)
 
         def end_turn() -> None:
             code.store(counter, code.integer("add", code.load(counter), constant(step)))
 
-        self._loop(node, begin_turn, end_turn, is_unordered=is_unordered)
+        self._loop(node, begin_turn, end_turn, hint)
+
+    def _reductions(self, node: ast.For) -> dict[str, str]:
+        """Those of an unordered loop, unless no order could change a result."""
+        found = reductions_in([ast.Expr(node.target), *node.body])
+        types = {name: getattr(self._variables.get(name), "type", None) for name in found}
+        if node.orelse or not any(
+            types[name] == FLOAT and kind in ("sum", "product") for name, kind in found.items()
+        ):
+            return {}
+        return {name: kind for name, kind in found.items() if types[name] in (INT, FLOAT)}
+
+    def _blocks(
+        self, node: ast.For, start: Value, end: Value, width: int, reductions: dict[str, str]
+    ) -> Value:
+        """Take all the whole blocks of `width` turns. Gives the first index that is left."""
+        code, counter = self._code, self._code.slot(INT)
+        variables = {name: self._variables[name] for name in reductions}
+        top, combine, done = code.label(), code.label(), code.label()
+
+        def fits(first: Value) -> Value:
+            return compared(code, ast.GtE(), code.integer("sub", end, first), constant(width))
+
+        code.has_blocks = True
+        code.store(counter, start)
+        code.branch(fits(start), done)
+        partials = {x: Partials(code, variables[x], kind, width) for x, kind in reductions.items()}
+        code.jump(top, then=top)
+        first = code.load(counter)
+
+        def take_index(place: Value) -> None:
+            self._assign(node.target, code.integer("add", first, place))
+            self._variables |= {name: x.at(place) for name, x in partials.items()}
+
+        self._counted(node, constant(0), constant(width), 1, IN_ONE_VECTOR[width], take_index)
+        self._variables |= variables
+        code.store(counter, following := code.integer("add", first, constant(width)))
+        code.branch(fits(following), combine)
+        code.jump(top, then=combine, hint=self._module.loop_hint(ONCE))
+        for partial in partials.values():
+            partial.add_to_variable()
+        code.jump(done, then=done)
+        return code.load(counter)
 
     def _Continue(self, _: ast.Continue) -> None:
         self._code.jump(self._loops[-1].next_turn)
