@@ -1,4 +1,4 @@
-"""The whole of a new process that makes 128 runs of 10,000 steps on FrozenLake 8x8."""
+"""The whole of a new process that solves FrozenLake 8x8, or makes 128 runs of 10,000 steps."""
 
 import os
 import tempfile
@@ -21,6 +21,14 @@ def ours(options):
     q_learning(classic("FrozenLake8x8-v1"), RUNS, STEPS, **options)
 
 
+def solving():
+    from problems import classic
+
+    import jaxrl_tabular as jt
+
+    jt.solve(classic("FrozenLake8x8-v1")).values.block_until_ready()
+
+
 def numba_script(generator):
     import gymnasium
     import numba_peers
@@ -39,6 +47,7 @@ def with_cache(folder, *task):
     """With no folder, the cache is empty, as it is the first time on a machine."""
     with tempfile.TemporaryDirectory() as empty:
         os.environ["JAXRL_TABULAR_CACHE"] = folder or empty
+        os.environ["JAXRL_TABULAR_TIER"] = "auto"
         in_new_process(*task)
 
 
@@ -51,6 +60,8 @@ if __name__ == "__main__":
             "Default metrics, again": (filled, ours, {}),
             "Tables, first time": (None, ours, tables),
             "Tables, again": (filled, ours, tables),
+            "`solve`, first time": (None, solving),
+            "`solve`, again": (filled, solving),
             "Importing JAX, xarray and Gymnasium": (None, imports),
             "Numba, np.random": (None, numba_script, "numpy_uniform"),
             "Numba, inlined generator": (None, numba_script, "splitmix_uniform"),

@@ -226,6 +226,8 @@ def test_a_random_program_does_what_it_does_in_python(seed, tmp_path):
         except (IndexError, ZeroDivisionError, UnboundLocalError) as error:
             frames = traceback.extract_tb(error.__traceback__)
             line = [x.lineno for x in frames if x.filename.endswith("written.py")][-1]
+            if isinstance(error, UnboundLocalError):  # Python 3.11 can blame the line before.
+                line = f"({line}|{line + 1})"
             with checking(), pytest.raises(type(error), match=f"written.py:{line}: "):
                 run(program, a, b, *types)
             continue

@@ -206,21 +206,24 @@ from jaxrl_tabular.core.compiling import cached_jit
 sys.path.append(sys.argv[1])
 from test_tiers import product
 
-def some_work(x):
-    return product(int(sys.argv[2]), x)
-
-print(cached_jit(some_work)(np.float32(1)), *(x.is_quick for x in ffi._codes.values()))
+result = cached_jit(product, static=(0,))(int(sys.argv[2]), np.float32(1))
+print(result, *(code.is_quick for code in ffi._codes.values()))
 """
 
 
 @pytest.mark.thorough
-def test_the_work_of_processes_adds_up_and_later_ones_load_optimised_code(request):
+def test_the_work_of_processes_adds_up(request):
     """All but the first take their executable from the cache."""
     product(0, np.float32(1))
-    turns = [*ffi._codes.values()][-1].entry.allowance[0] * 3 // 4 // 100_000
-    found = [python(SOME_WORK, request.path.parent, x) for x in (turns, turns)]
-    assert found == [[f"{turns}.0", "True"], [f"{turns}.0", "False"]]
-    assert python(SOME_WORK, request.path.parent, turns)[1] == "False"
+    turns = [*ffi._codes.values()][-1].entry.allowance[0] * 9 // 10 // 100_000
+    found = [python(SOME_WORK, request.path.parent, turns) for _ in range(6)]
+    assert found == [[f"{turns}.0", "True"]] * 5 + [[f"{turns}.0", "False"]]
+
+
+@pytest.mark.thorough
+def test_a_later_process_loads_optimised_code_for_little_work(request):
+    assert python(SOME_WORK, request.path.parent, 10_000) == ["10000.0", "False"]
+    assert python(SOME_WORK, request.path.parent, 1) == ["1.0", "False"]
 
 
 EVERYTHING = """

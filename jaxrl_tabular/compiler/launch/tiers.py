@@ -2,8 +2,9 @@
 
 A routine starts as quick code, with an allowance of work in proportion to the time that optimising
 it would take. The call that would overdraw that gives up, has the routine optimised, and starts
-again. So nothing is optimised but for a caller that waits for it. What a process leaves of the
-allowance goes to the next. A learner's kernel is small, and is optimised at once.
+again. So nothing is optimised but for a caller that waits for it. A routine is optimised at once
+if earlier processes have spent several allowances on it, and a learner's kernel, which is small,
+always is.
 """
 
 import atexit
@@ -23,6 +24,7 @@ from jaxrl_tabular.core.hashing import digest
 
 VARIABLE = "JAXRL_TABULAR_TIER"
 _ALLOWANCE_FOR_A_LINE = 2000  # Of IR, in the units of `spend`
+_ALLOWANCES_FOR_ALL_PROCESSES = 4  # So many take about as long as optimising does.
 
 
 class Entry(ctypes.Structure):
@@ -66,12 +68,12 @@ class Code:
             self._load(cpu.Build.STEPS)
         elif (tier := _chosen_tier()) == "quick":
             self._load_quick(UNLIMITED)
-        elif tier == "optimised" or disk_cache.read(self._key(cpu.Build.OPTIMISED_ROUTINE)):
+        elif tier == "optimised" or self._has_earned_optimising():
             self._load(cpu.Build.OPTIMISED_ROUTINE)
         else:
-            self._load_quick(self._inherited_allowance())
+            self._load_quick(self._allowance())
             if (folder := disk_cache.folder()) is not None:
-                atexit.register(self._save_allowance, folder)
+                atexit.register(self._record_work, folder, self._earlier_work())
 
     def optimise(self) -> None:
         with self._optimising:
@@ -96,19 +98,24 @@ class Code:
     def _key(self, build: cpu.Build) -> str:
         return cpu.kernel_key(self._name, self._setting, build)
 
-    def _allowance_key(self) -> str:
-        return digest(["allowance", self._key(cpu.Build.QUICK_ROUTINE)])
-
-    def _whole_allowance(self) -> int:
+    def _allowance(self) -> int:
         return _ALLOWANCE_FOR_A_LINE * self._text().count("\n")
 
-    def _inherited_allowance(self) -> int:
-        left = disk_cache.read(self._allowance_key())
-        return self._whole_allowance() if left is None else int(left)
+    def _has_earned_optimising(self) -> bool:
+        return (
+            disk_cache.read(self._key(cpu.Build.OPTIMISED_ROUTINE)) is not None
+            or self._earlier_work() > _ALLOWANCES_FOR_ALL_PROCESSES * self._allowance()
+        )
 
-    def _save_allowance(self, folder: Path) -> None:
+    def _work_key(self) -> str:
+        return digest(["work", self._key(cpu.Build.QUICK_ROUTINE)])
+
+    def _earlier_work(self) -> int:
+        """That of earlier processes on quick code. Of those that ran at once, one is counted."""
+        return int(disk_cache.read(self._work_key()) or 0)
+
+    def _record_work(self, folder: Path, earlier: int) -> None:
         if self.is_quick:
-            left = self.entry.allowance[0]
-            if left > self._whole_allowance():  # The handler could not have it optimised.
-                left = 0
-            disk_cache.write_in(folder, self._allowance_key(), str(left).encode())
+            # More than the allowance is left if the handler has lifted the limit.
+            work = earlier + max(self._allowance() - self.entry.allowance[0], 0)
+            disk_cache.write_in(folder, self._work_key(), str(work).encode())
