@@ -98,7 +98,7 @@ def test_components_of_every_size_are_solved(outcomes, ending, discount):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("staying", [0, 0.97])
-def test_a_model_too_tangled_to_eliminate_is_scored_within_its_tolerance(staying):
+def test_a_model_with_too_much_fill_in_is_scored_within_its_tolerance(staying):
     """Its chains mix fast, or if they mostly stay, too slowly for plain backups."""
     P, R = jt.to_dense(jt.envs.garnet(0, 700, 3, 4), layout="SAS")
     P = (1 - staying) * P + staying * np.eye(700)[:, None]
@@ -112,6 +112,29 @@ def test_a_model_too_tangled_to_eliminate_is_scored_within_its_tolerance(staying
         assert abs(found[-1] - right) <= results["policy_value_tolerance"]
     alone = jt.train(mdp, jt.QLearning(), seed=10, **options)
     np.testing.assert_array_equal(alone.metrics["policy_value"], found)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("average", [False, True])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_run_has_the_same_score_alone_and_among_others(average, is_shared):
+    P, R = jt.to_dense(jt.envs.garnet(0, 40, 3, 6), layout="SAS")
+    mdp = jt.from_dense(P, R, layout="SAS", discount=0.9)
+    tables = np.random.default_rng(0).integers(3, size=(11, 40, 3)).astype(np.float32)
+    policies = (best := tables == tables.max(2, keepdims=True)) / best.sum(2, keepdims=True)
+    chains, rewards = np.einsum("rsa,sat->rst", policies, P), (policies * R).sum(2)
+    ahead = np.linalg.inv(np.eye(40) - 0.9 * chains)
+    if average:  # The chains mix within a few steps.
+        ahead = np.linalg.matrix_power(chains / chains.sum(2, keepdims=True), 256)
+
+    def score(q):
+        return greedy_value(average, mdp, mdp.legal, is_shared, q, jnp.zeros(40), 1e-4)[0]
+
+    together = jax.vmap(score)(tables)
+    expected = np.einsum("s,rst,rt->r", mdp.start, ahead, rewards)
+    np.testing.assert_allclose(together, expected, atol=1e-4)
+    for count in 1, 2:
+        np.testing.assert_array_equal(jax.vmap(score)(tables[-count:]), together[-count:])
 
 
 def scored_in_own_models(mdps, tables, learner=jt.QLearning):

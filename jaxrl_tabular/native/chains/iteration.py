@@ -41,11 +41,7 @@ class _System(Record):
 
 def _system(chain: Chain, b: Floats, tolerance: Tolerance) -> _System:
     return _System(
-        chain=chain,
-        b=b,
-        tolerance=tolerance,
-        work=chain.sweep_work(),
-        residual=floats(chain.size),
+        chain=chain, b=b, tolerance=tolerance, work=chain.sweep_work(), residual=floats(chain.size)
     )
 
 

@@ -78,10 +78,8 @@ def _fill(rows: Rows, value: float, answer: Estimate) -> None:
 
 def _write(rows: Rows, planner: Greedy, gain: float, infeasible: Flags, answer: Estimate) -> None:
     """If state 0 is infeasible, it has the bias of the first that is not."""
-    advantage, bias = (
-        measure(less_gain(rows, gain, 0.0), planner).advantage,
-        planner.progress.values,
-    )
+    advantage = measure(less_gain(rows, gain, 0.0), planner).advantage
+    bias = planner.progress.values
     for state in range(rows.states):
         if infeasible[state]:
             continue

@@ -4,7 +4,7 @@ import math
 
 from jaxrl_tabular.compiler.routines import Floats, copied, filled, flags, floats, in_parallel
 from jaxrl_tabular.contract.estimate import Estimate, Status
-from jaxrl_tabular.contract.goal import LEAST_ENTROPY, Goal
+from jaxrl_tabular.contract.goal import LEAST_ENTROPY, STRICT, Goal
 from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.native.chains.rows import Rows, Table, inverse_totals, read_model
 from jaxrl_tabular.native.chains.stages import Steps
@@ -13,7 +13,6 @@ from jaxrl_tabular.native.control.bounds.stages import (
     bound_all,
     bound_each,
     common_bound,
-    is_met_by_all,
     separate_bounds,
 )
 from jaxrl_tabular.native.control.methods.softmax import softmax_for
@@ -60,11 +59,8 @@ def _attempt(
     work = rows.work + 8 * rows.states * rows.actions if rule.is_soft() else rows.work
     work = work // rows.states * states
     for step in range(steps.horizon - 1, -1, -1):
-        stage.first, stage.row, stage.now.has_infeasible = (
-            steps.enter(rows, step),
-            step * states,
-            False,
-        )
+        stage.first, stage.row = steps.enter(rows, step), step * states
+        stage.now.has_infeasible = False
         inverse_size = in_parallel(step_back, states, work, rows, rule, stage, answer)
         least = max(least_scale(rows), LEAST_ENTROPY * rule.temperature * (steps.horizon - step))
         if is_separate:
@@ -76,7 +72,7 @@ def _attempt(
         else:
             reward_size = 1 / inverse_size if inverse_size > 0 else 0.0
             error = bound_all(rows, rule, stage, common, states, reward_size)
-            if not is_met_by_all(goal, common, error, least):
+            if not goal.is_met(error, max(common.scale, least), STRICT):
                 return False
         bound, stage.later, stage.now = max(bound, error), stage.now, stage.later
     answer.error_bound[0] = bound if bound < math.inf else math.inf

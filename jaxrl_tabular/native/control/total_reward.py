@@ -2,7 +2,7 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Flags, Floats, copied, filled, flags, in_parallel, ints
+from jaxrl_tabular.compiler.routines import Flags, Floats, filled, flags, in_parallel, ints
 from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import LEAST_ENTROPY, Goal
 from jaxrl_tabular.contract.request import Method, Request
@@ -120,8 +120,6 @@ def mix(table: Table, goal: Goal, rule: Rule, request: Request, answer: Estimate
     if soft and rows.discount == 1 and not proof.converged:
         planner.find_slowest_loop(rows)
     status = _report(rows, request, planner, proof, hopeless, Method.NEWTON, answer)
-    if soft:
-        planner.softmax.apply(proof.residuals.advantage, 0, rows.states)
     for state in range(rows.states):
         first, choice = state * rows.actions, rows.first_with_outcomes(state)
         for action in range(rows.actions):
@@ -130,7 +128,7 @@ def mix(table: Table, goal: Goal, rule: Rule, request: Request, answer: Estimate
         if soft and rows.stop[state] == 0:
             uniform_logs(rows, state, answer.advantage[first:])
         elif soft and planner.progress.culprit < 0:
-            copied(answer.advantage[first:], rows.actions, planner.softmax.logs[first:])
+            planner.softmax.apply(proof.residuals.advantage, state, state + 1, answer.advantage)
     return status
 
 

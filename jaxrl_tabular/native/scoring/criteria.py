@@ -1,4 +1,7 @@
-"""What a policy is scored by. A routine is compiled for one, and lacks the other's code."""
+"""What a policy is scored by, and the fallback that solves one run's chain for it.
+
+A routine is compiled for one criterion, and so lacks the other's code.
+"""
 
 import math
 from abc import abstractmethod
@@ -7,6 +10,7 @@ from jaxrl_tabular.compiler.routines import Floats, Record, copied, filled, floa
 from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR, Tolerance
 from jaxrl_tabular.native.chains.long_run import gains, inflow, is_trusted, long_run
 from jaxrl_tabular.native.chains.policies import Followed, closed_states, divergent_states
+from jaxrl_tabular.native.chains.rows import Table
 from jaxrl_tabular.native.chains.solver import (
     NEGLIGIBLE,
     analyse,
@@ -15,6 +19,7 @@ from jaxrl_tabular.native.chains.solver import (
     solve,
     solver_of,
 )
+from jaxrl_tabular.native.scoring.runs import Runs, reached_by
 
 _ACCURACY = 1e-6  # At discount 1, as a share of a state's scale
 _ENDLESS = 1e100  # Only a loop that pays for ever gets so far before the faint leak ends it.
@@ -69,3 +74,20 @@ class AverageReward(Criterion):
         found = long_run(followed.chain, inflow(followed.chain), no_experience())
         copied(x, followed.chain.size, gains(found, followed.reward))
         return is_trusted(found)
+
+
+def solve_alone(table: Table, start: Floats, criterion: Criterion, runs: Runs, run: int) -> float:
+    """By the planners' solver. Gives the run's score, and updates its values."""
+    reached = reached_by(table, start, runs.q_of(table, run))
+    if not reached.rows.valid:
+        return math.nan
+    size, members = reached.followed.chain.size, reached.members
+    x, total = floats(size), 0.0
+    for i in range(size):
+        x[i] = runs.first_guess(table.states, run, members[i])
+    is_solved = criterion.evaluate(reached.followed, table.discount, runs.tolerance[run], x)
+    for i in range(size):
+        runs.values[run * table.states + members[i]] = x[i]
+        if start[members[i]] > 0:
+            total += start[members[i]] * x[i]
+    return total if is_solved else math.nan

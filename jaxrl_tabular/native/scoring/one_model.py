@@ -17,14 +17,13 @@ from jaxrl_tabular.compiler.routines import (
 from jaxrl_tabular.native.chains.chain import geometry
 from jaxrl_tabular.native.chains.ordering import ordered
 from jaxrl_tabular.native.chains.rows import Table
-from jaxrl_tabular.native.scoring.criteria import Criterion
+from jaxrl_tabular.native.scoring.criteria import Criterion, solve_alone
 from jaxrl_tabular.native.scoring.elimination import (
     MOST_SWEEPS,
     LaneChains,
     lane_chains,
     unless_negligible,
 )
-from jaxrl_tabular.native.scoring.fallback import solve_alone
 from jaxrl_tabular.native.scoring.iteration import iterate
 from jaxrl_tabular.native.scoring.runs import Reached, Runs, greedy_weights, reached_by
 from jaxrl_tabular.native.scoring.widths import AllLanes, Width

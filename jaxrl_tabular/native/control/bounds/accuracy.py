@@ -46,9 +46,8 @@ def least_scales(rows: Rows, planner: Planner) -> Floats:
     """What each state's scale is known to be at least, with no further solve."""
     scales, least = floats(rows.states), least_scale(rows)
     for state in range(rows.states):
-        scales[state] = max(
-            abs(planner.progress.values[state]), planner.reward_size(rows, state), least
-        )
+        value = planner.progress.values[state]
+        scales[state] = max(abs(value), planner.reward_size(rows, state), least)
     return scales
 
 
@@ -58,9 +57,7 @@ def wanted_bounds(rows: Rows, goal: Goal, scales: Floats) -> Bounds:
         wanted[state], largest = goal.wanted(scales[state]), max(largest, scales[state])
     useless = max(largest, goal.tolerance) if rows.discount == 1 else math.inf
     return Bounds(
-        errors=filled(floats(rows.states), rows.states, math.inf),
-        wanted=wanted,
-        useless=useless,
+        errors=filled(floats(rows.states), rows.states, math.inf), wanted=wanted, useless=useless
     )
 
 

@@ -3,7 +3,7 @@
 import math
 
 from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats, unordered
-from jaxrl_tabular.contract.goal import LENIENT, SLACK, STRICT, Goal
+from jaxrl_tabular.contract.goal import LENIENT, SLACK, Goal
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.control.bounds.residuals import backup_error
@@ -75,10 +75,6 @@ def bound_all(
     if not common.magnitude() <= rows.largest:
         return math.inf
     return SLACK * (error + (rounding.stored + 2 * ROUNDOFF) * common.magnitude())
-
-
-def is_met_by_all(goal: Goal, common: Common, error: float, least_scale: float) -> bool:
-    return goal.is_met(error, max(common.scale, least_scale), STRICT)
 
 
 class Errors(Record):

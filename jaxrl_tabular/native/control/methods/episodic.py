@@ -171,9 +171,8 @@ def lifted(rows: Rows, reduction: Reduction, reduced: Ints, endless: Flags) -> I
     policy, near = filled(ints(states), states, STOP), filled(flags(states + 1), states + 1, False)
     for state in range(states):
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
-            if reduction.idle[pair] or (
-                reduction.divergent[state] and rows.reward[pair] > -math.inf
-            ):
+            is_available = rows.reward[pair] > -math.inf
+            if reduction.idle[pair] or (reduction.divergent[state] and is_available):
                 policy[state] = pair
     for state in range(states):
         if reduced[state] != STOP:

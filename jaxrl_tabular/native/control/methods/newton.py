@@ -120,7 +120,7 @@ class Mixing(Planner):
             return stop
         if self.temperature == 0:
             return self.explore(rows, state, per_pair, self.softmax.probabilities)
-        self.softmax.apply(per_pair, state, state + 1)
+        self.softmax.apply(per_pair, state, state + 1, self.softmax.exponents)
         return self.softmax.top[state] + self.softmax.bonus[state]
 
     def explore(self, rows: Rows, state: int, per_pair: Floats, weights: Floats) -> float:
@@ -189,7 +189,7 @@ def _weigh(
             usable = rows.reward[pair] > -math.inf
             advantage[pair] = rows.advantage(pair, values, values[state]) if usable else -math.inf
     if planner.temperature > 0:
-        softmax.apply(advantage, start, end)
+        softmax.apply(advantage, start, end, softmax.exponents)
     for state in range(start, end):
         own, first, step.bonus[state] = values[state], state * rows.actions, 0.0
         if rows.stop[state] > -math.inf:
@@ -203,10 +203,8 @@ def _weigh(
                 planner.weights[pair] = weight = softmax.probabilities[pair]
                 if weight > 0:
                     step.bonus[state] += weight * (residual - advantage[pair])
-        step.x[state], size = (
-            own + residual,
-            abs(own) + planner.temperature + planner.reward_size(rows, state),
-        )
+        step.x[state] = own + residual
+        size = abs(own) + planner.temperature + planner.reward_size(rows, state)
         allowed = tolerance.absolute[state] + tolerance.relative * abs(own) + step.floor * size
         worst = max(worst, abs(residual) / allowed)
     return worst

@@ -2,16 +2,7 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import (
-    Flags,
-    Ints,
-    Record,
-    filled,
-    flags,
-    ints,
-    scratch,
-    spend,
-)
+from jaxrl_tabular.compiler.routines import Flags, Ints, Record, filled, flags, ints, scratch, spend
 from jaxrl_tabular.native.chains.graph import Components, Graph, accumulate, components
 from jaxrl_tabular.native.chains.policies import all_states
 from jaxrl_tabular.native.chains.rows import Rows

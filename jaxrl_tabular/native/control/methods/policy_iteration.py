@@ -159,11 +159,8 @@ def _lowest_value(rows: Rows) -> float:
 
 def _settle(rows: Rows, planner: Greedy, members: Ints, size: int, place: Ints, most: int) -> int:
     """Gives the number of passes, but for a last one that found nothing left to do."""
-    progress, part, started = (
-        planner.progress,
-        part_of(rows, planner, members, size, place),
-        spent(),
-    )
+    progress, part = planner.progress, part_of(rows, planner, members, size, place)
+    started = spent()
     tolerance = Tolerance(absolute=floats(size), relative=progress.relative, slack=1.0)
     earlier, has_policy = ints(size), True
     experience = planner.experience if size == rows.states else no_experience()
@@ -266,9 +263,8 @@ def _evaluate(
         met = approach(solver, part.b, part.x, tolerance, False, budget)
     else:
         met = reach(solver, part.b, part.x, tolerance, False)
-    planner.progress.iterated = planner.progress.iterated or not (
-        solver.exact or budget == math.inf
-    )
+    if not solver.exact and budget < math.inf:
+        planner.progress.iterated = True
     part.slack = 0.0 if solver.exact else tolerance.slack if met else math.inf
     return False, part.slack <= 1
 

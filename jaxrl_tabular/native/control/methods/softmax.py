@@ -15,36 +15,36 @@ class Softmax(Record):
     temperature: float
     is_quick: bool  # Whether exponentials give up some digits to go in vectors
     probabilities: Floats  # Of each pair
-    logs: Floats  # Of those, even where they underflow
+    exponents: Floats  # Of each pair: room to work in
     top: Floats  # Of each state: its best Q,
     bonus: Floats  # and what entropy adds to that. Both are of no use if it has no action.
 
-    def apply(self, q: Floats, start: int, end: int) -> None:
-        """To the states from `start` to `end`."""
-        actions, probabilities, logs = self.actions, self.probabilities, self.logs
+    def apply(self, q: Floats, start: int, end: int, logs: Floats) -> None:
+        """To these states. `logs` gets those of the probabilities, even where they underflow."""
+        actions, probabilities, exponents = self.actions, self.probabilities, self.exponents
         for state in range(start, end):
             top = -math.inf
             for pair in range(state * actions, (state + 1) * actions):
                 top = q[pair] if q[pair] > top else top
             for pair in range(state * actions, (state + 1) * actions):
-                logs[pair] = q[pair] - top
+                exponents[pair] = q[pair] - top
             self.top[state] = top
         if self.is_quick:
             coldness = 1 / self.temperature
             for pair in unordered(start * actions, end * actions):
-                logs[pair] *= coldness
-                probabilities[pair] = _quick_exp(logs[pair])
+                exponents[pair] *= coldness
+                probabilities[pair] = _quick_exp(exponents[pair])
         else:
             for pair in range(start * actions, end * actions):
-                logs[pair] /= self.temperature
-                probabilities[pair] = math.exp(logs[pair])
+                exponents[pair] /= self.temperature
+                probabilities[pair] = math.exp(exponents[pair])
         for state in range(start, end):
             total = 0.0
             for pair in range(state * actions, (state + 1) * actions):
                 total += probabilities[pair]
             share, log_total = 1 / total, math.log(total)
             for pair in range(state * actions, (state + 1) * actions):
-                log = logs[pair] - log_total
+                log = exponents[pair] - log_total
                 logs[pair] = LOWEST_LOG if log < LOWEST_LOG and q[pair] > -math.inf else log
                 probabilities[pair] *= share
             self.bonus[state] = self.temperature * log_total
@@ -56,7 +56,7 @@ def softmax_for(states: int, actions: int, temperature: float, is_quick: bool) -
         temperature=temperature,
         is_quick=is_quick,
         probabilities=floats(states * actions),
-        logs=floats(states * actions),
+        exponents=floats(states * actions),
         top=floats(states),
         bonus=floats(states),
     )

@@ -95,11 +95,11 @@ def _follow(rows: Rows, rule: Rule, stage: Stage, start: int, end: int) -> None:
 def _soften(rows: Rows, stage: Stage, answer: Estimate, start: int, end: int) -> float:
     """Gives the least that entropy adds to the best Q."""
     actions, softmax, least = rows.actions, stage.softmax, math.inf
-    written = stage.row * actions
+    written, weights = stage.row * actions, softmax.probabilities
     logs, probabilities = answer.advantage[written:], answer.probabilities[written:]
-    softmax.apply(stage.q, start, end)
+    softmax.apply(stage.q, start, end, logs)
     for own in unordered(start * actions, end * actions):
-        logs[own], probabilities[own] = softmax.logs[own], softmax.probabilities[own]
+        probabilities[own] = weights[own]
     for state in range(start, end):
         bonus = softmax.bonus[state]
         if softmax.top[state] > -math.inf:
