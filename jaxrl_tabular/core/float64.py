@@ -66,8 +66,13 @@ def _jitted(*operands: Any, program: _Program) -> Any:
 
 
 def _lowered(context: Any, *operands: Any, program: _Program) -> Any:
+    function, platforms = jaxpr_as_fun(program.jaxpr), context.module_context.platforms
     with jax.enable_x64(True):
-        return mlir.lower_fun(jaxpr_as_fun(program.jaxpr))(context, *operands)
+        if len(platforms) == 1:
+            return mlir.lower_fun(function)(context, *operands)
+        # Each function of such a module takes the platform's number, whose type the mode decides.
+        exported = jax.export.export(jax.jit(function), platforms=platforms)(*context.avals_in)
+    return mlir.lower_fun(exported.call)(context, *operands)
 
 
 def _batched(operands: Any, axes: Any, *, program: _Program) -> Any:

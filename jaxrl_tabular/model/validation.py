@@ -340,7 +340,8 @@ def _require_actions(
     if (wrong := stuck & entered).any():
         raise ValueError(
             f"state {names[int(np.argmax(wrong))]!r} has no legal action, but an episode can start "
-            "or go on there; give it an action, or mark the outcomes that enter it as terminated"
+            "or go on there; give it an action, mark the outcomes that enter it as terminated, "
+            "or, if none does, give a start"
         )
 
 

@@ -24,6 +24,7 @@ from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.columns import columns_of, in_rounds, in_sequence, seen_task
+from jaxrl_tabular.runs.dead_ends import require_no_dead_end
 from jaxrl_tabular.runs.interaction import Agent
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.settings import checked_learner
@@ -73,11 +74,14 @@ def replay(
         legal: Any = np.ones((states, actions), bool)
         discount = checks.fraction("discount", discount)
     else:
-        legal, discount = Task.of(mdp).legal, mdp.discount
+        whole = Task.of(mdp)
+        legal, discount = whole.legal, mdp.discount
     if checks.is_traced(legal):
         raise TypeError("replay checks its transitions against the MDP, so that cannot be traced")
     task = seen_task(columns, legal, discount)
     learner = checked_learner(task, learner, acts=False)
+    if mdp is not None:
+        require_no_dead_end(learner, whole)
     runnable, target = CodeReader().read(learner, task).runnable(learner), learner.target()
     agent = Agent(learner=runnable, seed=seed_words(seed))
     task = task.replace(may_stall=may_stall(runnable, task.discount))

@@ -132,10 +132,10 @@ def _rollout(sampler: Sampler, policies: Array, seed: Array, episodes: int, step
         return (*carry, alive & ~transition.done), (shown, alive)
 
     def step_back(later: Array, transition: Transition) -> tuple[Array, Array]:
-        discounted = transition.discount * later
-        total = transition.reward + jnp.where(
-            (transition.discount == 0) & jnp.isinf(later), 0, discounted
-        )
+        # A return of -inf stays out of the product, which would spoil the others' derivatives.
+        is_lost = later == -jnp.inf
+        total = transition.reward + transition.discount * jnp.where(is_lost, 0, later)
+        total = jnp.where(is_lost & (transition.discount > 0), -jnp.inf, total)
         return total, total
 
     def episode(number: Array) -> Rollout:

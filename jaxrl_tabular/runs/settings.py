@@ -93,7 +93,7 @@ def checked_learner(
     _require_starts_forwarded(learner)
     _require_suitable(target := learner.target(), task)
     learner.check(task)
-    require_no_dead_end(learner, task, acts)
+    require_no_dead_end(learner, task)
     if acts and task.is_known:
         _require_episodes(learner, target, task)
     leaves, structure = jax.tree.flatten(learner._fitted(task if is_only_task else None))

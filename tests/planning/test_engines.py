@@ -49,7 +49,9 @@ def test_so_does_a_model_that_is_not_stored(monkeypatch):
 
 def test_an_export_runs_without_the_library(tmp_path):
     start_value = jax.jit(lambda x: jt.solve(LAKE.replace(discount=x), engine="xla").values[0])
-    (tmp_path / "solve").write_bytes(jax.export.export(start_value)(0.9).serialize())
+    (tmp_path / "solve").write_bytes(
+        jax.export.export(start_value, platforms=["cuda", "cpu"])(0.9).serialize()
+    )
     script = (
         "import jax, sys; content = bytearray(open(sys.argv[1], 'rb').read());"
         "print(jax.export.deserialize(content).call(0.99), 'jaxrl_tabular' in sys.modules)"

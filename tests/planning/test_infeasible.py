@@ -134,6 +134,8 @@ def test_a_learner_is_refused_if_it_can_reach_one(choosing):
         jt.sweep(lambda: (trap, jt.TD(policy=[0, 0, 1])), {}, seeds=1, metrics=(), **options)
     with pytest.raises(ValueError, match="can reach an infeasible state"):
         jax.jit(lambda seed: jt.train(trap, jt.QLearning(), seed=seed, **options))(0)
+    with pytest.raises(ValueError, match="can reach an infeasible state"):
+        jt.replay(jt.QLearning(), jt.rollout(trap, [0, 0, 1], steps=3), trap)
     traced = jax.jit(lambda mdp: jt.train(mdp, jt.QLearning(), **options))(trap)
     assert (
         traced.diverged and np.isnan([traced.metrics[x] for x in ("reward", "value_error")]).all()
@@ -142,7 +144,7 @@ def test_a_learner_is_refused_if_it_can_reach_one(choosing):
     assert jt.train(trap, jt.TD(policy=[0, 0, 2]), **options).metrics["value_error"] < 1e-4
     fenced = choosing(np.where(TRAP == 5, -np.inf, TRAP), discount=0.5)
     assert jt.train(fenced, jt.QLearning(), **options).metrics["value_error"] < 1e-4
-    with pytest.raises(ValueError, match="from state 0, SynchronousQLearning can reach"):
+    with pytest.raises(ValueError, match=r"SynchronousQLearning can reach .* starts in every"):
         jt.train(fenced, jt.SynchronousQLearning(), **options)
 
 
@@ -153,3 +155,14 @@ def test_so_is_a_sweep_in_which_one_seeds_model_has_one():
 
     with pytest.raises(ValueError, match=r"(?s)infeasible state.*seed 2"):
         jt.sweep(lambda: (drawn, jt.QLearning()), {}, seeds=4, steps=5, metrics=())
+
+
+def test_a_lost_episode_spoils_no_other_ones_derivative():
+    trap = jt.from_afterstates(lambda state, action: action, TRAP, np.eye(3), discount=0.5)
+
+    def best_return(discount):
+        policy = [[1, 0, 0], [1, 0, 0], [0, 0.3, 0.7]]
+        returns = jt.rollout(trap.replace(discount=discount), policy, episodes=50, steps=3).returns
+        return jnp.where(returns[:, 0] == 1.75, returns[:, 0], -1).max()
+
+    assert jax.grad(best_return)(0.5) == 1 + 2 * 0.5

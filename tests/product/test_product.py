@@ -69,11 +69,11 @@ def is_posed(case, kind):
         return False
     if kind == "undiscounted" and case.operation == "soft_value_iteration":
         return False  # Entropy pays for ever in the state that idles.
+    if kind != "undiscounted" or OPERATIONS[case.operation].has_horizon:
+        return True
     # Without lists there is no graph to find loops in, and a traced discount cannot ask for them.
-    is_matrix_free = STORAGES[case.storage] == "Computed" and case.transformation != "plain"
-    return not (
-        kind == "undiscounted" and is_matrix_free and not OPERATIONS[case.operation].has_horizon
-    )
+    is_listed = case.engine == "native" or (case.engine, case.transformation) == ("auto", "plain")
+    return is_listed or STORAGES[case.storage] != "Computed"
 
 
 def is_a_case(case):
