@@ -94,8 +94,8 @@ def follow_within(rows: Rows, weights: Floats, members: Ints, size: int, place: 
     for i in range(size):
         length = 0
         for pair in range(members[i] * rows.actions, (members[i] + 1) * rows.actions):
-            outcomes = rows.end[pair] - rows.begin[pair]
-            length += outcomes if weights[pair] > 0 else 0
+            # A conditional would compile to a branch here, which a greedy policy makes erratic.
+            length += (rows.end[pair] - rows.begin[pair]) * (weights[pair] > 0)
         edges += min(length, size)
         spend(3 * length + 8)
     chain, end = empty_chain(size, edges + 1), 0

@@ -110,15 +110,15 @@ def reached_by(table: Table, start: Floats, q: Floats) -> Reached:
     for state in range(states):
         is_found[state], members[found] = start[state] > 0, state
         found += 1 if start[state] > 0 else 0
-    is_found[states] = True
+    is_found[states], legal_q = True, floats(table.actions)
     while done < found:
         state, done = members[done], done + 1
         first, best = state * rows.actions, -math.inf
         for pair in range(first, first + rows.actions):
-            best = max(best, q[pair] if table.legal[pair] else -math.inf)
-        for pair in range(first, first + rows.actions):
-            is_legal = table.legal[pair]
-            greedy.legal[pair] = q[pair] == best and is_legal
+            legal_q[pair - first] = entry = q[pair] if table.legal[pair] else math.nan
+            best = entry if entry > best else best
+        for action in range(rows.actions):
+            greedy.legal[first + action] = legal_q[action] == best
         read_states(greedy, rows, state, state + 1)
         ties = rows.count_available(state)
         for pair in range(first, first + rows.actions):
