@@ -146,7 +146,7 @@ def test_little_work_is_not_optimised_and_much_work_is_in_the_same_call(builds):
 
 
 def test_many_calls_that_spend_nothing_are_optimised(builds):
-    assert {product(0, np.float32(3)) for _ in range(1000)} == {0}
+    assert {product(0, np.float32(3)) for _ in range(5000)} == {0}
     assert builds == BOTH
 
 

@@ -24,6 +24,7 @@ from jaxrl_tabular.core.hashing import digest
 
 VARIABLE = "JAXRL_TABULAR_TIER"
 _ALLOWANCE_FOR_A_LINE = 2000  # Of IR, in the units of `spend`
+_LEAST_ALLOWANCE = 2**25  # A short routine is called for each run at each log point.
 _ALLOWANCES_FOR_ALL_PROCESSES = 4  # So many take about as long as optimising does.
 
 
@@ -99,7 +100,7 @@ class Code:
         return cpu.kernel_key(self._name, self._setting, build)
 
     def _allowance(self) -> int:
-        return _ALLOWANCE_FOR_A_LINE * self._text().count("\n")
+        return max(_ALLOWANCE_FOR_A_LINE * self._text().count("\n"), _LEAST_ALLOWANCE)
 
     def _has_earned_optimising(self) -> bool:
         return (
