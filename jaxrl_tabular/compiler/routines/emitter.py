@@ -33,6 +33,7 @@ _TAGS = {name: number for number, name in enumerate([*ELEMENTS.values(), _FIELD]
 _TAGS_OF = _TAGS | {VECTOR: _TAGS[FLOAT]}
 ONCE, IN_VECTORS = "!1", "!1, !2, !3"  # Hints for loops. Unrolling would only slow the compiler.
 IN_ONE_VECTOR = {16: "!1, !2, !4, !5", 4: "!1, !2, !4, !6"}  # For loops with so many turns
+SELDOM = ", !prof !7"  # A hint for a branch
 
 
 def metadata(*, has_vectors: bool) -> str:
@@ -44,6 +45,7 @@ def metadata(*, has_vectors: bool) -> str:
 !4 = !{{!"llvm.loop.interleave.count", i32 1}}
 !5 = !{{!"llvm.loop.vectorize.width", i32 {16 if has_vectors else 1}}}
 !6 = !{{!"llvm.loop.vectorize.width", i32 {4 if has_vectors else 1}}}
+!7 = !{{!"branch_weights", i32 1, i32 100}}
 """ + "".join(
         f'!{n + 10} = !{{!"{name}", !0, i64 0}}\n!{n} = !{{!{n + 10}, !{n + 10}, i64 0}}\n'
         for name, n in _TAGS.items()
@@ -82,9 +84,9 @@ class Emitter:
             self._reached.add(label)
         self.is_reachable = then in self._reached
 
-    def branch(self, condition: Value, otherwise: str) -> None:
+    def branch(self, condition: Value, otherwise: str, hint: str = "") -> None:
         label = self.label()
-        self.lines += [f"br {condition}, label %{label}, label %{otherwise}", f"{label}:"]
+        self.lines += [f"br {condition}, label %{label}, label %{otherwise}{hint}", f"{label}:"]
         if self.is_reachable and condition.constant is not True:
             self._reached.add(otherwise)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxrl_tabular.compiler import routines
 from jaxrl_tabular.compiler.routines.checked import CheckedEmitter, Site
-from jaxrl_tabular.compiler.routines.emitter import IN_ONE_VECTOR, IN_VECTORS, ONCE, Emitter
+from jaxrl_tabular.compiler.routines.emitter import IN_ONE_VECTOR, IN_VECTORS, ONCE, SELDOM, Emitter
 from jaxrl_tabular.compiler.routines.expressions import Expressions, bound
 from jaxrl_tabular.compiler.routines.operators import arithmetic, compared
 from jaxrl_tabular.compiler.routines.reductions import Partials, reductions_in
@@ -318,7 +318,7 @@ class _Function(Expressions):
 
         code.has_blocks = True
         code.store(counter, start)
-        code.branch(fits(start), done)
+        code.branch(fits(start), done, SELDOM)  # Or else short loops nearby lose their registers.
         partials = {x: Partials(code, variables[x], kind, width) for x, kind in reductions.items()}
         code.jump(top, then=top)
         first = code.load(counter)
