@@ -25,7 +25,7 @@ from jaxrl_tabular.core.hashing import digest
 VARIABLE = "JAXRL_TABULAR_TIER"
 _ALLOWANCE_FOR_A_LINE = 2000  # Of IR, in the units of `spend`
 _LEAST_ALLOWANCE = 2**25  # A short routine is called for each run at each log point.
-_ALLOWANCES_FOR_ALL_PROCESSES = 4  # So many take about as long as optimising does.
+_ALLOWANCES_FOR_ALL_PROCESSES = 4  # Those take about half as long as optimising does.
 
 
 class Entry(ctypes.Structure):

@@ -13,7 +13,7 @@ from jaxrl_tabular.compiler.routines.emitter import Emitter
 from jaxrl_tabular.compiler.routines.values import FLOAT, INT, Place, Value, constant
 
 _OF_OPERATORS = {ast.Add: "sum", ast.Sub: "sum", ast.Mult: "product"}
-_IDENTITIES = {
+_IDENTITIES: dict[str, dict[str, float]] = {
     FLOAT: {"sum": -0.0, "product": 1.0, "min": float("inf"), "max": -float("inf")},
     INT: {"sum": 0, "product": 1, "min": 2**63 - 1, "max": -(2**63)},
 }

@@ -44,7 +44,7 @@ def _definitions_in(source: str) -> dict[int, ast.FunctionDef]:
     while pending:
         node = pending.pop()
         if isinstance(node, ast.FunctionDef):
-            found[(node.decorator_list or [node])[0].lineno] = node
+            found[min([node.lineno, *(x.lineno for x in node.decorator_list)])] = node
         for block in "body", "orelse", "finalbody", "handlers", "cases":
             pending += getattr(node, block, ())
     return found
