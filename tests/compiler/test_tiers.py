@@ -226,6 +226,26 @@ def test_a_later_process_loads_optimised_code_for_little_work(request):
     assert python(SOME_WORK, request.path.parent, 1) == ["1.0", "False"]
 
 
+AMID_OPTIMISING = """
+import sys, threading, time, jax, numpy as np
+from jaxrl_tabular.compiler.launch import tiers
+sys.path.append(sys.argv[1])
+from test_tiers import product
+
+optimise, has_begun = tiers.Code.optimise, threading.Event()
+tiers.Code.optimise = lambda code: (has_begun.set(), time.sleep(0.3), optimise(code))
+large = jax.numpy.ones((300, 300))  # So that XLA does not run it on this thread
+result = jax.jit(lambda x: jax.vmap(lambda y: product(1000, y))((x @ x)[0]))(large)
+has_begun.wait()
+print(result.is_ready())
+"""
+
+
+@pytest.mark.thorough
+def test_a_script_may_end_while_xla_has_a_routine_optimised(request):
+    assert python(AMID_OPTIMISING, request.path.parent) == ["False"]
+
+
 EVERYTHING = """
 import hashlib, jax, numpy as np, jaxrl_tabular as jt
 jax.config.update("jax_enable_x64", True)

@@ -11,6 +11,7 @@ import pytest
 from processes import python
 
 import jaxrl_tabular as jt
+from jaxrl_tabular.compiler.launch import tiers
 from jaxrl_tabular.core import disk_cache, machine
 from jaxrl_tabular.core.compiling import cached_jit
 
@@ -109,7 +110,7 @@ def test_the_thread_count_belongs_to_a_program_on_disk_and_in_memory(monkeypatch
 def variables_of_the_library():
     sources = (path.read_text() for path in Path(jt.__file__).parent.rglob("*.py"))
     names = {name for text in sources for name in re.findall(r"JAXRL_TABULAR_[A-Z_]+", text)}
-    return sorted(names - {disk_cache.VARIABLE})
+    return sorted(names - {disk_cache.VARIABLE, tiers.VARIABLE})  # No program holds these two.
 
 
 @pytest.mark.parametrize("variable", variables_of_the_library())
