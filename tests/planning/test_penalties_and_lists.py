@@ -138,3 +138,13 @@ def test_a_square_policy_of_integers_is_read_as_what_it_can_be():
     mdp = jt.from_outcomes([[[(1, 0, 1, False)], [(1, 0, 10, False)]]] * 2, discount=1, start=0)
     assert jt.rollout(mdp, [[0, 1], [1, 0]], steps=2).returns[0, 0] == 20
     assert jt.rollout(mdp, [[1, 1], [0, 0]], steps=2).returns[0, 0] == 11
+
+
+def test_the_rounding_of_equal_gains_does_not_keep_the_policy_changing():
+    def outcome(state, action, event):
+        half = state // 1000
+        return 0.5, half * 1000 + (state * 7 + action + event) % 1000, half + action / 600, False
+
+    halves = jt.from_dynamics(outcome, states=2000, actions=50, events=2, discount=0.9)
+    with pytest.raises(jt.ConvergenceError, match="multichain"):
+        jt.average_reward(halves, max_iterations=100)

@@ -110,7 +110,7 @@ def _sweep(rows: Rows, planner: Greedy, found: Gains, enough: float) -> bool:
 
 def _improve(rows: Rows, planner: Greedy, found: Gains, several: bool) -> bool:
     """Gives whether any action has changed."""
-    bias, gain, switched = planner.progress.values, found.gain, False
+    bias, switched = planner.progress.values, False
     level = _GAIN_ROUNDING * max(abs(found.least), abs(found.most))
     for state in range(rows.states):
         choice = planner.policy[state]
@@ -119,9 +119,7 @@ def _improve(rows: Rows, planner: Greedy, found: Gains, several: bool) -> bool:
             if rows.reward[pair] > -math.inf and pair != choice:
                 advantage, rise = rows.advantage(pair, bias, bias[state]), 0.0
                 if several:
-                    rise, spread = rows.change(pair, gain, gain[state])
-                    if not abs(rise) > level * min(spread / (found.most - found.least), 1.0):
-                        rise = 0.0
+                    rise = _rise(rows, pair, state, found, level)
                 is_better = rise > highest
                 if rise == highest and advantage > best:
                     rounding = rounding_of(rows, pair, state, bias)
@@ -131,3 +129,14 @@ def _improve(rows: Rows, planner: Greedy, found: Gains, several: bool) -> bool:
         switched, planner.policy[state] = switched or choice != planner.policy[state], choice
     spend(2 * rows.work)
     return switched
+
+
+def _rise(rows: Rows, pair: int, state: int, found: Gains, level: float) -> float:
+    """The mean change of the gain, or 0 if rounding could explain it. A rare move counts too."""
+    successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
+    rise = leaving = 0.0
+    for k in range(rows.end[pair] - rows.begin[pair]):
+        change = found.gain[successor[k]] - found.gain[state] if probability[k] > 0 else 0.0
+        if abs(change) > level:
+            rise, leaving = rise + probability[k] * change, leaving + probability[k]
+    return rise if abs(rise) > level * leaving else 0.0
