@@ -42,7 +42,7 @@ def from_csv(
 
     Args:
         path: The file, of at most 200 MB.
-        discount: From 0 to 1.
+        discount: From 0 to 1. Over a finite horizon it may be larger.
         start: A state's name, or `{name: probability}`. By default any feasible state with an
             action.
         terminal: The names of states that end the episode when they are entered.

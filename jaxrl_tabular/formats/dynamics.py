@@ -81,7 +81,7 @@ def from_afterstates(
         afterstate: [S, A] integers, or a JAX function of `(state, action)`.
         reward: Likewise. A reward of -inf makes the action illegal.
         transition: [M, S], dense or sparse: the chances of the next states from each afterstate.
-        discount: From 0 to 1.
+        discount: From 0 to 1. Over a finite horizon it may be larger.
         actions: How many, if both of the first two are functions.
         start: A state, or [S] probabilities. By default uniform.
         time_limit: As for `MDP`.

@@ -26,7 +26,7 @@ def from_function(
         outcomes: `outcomes(state, action)` gives `(probability, next_state, reward, terminated)`
             for each outcome, and none for an illegal action.
         actions: All the actions, in order.
-        discount: From 0 to 1.
+        discount: From 0 to 1. Over a finite horizon it may be larger.
         start: A state, or `{state: probability}`. With `states` it defaults to uniform.
         states: All the states, in order. By default, those that can be reached from the start, in
             the order found; one that is entered only by terminating gets no action.

@@ -29,7 +29,7 @@ def from_grid(
 
     Args:
         drawing: The rows, as one text or a list.
-        discount: From 0 to 1.
+        discount: From 0 to 1. Over a finite horizon it may be larger.
         step_reward: What every move pays.
         rewards: What a move that lands on each character pays besides; by default `{"G": 1}`.
             Any character may be given a meaning here.

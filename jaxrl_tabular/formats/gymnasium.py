@@ -15,7 +15,7 @@ def from_gymnasium(env: Any, *, discount: Any, **options: Any) -> MDP:
 
     Args:
         env: An environment, or an id for `gymnasium.make`.
-        discount: From 0 to 1.
+        discount: From 0 to 1. Over a finite horizon it may be larger.
         **options: With an id, keywords for `gymnasium.make`, such as `is_slippery=False`.
 
     Raises:
