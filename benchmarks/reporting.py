@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -11,6 +12,8 @@ import time
 import numpy as np
 
 REPEATS, SECONDS = 3, 0.25
+# Otherwise a small problem would be timed on quick code.
+os.environ.setdefault("JAXRL_TABULAR_TIER", "optimised")
 
 
 def seconds(function, *arguments):

@@ -14,7 +14,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats, scratch
+from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats, scratch, unordered
 from jaxrl_tabular.contract.goal import SLACK
 from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
@@ -130,7 +130,7 @@ def bound_errors(rows: Rows, planner: Planner, residuals: Residuals, bounds: Bou
 
 def _largest(numbers: Floats, count: int) -> float:
     largest = -math.inf
-    for i in range(count):
+    for i in unordered(0, count):
         largest = max(largest, numbers[i])
     return largest
 
