@@ -1,5 +1,6 @@
 """Checks of users' numbers. Traced values cannot be seen, so they pass."""
 
+import functools
 import operator
 from collections.abc import Callable
 from numbers import Real
@@ -12,15 +13,14 @@ from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.row_sums import sums_to_one
 
-_PLAIN = float, int, np.ndarray, np.generic  # Asking for these is quicker than for a tracer.
-
 
 def is_traced(*trees: Any) -> bool:
-    return any(map(_is_tracer, jax.tree.leaves(trees)))
+    return any(map(_is_tracer, map(type, jax.tree_util.tree_leaves(trees))))
 
 
-def _is_tracer(leaf: Any) -> bool:
-    return not isinstance(leaf, _PLAIN) and isinstance(leaf, jax.core.Tracer)
+@functools.lru_cache(256)  # A plain call of a planner asks this dozens of times.
+def _is_tracer(kind: type) -> bool:
+    return issubclass(kind, jax.core.Tracer)
 
 
 def is_transformed(*trees: Any) -> bool:

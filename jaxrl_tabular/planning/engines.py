@@ -87,7 +87,7 @@ class Engines:
     def attempt(self, call: Callable[[Engine], tuple[Any, Answer]]) -> Attempt[Answer]:
         status, answer = call(self.first)
         if not checks.is_traced(status):
-            status = np.asarray(status)  # Each comparison of JAX's array would be compiled.
+            status = int(status)  # Each comparison of JAX's array would be compiled.
         if (fallback := self.fallback) is None:
             return Attempt(status, answer, (self.first.name,))
         if not checks.is_traced(status):

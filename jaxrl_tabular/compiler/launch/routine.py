@@ -38,6 +38,7 @@ _leaf = functools.cache(Form)  # Finding one is quicker than making it, and each
 _function_at = functools.cache(_Function)
 
 
+@functools.lru_cache(256)
 def to_fill(shape: tuple[int, ...], dtype: Any) -> Any:
     """It stands for an array in an argument of `run`, whose routine gets the array itself."""
     return jax.ShapeDtypeStruct(shape, dtype)
@@ -70,13 +71,14 @@ def run(function: Callable[..., int], *arguments: Any) -> tuple[Any, list[Any]]:
         if is_wanted:
             wanted.append(x)
             return _leaf("wanted", x.dtype)
-        given.append(lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x)
+        given.append(x)
         return _leaf("array" if x.shape else "scalar", x.dtype)
 
     loop = main_of(function, tuple(map(form, arguments)), is_checked)
     types = (*wanted, _REPORT, _STATUS) if is_checked else (*wanted, _STATUS)
     if checks.is_transformed(given):
         integers = np.array([_least_work([*given, *wanted]), *numbers], np.int32)
+        given = [lax.stop_gradient(x) if checks.is_traced(x) else x for x in given]
         *results, status = _routine_p.bind(integers, *given, loop=loop, types=types, batch=())
         return status, results[: len(wanted)]
     code = _code(loop, cpu.host_processor().name)

@@ -3,7 +3,16 @@
 import math
 from dataclasses import replace
 
-from jaxrl_tabular.compiler.routines import Floats, Ints, Record, filled, floats, ints, spend
+from jaxrl_tabular.compiler.routines import (
+    Floats,
+    Ints,
+    Record,
+    filled,
+    floats,
+    ints,
+    spend,
+    unordered,
+)
 from jaxrl_tabular.native.chains.chain import Chain, empty_chain
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.control.methods.nodes import STOP, Nodes
@@ -25,7 +34,7 @@ class Choices(Planner):
     def best(self, rows: Rows, state: int, per_pair: Floats, stop: float) -> float:
         best, member = stop, self.nodes.first(state)
         while member >= 0:
-            for pair in range(member * rows.actions, (member + 1) * rows.actions):
+            for pair in unordered(member * rows.actions, (member + 1) * rows.actions):
                 best = max(best, per_pair[pair])
             member = self.nodes.partner[member]
         return best
