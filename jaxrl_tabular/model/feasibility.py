@@ -60,7 +60,11 @@ def _in_passes(storage: Storage, lost: Array, used: Array, needs_all: bool) -> A
             found &= (risky == used).all(axis=1)
         return lost | found, found.any()
 
-    return lax.while_loop(lambda last: last[1], one_pass, (jnp.asarray(lost), lost.any()))[0]
+    def all_passes() -> Array:
+        return lax.while_loop(lambda last: last[1], one_pass, (lost, lost.any()))[0]
+
+    # XLA would prepare the outcomes for a loop that makes no pass.
+    return lax.cond(lost.any(), all_passes, lambda: lost)
 
 
 def _by_search(storage: Storage, lost: np.ndarray, used: np.ndarray, needs_all: bool) -> np.ndarray:

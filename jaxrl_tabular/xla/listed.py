@@ -53,15 +53,18 @@ class Listed(Model):
         storage, available, terminal = mdp.storage.listed(), mdp.available, ~mdp.legal.any(axis=1)
         terminal_next = terminal if legal_next is None else ~legal_next.any(axis=1)
         possible = storage.spread(available) & (storage.probability > 0)
-        chances = jnp.where(possible, storage.probability, 0).astype(float)
-        chances /= storage.spread(jnp.where(available, storage.total(chances), 1))
+        weights = jnp.where(possible, storage.probability, 0).astype(float)
+        totals = jnp.where(available, storage.total(weights), 1)
         rewards = jnp.where(possible, storage.reward, 0)
-        size, ending = (storage.total(chances * x) for x in (abs(rewards), storage.terminated))
+        reward, size, ending = (
+            storage.total(weights * x) / totals for x in (rewards, abs(rewards), storage.terminated)
+        )
+        chances = weights / storage.spread(totals)
         least = jnp.minimum(*(jnp.where(x > 0, x, np.inf).min() for x in (abs(rewards), size)))
 
         rounded = mdp.rounded.astype(float)
         roundoff, discount = SLACK * np.finfo(result).epsneg, mdp.discount.astype(float)
-        is_random = storage.total(possible & (chances < 1))
+        is_random = storage.total(possible & (weights < storage.spread(totals)))
         probability_error = jnp.where(is_random, roundoff * rounded[0], 0)
         return Listed(
             available=available,
@@ -76,7 +79,7 @@ class Listed(Model):
             result=result,
             moves=storage.replace(probability=jnp.where(storage.terminated, 0, chances)),
             ending=ending,
-            reward=storage.total(chances * rewards),
+            reward=reward,
             size=size,
             reward_error=(roundoff * rounded[1] + 2 * probability_error) * size,
             probability_error=probability_error,
