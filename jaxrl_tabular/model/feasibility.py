@@ -7,7 +7,6 @@ if each of its actions risks an infeasible state. A state with no legal action a
 import functools
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
