@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 
 import jax
@@ -56,6 +57,14 @@ def x64():
 @pytest.fixture(params=[pytest.param("scan", marks=pytest.mark.thorough), "fused"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture
+def interruptible():
+    """A shell has its background jobs ignore Ctrl-C."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
 
 
 @pytest.fixture

@@ -153,9 +153,7 @@ def spin(turns):
     return 1
 
 
-def test_ctrl_c_stops_a_plain_call(request):
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+def test_ctrl_c_stops_a_plain_call(interruptible):
     assert routine.run(spin, 1)[0] == 1
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     started = time.perf_counter()

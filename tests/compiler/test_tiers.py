@@ -177,7 +177,7 @@ def test_a_routine_is_optimised_within_a_batch_that_xla_has_no_part_in(builds):
     assert builds == BOTH
 
 
-def test_ctrl_c_is_not_lost_while_xla_has_a_routine_optimised(monkeypatch, builds):
+def test_ctrl_c_is_not_lost_while_xla_has_a_routine_optimised(monkeypatch, builds, interruptible):
     optimise, interrupts = tiers.Code.optimise, [KeyboardInterrupt]
 
     def interrupted_once(code):

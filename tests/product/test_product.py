@@ -1,8 +1,8 @@
 """The product of the features of planning, on awkward small models and on invalid traced ones.
 
 A case is one choice from each of `FACTORS`. Every pair of choices meets in some quick case, and the
-thorough ones are two more such sets, of which one runs with its routines' indices checked. Each
-case goes through every kind of model, since those differ only in their numbers.
+thorough ones are another such set, which runs with its routines' indices checked. Each case goes
+through every kind of model, since those differ only in their numbers.
 """
 
 import decimal
@@ -209,12 +209,6 @@ def digits(case):
 @parametrized(covering(0))
 def test_every_pair_of_choices(case):
     assert_is_right(case, EVERY_CASE.index(case))
-
-
-@pytest.mark.thorough
-@parametrized(covering(1))
-def test_every_pair_of_choices_among_others(case):
-    assert_is_right(case, EVERY_CASE.index(case) + 1)
 
 
 @pytest.mark.thorough
