@@ -39,7 +39,7 @@ def cell(items, shape=(1, -1)):
 
 def through_a_file(squeeze, **variables):
     scipy.io.savemat(file := io.BytesIO(), variables)
-    loaded = scipy.io.loadmat(io.BytesIO(file.getvalue()), squeeze_me=squeeze)
+    loaded = scipy.io.loadmat(io.BytesIO(file.getvalue()), squeeze_me=squeeze, spmatrix=True)
     return {name: loaded[name] for name in variables}
 
 
