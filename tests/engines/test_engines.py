@@ -150,6 +150,7 @@ def test_a_users_learner_fuses_unchanged():
     assert_engines_agree(lambda _: {"double": CountingDoubleQ()})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("states", [7, 50])
 def test_a_table_may_be_rewritten_whole(states):
     mdp = Model.random(0, shape=(states, 3, 3)).mdp()
@@ -159,6 +160,7 @@ def test_a_table_may_be_rewritten_whole(states):
     np.testing.assert_array_equal(scan.q, fused.q)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("actions", "learner"), [(200, control()), (3, QuantileTD())])
 def test_long_vectors_fuse_with_the_bits_of_scan(actions, learner):
     mdp = Model.random(0, shape=(7, actions, 3)).mdp()

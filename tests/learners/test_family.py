@@ -21,6 +21,7 @@ target = cache(lambda name: TARGETS[name]())
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILY if FAMILY[name][1]])
+@pytest.mark.thorough
 def test_the_mean_table_reaches_the_learners_own_target(name):
     learner, goal = FAMILY[name]
     steps = {"synchronous": 20_000, "double": 600_000}.get(name, 300_000)

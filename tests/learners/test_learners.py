@@ -124,6 +124,7 @@ def test_a_newcomers_mistake_gets_a_hint(make, message):
         make()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("make", [jt.TD, jt.NStepTD, jt.TDLambda, jt.MonteCarloPrediction])
 def test_a_learner_made_before_x64_mode_began_predicts_in_float64(make):
     def values(learner):

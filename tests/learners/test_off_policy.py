@@ -195,6 +195,7 @@ def shares_of(model, policy):
     return visits / visits.sum()
 
 
+@pytest.mark.thorough
 def test_the_linear_metrics_and_the_fixed_point_are_exact():
     features = np.c_[FEATURES, np.zeros(12), 2 * FEATURES[:, 0]]
     (onward, reward), weighted = MODEL.chain(POLICY), features.T * shares_of(MODEL, UNIFORM)

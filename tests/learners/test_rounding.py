@@ -61,6 +61,7 @@ LEARNERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "make", [pytest.param(x, marks=[THOROUGH] * (i > 2)) for i, x in enumerate(LEARNERS)]
 )

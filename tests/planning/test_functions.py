@@ -86,6 +86,7 @@ def assert_bounded(found, right, share=1e-4):
     assert found.error_bound <= share * np.abs(right).max()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("discount", [0, 0.9, 0.99, 1])
 def test_the_optimum_and_a_policys_values_are_within_their_bounds(discount, unlisted):
     for seed in range(4):
@@ -121,6 +122,7 @@ def test_a_model_that_is_not_stored_converts_to_lists(unlisted, tmp_path):
         np.testing.assert_allclose(*visits, rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.thorough
 def test_soft_values_horizons_and_gains_agree_with_numpy(unlisted):
     for mdp, model in both_forms(1, ending=0):
         soft, rows = np.zeros(mdp.num_states), [np.zeros(mdp.num_states)]
@@ -209,6 +211,7 @@ def test_gradients_reach_the_functions_numbers_as_through_lists(name, unlisted):
         np.testing.assert_allclose(*pair, rtol=2e-4, atol=2e-5)
 
 
+@pytest.mark.thorough
 def test_other_numbers_compile_nothing_and_vmap_serves(unlisted, monkeypatch):
     def value(cost):
         return jt.solve(
@@ -233,6 +236,7 @@ def test_a_function_that_does_not_fuse_runs_through_xla(unlisted):
 PAY = 1.0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("most", [0, 100])
 def test_an_edited_function_takes_effect(most, monkeypatch):
     monkeypatch.setattr(dynamics, "MOST_LISTED", most)
@@ -290,6 +294,7 @@ def test_faulty_afterstates_and_too_many_states_are_refused():
         jt.from_dynamics(faulty(0, 0), states=(100,) * 6, actions=2, events=2, discount=0.9)
 
 
+@pytest.mark.thorough
 def test_a_traced_fault_does_not_converge(unlisted):
     def converged(chance):
         mdp = jt.from_dynamics(

@@ -35,6 +35,7 @@ def induction(rewards, discount, final):
     return np.array(values)
 
 
+@pytest.mark.thorough
 def test_a_life_cycle_does_not_borrow_into_a_dead_end(choosing):
     rewards = [UTILITY] * 9 + [UTILITY + NO_DEBT[None]]
     right, ages = (
@@ -50,6 +51,7 @@ def test_a_life_cycle_does_not_borrow_into_a_dead_end(choosing):
     assert lives.returns[0, 0] == pytest.approx(-8.379184, rel=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_cake_on_a_grid_from_0_lasts_as_many_steps_as_it_has_pieces(choosing):
     eaten = np.arange(9.0)[:, None] - np.arange(9)[None]
     reward = np.where(eaten > 0, np.log(eaten.clip(1)), -np.inf)
@@ -126,6 +128,7 @@ def test_a_state_with_no_outcomes_is_still_an_error():
     assert not without(jnp.array([[True], [False]])).converged
 
 
+@pytest.mark.thorough
 def test_a_learner_is_refused_if_it_can_reach_one(choosing):
     trap, options = choosing(TRAP, discount=0.5), {"steps": 2000, "log_points": 1}
     with pytest.raises(ValueError, match="from state 2, QLearning can reach an infeasible state"):

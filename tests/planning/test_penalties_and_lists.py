@@ -109,6 +109,7 @@ def test_a_discount_above_1_serves_a_finite_horizon_alone():
         jt.solve(loop(1 + 1e-12))
 
 
+@pytest.mark.thorough
 def test_steps_may_differ_in_their_actions_and_are_rolled_out():
     models = [Model.random(i, 0.9, (7, actions, 3)) for i, actions in enumerate([2, 4, 1, 3])]
     steps, right = [x.mdp() for x in models], np.zeros(7)

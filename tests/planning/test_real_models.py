@@ -222,6 +222,7 @@ def test_a_traced_probability_that_rounding_makes_negative_counts_as_0():
     np.testing.assert_allclose(shares, np.array([5, 2, 1]) / 8, rtol=1e-6)
 
 
+@pytest.mark.thorough
 def test_a_long_horizon_has_an_accurate_derivative_and_a_failure_has_none():
     def total(reward, discount, horizon):
         mdp = jt.from_dense(

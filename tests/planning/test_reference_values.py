@@ -212,6 +212,7 @@ def test_the_textbooks_policies():
     assert_close(cautious.values[111], expected["example_5_4"], cautious.error_bound)
 
 
+@pytest.mark.thorough
 def test_garnets_are_drawn_as_defined_and_batch_under_vmap():
     keys = jax.random.split(jax.random.key(0), 200)
     batch = jax.vmap(lambda key: envs.garnet(key, 10, 3, 4))(keys)

@@ -70,6 +70,7 @@ def test_a_result_names_its_engine(monkeypatch):
     assert [jt.solve(mdp, engine=x).engine for x in ("auto", "native")] == ["xla", "native"]
 
 
+@pytest.mark.thorough
 def test_value_iteration_is_backups_to_the_last_digit_unless_they_crawl():
     found = jt.value_iteration(LAKE, engine="xla")
     assert found.method == "value iteration" and found.iterations > 100
@@ -81,6 +82,7 @@ def test_value_iteration_is_backups_to_the_last_digit_unless_they_crawl():
         assert found.values[0] == pytest.approx(1 / (1 - (1 - 2**-20) ** 2), rel=1e-6)
 
 
+@pytest.mark.thorough
 def test_xla_solves_discount_1_where_every_cycle_loses():
     cliff = jt.from_gymnasium("CliffWalkingSlippery-v1", discount=1)
     for planner in jt.solve, jt.policy_iteration:
@@ -90,6 +92,7 @@ def test_xla_solves_discount_1_where_every_cycle_loses():
             jt.solve(mdp, engine="xla")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=THOROUGH) for x in (1, 2))])
 def test_the_engines_agree_on_a_model_too_large_for_a_dense_solve(seed):
     model = Model.random(seed, [0.99, 1, 0.9999][seed], (700, 3, 4), ending=0.02)
@@ -103,6 +106,7 @@ def test_the_engines_agree_on_a_model_too_large_for_a_dense_solve(seed):
         np.testing.assert_allclose(*found, rtol=2e-6, atol=1e-12)
 
 
+@pytest.mark.thorough
 def test_xla_finds_the_states_that_lose_for_ever():
     ends, risks = [(1, 0, -5, True)], [(0.5, 0, 0, True), (0.5, 2, 3, False)]
     mdp = jt.from_outcomes([[ends, risks], [risks, []], [[(1, 2, -1, False)], []]], discount=1)

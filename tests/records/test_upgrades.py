@@ -115,6 +115,7 @@ def walking(steps, **options):
     return jt.sweep(lambda name: (mdp, learners[name]), {"name": list(learners)}, **options)
 
 
+@pytest.mark.thorough
 def test_episode_buffers_that_had_no_overflow_go_on_with_one(stored, steps_taken):
     resumed = walking(2000, checkpoint=stored("checkpoint_1_episode_buffers"))
     assert sum(steps_taken) == 9 * (2000 - 64)

@@ -72,6 +72,7 @@ class Impure(PlainQ):
         return memory.at[transition.state, transition.action].set(np.random.default_rng().random())
 
 
+@pytest.mark.thorough
 def test_the_check_says_whether_a_learner_fuses():
     mdp = Model.random(0).mdp()
     report = jt.check_learner(mdp, PlainQ())
@@ -82,6 +83,7 @@ def test_the_check_says_whether_a_learner_fuses():
     assert not report.fuses and "the primitive 'sin'" in str(report)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("learner", "message"),
     [(Careless(), "took an illegal action"), (Masking(), "holds a NaN"), (Impure(), "is not pure")],

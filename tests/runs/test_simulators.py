@@ -34,6 +34,7 @@ def exact_q():
     return q
 
 
+@pytest.mark.thorough
 def test_q_learning_finds_the_optimum_through_time_limits_on_both_engines():
     def sweep(engine):
         pair = corridor(), control(step_size=0.05, epsilon=1)
@@ -45,6 +46,7 @@ def test_q_learning_finds_the_optimum_through_time_limits_on_both_engines():
     np.testing.assert_array_equal(fused["q"], sweep("scan")["q"])
 
 
+@pytest.mark.thorough
 def test_the_hidden_state_starts_afresh_after_a_time_limit():
     def aging(hidden, action, key):
         return hidden | {"age": hidden["age"] + 1}, hidden["age"], False

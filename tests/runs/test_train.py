@@ -102,6 +102,7 @@ def test_gradients_are_finite_and_right_beside_illegal_actions(engine, x64):
     np.testing.assert_allclose(gradients, differences, rtol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("learner", [jt.MonteCarloControl, jt.NStepSarsa])
 def test_reverse_mode_through_a_loop_names_forward_mode_which_works(learner):
     mdp = jt.from_outcomes([[[(1, 0, 1, True)]]], discount=0.9)

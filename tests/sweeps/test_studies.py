@@ -36,6 +36,7 @@ def assert_same(first, second, names=("q", "regret", "reward")):
 # An MDP for each seed
 
 
+@pytest.mark.thorough
 def test_each_seed_has_the_mdp_of_its_key_at_every_point():
     def setup(alpha):
         return lambda key: garnet(key), jt.QLearning(step_size=alpha)

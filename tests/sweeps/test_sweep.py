@@ -129,6 +129,7 @@ def test_a_model_that_points_share_is_prepared_once(monkeypatch):
     assert len(prepared) == 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("learner", [jt.QLearning, jt.Sarsa])
 def test_many_models_prepared_in_bulk_give_the_runs_of_each_alone(learner):
     def own(model):
