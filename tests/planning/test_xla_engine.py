@@ -92,7 +92,6 @@ def test_xla_solves_discount_1_where_every_cycle_loses():
             jt.solve(mdp, engine="xla")
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=THOROUGH) for x in (1, 2))])
 def test_the_engines_agree_on_a_model_too_large_for_a_dense_solve(seed):
     model = Model.random(seed, [0.99, 1, 0.9999][seed], (700, 3, 4), ending=0.02)
