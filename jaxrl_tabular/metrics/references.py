@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.compiler.launch.routine import run, to_fill
 from jaxrl_tabular.contract.estimate import Estimate
 from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.core import checks, wording
@@ -133,7 +133,7 @@ def _reachable(mdp: MDP, taken: Any) -> Any:
     if not mdp.storage.is_listed:
         return ~endangered_states(mdp.storage, mdp.legal, concrete_if_known(mdp).available, taken)
     limit = np.int32(mdp.num_states) if mdp.time_limit is None else mdp.time_limit
-    marks = jax.ShapeDtypeStruct((mdp.num_states,), bool)
+    marks = to_fill((mdp.num_states,), bool)
     return run(mark_reachable, table_of(mdp), taken, mdp.start, limit, marks)[1][0]
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_tabular.compiler.launch.routine import run
+from jaxrl_tabular.compiler.launch.routine import run, to_fill
 from jaxrl_tabular.native.scoring.table_errors import Tables, measure_errors
 
 
@@ -15,7 +15,7 @@ from jaxrl_tabular.native.scoring.table_errors import Tables, measure_errors
 def table_errors(centred: bool, table: Array, exact: Array, counted: Array) -> tuple[Array, Array]:
     """Over the `counted` entries. If `centred`, the mean difference is removed first."""
     tables = Tables(size=table.size, table=table, exact=exact, counted=counted)
-    wanted = jax.ShapeDtypeStruct((2,), table.dtype)
+    wanted = to_fill((2,), table.dtype)
     _, (errors,) = run(measure_errors, tables, centred, wanted)
     return errors[0], errors[1]
 

@@ -49,10 +49,8 @@ def rule_of(
     elif policy is not None:
         rule.choice, rule.probabilities = Choice.PROBABILITIES, policy
     elif temperature is not None:
-        rule.choice, rule.temperature = (
-            Choice.SOFT,
-            _one(checks.positive("temperature", temperature)),
-        )
+        temperature = checks.positive("temperature", temperature)
+        rule.choice, rule.temperature = Choice.SOFT, _one(temperature)
     elif epsilon is not None:
         rule.choice, rule.epsilon = Choice.EXPLORING, _one(epsilon)
     return rule

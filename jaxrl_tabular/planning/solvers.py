@@ -103,9 +103,9 @@ def value_iteration(
     goal = _goal(mdp, tolerance, max_iterations)
     order = _checked_order(order, mdp.num_states) if in_place or order is not None else None
     history = _iterates(mdp, initial_values, iterates, order=order)
-    options: Any = {"method": Method.VALUE_ITERATION if order is None else Method.IN_PLACE}
+    method = Method.VALUE_ITERATION if order is None else Method.IN_PLACE
     found = _optimum(
-        mdp, goal, engine, initial_values, progress, checkpoint, order=order, **options
+        mdp, goal, engine, initial_values, progress, checkpoint, method=method, order=order
     )
     return found if history is None else found.replace(iterates=history)
 
