@@ -105,7 +105,7 @@ def _through_while(
 
 def _through_scan(equation: JaxprEqn, inputs: list[Sources]) -> list[Sources]:
     def unstacked(outer: Any, inner: Any) -> int:
-        return sum(x.aval.ndim == aval.ndim for x, aval in zip(outer, inner, strict=True))
+        return sum(1 for x, aval in zip(outer, inner, strict=True) if x.aval.ndim == aval.ndim)
 
     body = equation.params["jaxpr"]
     carried = unstacked(equation.outvars, body.out_avals)

@@ -18,9 +18,8 @@ def _with_compensation(state: Mapping[str, Any], first: Mapping[str, Any]) -> di
     added = {x for x in first.keys() - state.keys() if x.endswith((".lost", ".least_plain_step"))}
     state = {**state, **{name: first[name] for name in added}}
     for name in (x for x in first.keys() & state.keys() if added and x.endswith(".extra.rows")):
-        if (
-            first[name].shape[-1] == (rows := state[name]).shape[-1] + 1
-        ):  # Monte Carlo notes it last.
+        rows = state[name]
+        if first[name].shape[-1] == rows.shape[-1] + 1:  # Monte Carlo notes it last.
             state[name] = namespace(rows).pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, 1)])
     return state
 
