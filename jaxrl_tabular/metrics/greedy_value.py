@@ -27,8 +27,8 @@ from jaxrl_tabular.native.scoring.own_models import OWN_ARRAYS, Models, Strides,
 from jaxrl_tabular.native.scoring.runs import Runs
 from jaxrl_tabular.native.scoring.widths import AllLanes, OneLane
 from jaxrl_tabular.planning.asking import goal_of
-from jaxrl_tabular.planning.on_native import table_of
 from jaxrl_tabular.planning.operators import greedy_policy
+from jaxrl_tabular.planning.tables import table_of
 
 _MOST_TOGETHER = 256
 _FEWEST_IN_LANES = 3  # Fewer runs are iterated sooner one by one.

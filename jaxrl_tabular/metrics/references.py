@@ -32,8 +32,8 @@ from jaxrl_tabular.native.scoring.reachable import mark_reachable
 from jaxrl_tabular.planning.asking import goal_of, request_of, rule_of
 from jaxrl_tabular.planning.criteria import long_run, over_horizon, total_reward
 from jaxrl_tabular.planning.engines import Attempt
-from jaxrl_tabular.planning.on_native import table_of
 from jaxrl_tabular.planning.results import ConvergenceError, require
+from jaxrl_tabular.planning.tables import table_of
 
 _ALL_DIGITS = 1e-14  # A learner's error, or the gap between two actions, may be tiny.
 

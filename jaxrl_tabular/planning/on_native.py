@@ -11,13 +11,11 @@ from jaxrl_tabular.contract.estimate import Estimate
 from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.contract.request import Request
 from jaxrl_tabular.contract.rule import Choice, Rule
-from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.numerics import float_type, namespace
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.model.steps import varies
 from jaxrl_tabular.native.chains import equations, stages
-from jaxrl_tabular.native.chains.rows import Table
 from jaxrl_tabular.native.control import average_reward, distributions, induction, total_reward
+from jaxrl_tabular.planning.tables import table_and_steps, table_of
 from jaxrl_tabular.xla.watching import Watch
 
 
@@ -95,7 +93,7 @@ class Native:
             advantage=to_fill(shape if has_advantage else (1,), number),
             probabilities=to_fill(shape if rule.is_soft() else (1,), number),
         )
-        model = _table_and_steps(mdp, horizon)
+        model = table_and_steps(mdp, horizon)
         status, found = _filled(
             induction.induct, *model, goal, rule, final, keeps_advantage, answer
         )
@@ -109,7 +107,7 @@ class Native:
         return status, answer
 
     def stage_equations(self, mdp: MDP, weights: Any, given: Any, transpose: bool) -> Any:
-        model, like = _table_and_steps(mdp, len(weights)), to_fill(given.shape, given.dtype)
+        model, like = table_and_steps(mdp, len(weights)), to_fill(given.shape, given.dtype)
         status, (answer,) = run(stages.add_up, *model, weights, transpose, given, like)
         return status, answer
 
@@ -125,7 +123,7 @@ class Native:
 
     def stage_visits(self, mdp: MDP, rule: Rule, start: Any, horizon: int) -> Any:
         like = to_fill((horizon, *mdp.legal.shape[-2:]), float_type())
-        status, (visits,) = run(stages.visit, *_table_and_steps(mdp, horizon), rule, start, like)
+        status, (visits,) = run(stages.visit, *table_and_steps(mdp, horizon), rule, start, like)
         return status, visits
 
 
@@ -134,39 +132,3 @@ def _filled(routine: Any, *arguments: Any) -> tuple[Any, Estimate]:
     status, arrays = run(routine, *arguments)
     names = (name for name, array in vars(arguments[-1]).items() if array is not None)
     return status, Estimate(**dict(zip(names, arrays, strict=True)))
-
-
-def table_of(mdp: MDP) -> Table:
-    """A model made in float64 gives results in float32 if JAX's x64 mode has ended since."""
-    storage = mdp.storage.listed()
-    info = np.finfo(min(storage.probability.dtype, float_type()))
-    states, actions, longest = storage.shape
-    return Table(
-        **storage.strides._asdict(),
-        states=states,
-        step_states=states,
-        actions=actions,
-        longest=longest,
-        next_state=storage.next_state,
-        probability=storage.probability,
-        reward=storage.reward,
-        terminated=storage.terminated,
-        legal=mdp.legal,
-        discount=mdp.discount,
-        rounded=mdp.rounded,
-        roundoff=info.epsneg,
-        tiny=info.tiny,
-        largest=info.max,
-    )
-
-
-def _table_and_steps(mdp: MDP, horizon: int) -> tuple[Table, stages.Steps]:
-    discounts, rounded = (checks.numeric_array("it", x) for x in (mdp.discount, mdp.rounded))
-    table, states = table_of(mdp), mdp.num_states
-    if varies(mdp):
-        are_valid = ((discounts >= 0) & (discounts < np.inf)).all()
-        discount = namespace(discounts).where(are_valid, discounts[0], np.nan)
-        table.states, table.rounded = horizon * states, rounded.max(axis=0)
-        table.discount = discount.astype(discounts.dtype)
-    each = {"discounts": discounts.reshape(-1), "discount_errors": rounded[..., 2].reshape(-1)}
-    return table, stages.Steps(horizon=horizon, states=states, varies=varies(mdp), **each)
