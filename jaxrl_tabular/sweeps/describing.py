@@ -4,6 +4,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
 from jaxrl_tabular import __version__
 from jaxrl_tabular.core import machine
@@ -15,6 +16,7 @@ from jaxrl_tabular.records.encoding import Encoder, decoded
 from jaxrl_tabular.records.recipe import Recipe
 from jaxrl_tabular.records.states import STATE
 from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.sweeps import populations
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
 from jaxrl_tabular.sweeps.optima import has_changed_model
 from jaxrl_tabular.sweeps.workload import Workload
@@ -74,6 +76,8 @@ def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
 
     The classes of your own learners must be defined. JAX's precision must be as it was.
     """
+    import xarray
+
     recipe, named = Recipe.of(results), functools.partial(plain_labels, results)
     settings = recipe.settings
     if settings["precision"] != float_type().name:
@@ -85,14 +89,20 @@ def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
         raise ValueError("these runs went on in a changed MDP, so no single sweep makes them again")
     model = functools.cache(lambda name: decoded(recipe.models[name], recipe.arrays))
     points = {recipe.place(point): point for point in recipe.points}
+    grid: Any = {axis: named(axis) for axis in recipe.axes}
+    labels_of_rows = {}
+    for axis in recipe.axes:
+        if (rows := populations.rows_in(results, axis)) is not None:
+            labels_of_rows[axis] = dict(zip(map(np.ndarray.tobytes, rows), grid[axis], strict=True))
+            grid[axis] = xarray.DataArray(rows).assign_coords(dim_0=grid[axis])
 
     def setup(**labels: Any) -> Any:
+        labels |= {axis: known[labels[axis].tobytes()] for axis, known in labels_of_rows.items()}
         place = labels["_place"] if recipe.axes == ["point"] else tuple(labels.values())
         point = points[place]
         mdp = decoded(point["draw"], {}) if "draw" in point else model(point["model"])
         return mdp, decoded(point["learner"], recipe.arrays)
 
-    grid: Any = {axis: named(axis) for axis in recipe.axes}
     if recipe.axes == ["point"]:
         # A tuple is no label, so the result does not show it.
         listed = (dict(points[number,]["labels"]) for number in grid["point"])

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
@@ -11,21 +11,19 @@ import numpy as np
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.runs.selection import RESULT_NAMES
+from jaxrl_tabular.sweeps import populations
 
 
 @dataclass(frozen=True)
 class Grid:
     axes: dict[str, list[dict[str, Any]]]  # For each dimension, the keywords at each place
     coordinates: dict[str, tuple[str, np.ndarray]]  # For each name, its dimension and labels
+    rows: dict[str, np.ndarray] = field(default_factory=dict)  # Of each axis that is a population
 
     @classmethod
     def of(cls, grid: Any) -> Self:
         if isinstance(grid, Mapping):
-            axes = {_checked_name(name): _labelled(name, axis) for name, axis in grid.items()}
-            return cls(
-                {name: [{name: value} for value in axis.values()] for name, axis in axes.items()},
-                {name: (name, label_array(list(axis))) for name, axis in axes.items()},
-            )
+            return cls._of_axes(grid)
         points = list(grid) if isinstance(grid, Iterable) else [grid]
         if not all(isinstance(point, Mapping) for point in points):
             raise TypeError(
@@ -41,21 +39,56 @@ class Grid:
                 coordinates[name] = "point", label_array(labels)
         return cls({"point": [dict(point) for point in points]}, coordinates)
 
+    @classmethod
+    def _of_axes(cls, grid: Mapping[Any, Any]) -> Self:
+        axes, rows = {}, {}
+        for name, axis in grid.items():
+            _checked_name(name)
+            if populations.is_population(axis):
+                rows[name], labels, members = populations.parts_of(name, axis)
+                _require_distinct(f"axis {name!r}", labels)
+                axis = dict(zip(labels, members, strict=True))
+            axes[name] = _labelled(name, axis)
+        if taken := axes.keys() & populations.names_in_result(rows):
+            raise ValueError(
+                f"the result uses the name {min(taken)!r} itself; give the axis another"
+            )
+        return cls(
+            {name: [{name: value} for value in axis.values()] for name, axis in axes.items()},
+            {name: (name, label_array(list(axis))) for name, axis in axes.items()},
+            rows,
+        )
+
+    @property
+    def names(self) -> set[str]:
+        """Those that it gives to a result."""
+        return {*self.coordinates, *populations.names_in_result(self.rows)}
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.axes.values()))
 
     def points(self) -> Iterator[dict[str, Any]]:
         """The keywords of each point, with the last axis changing fastest."""
-        for parts in itertools.product(*self.axes.values()):
-            yield {name: value for part in parts for name, value in part.items()}
+        return _combinations(self.axes.values())
 
     def labels(self) -> Iterator[dict[str, Any]]:
         """The coordinates of each point, in the same order."""
-        columns = {name: (axis, x.tolist()) for name, (axis, x) in self.coordinates.items()}
-        for index in np.ndindex(self.shape):
-            place = dict(zip(self.axes, index, strict=True))
-            yield {name: labels[place[axis]] for name, (axis, labels) in columns.items()}
+        places: dict[str, list[dict[str, Any]]] = {
+            axis: [{} for _ in keywords] for axis, keywords in self.axes.items()
+        }
+        for name, (axis, labels) in self.coordinates.items():
+            for place, label in zip(places[axis], labels.tolist(), strict=True):
+                place[name] = label
+        return _combinations(places.values())
+
+
+def _combinations(axes: Iterable[list[dict[str, Any]]]) -> Iterator[dict[str, Any]]:
+    for parts in itertools.product(*axes):
+        joined: dict[str, Any] = {}
+        for part in parts:
+            joined |= part
+        yield joined
 
 
 def plain_labels(results: Any, name: str) -> list[Any]:
@@ -81,6 +114,8 @@ _UNLABELLED = object()
 
 def _label(value: Any) -> Any:
     """A plain value as itself, and a class or function by its name."""
+    if type(value) in (int, float, str):
+        return value
     if isinstance(value, np.ndarray | np.generic | jax.Array) and not value.shape:
         # By its digits, so that a float32 0.1 is found by .sel(alpha=0.1).
         return float(str(value)) if value.dtype.kind == "f" else value.item()

@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl_tabular.metrics.table import TOTALS, Need, needing
 from jaxrl_tabular.records.encoding import difference
 from jaxrl_tabular.records.recipe import Recipe, joined_versions, warn_if_mixed
-from jaxrl_tabular.sweeps import provenance
+from jaxrl_tabular.sweeps import populations, provenance
 from jaxrl_tabular.sweeps.grid import label_array, plain_labels
 from jaxrl_tabular.sweeps.optima import OF_THE_MODEL, without_false_optima, without_needless_seeds
 
@@ -24,8 +24,8 @@ _NOT_FOR_ALL = set(needing(TOTALS | Need.FEATURES))  # Of the learners that have
 def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) -> "xarray.Dataset":
     """Join the results of sweeps that together give every point every seed once.
 
-    Labels and seeds come in the order in which the parts first show them. `code_unchanged` is
-    as for `sweep`.
+    Labels and seeds come in the order in which the parts first show them. The rows of different
+    populations are numbered anew in that order. `code_unchanged` is as for `sweep`.
 
     Raises:
         ValueError: If parts overlap, leave a gap, or differ in a setting, model, learner or engine.
@@ -48,6 +48,8 @@ def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) ->
     parts = [whole(part, recipe, axes) for part, recipe in zip(parts, recipes, strict=True)]
     if axes == ["point"]:
         parts = _renumbered(parts, recipes)
+    for axis in axes:
+        parts = _with_one_label_for_a_row(parts, recipes, axis)
 
     dimensions = [*axes, "seed"]
     labels = {
@@ -111,6 +113,9 @@ def whole(part: "xarray.Dataset", recipe: Recipe, axes: list[str]) -> "xarray.Da
         "target": [x for x in lost if x != "seed"],
     }
     spans |= dict.fromkeys(OF_THE_MODEL, lost)
+    for axis in lost:
+        if populations.rows_in(part, axis) is not None:
+            spans[populations.name_of_rows(axis)] = [axis]
     if "point" in lost:  # Its keywords label it too.
         spans |= {name: ["point"] for name in recipe.points[0]["labels"] if name != "point"}
     extra = {
@@ -138,6 +143,33 @@ def _renumbered(parts: list[Any], recipes: list[Recipe]) -> list[Any]:
             ] += 1
             point["labels"]["point"] = known.setdefault((content, seen[content]), len(known))
         renumbered.append(part.assign_coords(point=[x["labels"]["point"] for x in recipe.points]))
+    return renumbered
+
+
+def _with_one_label_for_a_row(parts: list[Any], recipes: list[Recipe], axis: str) -> list[Any]:
+    """If parts give one label to different rows of a population, all rows are numbered anew."""
+    rows = [x for part in parts if (x := populations.rows_in(part, axis)) is not None]
+    if not rows:
+        return parts
+    if len(rows) < len(parts) or len({x.shape[1:] for x in rows}) > 1:
+        raise ValueError(f"axis {axis!r} must have rows of one shape in all the parts")
+    labels = [plain_labels(part, axis) for part in parts]
+    meanings = {
+        (label, row.astype(float).tobytes())
+        for own_labels, own_rows in zip(labels, rows, strict=True)
+        for label, row in zip(own_labels, own_rows, strict=True)
+    }
+    if len(meanings) == len({label for label, _ in meanings}):
+        return parts
+    known: dict[Any, int] = {}
+    renumbered = []
+    for part, recipe, old, own_rows in zip(parts, recipes, labels, rows, strict=True):
+        new = [known.setdefault(x, len(known)) for x in populations.identities(own_rows)]
+        numbers = dict(zip(old, new, strict=True))
+        recipe.points = [x for x in recipe.points if x["labels"][axis] in numbers]
+        for point in recipe.points:
+            point["labels"][axis] = numbers[point["labels"][axis]]
+        renumbered.append(part.assign_coords({axis: new}))
     return renumbered
 
 

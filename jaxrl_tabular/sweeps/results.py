@@ -11,6 +11,7 @@ from jaxrl_tabular.metrics.table import TABLE, Need
 from jaxrl_tabular.records.states import HEADER_BYTES, STATE, STATE_AXIS
 from jaxrl_tabular.runs.problem import Output, RunPlan
 from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.sweeps import populations
 from jaxrl_tabular.sweeps.grid import Grid
 
 if TYPE_CHECKING:
@@ -132,6 +133,7 @@ class Results:
         }
         coordinates = {
             **grid.coordinates,
+            **populations.coordinates(grid.rows),
             "seed": seeds,
             **{
                 name: np.arange(size)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from jaxrl_tabular.records import states
 from jaxrl_tabular.records.recipe import Recipe, joined_versions, learner_difference
 from jaxrl_tabular.runs import resuming
 from jaxrl_tabular.runs.batch import Batch
-from jaxrl_tabular.sweeps import provenance
-from jaxrl_tabular.sweeps.grid import Grid, plain_labels
+from jaxrl_tabular.sweeps import populations, provenance
+from jaxrl_tabular.sweeps.grid import Grid, label_array, plain_labels
 from jaxrl_tabular.sweeps.merging import whole
 from jaxrl_tabular.sweeps.optima import OF_THE_MODEL
 from jaxrl_tabular.sweeps.results import Results, Runs
@@ -44,7 +45,8 @@ class Earlier:
         for row, point in enumerate(described.get(place) for place in places):
             if point:
                 present.setdefault(_key(point["labels"]), []).append((row, point))
-        asked = [(labels, present.get(_key(labels), [])) for labels in grid.labels()]
+        as_before = _labelled_as_before(grid, results)
+        asked = [(labels, present.get(_key(labels), [])) for labels in as_before.labels()]
         found = [_match(*pair, by_place=len(asked) == len(recipe.points)) for pair in asked]
         if len({row for row, _ in found}) < len(found):
             raise ValueError(_UNCLEAR)
@@ -125,6 +127,22 @@ class Earlier:
             rows = self._of_runs(self._array(name), runs)
             own = (slice(results.schema.sizes[x]) for x in dimensions[1:])  # Others were larger.
             results.record(runs, name, rows[:, :, *own], slice(len(self.log_steps)))
+
+
+def _labelled_as_before(grid: Grid, results: Any) -> Grid:
+    """Each row of a population goes on with the runs that had its numbers, wherever it stood."""
+    coordinates = dict(grid.coordinates)
+    for axis, rows in grid.rows.items():
+        if (earlier := populations.rows_in(results, axis)) is None:
+            continue
+        labels = dict(
+            zip(populations.identities(earlier), plain_labels(results, axis), strict=True)
+        )
+        found = populations.identities(rows)
+        if missing := [number for number, row in enumerate(found) if row not in labels]:
+            raise ValueError(f"the results to resume lack row {missing[0]} of axis {axis!r}")
+        coordinates[axis] = axis, label_array([labels[row] for row in found])
+    return replace(grid, coordinates=coordinates)
 
 
 def _origin(recipe: Recipe, point: dict[str, Any]) -> resuming.Origin:

@@ -64,8 +64,8 @@ def sweep(
     Args:
         setup: Called with each point's keywords; returns `(mdp, learner)`. In place of the MDP it
             may give a function that draws one from each seed's key.
-        grid: `{name: axis}`, where an axis is a list of values or `{label: object}`; or a list of
-            points, each `{name: value}`.
+        grid: `{name: axis}`, where an axis is a list of values, `{label: object}`, or an array
+            with a row for each point; or a list of points, each `{name: value}`.
         seeds: How many, counting from 0, or the seeds themselves.
         steps: The number of transitions in each run. With `episodes`, the most.
         episodes: The number of episodes in each run, which log points then count too.
@@ -92,7 +92,7 @@ def sweep(
     tables = tables if tables == "all" else bool(tables)
     seconds = checks.not_negative("checkpoint_seconds", checkpoint_seconds)
     code_unchanged = checks.flag("code_unchanged", code_unchanged)
-    if taken := set(points.coordinates) & set(dict(settings.metrics.own)):
+    if taken := points.names & set(dict(settings.metrics.own)):
         raise ValueError(f"{taken.pop()!r} names both an axis and a metric")
     options = tables, progress, seconds, code_unchanged
     resumable = checks.flag("resumable", resumable)
@@ -149,7 +149,7 @@ def _swept(
     owner = hosts.owners(workload, len(seeds))
     mine = owner == jax.process_index()
     schema = Schema(settings, tables, [*dict.fromkeys(workload.plans)], resumable)
-    if taken := set(points.coordinates) & {*schema.arrays, *schema.sizes}:
+    if taken := points.names & {*schema.arrays, *schema.sizes}:
         raise ValueError(f"the result uses the name {taken.pop()!r} itself; give the axis another")
     placements, threads, devices = _placed(workload, mine)
     require_memory(schema, _working_bytes(placements, min(threads, int(mine.sum()))))
