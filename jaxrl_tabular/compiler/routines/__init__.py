@@ -93,6 +93,14 @@ def flat(array: Lanes) -> Floats:
     return array
 
 
+def floats_in(words: Ints) -> Floats:
+    """An argument's int32s as half as many float64s, which can so pass through a float32 program.
+
+    The words must be used in no other way.
+    """
+    raise NotImplementedError("a routine that keeps floats in words must be compiled")
+
+
 def column(example: Any, array: Floats, rows: Ints, length: int) -> Any:
     """A float or lanes, like `example`, whose lane j is `array[rows[j] * length]`."""
     return array[rows[0] * length]

@@ -93,6 +93,12 @@ def _flat(code: Emitter, /, array: Value) -> Value:
     return code.flat(array) if element_of(array) == VECTOR else array
 
 
+def _floats_in(code: Emitter, /, words: Value) -> Value:
+    if element_of(words) != "i32":
+        raise Refused(f"expected an array of int32s, not {described(words.type)}")
+    return code.floats_in(words)
+
+
 def _column(code: Emitter, /, example: Value, array: Value, rows: Value, length: Value) -> Value:
     def item(lane: int) -> Value:
         row = code.converted(code.load(code.element(rows, constant(lane))), INT)
@@ -141,6 +147,7 @@ BUILT_INS: dict[Any, Callable[..., Value | None]] = {
     routines.lanes: functools.partial(_array, VECTOR),
     routines.like: _like,
     routines.flat: _flat,
+    routines.floats_in: _floats_in,
     routines.column: _column,
     routines.spend: _spend,
     routines.spent: _spent,

@@ -238,6 +238,10 @@ class CheckedEmitter(Emitter):
         length = self.emit(INT, f"mul {self._length(vectors)}, {LANES}")
         return self.array(FLOAT, self._bare(vectors), length)
 
+    def floats_in(self, words: Value) -> Value:
+        length = self.emit(INT, f"lshr {self._length(words)}, 1")
+        return self.array(FLOAT, self._bare(words), length)
+
     def field(self, record: Value, name: str) -> Place:
         test = f"icmp ne {record}, inttoptr (i64 -1 to ptr)"
         self.require(test, IndexError, f"the record with the field {name} is not set, or was freed")

@@ -184,6 +184,9 @@ class Emitter:
     def flat(self, vectors: Value) -> Value:
         return Value(ArrayType(FLOAT), vectors.name)
 
+    def floats_in(self, words: Value) -> Value:
+        return Value(ArrayType(FLOAT), words.name)
+
     def word(self, address: str, number: int, type: Any) -> Place:
         if type == VECTOR:
             raise Refused("lanes do not fit in a field, but an array of them does")
