@@ -252,7 +252,9 @@ def test_a_card_has_the_host_score_policies(kind, emulated_card, monkeypatch):
     mdps = stacked([x.mdp() for x in models], which) if distinct else models[0].mdp()
     emulated_card.plug_in()
     host = routine._on_host
-    monkeypatch.setattr(routine, "_on_host", lambda *x: on_host.append(x[0].text) or host(*x))
+    monkeypatch.setattr(
+        routine, "_on_host", lambda *x: on_host.append(x[0].alone().text) or host(*x)
+    )
 
     found = scores_of_first_tables(mdps, tables[which])
 

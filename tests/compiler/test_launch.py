@@ -92,7 +92,7 @@ def test_a_gpus_host_runs_a_batch_of_routines_with_no_cpu_device(shape, threads,
     monkeypatch.setenv("JAXRL_TABULAR_THREADS", str(threads))
     monkeypatch.delattr(jax, "default_device")
     with jax.no_tracing(True), jax.no_execution(True):
-        totals, status = routine._on_host(call["loop"], call["types"], shape, *operands)
+        totals, status = routine._on_host(call["call"], shape, *operands)
     np.testing.assert_array_equal(totals[..., 0], np.outer(terms.sum(axis=1), factors))
     np.testing.assert_array_equal(status, np.ones(shape))
 

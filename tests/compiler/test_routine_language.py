@@ -146,6 +146,8 @@ LOOPS = [
 
 
 class Programs:
+    loops, risks, loops_have_else = LOOPS, 0.01, True
+
     def __init__(self, seed):
         self.random = random.Random(seed)
 
@@ -154,7 +156,7 @@ class Programs:
         return first + "".join(f"({self.expression(x[0], depth)}){x[2:]}" for x in rest)
 
     def expression(self, kind, depth):
-        if kind == "i" and self.random.random() < 0.01:
+        if kind == "i" and self.random.random() < self.risks:
             return self.random.choice(RISKY)
         if depth == 0 or self.random.random() < 0.2:
             return self.random.choice(LEAVES[kind])
@@ -174,9 +176,9 @@ class Programs:
         if chance < 0.75:
             lines = [self.filled("if {c}:", 2), *self.block(2, depth - 1, in_loop)]
         else:
-            header = self.filled(self.random.choice(LOOPS), 1)
+            header = self.filled(self.random.choice(self.loops), 1)
             lines = [header, "    fuel[0] -= 1", *self.block(3, depth - 1, True)]
-        if self.random.random() < 0.5:
+        if self.random.random() < 0.5 and (chance < 0.75 or self.loops_have_else):
             lines += ["else:", *self.block(1, depth - 1, in_loop)]
         return lines
 
@@ -237,6 +239,39 @@ def test_a_random_program_does_what_it_does_in_python(seed, tmp_path):
             assert (status, [x.tolist() for x in found]) == expected
 
 
+class ProgramsForLanes(Programs):
+    """Their ranges start alike in all lanes, and some lanes leave the batch."""
+
+    loops = tuple(x for x in LOOPS if x.count(",") != 1 and "BACK" not in x)
+    risks, loops_have_else = 0, False
+
+    def statement(self, depth, in_loop):
+        if self.random.random() < 0.04:
+            return [self.filled("if unusual({i} == 2):", 1), "    a += 1"]
+        return super().statement(depth, in_loop)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.thorough) for x in range(6, 60))]
+)
+def test_each_lane_of_a_batch_does_what_its_call_does_in_python(seed, tmp_path):
+    program = module_of(ProgramsForLanes(seed).source(), tmp_path).program
+    types = [jax.ShapeDtypeStruct((n,), x) for n, x in ((10, "int32"), (10, float), (1, "int32"))]
+    numbers, expected = np.random.default_rng(seed).integers(-6, 7, (2, 21), np.int32), []
+    for a, b in numbers.T.tolist():
+        arrays = [np.zeros(x.shape, object).view(Strict) for x in types]
+        expected.append((program(a, b, *arrays), [x.tolist() for x in arrays]))
+
+    def batch():
+        status, found = jax.vmap(lambda *x: run(program, *x, *types, in_lanes=True))(*numbers)
+        return [(x, [y[i].tolist() for y in map(np.array, found)]) for i, x in enumerate(status)]
+
+    with jax.enable_x64():
+        assert batch() == expected
+        with checking():
+            assert batch() == expected
+
+
 def translated(source, folder):
     forms = Form("number", int), Form("wanted", np.dtype(np.float32))
     return main_of(module_of(source, folder).routine, forms, False)
@@ -274,9 +309,12 @@ REFUSED_STATEMENTS = {
     "with scratch(n): pass": "only context",
     "with floats(): pass": "only context",
     "n = n or 2": "take bools",
-    "p = n > 0 and lanes(1)[0] > 0": "take bools",
-    "p = 0 < lanes(1)[0] < 1": "cannot be chained",
-    "p = True; p = lanes(1)[0] > 0": "expected a bool, not lanes",
+    "p = n > 0 and lanes(1)[0]": "take bools",
+    "y = x[int(lanes(1)[0]) :]": "not an int in each lane",
+    "x[0] = lanes(1)[0]": "the lanes share this array",
+    "x[int(lanes(1)[0])] = 1": "the lanes share this array",
+    "y = x if lanes(1)[0] > 0 else x": "cannot differ among lanes",
+    "p = True; p = lanes(1)[0]": "expected a bool in each lane, not a float",
     "n = 1 if n else 0.5": "expected an int",
     "n /= 2": "expected an int",
     "flags(1)[0] = 2": "expected a bool",
@@ -315,7 +353,6 @@ REFUSED_STATEMENTS = {
     "n = spend(1)": "not NoneType",
     "Log(1)": "do not fit",
     "Log(digest=1, other=2)": "do not fit",
-    "Log(digest=lanes(1)[0])": "do not fit in a field",
     "replace(Log(digest=1), other=2)": "no field other",
     "Log(digest=1).other = 2": "no field other",
     "Log(digest=1).digest = 0.5": "expected an int",
@@ -409,7 +446,7 @@ def routine(n, x, out):
     copied(flat(vector), LANES, x)
     vector[0] = formula(vector[0], n)
     copied(out, LANES, flat(vector))
-    return 1 if n > 5 or vector[0] > 3.5 else 0
+    return 1 if n > 5 or anywhere(vector[0] > 3.5) else 0
 """
     module, x = module_of(source, tmp_path), np.linspace(-3, 4, LANES)
     for n in -1, 0, 2:

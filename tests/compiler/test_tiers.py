@@ -169,10 +169,10 @@ def test_quick_code_finishes_the_work_if_it_cannot_be_optimised(monkeypatch, cap
 def test_a_routine_is_optimised_within_a_batch_that_xla_has_no_part_in(builds):
     x = np.arange(500, dtype=np.float32)
     (call,) = (
-        x for x in jax.make_jaxpr(jax.vmap(lambda x: product(3, x)))(x).eqns if "loop" in x.params
+        x for x in jax.make_jaxpr(jax.vmap(lambda x: product(3, x)))(x).eqns if "call" in x.params
     )
     integers = np.array([[0, 3]], np.int32)
-    parameters = (call.params[name] for name in ("loop", "types", "batch"))
+    parameters = (call.params[name] for name in ("call", "batch"))
     np.testing.assert_array_equal(routine._on_host(*parameters, integers, x)[0][:, 0], 3 * x)
     assert builds == BOTH
 

@@ -1,7 +1,8 @@
 """`run`: calls a compiled routine, straight from Python or as a JAX primitive.
 
 A plain call compiles nothing for its shapes. A traced one is a single custom call on a CPU, whose
-threads share the members of a batch. A program on a GPU makes a trip to the host.
+threads share the members of a batch. A program on a GPU makes a trip to the host. A batch may go
+through lanes first, and then only the members that left them are run alone.
 """
 
 import ctypes
@@ -10,7 +11,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +23,18 @@ from jax.interpreters import batching, mlir
 from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.launch import direct, ffi, host_trip, tiers
 from jaxrl_tabular.compiler.launch.kernel import batch_in_front, strides_in
-from jaxrl_tabular.compiler.loop import PARAMETERS
-from jaxrl_tabular.compiler.routines import Record, checked, runtime, team
-from jaxrl_tabular.compiler.routines.arguments import OUT_OF_MEMORY, Form, Main, main_of
+from jaxrl_tabular.compiler.loop import LARGEST_ARRAY, PARAMETERS
+from jaxrl_tabular.compiler.routines import LANES, Record, checked, runtime, team
+from jaxrl_tabular.compiler.routines.arguments import (
+    LEFT_THE_BATCH,
+    OUT_OF_MEMORY,
+    Form,
+    Main,
+    main_of,
+)
 from jaxrl_tabular.compiler.routines.emitter import metadata
 from jaxrl_tabular.core import checks, machine
+from jaxrl_tabular.core.numerics import namespace
 
 _Function = ctypes.PYFUNCTYPE(
     ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32
@@ -44,12 +52,36 @@ def to_fill(shape: tuple[int, ...], dtype: Any) -> Any:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def run(function: Callable[..., int], *arguments: Any) -> tuple[Any, list[Any]]:
+class _Call(NamedTuple):
+    """All that is static in one."""
+
+    function: Callable[..., int]
+    forms: tuple[Form, ...]
+    is_checked: bool
+    types: tuple[Any, ...]  # Of the results
+    in_lanes: bool
+
+    def alone(self) -> Main:
+        return main_of(self.function, self.forms, self.is_checked)
+
+    def for_batch(self, operands: Any, batch: tuple[int, ...]) -> Main | None:
+        """If lanes are worth their compilation, and can reach every element."""
+        largest = max(x.size for x in (*operands, *_results(self.types, batch)))
+        if not self.in_lanes or math.prod(batch) < LANES or largest > LARGEST_ARRAY:
+            return None
+        differ = tuple(math.prod(x.shape[: len(batch)]) > 1 for x in operands[1:])
+        return main_of(self.function, self.forms, self.is_checked, differ)
+
+
+def run(
+    function: Callable[..., int], *arguments: Any, in_lanes: bool = False
+) -> tuple[Any, list[Any]]:
     """The whole number that the routine returns, and the arrays that it has filled.
 
     An argument is an `int`, a `bool`, an array, an array `to_fill`, or a `Record` of these, less
     its fields that are None. The routine sees arrays flat, and a given one with no axes as a
-    number. A plain call gives NumPy's arrays. No derivative passes through.
+    number. A plain call gives NumPy's arrays. No derivative passes through. With `in_lanes`, `vmap`
+    makes a batch in the sense of `compiler.routines`.
 
     Raises:
         MemoryError: If memory runs out. Under a transformation the number is `OUT_OF_MEMORY`.
@@ -65,21 +97,22 @@ def run(function: Callable[..., int], *arguments: Any) -> tuple[Any, list[Any]]:
         if isinstance(x, int):
             numbers.append(x)
             return _leaf("number", bool if isinstance(x, bool) else int)
-        is_wanted = isinstance(x, jax.ShapeDtypeStruct)
-        if is_checked and (is_wanted or x.shape):
-            numbers.append(x.size)
-        if is_wanted:
+        if isinstance(x, jax.ShapeDtypeStruct):
             wanted.append(x)
             return _leaf("wanted", x.dtype)
         given.append(x)
         return _leaf("array" if x.shape else "scalar", x.dtype)
 
-    loop = main_of(function, tuple(map(form, arguments)), is_checked)
+    forms, is_transformed = tuple(map(form, arguments)), checks.is_transformed(given)
     types = (*wanted, _REPORT, _STATUS) if is_checked else (*wanted, _STATUS)
-    if checks.is_transformed(given):
+    if is_checked or (is_transformed and in_lanes):
+        numbers += [x.size for x in (*given, *wanted)]
+    loop = main_of(function, forms, is_checked)
+    if is_transformed:
         integers = np.array([_least_work([*given, *wanted]), *numbers], np.int32)
         given = [lax.stop_gradient(x) if checks.is_traced(x) else x for x in given]
-        *results, status = _routine_p.bind(integers, *given, loop=loop, types=types, batch=())
+        call = _Call(function, forms, is_checked, types, in_lanes)
+        *results, status = _routine_p.bind(integers, *given, call=call, batch=())
         return status, results[: len(wanted)]
     code = _code(loop, cpu.host_processor().name)
     work = _least_work([*given, *wanted]) if code.is_quick else 0  # Only quick code reads it.
@@ -90,7 +123,7 @@ def run(function: Callable[..., int], *arguments: Any) -> tuple[Any, list[Any]]:
 
 
 def _least_work(arrays: Any) -> int:
-    return min(_WORK_OF_A_CALL + sum(x.size for x in arrays), 2**31 - 1)
+    return min(_WORK_OF_A_CALL + sum(x.size for x in arrays), (2**31 - 1) // LANES)
 
 
 @functools.cache
@@ -128,13 +161,33 @@ def _threads_for_each(threads: int, batch: tuple[int, ...]) -> int:
     return max(threads // max(math.prod(batch), 1), 1)
 
 
-def _on_cpu(*operands: Array, loop: Main, types: Any, batch: tuple[int, ...]) -> Any:
-    results, threads = _results(types, batch), machine.thread_count()
-    strides = strides_in([*operands, *results], batch)
+def _through_lanes(
+    call: _Call, batch: tuple[int, ...], operands: Any, launch: Callable[..., Any]
+) -> Any:
+    """`launch` takes a loop, its operands, any results to go on with, and whether it has work."""
+    if (in_lanes := call.for_batch(operands, batch)) is None:
+        return launch(call.alone(), operands, (), True)
+    (integers, *given), xp = operands, namespace(*operands)
+    is_work = np.arange(integers.shape[-1]).reshape((1,) * len(batch) + (-1,)) == 0
+    found = launch(in_lanes, [xp.where(is_work, LANES * integers, integers), *given], (), True)
+    has_left = found[-1] == LEFT_THE_BATCH
+    integers = xp.where(is_work & ~has_left[..., None], -1, integers)
+    return launch(call.alone(), [integers, *given], found, has_left.any())
+
+
+def _on_cpu(*operands: Array, call: _Call, batch: tuple[int, ...]) -> Any:
+    results, threads = _results(call.types, batch), machine.thread_count()
     each = jnp.int32(_threads_for_each(threads, batch))
-    operands = each, jnp.ones(batch, bool), *operands
-    found = ffi.call(_for_cpu(loop), cpu.host_processor(), threads, strides, results, {}, operands)
-    return _unless_faulty(loop, found) if loop.is_checked else found
+
+    def launch(loop: Main, operands: Any, earlier: Any, has_work: Any) -> Any:
+        strides = strides_in([*operands, *results], batch)
+        aliases = {2 + len(operands) + i: i for i in range(len(earlier))}
+        operands = each, jnp.full(batch, has_work), *operands, *earlier
+        processor = cpu.host_processor()
+        found = ffi.call(_for_cpu(loop), processor, threads, strides, results, aliases, operands)
+        return _unless_faulty(loop, found) if loop.is_checked else found
+
+    return _through_lanes(call, batch, operands, launch)
 
 
 def _unless_faulty(loop: Main, results: Any) -> list[Array]:
@@ -154,21 +207,28 @@ def _unless_faulty(loop: Main, results: Any) -> list[Array]:
     return [jnp.where(is_sound, x, jnp.zeros_like(x)) for x in results]
 
 
-def _on_host(loop: Main, types: Any, batch: tuple[int, ...], *operands: Any) -> Any:
+def _on_host(call: _Call, batch: tuple[int, ...], *operands: Any) -> Any:
     """Each operand has the axes of `batch` in front, with length 1 where its members share it."""
     if not batch:
-        return _called(loop, _code(loop, cpu.host_processor().name), types, *operands)
-    given, threads = [np.asarray(x, order="C") for x in operands], machine.thread_count()
-    results = [machine.aligned_empty(x.shape, x.dtype) for x in _results(types, batch)]
-    strides, each = strides_in([*given, *results], batch), _threads_for_each(threads, batch)
-    direct.call(_for_cpu(loop), threads, batch, strides, each, given, results)
-    if loop.is_checked:
-        checked.raise_first_fault(loop.sites, results[-2])
-    return results
+        loop = call.alone()
+        return _called(loop, _code(loop, cpu.host_processor().name), call.types, *operands)
+    results = [machine.aligned_empty(x.shape, x.dtype) for x in _results(call.types, batch)]
+    threads = machine.thread_count()
+
+    def launch(loop: Main, operands: Any, _: Any, has_work: Any) -> Any:
+        if has_work:
+            given = [np.asarray(x, order="C") for x in operands]
+            strides, each = strides_in([*given, *results], batch), _threads_for_each(threads, batch)
+            direct.call(_for_cpu(loop), threads, batch, strides, each, given, results)
+            if loop.is_checked:
+                checked.raise_first_fault(loop.sites, results[-2])
+        return results
+
+    return _through_lanes(call, batch, [*map(np.asarray, operands)], launch)
 
 
-def _elsewhere(*operands: Array, loop: Main, types: Any, batch: tuple[int, ...]) -> Any:
-    results, function = _results(types, batch), functools.partial(_on_host, loop, types, batch)
+def _elsewhere(*operands: Array, call: _Call, batch: tuple[int, ...]) -> Any:
+    results, function = _results(call.types, batch), functools.partial(_on_host, call, batch)
     if host_trip.works():
         return host_trip.call(function, results, operands)
     return jax.pure_callback(function, results, *operands)
@@ -180,7 +240,7 @@ def _batched(operands: Any, axes: Any, *, batch: tuple[int, ...], **params: Any)
     return results, [0] * len(results)
 
 
-@functools.partial(jax.jit, static_argnames=("loop", "types", "batch"))
+@functools.partial(jax.jit, static_argnames=("call", "batch"))
 def _jitted(*operands: Array, **params: Any) -> Any:
     return _routine_p.bind(*operands, **params)
 
@@ -189,7 +249,7 @@ _routine_p = Primitive("jaxrl_tabular_routine")
 _routine_p.multiple_results = True
 _routine_p.def_impl(jax.disable_jit(False)(_jitted))
 _routine_p.def_abstract_eval(
-    lambda *_, types, batch, **__: [jax.core.ShapedArray(batch + x.shape, x.dtype) for x in types]
+    lambda *_, call, batch: [jax.core.ShapedArray(batch + x.shape, x.dtype) for x in call.types]
 )
 mlir.register_lowering(_routine_p, mlir.lower_fun(_elsewhere, multiple_results=True))
 mlir.register_lowering(_routine_p, mlir.lower_fun(_on_cpu, multiple_results=True), platform="cpu")

@@ -18,6 +18,14 @@ All else is refused, with its file and line. What is compiled does what it does 
 - Nothing stops an index that is negative or too large, an int beyond 64 bits (or 32, in an array),
   `// 0`, or the use of what is not set or was freed. Tests find those in the mode of `checked`.
 
+A number may have *lanes*: `LANES` of its kind, side by side. Each lane then takes its own way
+through `if` and loops, and a variable, field or result that comes to differ among them has lanes
+from the start. What cannot differ is refused: which array or record is meant, where a view or a
+range starts, and an element of an array without lanes.
+
+In a *batch*, `run` gives each lane a call of its own, and all `floats` and `flags` have lanes. A
+lane does what the call would do alone, except that `unordered` is in order.
+
 The bodies below say what the compiled functions do. The translator is tested against them.
 """
 
@@ -30,6 +38,7 @@ import numpy as np
 
 LANES = 8
 _HOOKS = {"__new__", "__init__", "__post_init__", "__getattribute__", "__setattr__"}
+_Result = TypeVar("_Result")
 _Element = TypeVar("_Element", bound=np.generic, covariant=True)
 
 
@@ -74,17 +83,20 @@ def flags(count: int) -> Flags:
     return np.ones(count, bool)
 
 
+def own_ints(count: int) -> Ints:
+    """In a batch each lane has its own, whereas all share `ints`."""
+    return ints(count)
+
+
 def like(example: Any, count: int) -> Any:
-    """Likewise for floats, lanes or records with the types of `example`."""
+    """Likewise for floats, ints, lanes or records with the types of `example`."""
+    if isinstance(example, int | np.integer):
+        return ints(count)
     return floats(count) if isinstance(example, float) else [None] * count
 
 
 def lanes(count: int) -> Lanes:
-    """Room for vectors of `LANES` floats, which only compiled code has.
-
-    Arithmetic works on each lane, and a comparison gives 0 or 1 in each. As a condition, that holds
-    if any lane has 1.
-    """
+    """Room for floats with lanes, which only compiled code has."""
     raise NotImplementedError("a routine that uses lanes must be compiled")
 
 
@@ -104,6 +116,31 @@ def floats_in(words: Ints) -> Floats:
 def column(example: Any, array: Floats, rows: Ints, length: int) -> Any:
     """A float or lanes, like `example`, whose lane j is `array[rows[j] * length]`."""
     return array[rows[0] * length]
+
+
+def anywhere(condition: bool) -> bool:
+    """Whether it holds in any lane that is running."""
+    return bool(condition)
+
+
+def in_batch() -> bool:
+    """A constant, so only one way of an `if` on it is compiled."""
+    return False
+
+
+def usual(condition: bool) -> bool:
+    """In a batch it is the constant True: a lane where it fails leaves, and is run again alone."""
+    return bool(condition)
+
+
+def unusual(condition: bool) -> bool:
+    """Likewise, but False."""
+    return bool(condition)
+
+
+def together(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """A call outside the batch, for every lane, running or not. It sets only what it allocates."""
+    return function(*arguments)
 
 
 def filled(array: Any, count: int, value: Any) -> Any:

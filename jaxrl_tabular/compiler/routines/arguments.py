@@ -1,19 +1,33 @@
 """Wraps a routine in `@main`, which unpacks its arguments from a list of addresses."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from jaxrl_tabular.compiler.loop import Loop
+from jaxrl_tabular.compiler.routines import LANES, runtime
 from jaxrl_tabular.compiler.routines.checked import CheckedEmitter, Site
-from jaxrl_tabular.compiler.routines.translation import Module
-from jaxrl_tabular.compiler.routines.values import BOOL, INT, Place, Value, constant, element_type
+from jaxrl_tabular.compiler.routines.emitter import Emitter, Mode
+from jaxrl_tabular.compiler.routines.module import Module
+from jaxrl_tabular.compiler.routines.transposing import transposers
+from jaxrl_tabular.compiler.routines.values import (
+    BOOL,
+    INT,
+    MASK,
+    Place,
+    Value,
+    constant,
+    element_type,
+    in_every_lane,
+    kind_of,
+    lanes_of,
+)
 from jaxrl_tabular.core.compiling import cached_on_disk
 
-OUT_OF_MEMORY = -1
+OUT_OF_MEMORY, LEFT_THE_BATCH = -1, -2
 
 
 class Form(NamedTuple):
@@ -30,8 +44,9 @@ class Main(Loop):
     """`@main` and all that it calls, which lack only a runtime.
 
     `%pointers` lists the integers, the given arrays, those to fill, and the status. The first
-    integer is the least work of the call. If it is checked, the integers have each array's length
-    in its turn, and a report precedes the status.
+    integer is the least work of the call, or negative if the call is to do nothing. The integers
+    end with each array's length, if it is checked or has lanes. If it is checked, a report precedes
+    the status.
     """
 
     is_checked: bool
@@ -39,53 +54,137 @@ class Main(Loop):
 
 
 @cached_on_disk
-def main_of(function: Any, forms: tuple[Form, ...], is_checked: bool) -> Main:
+def main_of(
+    function: Any, forms: tuple[Form, ...], is_checked: bool, differ: tuple[bool, ...] | None = None
+) -> Main:
+    """For a batch, `differ` says of each given array whether the lanes have their own."""
     leaves = [leaf for form in forms for leaf in _leaves(form)]
     given = [leaf.type for leaf in leaves if leaf.kind in ("array", "scalar")]
     wanted = [leaf.type for leaf in leaves if leaf.kind == "wanted"]
     report = [np.int32] if is_checked else []
     dtypes = tuple(map(np.dtype, [np.int32, *given, *wanted, *report, np.int32]))
-    module = Module(is_checked)
-    code = module.emitter()
-    code.source = f"run({function.__qualname__})"
-    places = [
-        code.emit("ptr", f"getelementptr ptr, ptr %pointers, i64 {i}") for i in range(len(dtypes))
-    ]
-    addresses = [code.emit("ptr", f"load ptr, {place}") for place in places]
-    inputs, outputs = iter(addresses[1:]), iter(addresses[1 + len(given) :])
-    numbers = itertools.count(1)
-    if isinstance(code, CheckedEmitter):
-        code.report_to(addresses[-2])
+    module, numbers = Module(is_checked), len(leaves) - len(given) - len(wanted)
 
-    def item(address: Value, dtype: Any, index: int) -> Place:
-        array = code.array(element_type(dtype), address, constant(index + 1))
-        return code.element(array, constant(index))
+    def definition() -> str:
+        code = module.emitter()
+        code.source, code.mode = f"run({function.__qualname__})", Mode(is_batch=differ is not None)
+        unpacking = _Unpacking(module, code, dtypes, len(given), numbers, differ)
+        arguments = [*map(unpacking.argument, forms)]
+        result, _ = module.call(code, function, arguments, {}, code.mode)
+        if not (isinstance(result, Value) and kind_of(result.type) in (INT, BOOL)):
+            raise TypeError(f"{function.__qualname__} must return a whole number to be run")
+        unpacking.finish(result)
+        return code.definition("main", ["ptr %pointers", "ptr %origins"], "void")
 
-    def next_number() -> Value:
-        return code.load(item(addresses[0], np.int32, next(numbers)))
-
-    def unpacked(form: Form) -> Value:
-        if form.kind == "record":
-            fields = map(unpacked, form.fields)
-            return code.record(form.type, dict(zip(form.names, fields, strict=True)))
-        if form.kind == "number":
-            return code.truth(next_number()) if form.type is bool else next_number()
-        if form.kind == "scalar":
-            return code.load(item(next(inputs), form.type, 0))
-        length = next_number() if is_checked else Value(INT, "undef")
-        if form.kind == "array":
-            return code.read_only(code.array(element_type(form.type), next(inputs), length))
-        return code.unset_array(element_type(form.type), next(outputs), length)
-
-    status = item(addresses[-1], np.int32, 0)
-    code.store(status, constant(OUT_OF_MEMORY))
-    result = module.call(code, function, [*map(unpacked, forms)], {})
-    if not (isinstance(result, Value) and result.type in (INT, BOOL)):
-        raise TypeError(f"{function.__qualname__} must return a whole number to be run")
-    code.store(status, result)
-    text = "\n".join([*module.definitions, code.definition("main", ["ptr %pointers"], "void")])
+    if differ is not None:
+        module.functions |= transposers()
+    text, width = module.text(definition), 1 if differ is None else LANES
     sites = tuple(module.sites)
-    return Main(text, width=1, dtypes=dtypes, scratch=(), is_checked=is_checked, sites=sites)
+    return Main(text, width=width, dtypes=dtypes, scratch=(), is_checked=is_checked, sites=sites)
+
+
+class _Unpacking:
+    """Arrays go by their number in `%pointers`. In a batch, the routine gets copies with lanes."""
+
+    def __init__(
+        self,
+        module: Module,
+        code: Emitter,
+        dtypes: Sequence[np.dtype],
+        given: int,
+        numbers: int,
+        differ: Sequence[bool] | None,
+    ) -> None:
+        self._module, self._code, self._dtypes, self._differ = module, code, dtypes, differ
+        self._inputs, self._outputs = itertools.count(1), itertools.count(1 + given)
+        self._numbers, self._last_number, self._status = (
+            itertools.count(1),
+            numbers,
+            len(dtypes) - 1,
+        )
+        self._filled: list[tuple[int, Value, Value]] = []  # With its number and its length
+        if isinstance(code, CheckedEmitter):
+            for lane in range(1 if differ is None else LANES):
+                code.report_to(self._start(self._status - 1, lane))
+        self._report_status(constant(OUT_OF_MEMORY if differ is None else LEFT_THE_BATCH))
+
+    def _address(self, number: int) -> Value:
+        place = self._code.emit("ptr", f"getelementptr ptr, ptr %pointers, i64 {number}")
+        return self._code.emit("ptr", f"load ptr, {place}")
+
+    def _origin(self, number: int, lane: int) -> Value:
+        return self._code.emit(
+            "ptr", f"getelementptr i32, ptr %origins, i64 {number * LANES + lane}"
+        )
+
+    def _start(self, number: int, lane: int) -> Value:
+        code, address = self._code, self._address(number)
+        if self._differ is None:
+            return address
+        origin = code.emit("i32", f"load i32, {self._origin(number, lane)}")
+        return code.emit(
+            "ptr", f"getelementptr {element_type(self._dtypes[number])}, {address}, {origin}"
+        )
+
+    def _integer(self, index: int) -> Value:
+        array = self._code.array("i32", self._address(0), constant(index + 1))
+        return self._code.load(self._code.element(array, constant(index)))
+
+    def _length(self, number: int) -> Value:
+        if self._differ is None and not isinstance(self._code, CheckedEmitter):
+            return Value(INT, "undef")
+        return self._integer(self._last_number + number)
+
+    def _transpose(self, direction: str, number: int, room: Value, length: Value) -> None:
+        size, origins = self._dtypes[number].itemsize, self._origin(number, 0)
+        arguments = f"{self._address(number)}, {origins}, {room}, {length}"
+        self._code.lines.append(f"call void @{direction}_lanes{size}({arguments})")
+
+    def _given(self, length: Value | None) -> Value:
+        code, number = self._code, next(self._inputs)
+        element, length = element_type(self._dtypes[number]), length or self._length(number)
+        if self._differ is None or not self._differ[number - 1]:
+            return code.read_only(code.array(element, self._address(number), length))
+        room = code.allocated(code.bytes_of(lanes_of(element), length))
+        self._transpose("into", number, room, length)
+        return code.read_only(code.array(lanes_of(element), room, length))
+
+    def _wanted(self) -> Value:
+        code, number = self._code, next(self._outputs)
+        element, length = element_type(self._dtypes[number]), self._length(number)
+        if self._differ is None:
+            return code.unset_array(element, self._address(number), length)
+        room = code.allocated(code.bytes_of(lanes_of(element), length))
+        self._filled.append((number, room, length))
+        return code.unset_array(lanes_of(element), room, length)
+
+    def argument(self, form: Form) -> Value:
+        code = self._code
+        if form.kind == "record":
+            fields = zip(form.names, map(self.argument, form.fields), strict=True)
+            return self._module.record(code, form.type, dict(fields))
+        if form.kind == "number":
+            number = self._integer(next(self._numbers))
+            return code.truth(number) if form.type is bool else number
+        if form.kind == "scalar":
+            return code.load(code.element(self._given(constant(1)), constant(0)))
+        return self._given(None) if form.kind == "array" else self._wanted()
+
+    def _report_status(self, status: Value) -> None:
+        code = self._code
+        if self._differ is None:
+            return code.store(Place(self._address(self._status).name, "i32"), status)
+        code.store(room := code.slot(lanes_of("i32")), status)
+        return self._transpose("out_of", self._status, Value("ptr", room.address), constant(1))
+
+    def finish(self, status: Value) -> None:
+        code = self._code
+        for number, room, length in self._filled:
+            self._transpose("out_of", number, room, length)
+        if self._differ is not None:
+            left, status = code.context(runtime.LEFT, MASK), code.converted(status, lanes_of(INT))
+            status = code.selected(left, in_every_lane(LEFT_THE_BATCH), status)
+        self._report_status(status)
 
 
 def _leaves(form: Form) -> Iterator[Form]:

@@ -3,7 +3,6 @@
 Each takes the emitter, and then exactly the arguments that a routine may give it.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -17,13 +16,16 @@ from jaxrl_tabular.compiler.routines.values import (
     BOOL,
     FLOAT,
     INT,
+    MASK,
     VECTOR,
     Refused,
     Value,
     constant,
     described,
     element_of,
-    fields_of,
+    kind_of,
+    lanes_of,
+    shaped_as,
 )
 
 _BEATS = {"minimum": "olt", "maximum": "ogt"}
@@ -31,7 +33,7 @@ _BEATS = {"minimum": "olt", "maximum": "ogt"}
 
 def _first_extreme(code: Emitter, beats: str, x: Value, y: Value) -> Value:
     """Of two zeros it gives the first. Telling them apart would take longer than all the rest."""
-    marks = BOOL if x.type == FLOAT else f"<{LANES} x i1>"
+    marks = shaped_as(x.type, BOOL)
     wins = code.emit(marks, f"fcmp {beats} {y}, {x.name}")
     found = code.emit(x.type, f"select {wins}, {y}, {x}")
     is_nan = code.emit(marks, f"fcmp uno {y}, {y.name}")
@@ -43,9 +45,12 @@ def _extreme(
 ) -> Value:
     found, *others = alike(code, x, y, *more)
     for other in others:
-        if found.type == INT:
-            found = code.emit(INT, f"call i64 @llvm.{on_integers}({found}, {other})")
-        elif code.is_in_vectors:  # LLVM may reorder these, since they tell the zeros apart.
+        if kind_of(found.type) == INT:
+            found = code.emit(
+                found.type, f"call {found.type} @llvm.{on_integers}({found}, {other})"
+            )
+        elif code.is_in_vectors and found.type == FLOAT:
+            # LLVM may reorder these, since they tell the zeros apart.
             found = code.emit(found.type, f"call {found.type} @llvm.{on_floats}({found}, {other})")
         else:
             found = _first_extreme(code, _BEATS[on_floats], found, other)
@@ -58,21 +63,23 @@ def _elementary(name: str, code: Emitter, x: Value, /) -> Value:
 
 
 def _abs(code: Emitter, x: Value, /) -> Value:
-    if x.type in (BOOL, INT):
+    if kind_of(x.type) in (BOOL, INT):
         return _extreme("smax", "maximum", code, x, negated(code, x))
     return _elementary("fabs", code, x)
 
 
 def _float(code: Emitter, x: Value, /) -> Value:
-    return code.converted(x, FLOAT)
+    return code.converted(x, shaped_as(x.type, FLOAT))
 
 
 def _int(code: Emitter, x: Value, /) -> Value:
-    if x.type != FLOAT:
-        return code.converted(x, INT)
-    test = f"fcmp olt {_abs(code, x)}, {constant(2.0**63).name}"
-    code.require(test, OverflowError, "the float is NaN, or too large for an int")
-    return code.emit(INT, f"call i64 @llvm.fptosi.sat({x})")
+    whole = shaped_as(x.type, INT)
+    if kind_of(x.type) != FLOAT:
+        return code.converted(x, whole)
+    if x.type == FLOAT:
+        test = f"fcmp olt {_abs(code, x)}, {constant(2.0**63).name}"
+        code.require(test, OverflowError, "the float is NaN, or too large for an int")
+    return code.emit(whole, f"call {whole} @llvm.fptosi.sat({x})")
 
 
 def _bool(code: Emitter, x: Value, /) -> Value:
@@ -83,8 +90,26 @@ def _array(element: Any, code: Emitter, /, count: Value) -> Value:
     return code.new_array(element, code.converted(count, INT))
 
 
+def _own_array(element: str, code: Emitter, /, count: Value) -> Value:
+    """In a batch, each lane has its own."""
+    return _array(lanes_of(element) if code.mode.is_batch else element, code, count)
+
+
 def _like(code: Emitter, /, example: Value, count: Value) -> Value:
+    if kind_of(example.type) == INT:
+        return _array(shaped_as(example.type, "i32"), code, count)
+    if example.type == FLOAT:
+        return _own_array(FLOAT, code, count)
     return _array(example.type, code, count)
+
+
+def _anywhere(code: Emitter, /, condition: Value) -> Value:
+    holds = code.truth(condition)
+    return code.any_lane(code.both(holds, code.active())) if holds.type == MASK else holds
+
+
+def _in_batch(code: Emitter, /) -> Value:
+    return constant(code.mode.is_batch)
 
 
 def _flat(code: Emitter, /, array: Value) -> Value:
@@ -123,13 +148,6 @@ def _spent(code: Emitter, /) -> Value:
     return code.context(runtime.WORK, INT)
 
 
-def _replace(code: Emitter, record: Value, /, **changes: Value) -> Value:
-    if unknown := changes.keys() - fields_of(record):
-        raise Refused(f"{record.type.cls.__name__} has no field {min(unknown)}")
-    kept = {name: code.load(code.field(record, name)) for name in fields_of(record)}
-    return code.record(record.type.cls, kept | changes)
-
-
 BUILT_INS: dict[Any, Callable[..., Value | None]] = {
     min: functools.partial(_extreme, "smin", "minimum"),
     max: functools.partial(_extreme, "smax", "maximum"),
@@ -140,15 +158,17 @@ BUILT_INS: dict[Any, Callable[..., Value | None]] = {
     math.exp: functools.partial(_elementary, "exp"),
     math.log: functools.partial(_elementary, "log"),
     math.sqrt: functools.partial(_elementary, "sqrt"),
-    dataclasses.replace: _replace,
-    routines.floats: functools.partial(_array, FLOAT),
+    routines.floats: functools.partial(_own_array, FLOAT),
     routines.ints: functools.partial(_array, "i32"),
-    routines.flags: functools.partial(_array, "i8"),
+    routines.flags: functools.partial(_own_array, "i8"),
+    routines.own_ints: functools.partial(_own_array, "i32"),
     routines.lanes: functools.partial(_array, VECTOR),
     routines.like: _like,
     routines.flat: _flat,
     routines.floats_in: _floats_in,
     routines.column: _column,
+    routines.anywhere: _anywhere,
+    routines.in_batch: _in_batch,
     routines.spend: _spend,
     routines.spent: _spent,
 }

@@ -24,6 +24,7 @@ from jaxrl_tabular.compiler.routines.values import (
     Value,
     constant,
     element_of,
+    kind_of,
 )
 
 VARIABLE = "JAXRL_TABULAR_CHECKED"
@@ -175,7 +176,7 @@ class CheckedEmitter(Emitter):
             self.require(f"load i1, ptr {flag.address}", UnboundLocalError, f"{name} is not set")
         return super().load(place)
 
-    def store(self, place: Place, value: Value) -> None:
+    def store(self, place: Place, value: Value, mask: Value | None = None) -> None:
         if place in self._flags:
             super().store(self._flags[place][1], constant(True))
         if place in self._arrays:
@@ -185,7 +186,7 @@ class CheckedEmitter(Emitter):
             shifted = self.emit(INT, f"add {value}, {2**31}")
             message = "{} does not fit in an int32"
             self.require(f"icmp ult {shifted}, {2**32}", OverflowError, message, value)
-        super().store(place, value)
+        super().store(place, value, mask)
 
     def converted(self, value: Value, type: Any) -> Value:
         if (value.type, type) == (INT, FLOAT) and value.constant is None:
@@ -236,7 +237,7 @@ class CheckedEmitter(Emitter):
 
     def flat(self, vectors: Value) -> Value:
         length = self.emit(INT, f"mul {self._length(vectors)}, {LANES}")
-        return self.array(FLOAT, self._bare(vectors), length)
+        return self.array(kind_of(element_of(vectors)), self._bare(vectors), length)
 
     def floats_in(self, words: Value) -> Value:
         length = self.emit(INT, f"lshr {self._length(words)}, 1")
@@ -254,7 +255,8 @@ class CheckedEmitter(Emitter):
         return super().new_array(element, count)
 
     def unset_array(self, element: Any, address: Value, length: Value) -> Value:
-        poison, size = _INT_POISON if element == "i32" else _POISON, self.bytes_of(element, length)
+        poison = _INT_POISON if kind_of(element) == "i32" else _POISON
+        size = self.bytes_of(element, length)
         self.lines.append(f"call void @llvm.memset({address}, i8 {poison}, {size}, i1 false)")
         return self.array(element, address, length)
 

@@ -6,6 +6,7 @@ and takes no instruction: a module, a class, a function, or None.
 
 import ast
 import builtins
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -15,23 +16,30 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl_tabular.compiler import routines
 from jaxrl_tabular.compiler.routines.built_ins import BUILT_INS
+from jaxrl_tabular.compiler.routines.emitter import Mode
+from jaxrl_tabular.compiler.routines.masks import Masks
 from jaxrl_tabular.compiler.routines.operators import alike, arithmetic, compared, negated
 from jaxrl_tabular.compiler.routines.syntax import refusal
 from jaxrl_tabular.compiler.routines.values import (
     BOOL,
     INT,
+    MASK,
     Place,
     Refused,
     Value,
     as_value,
     constant,
     described,
+    element_of,
     fields_of,
+    has_lanes,
+    kind_of,
+    lanes_of,
     with_constants,
 )
 
 if TYPE_CHECKING:
-    from jaxrl_tabular.compiler.routines.translation import Module
+    from jaxrl_tabular.compiler.routines.module import Module
 
 
 @dataclass(frozen=True)
@@ -55,11 +63,23 @@ def bound(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> dic
     return {name: with_constants(x) for name, x in found.arguments.items()}
 
 
+def refuse_sharing() -> None:
+    raise Refused("the lanes share this array, so they cannot set it each in its own way")
+
+
+def _is_harmless(*nodes: ast.expr) -> bool:
+    """Whether evaluating it for nothing can do no harm, and costs less than a branch."""
+    risky = ast.Subscript | ast.Call | ast.FloorDiv | ast.Mod
+    return not any(isinstance(x, risky) for node in nodes for x in ast.walk(node))
+
+
 class Expressions:
     """A method `_Name` translates the nodes of the class `ast.Name`. All others are refused."""
 
-    def __init__(self, module: "Module", function: FunctionType) -> None:
+    def __init__(self, module: "Module", function: FunctionType, mode: Mode) -> None:
         self._module, self._function, self._code = module, function, module.emitter()
+        self._code.mode, self._end = mode, self._code.label()
+        self._masks = Masks(self._code, self._end)
         self._variables: dict[str, Any] = {}  # A `Place`, or a function that was passed in
 
     def _of(self, node: ast.expr | ast.stmt) -> Any:
@@ -77,11 +97,19 @@ class Expressions:
     def _value(self, node: ast.expr) -> Value:
         return as_value(self._of(node))
 
-    def _index(self, node: ast.expr) -> Value:
-        index = self._code.converted(self._value(node), INT)
+    def _natural(self, index: Value) -> Value:
+        index = self._code.converted(index, INT)
         if index.constant is not None and index.constant < 0:
             raise Refused("an array does not know its length, so no index counts from its end")
         return index
+
+    def _element(self, array: Value, node: ast.expr, *, to_set: bool = False) -> Place:
+        index = self._value(node)
+        if has_lanes(index.type):
+            if to_set and not has_lanes(element_of(array)):
+                refuse_sharing()
+            return self._code.element_of_each(array, index)
+        return self._code.element(array, self._natural(index))
 
     def _Constant(self, node: ast.Constant) -> Any:
         if not isinstance(node.value, int | float | None):
@@ -120,10 +148,10 @@ class Expressions:
                 raise Refused("the index of a tuple must be a constant within it")
             return whole[index]
         if not isinstance(part, ast.Slice):
-            return code.load(code.element(as_value(whole), self._index(part)))
+            return code.load(self._element(as_value(whole), part))
         if part.lower is None or part.upper or part.step:
             raise Refused("the only slice is array[start:]")
-        return code.view(as_value(whole), self._index(part.lower))
+        return code.view(as_value(whole), self._natural(self._value(part.lower)))
 
     def _Tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
         return tuple(map(self._of, node.elts))
@@ -133,7 +161,7 @@ class Expressions:
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Value:
         if isinstance(node.op, ast.Not):
-            return self._code.emit(BOOL, f"xor {self._condition(node.operand)}, true")
+            return self._code.opposite(self._condition(node.operand))
         if isinstance(node.op, ast.USub):
             return negated(self._code, self._value(node.operand))
         if isinstance(node.op, ast.UAdd):
@@ -141,33 +169,68 @@ class Expressions:
         raise Refused(f"a routine cannot use {type(node.op).__name__}")
 
     def _chosen(
-        self, test: Value, first: Callable[[], Value], second: Callable[[], Value]
+        self,
+        test: Value,
+        first: Callable[[], Value],
+        second: Callable[[], Value],
+        is_harmless: bool,
     ) -> Value:
-        """Only one of the two is evaluated. The first decides the type."""
+        """Only one of the two is evaluated. The first decides the kind of number."""
+        if test.constant is not None:
+            return first() if test.constant else second()
+        if test.type == MASK:
+            return self._chosen_by_lane(test, first, second, is_harmless)
         code = self._code
-        otherwise, end = code.label(), code.label()
+        otherwise, first_end, end = code.label(), code.label(), code.label()
         code.branch(test, otherwise)
-        value = first()
-        code.store(result := code.slot(value.type), value)
-        code.jump(end, then=otherwise)
-        code.store(result, second())
+        one = first()
+        code.jump(first_end, then=otherwise)
+        other = second()
+        result = code.slot(lanes_of(one.type) if has_lanes(other.type) else one.type)
+        code.store(result, other)
+        code.jump(end, then=first_end)
+        code.store(result, one)
         code.jump(end, then=end)
         return code.load(result)
 
+    def _chosen_by_lane(
+        self,
+        test: Value,
+        first: Callable[[], Value],
+        second: Callable[[], Value],
+        is_harmless: bool,
+    ) -> Value:
+        code, results = self._code, list[Place]()
+
+        def keep(way: Callable[[], Value]) -> None:
+            value = way()
+            results.append(code.slot(results[0].type if results else lanes_of(value.type)))
+            code.store(results[-1], value)
+
+        if is_harmless:
+            keep(first)
+            keep(second)
+        else:
+            ways = ((functools.partial(keep, way), frozenset[str]()) for way in (first, second))
+            self._masks.both_ways(test, *ways)
+        return code.selected(test, *map(code.load, results))
+
     def _IfExp(self, node: ast.IfExp) -> Value:
-        test = self._condition(node.test)
-        return self._chosen(test, lambda: self._value(node.body), lambda: self._value(node.orelse))
+        ways = (functools.partial(self._value, x) for x in (node.body, node.orelse))
+        test, is_harmless = self._condition(node.test), _is_harmless(node.body, node.orelse)
+        return self._chosen(test, next(ways), next(ways), is_harmless)
 
     def _Compare(self, node: ast.Compare) -> Value:
         def from_link(number: int, left: Value) -> Value:
             right = self._value(node.comparators[number])
             holds = compared(self._code, node.ops[number], left, right)
-            if len(node.ops) > 1 and holds.type != BOOL:
-                raise Refused("comparisons of lanes cannot be chained")
             if number + 1 == len(node.ops):
                 return holds
             return self._chosen(
-                holds, lambda: from_link(number + 1, right), lambda: constant(False)
+                holds,
+                lambda: from_link(number + 1, right),
+                lambda: constant(False),
+                _is_harmless(*node.comparators[number + 1 :]),
             )
 
         return from_link(0, self._value(node.left))
@@ -177,11 +240,11 @@ class Expressions:
             holds = truth(node.values[number])
             if number + 1 == len(node.values):
                 return holds
+            rest = functools.partial(from_operand, number + 1)
+            is_harmless = _is_harmless(*node.values[number + 1 :])
             if isinstance(node.op, ast.And):
-                return self._chosen(
-                    holds, lambda: from_operand(number + 1), lambda: constant(False)
-                )
-            return self._chosen(holds, lambda: constant(True), lambda: from_operand(number + 1))
+                return self._chosen(holds, rest, lambda: constant(False), is_harmless)
+            return self._chosen(holds, lambda: constant(True), rest, is_harmless)
 
         return from_operand(0)
 
@@ -193,7 +256,7 @@ class Expressions:
 
     def _BoolOp(self, node: ast.BoolOp) -> Value:
         def boolean(operand: ast.expr) -> Value:
-            if (value := self._value(operand)).type != BOOL:
+            if kind_of((value := self._value(operand)).type) != BOOL:
                 kind = described(value.type)
                 raise Refused(f"outside a condition, `and` and `or` take bools, not {kind}")
             return value
@@ -208,16 +271,53 @@ class Expressions:
         if isinstance(function, _Method):
             arguments, function = [function.record, *arguments], function.function
         if function is routines.in_parallel:
-            return self._module.in_parallel(code, *bound(function, arguments, named).values())
+            return self._in_parallel(*bound(function, arguments, named).values())
+        if function is routines.together:
+            shared, given = bound(function, arguments, named).values()
+            return self._called(shared, given, {}, Mode())
+        if function is routines.usual or function is routines.unusual:
+            (condition,) = bound(function, arguments, named).values()
+            return self._expected(code.truth(as_value(condition)), function is routines.usual)
+        if function is dataclasses.replace:
+            return self._replaced(*bound(function, arguments, named).values())
         if callable(function) and function in BUILT_INS:
             bound(BUILT_INS[function], [code, *arguments], named)
             values = {name: as_value(x) for name, x in named.items()}
             return BUILT_INS[function](code, *map(as_value, arguments), **values)
         if isinstance(function, type) and issubclass(function, routines.Record):
-            fields = bound(function, arguments, named)
-            return code.record(function, {name: as_value(x) for name, x in fields.items()})
+            return self._module.record(code, function, bound(function, arguments, named))
+        return self._called(function, arguments, named, code.mode)
+
+    def _called(
+        self, function: Any, arguments: Sequence[Any], named: dict[str, Any], mode: Mode
+    ) -> Any:
         try:
-            return self._module.call(code, function, arguments, named)
+            result, may_leave = self._module.call(self._code, function, arguments, named, mode)
         except SyntaxError as error:
-            error.add_note(f"called from {code.source}")
+            error.add_note(f"called from {self._code.source}")
             raise
+        if may_leave:
+            self._masks.without_those_that_left()
+        return result
+
+    def _in_parallel(self, function: Any, count: Any, work: Any, arguments: Sequence[Any]) -> Any:
+        code = self._code
+        if not code.mode.has_mask():
+            return self._module.in_parallel(code, function, count, work, arguments)
+        code.spend(as_value(work))  # The threads have lanes of their own.
+        return self._called(function, [*arguments, constant(0), count], {}, code.mode)
+
+    def _expected(self, holds: Value, expected: bool) -> Value:
+        code = self._code
+        if not code.mode.is_batch:
+            return holds
+        holds = code.converted(holds, MASK)
+        self._masks.leave_batch(code.opposite(holds) if expected else holds)
+        return constant(expected)
+
+    def _replaced(self, record: Any, changes: dict[str, Any]) -> Value:
+        code, names = self._code, fields_of(as_value(record))
+        if unknown := changes.keys() - names:
+            raise Refused(f"{record.type.cls.__name__} has no field {min(unknown)}")
+        kept = {name: code.load(code.field(record, name)) for name in names}
+        return self._module.record(code, record.type.cls, kept | changes)

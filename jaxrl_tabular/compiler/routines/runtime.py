@@ -9,7 +9,7 @@ STACK_BYTES = 2**16  # A small model needs no other memory.
 # Fresh pages can cost more than the work on them, so the process keeps some for one call at a time.
 ARENA, ARENA_BYTES = "jaxrl_tabular_arena", 2**26
 _WORK_BETWEEN_SIGNALS = 2**25
-FREE, LIMIT, BLOCKS, TEAM, WORK, NEXT_SIGNALS, PYTHON, FAILED, HOLDS, USED, REPORT = range(11)
+FREE, LIMIT, BLOCKS, TEAM, WORK, NEXT_SIGNALS, PYTHON, FAILED, HOLDS, USED, LEFT, REPORT = range(12)
 _GAVE_UP = 2  # As `FAILED`, which is 1 if memory ran out and -1 after a signal
 CONTEXT = f"[{REPORT + 1} x i64]"
 MOST_THREADS = 64
@@ -211,11 +211,14 @@ run:
 %thread = phi ptr [null, %0], [%python, %unlock]
 %integers = load ptr, ptr %pointers
 %first.integer = load i32, ptr %integers
+%is.wanted = icmp sge i32 %first.integer, 0
+br i1 %is.wanted, label %ask, label %finish
+ask:
 %least.work = zext i32 %first.integer to i64
 %may.begin = call i1 @is_allowed(ptr %context, i64 %least.work)
 br i1 %may.begin, label %begin, label %finish
 begin:
-call void @main(ptr %context, ptr %pointers)
+call void @main(ptr %context, ptr %pointers, ptr %origins)
 call void @charge(ptr %context, i64 %least.work)
 br label %finish
 finish:

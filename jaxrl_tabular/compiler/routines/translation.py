@@ -1,142 +1,92 @@
-"""Translates a routine's functions to LLVM IR, once for each list of their arguments' types.
+"""Translates the statements of one function of a routine to LLVM IR.
 
 Whatever would not do what it does in Python is refused, by a `SyntaxError` with the file and line.
 """
 
 import ast
-import itertools
+import contextlib
+import enum
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxrl_tabular.compiler import routines
-from jaxrl_tabular.compiler.routines.checked import CheckedEmitter, Site
-from jaxrl_tabular.compiler.routines.emitter import IN_ONE_VECTOR, IN_VECTORS, ONCE, SELDOM, Emitter
-from jaxrl_tabular.compiler.routines.expressions import Expressions, bound
+from jaxrl_tabular.compiler.routines.emitter import IN_ONE_VECTOR, IN_VECTORS, ONCE, SELDOM, Mode
+from jaxrl_tabular.compiler.routines.expressions import Expressions, refuse_sharing
+from jaxrl_tabular.compiler.routines.findings import Findings
+from jaxrl_tabular.compiler.routines.liveness import Liveness, liveness_of
 from jaxrl_tabular.compiler.routines.operators import arithmetic, compared
 from jaxrl_tabular.compiler.routines.reductions import Partials, reductions_in
 from jaxrl_tabular.compiler.routines.syntax import refusal, syntax_of
 from jaxrl_tabular.compiler.routines.values import (
     FLOAT,
     INT,
+    MASK,
     Place,
     Refused,
     Value,
     as_value,
     constant,
     described,
+    has_lanes,
+    lanes_of,
+    shaped_as,
 )
+
+if TYPE_CHECKING:
+    from jaxrl_tabular.compiler.routines.module import Module
 
 _MOST_INLINED_LINES = 150  # Of IR. A longer function gains nothing, and compiles once.
 
 
 @dataclass(frozen=True)
-class _Compiled:
+class Compiled:
     name: str
     result: Any  # A type, a tuple of them, or None
     may_fail: bool
+    may_leave: bool  # Whether lanes can leave the batch in it
     brings_blocks: bool  # Whether it is inlined, with the blocks of an unordered loop
 
 
-def _returned(result: Any) -> str:
+def returned_type(result: Any) -> str:
     if isinstance(result, tuple):
         return "{" + ", ".join(map(str, result)) + "}"
     return "void" if result is None else str(result)
 
 
-class Module:
-    """The functions that a routine has needed so far."""
+class _Apart(enum.Enum):
+    """What some lanes may do while others do not: a finding about a function or a loop."""
 
-    def __init__(self, is_checked: bool) -> None:
-        self.definitions, self.sites = list[str](), list[Site]()
-        self.numbers = itertools.count(100)  # Of functions and of LLVM's metadata
-        self._is_checked = is_checked
-        self._compiled: dict[Any, _Compiled | None] = {}  # None until it is translated whole
-
-    def emitter(self) -> Emitter:
-        return CheckedEmitter(self.sites) if self._is_checked else Emitter()
-
-    def loop_hint(self, hint: str) -> str:
-        """What follows the jump back to a loop's top."""
-        number = next(self.numbers)
-        self.definitions.append(f"!{number} = distinct !{{!{number}, {hint}}}")
-        return f", !llvm.loop !{number}"
-
-    def call(
-        self, code: Emitter, function: Any, arguments: Sequence[Any], named: dict[str, Any]
-    ) -> Any:
-        """An argument that is a function is compiled in."""
-        if not isinstance(function, FunctionType):
-            raise Refused(f"a routine cannot call {getattr(function, '__name__', 'that')}")
-        syntax_of(function)  # Its own faults are clearer than those that they cause in the call.
-        given = bound(function, arguments, named)
-        key = function, *(x if callable(x) else as_value(x).type for x in given.values())
-        if key not in self._compiled:
-            self._compiled[key] = None
-            self._compiled[key] = _Function(self, function).compiled(given)
-        if (callee := self._compiled[key]) is None:
-            raise Refused("a routine cannot use recursion")
-        passed = "".join(f", {x}" for x in given.values() if isinstance(x, Value))
-        returned, result = _returned(callee.result), None
-        instruction = f"call {returned} @{callee.name}(ptr %context{passed})"
-        if callee.result is None:
-            code.lines.append(instruction)
-        else:
-            result = code.emit(callee.result, instruction)
-        code.after_call(may_fail=callee.may_fail)
-        code.has_blocks = code.has_blocks or callee.brings_blocks
-        if result is None or not isinstance(callee.result, tuple):
-            return result
-        whole = f"extractvalue {returned} {result.name}"
-        return tuple(code.emit(type, f"{whole}, {i}") for i, type in enumerate(callee.result))
-
-    def in_parallel(
-        self, code: Emitter, function: Any, count: Any, work: Any, arguments: Sequence[Any]
-    ) -> Value:
-        count, work = (code.converted(as_value(x), INT) for x in (count, work))
-        packed, inner = code.words(len(arguments)), self.emitter()
-        inner.source, unpacked = code.source, []
-        for i, value in enumerate(map(as_value, arguments)):
-            code.store(code.word(packed, i, value.type), value)
-            unpacked.append(inner.load(inner.word("%arguments", i, value.type)))
-        ends = Value(INT, "%start"), Value(INT, "%end")
-        result = inner.converted(
-            as_value(self.call(inner, function, [*unpacked, *ends], {})), FLOAT
-        )
-        if inner.may_fail:
-            raise Refused(f"{function.__name__} allocates or spends, so threads cannot share it")
-        inner.require(
-            f"fcmp uge {result}, 0.0", ValueError, f"{function.__name__} gave less than 0"
-        )
-        inner.leave(result)
-        name = f"range{next(self.numbers)}"
-        self.definitions.append(inner.definition(name, ["ptr %arguments", *ends], FLOAT))
-        code.spend(work)
-        largest = code.emit(
-            FLOAT, f"call double @share(ptr %context, ptr @{name}, ptr {packed}, {count}, {work})"
-        )
-        code.after_call(may_fail=False)
-        return largest
+    RETURN = enum.auto()
+    BREAK = enum.auto()  # Or find the loop's test false
+    CONTINUE = enum.auto()
 
 
 @dataclass(frozen=True)
 class _Loop:
+    node: ast.For | ast.While
     next_turn: str  # Where `continue` leads
     end: str  # And `break`
+    depth: int  # Of the masks in its body
+    rooms: dict[_Apart, Place]  # Where lanes wait for those two, if they part in it
 
 
-class _Function(Expressions):
-    """Adds the statements."""
+class Function(Expressions):
+    """Adds the statements. A variable's name among the `findings` means that it has lanes."""
 
-    def __init__(self, module: Module, function: FunctionType) -> None:
-        super().__init__(module, function)
-        self._loops: list[_Loop] = []
+    def __init__(
+        self, module: "Module", function: FunctionType, mode: Mode, findings: Findings
+    ) -> None:
+        super().__init__(module, function, mode)
+        self._findings, self._loops = findings, list[_Loop]()
         self._result: Any = None  # The first `return` decides.
         self._has_returned = False
+        self._kept = list[Place]()  # The results of the lanes that have returned
         self._lines_of_blocks = 0  # They repeat a loop's body, and do not count against inlining.
 
-    def compiled(self, arguments: dict[str, Any]) -> _Compiled:
+    def compiled(self, arguments: dict[str, Any]) -> Compiled:
         code, syntax, parameters = self._code, syntax_of(self._function), list[Value]()
         for name, argument in arguments.items():
             if isinstance(argument, Value):
@@ -144,10 +94,19 @@ class _Function(Expressions):
                 self._assign(ast.Name(name), parameters[-1])
             else:
                 self._variables[name] = argument
+        if code.mode.has_mask():
+            parameters.append(Value(MASK, "%active"))
+            code.active_slot(parameters[-1])
+        if _Apart.RETURN in self._findings:
+            code.mode = code.mode._replace(protects=True)
         self._block(syntax.body if ast.get_docstring(syntax) is None else syntax.body[1:])
-        if code.is_reachable and self._result is not None:
+        if code.is_reachable and self._result is not None and not self._masks.departures:
             reason = f"it can end without returning {described(self._result)}"
             raise refusal(self._function, syntax.body[-1].lineno, reason)
+        if self._masks.departures:
+            code.jump(self._end, then=self._end)
+            if self._kept:
+                self._leave([*map(code.load, self._kept)])
         name = f"{syntax.name}{next(self._module.numbers)}"
         if len(code.lines) - self._lines_of_blocks > _MOST_INLINED_LINES:
             hint = "noinline"
@@ -155,26 +114,59 @@ class _Function(Expressions):
             hint = "alwaysinline"
         else:
             hint = "inlinehint"
-        definition = code.definition(name, parameters, _returned(self._result), hint)
-        self._module.definitions.append(definition)
-        return _Compiled(name, self._result, code.may_fail, brings_blocks=hint == "alwaysinline")
+        result = returned_type(self._result)
+        self._module.functions[name] = code.definition(name, parameters, result, hint)
+        return Compiled(
+            name=name,
+            result=self._result,
+            may_fail=code.may_fail,
+            may_leave=self._masks.may_leave,
+            brings_blocks=hint == "alwaysinline",
+        )
+
+    @property
+    def _live(self) -> Liveness:
+        return liveness_of(syntax_of(self._function))
 
     def _block(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
-            self._of(statement)
+            if self._code.is_reachable:
+                self._of(statement)
 
-    def _place(self, node: ast.expr) -> Place:
+    def _place(self, node: ast.expr) -> tuple[Place, Callable[[], None]]:
+        """With the way to give it lanes in the next pass."""
         if isinstance(node, ast.Attribute):
-            return self._code.field(self._value(node.value), node.attr)
+            record = self._value(node.value)
+            place = self._code.field(record, node.attr)
+            return place, functools.partial(self._module.fields.note, (record.type.cls, node.attr))
         if isinstance(node, ast.Subscript):
-            return self._code.element(self._value(node.value), self._index(node.slice))
+            return self._element(self._value(node.value), node.slice, to_set=True), refuse_sharing
         if not isinstance(node, ast.Name):
             raise Refused(f"a routine cannot assign to {type(node).__name__}")
         if node.id not in self._variables:
             raise Refused(f"{node.id} is read before it is set")
         if not isinstance(place := self._variables[node.id], Place):
             raise Refused(f"{node.id} is a function, which cannot be replaced")
-        return place
+        return place, functools.partial(self._findings.note, node.id)
+
+    def _store(
+        self, target: ast.expr, place: Place, widen: Callable[[], None], value: Value
+    ) -> None:
+        code, is_variable = self._code, isinstance(target, ast.Name)
+        is_masked = self._masks.is_awaited(target.id) if is_variable else code.mode.protects
+        if has_lanes(place.type):
+            code.store(place, value, code.active() if is_masked else None)
+        elif is_masked or has_lanes(value.type):
+            lanes_of(place.type)  # It refuses what is no number.
+            widen()
+        else:
+            code.store(place, value)
+
+    def _type_for(self, finding: Any, first: Value) -> Any:
+        """Of a variable or a result."""
+        if finding in self._findings or (self._code.mode.is_batch and first.type == FLOAT):
+            return lanes_of(first.type)
+        return first.type
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Tuple):
@@ -187,8 +179,9 @@ class _Function(Expressions):
             if target.id == "_":  # It is never set, so it may take values of several types.
                 return
             if target.id not in self._variables:
-                self._variables[target.id] = self._code.variable(target.id, as_value(value).type)
-        self._code.store(self._place(target), as_value(value))
+                type = self._type_for(target.id, as_value(value))
+                self._variables[target.id] = self._code.variable(target.id, type)
+        self._store(target, *self._place(target), as_value(value))
 
     def _Assign(self, node: ast.Assign) -> None:
         value = self._of(node.value)
@@ -196,9 +189,9 @@ class _Function(Expressions):
             self._assign(target, value)
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
-        code, place = self._code, self._place(node.target)
-        before, change = code.load(place), self._value(node.value)
-        code.store(place, arithmetic(code, node.op, before, change))
+        place, widen = self._place(node.target)
+        before, change = self._code.load(place), self._value(node.value)
+        self._store(node.target, place, widen, arithmetic(self._code, node.op, before, change))
 
     def _Expr(self, node: ast.Expr) -> None:
         self._of(node.value)
@@ -207,52 +200,90 @@ class _Function(Expressions):
         pass
 
     def _If(self, node: ast.If) -> None:
-        otherwise, end = self._code.label(), self._code.label()
-        self._code.branch(self._condition(node.test), otherwise)
-        self._block(node.body)
-        self._code.jump(end, then=otherwise)
-        self._block(node.orelse)
-        self._code.jump(end, then=end)
+        test = self._condition(node.test)
+        if test.constant is not None:
+            self._block(node.body if test.constant else node.orelse)
+        elif test.type == MASK:
+            first = functools.partial(self._block, node.body), self._live.otherwise[node]
+            second = functools.partial(self._block, node.orelse), self._live.after[node]
+            self._masks.both_ways(test, first, second if node.orelse else None)
+        else:
+            otherwise, end = self._code.label(), self._code.label()
+            self._code.branch(test, otherwise)
+            self._block(node.body)
+            self._code.jump(end, then=otherwise)
+            self._block(node.orelse)
+            self._code.jump(end, then=end)
 
     def _loop(
         self,
         node: ast.For | ast.While,
-        begin_turn: Callable[[str], None],
+        test: Callable[[], Value],
+        begin_turn: Callable[[], None],
         end_turn: Callable[[], None],
         hint: str,
     ) -> None:
-        """`begin_turn` is given the label to go to when there is no other turn."""
-        code, vectors = self._code, self._code.vectors
-        loop = _Loop(next_turn=code.label(), end=code.label())
-        top, exhausted = code.label(), code.label() if node.orelse else loop.end
-        code.jump(top, then=top)
-        begin_turn(exhausted)
-        self._loops.append(loop)
-        was_in_vectors, code.is_in_vectors = code.is_in_vectors, hint == IN_VECTORS
-        self._block(node.body)
-        code.is_in_vectors = was_in_vectors
-        self._loops.pop()
-        code.jump(loop.next_turn, then=loop.next_turn)
+        code, masks, vectors = self._code, self._masks, self._code.vectors
+        apart, departures = [x for x in _Apart if (node, x) in self._findings], masks.departures
+        next_turn, end, top = code.label(), code.label(), code.label()
+        exhausted, rooms, region = code.label() if node.orelse else end, {}, contextlib.ExitStack()
+        if apart:
+            if node.orelse:
+                raise Refused("lanes cannot part in a loop that has an `else`")
+            rooms = {x: masks.waiting_room() for x in (_Apart.BREAK, _Apart.CONTINUE)}
+            live = {
+                _Apart.BREAK: self._live.after[node],
+                _Apart.CONTINUE: self._live.next_turn[node],
+            }
+            entered = code.active()
+            region.enter_context(masks.region(next_turn, frozenset().union(*map(live.get, apart))))
+        with region:
+            code.jump(top, then=top)
+            self._loops.append(_Loop(node, next_turn, end, masks.depth(), rooms))
+            self._go_on_if(test(), exhausted)
+            begin_turn()
+            was_in_vectors, code.is_in_vectors = code.is_in_vectors, hint == IN_VECTORS
+            self._block(node.body)
+            code.is_in_vectors = was_in_vectors
+            self._loops.pop()
+        code.jump(next_turn, then=next_turn)
+        if apart and masks.departures > departures:
+            masks.activate(running := masks.rejoined(rooms[_Apart.CONTINUE]))
+            code.branch(code.any_lane(running), end)
         end_turn()
         if code.vectors > vectors:  # It has lanes, so it is in vectors already.
             hint = ONCE
         code.jump(top, then=exhausted, hint=self._module.loop_hint(hint))
         if node.orelse:
             self._block(node.orelse)
-            code.jump(loop.end, then=loop.end)
+            code.jump(end, then=end)
+        if apart and masks.departures > departures:
+            masks.go_on_with(masks.rejoined(rooms[_Apart.BREAK]))
+        elif apart:
+            masks.activate(entered)
+
+    def _go_on_if(self, test: Value, exhausted: str) -> None:
+        code, loop = self._code, self._loops[-1]
+        if test.type == MASK:
+            self._findings.note((loop.node, _Apart.BREAK))
+            if loop.rooms:
+                done = code.both(code.active(), code.opposite(test))
+                self._masks.wait_in(loop.rooms[_Apart.BREAK], done)
+            self._masks.activate(running := code.both(code.active(), test))
+            test = code.any_lane(running)
+        code.branch(test, exhausted)
 
     def _While(self, node: ast.While) -> None:
-        def begin_turn(exhausted: str) -> None:
-            self._code.branch(self._condition(node.test), exhausted)
-
-        self._loop(node, begin_turn, lambda: None, ONCE)
+        self._loop(node, lambda: self._condition(node.test), lambda: None, lambda: None, ONCE)
 
     def _range(self, node: ast.expr) -> tuple[Value, Value, int, bool]:
         """The start, the end, the step, and whether the turns are unordered."""
         function = self._of(node.func) if isinstance(node, ast.Call) else None
         if not isinstance(node, ast.Call) or function not in (range, routines.unordered):
             raise Refused("a loop is over range or unordered")
-        bounds = [self._code.converted(self._value(x), INT) for x in node.args]
+        bounds = [
+            self._code.converted(x, shaped_as(x.type, INT)) for x in map(self._value, node.args)
+        ]
         if node.keywords or len(bounds) not in ((1, 2, 3) if function is range else (2,)):
             raise Refused("expected range([start,] end[, step]) or unordered(start, end)")
         start, end = (constant(0), bounds[0]) if len(bounds) == 1 else bounds[:2]
@@ -263,6 +294,7 @@ class _Function(Expressions):
 
     def _For(self, node: ast.For) -> None:
         start, end, step, is_unordered = self._range(node.iter)
+        is_unordered = is_unordered and not (self._code.mode.has_mask() or has_lanes(end.type))
         if is_unordered and (reductions := self._reductions(node)):
             lines_before = len(self._code.lines)
             for width in IN_ONE_VECTOR:
@@ -285,15 +317,13 @@ class _Function(Expressions):
         code, counter = self._code, self._code.slot(INT)
         code.store(counter, start)
 
-        def begin_turn(exhausted: str) -> None:
-            index = code.load(counter)
-            code.branch(compared(code, ast.Lt() if step > 0 else ast.Gt(), index, end), exhausted)
-            take_index(index)
+        def test() -> Value:
+            return compared(code, ast.Lt() if step > 0 else ast.Gt(), code.load(counter), end)
 
         def end_turn() -> None:
             code.store(counter, code.integer("add", code.load(counter), constant(step)))
 
-        self._loop(node, begin_turn, end_turn, hint)
+        self._loop(node, test, lambda: take_index(code.load(counter)), end_turn, hint)
 
     def _reductions(self, node: ast.For) -> dict[str, str]:
         """Those of an unordered loop, unless no order could change a result."""
@@ -338,10 +368,24 @@ class _Function(Expressions):
         return code.load(counter)
 
     def _Continue(self, _: ast.Continue) -> None:
-        self._code.jump(self._loops[-1].next_turn)
+        loop = self._loops[-1]
+        if self._masks.depth() == loop.depth:
+            self._code.jump(loop.next_turn)
+        else:
+            self._wait(loop, _Apart.CONTINUE)
 
     def _Break(self, _: ast.Break) -> None:
-        self._code.jump(self._loops[-1].end)
+        loop = self._loops[-1]
+        if self._masks.depth() == loop.depth and not loop.rooms:
+            self._code.jump(loop.end)
+        else:
+            self._wait(loop, _Apart.BREAK)
+
+    def _wait(self, loop: _Loop, reason: _Apart) -> None:
+        self._findings.note((loop.node, reason))
+        if loop.rooms:
+            self._masks.wait_in(loop.rooms[reason], self._code.active())
+        self._masks.depart()
 
     def _With(self, node: ast.With) -> None:
         """What a jump out of it leaves is freed by the next `scratch` around it."""
@@ -357,23 +401,40 @@ class _Function(Expressions):
 
     def _Return(self, node: ast.Return) -> None:
         code, value = self._code, self._of(node.value) if node.value else None
-        if isinstance(value, tuple):
-            found: Any = tuple(as_value(x).type for x in value)
-        else:
-            found = None if value is None else as_value(value).type
+        parts = [] if value is None else value if isinstance(value, tuple) else [value]
+        parts = [*map(as_value, parts)]
+        types = tuple(self._type_for((_Apart.RETURN, i), x) for i, x in enumerate(parts))
+        found = types if isinstance(value, tuple) else next(iter(types), None)
         if not self._has_returned:
             self._result, self._has_returned = found, True
         if _shape(found) != _shape(self._result):
             raise Refused(f"it returns {described(self._result)} above, not {described(found)}")
-        if isinstance(value, tuple):
-            whole = Value(_returned(self._result), "undef")
-            for i, (part, type) in enumerate(zip(value, self._result, strict=True)):
-                whole = code.emit(
-                    whole.type, f"insertvalue {whole}, {code.converted(part, type)}, {i}"
-                )
-            code.leave(whole)
+        if self._masks.depth() > 1:
+            self._findings.note(_Apart.RETURN)
+        is_apart = self._masks.depth() > 1 or _Apart.RETURN in self._findings
+        types = self._result if isinstance(value, tuple) else (self._result,) * len(parts)
+        narrow = [i for i, x in enumerate(types) if not has_lanes(x)]
+        widened = [i for i in narrow if is_apart or has_lanes(parts[i].type)]
+        for i in widened:
+            lanes_of(types[i])  # It refuses what is no number.
+            self._findings.note((_Apart.RETURN, i))
+        if widened:
+            self._masks.depart()
+        elif is_apart:
+            self._kept = self._kept or [*map(code.slot, types)]
+            for place, part in zip(self._kept, parts, strict=True):
+                code.store(place, part, code.active())
+            self._masks.depart()
         else:
-            code.leave(None if value is None else code.converted(value, self._result))
+            self._leave([*map(code.converted, parts, types)])
+
+    def _leave(self, parts: Sequence[Value]) -> None:
+        if not isinstance(self._result, tuple):
+            return self._code.leave(next(iter(parts), None))
+        whole = Value(returned_type(self._result), "undef")
+        for i, part in enumerate(parts):
+            whole = self._code.emit(whole.type, f"insertvalue {whole}, {part}, {i}")
+        return self._code.leave(whole)
 
 
 def _shape(result: Any) -> tuple[int, ...] | None:

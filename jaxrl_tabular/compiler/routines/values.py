@@ -9,10 +9,34 @@ import numpy as np
 from jaxrl_tabular.compiler.routines import LANES
 
 INT, FLOAT, BOOL = "i64", "double", "i1"
-VECTOR = f"<{LANES} x double>"
+NUMBERS = BOOL, INT, FLOAT  # Each widens to the next.
 ELEMENTS = {"float64": "double", "float32": "float", "int32": "i32", "bool": "i8"}
-BYTES = {"double": 8, "float": 4, "i32": 4, "i8": 1, VECTOR: 8 * LANES}
-_NAMES = {INT: "an int", FLOAT: "a float", BOOL: "a bool", VECTOR: "lanes"}
+_IN_LANES = {x: f"<{LANES} x {x}>" for x in (*NUMBERS, *ELEMENTS.values())}
+_IN_ONE_LANE = {vector: x for x, vector in _IN_LANES.items()}
+VECTOR, MASK = _IN_LANES[FLOAT], _IN_LANES[BOOL]
+BYTES = {"double": 8, "float": 4, "i32": 4, "i8": 1}
+BYTES |= {_IN_LANES[x]: LANES * size for x, size in BYTES.items()}
+_NAMES = {INT: "an int", FLOAT: "a float", BOOL: "a bool"}
+
+
+def has_lanes(type: Any) -> bool:
+    return type in _IN_ONE_LANE
+
+
+def kind_of(type: Any) -> Any:
+    """The type of one lane."""
+    return _IN_ONE_LANE.get(type, type)
+
+
+def lanes_of(type: Any) -> str:
+    if kind_of(type) not in _IN_LANES:
+        raise Refused(f"{described(type)} cannot differ among lanes")
+    return _IN_LANES[kind_of(type)]
+
+
+def shaped_as(type: Any, kind: str) -> str:
+    """This kind of number, in lanes if `type` has them."""
+    return lanes_of(kind) if has_lanes(type) else kind
 
 
 class Refused(TypeError):
@@ -29,7 +53,7 @@ class ArrayType:
 
 @dataclass(frozen=True)
 class RecordType:
-    """Each field takes one word. Its types are those that it was made with."""
+    """The types of its fields are those that it was made with."""
 
     cls: type
     fields: tuple[tuple[str, Any], ...]
@@ -55,6 +79,7 @@ class Place:
     address: str
     type: Any  # In memory
     tag: str = ""
+    parts: tuple["Place", ...] = ()  # Of each lane, if their indices differ
 
 
 def element_type(dtype: Any) -> str:
@@ -71,6 +96,11 @@ def constant(number: float) -> Value:
             raise Refused(f"{number} does not fit in 64 bits")
         return Value(INT, f"{number:d}", number)
     return Value(FLOAT, "0x" + struct.pack(">d", number).hex(), number)
+
+
+def in_every_lane(number: float) -> Value:
+    one = constant(number)
+    return Value(lanes_of(one.type), f"splat ({one})")
 
 
 def with_constants(thing: Any) -> Any:
@@ -105,4 +135,6 @@ def described(type: Any) -> str:
         return f"{type.cls.__name__}({', '.join(f'{x}: {described(y)}' for x, y in type.fields)})"
     if isinstance(type, tuple):
         return f"({', '.join(map(described, type))})"
+    if has_lanes(type):
+        return f"{_NAMES.get(kind_of(type), 'a number')} in each lane"
     return "nothing" if type is None else _NAMES[type]

@@ -9,6 +9,7 @@ from jaxrl_tabular.compiler.routines import (
     Floats,
     Ints,
     Record,
+    anywhere,
     copied,
     filled,
     floats,
@@ -121,7 +122,7 @@ def eliminate(chain: Chain, factors: Factors) -> Factors:
                 u, v, w = upper.value[first[0] :], upper.value[first[1] :], upper.value[first[2] :]
                 a, b, c, d = _shares(row[k:], inverse[k:], u, v, w, lower.value[slot:])
                 row[k] = row[k + 1] = row[k + 2] = row[k + 3] = 0.0
-                if a + b + c + d > 0:
+                if anywhere(a + b + c + d > 0):
                     pivot += (a * leak[k] + b * leak[k + 1]) + (c * leak[k + 2] + d * leak[k + 3])
                     work += 2 * (first[4] - first[3])
                     column, x = upper.column[first[3] :], upper.value[first[3] :]
@@ -131,7 +132,7 @@ def eliminate(chain: Chain, factors: Factors) -> Factors:
                 continue
             share = row[k] * inverse[k]
             lower.value[slot], row[k], slot = share, 0.0, slot + 1
-            if share > 0:
+            if anywhere(share > 0):
                 pivot += share * leak[k]
                 work += upper.first[k + 1] - upper.first[k]
                 for entry in range(upper.first[k], upper.first[k + 1]):
@@ -176,7 +177,7 @@ def _eliminate_block(block: Floats, size: int, leak: Floats, inverse: Floats) ->
         for i in range(later, size):
             row = block[i * size + k :]
             a, b, c, d = _shares(row, inverse[k:], u, v, w, row)
-            if size <= ALWAYS_DENSE or a + b + c + d > 0:  # A wrong guess costs a short row.
+            if size <= ALWAYS_DENSE or anywhere(a + b + c + d > 0):  # A wrong guess costs a row.
                 leak[i] += (a * leak[k] + b * leak[k + 1]) + (c * leak[k + 2] + d * leak[k + 3])
                 for j in unordered(0, size - later):
                     row[j + 4] += (a * u[j + 3] + b * v[j + 2]) + (c * w[j + 1] + d * x[j])
