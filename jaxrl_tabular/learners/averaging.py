@@ -18,7 +18,9 @@ from jaxrl_tabular.model.targets import LinearValues
 from jaxrl_tabular.model.task import Task
 
 # A subclass that overrides only these changes the same entries as its base.
-_METHODS_THAT_WRITE_NOTHING = {"act", "check", "next_value", "one_step_target", "target"}
+_METHODS_THAT_WRITE_NOTHING = {
+    *("act", "check", "log_probabilities", "next_value", "one_step_target", "target")
+}
 
 
 class Averages(Struct):

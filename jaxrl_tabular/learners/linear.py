@@ -16,6 +16,7 @@ from jaxrl_tabular.core.numerics import float_type, lookup, pairwise_sum
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.parts.clock import Clock
 from jaxrl_tabular.learners.parts.estimates import Estimates
+from jaxrl_tabular.learners.parts.likelihood import log_of_policy
 from jaxrl_tabular.learners.parts.schedules import counts_used, scheduled
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.alias import Categorical
@@ -103,6 +104,9 @@ class LinearLearner(Learner):
 
     def act(self, memory: LinearMemory, observation: Observation, key: Array) -> Array:
         return memory.behaviour.sample(key, observation.state.astype(jnp.uint32))
+
+    def log_probabilities(self, memory: LinearMemory, observation: Observation) -> Array:
+        return log_of_policy(self.policy if self.behaviour is None else self.behaviour, observation)
 
     @property
     def _lambda(self) -> Any:

@@ -14,6 +14,7 @@ from jaxrl_tabular.learners.parts.backlog import Backlog, Pending, Stretch
 from jaxrl_tabular.learners.parts.episode import Episode, Episodic, Overflow
 from jaxrl_tabular.learners.parts.estimates import Estimates
 from jaxrl_tabular.learners.parts.exploration import pick_evenly
+from jaxrl_tabular.learners.parts.likelihood import log_evenly
 from jaxrl_tabular.learners.parts.returns import Return
 from jaxrl_tabular.learners.parts.tabular import Changes, Memory, OnPolicy, Prediction, TableLearner
 from jaxrl_tabular.model.sampler import Observation, Transition
@@ -142,3 +143,9 @@ class MonteCarloControl(_MonteCarlo, OnPolicy):
             return usual
         first = pick_evenly(observation.legal, jax.random.bits(key, dtype=jnp.uint32))
         return jnp.where(observation.time == 0, first, usual)
+
+    def log_probabilities(self, memory: Memory, observation: Observation) -> Array:
+        usual = super().log_probabilities(memory, observation)
+        if not self.exploring_starts:
+            return usual
+        return jnp.where(observation.time == 0, log_evenly(observation.legal, usual.dtype), usual)

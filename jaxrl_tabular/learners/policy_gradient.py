@@ -121,6 +121,9 @@ class _PolicyGradient(Learner):
     def act(self, memory: PolicyMemory, observation: Observation, key: Array) -> Array:
         return _POLICY.select(_logits(memory, observation.state), key)
 
+    def log_probabilities(self, memory: PolicyMemory, observation: Observation) -> Array:
+        return _POLICY.log_probabilities(_logits(memory, observation.state))
+
     def table(self, memory: PolicyMemory) -> Array:
         return jax.vmap(_POLICY.probabilities)(_logits(memory))
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.learners.parts.likelihood import NoProbabilities, is_overridden_after
 from jaxrl_tabular.model.sampler import Observation, Transition
 from jaxrl_tabular.model.targets import OptimalQ, Target
 from jaxrl_tabular.model.task import Task
@@ -46,6 +47,8 @@ class Learner(Struct, ABC):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.ignores_final_state = vars(cls).get("ignores_final_state", False)
+        if is_overridden_after(cls, "act", "log_probabilities"):  # They would be another act's.
+            cls.log_probabilities = Learner.log_probabilities  # type: ignore[method-assign]
 
     if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
 
@@ -68,6 +71,16 @@ class Learner(Struct, ABC):
     @abstractmethod
     def update(self, memory: Any, transition: Transition, key: Array) -> Any:
         """The memory after one more transition."""
+
+    def log_probabilities(self, memory: Any, observation: Observation) -> Array:
+        """The logs of the [A] chances of `act`, from which `replay` gives a likelihood.
+
+        It is optional. A subclass that overrides `act` does not inherit it.
+        """
+        raise NoProbabilities(
+            f"{type(self).__name__} does not define log_probabilities(memory, observation) "
+            "beside its act"
+        )
 
     def table(self, memory: Any) -> Array:
         """The estimate in the memory, in the form that the target asks for: by default Q."""

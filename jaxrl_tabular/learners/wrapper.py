@@ -46,6 +46,9 @@ class Wrapper(Learner):
     def act(self, memory: Any, observation: Observation, key: Array) -> Array:
         return self.inner.act(self.inner_memory(memory), observation, key)
 
+    def log_probabilities(self, memory: Any, observation: Observation) -> Array:
+        return self.inner.log_probabilities(self.inner_memory(memory), observation)
+
     def update(self, memory: Any, transition: Transition, key: Array) -> Any:
         return self.inner.update(memory, transition, key)
 

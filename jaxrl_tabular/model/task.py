@@ -61,6 +61,11 @@ class Task(Struct):
     def num_actions(self) -> int:
         return self.legal.shape[1]
 
+    @property
+    def is_endless(self) -> Any:
+        """Whether no episode ever ends."""
+        return self.time_limit is None and ~self.can_terminate
+
     @functools.cached_property
     def is_known(self) -> bool:
         """Whether none of it is traced."""

@@ -1,29 +1,126 @@
-"""Logged transitions, checked and completed."""
+"""Logged transitions as columns, checked row by row."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.numerics import float_type
-from jaxrl_tabular.model.sampler import Transition
-from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.runs.rollout import Rollout
 
 _REQUIRED = "state", "action", "reward", "next_state", "terminated"
-_OPTIONAL = "truncated", "next_action"
-_UNKNOWN_LIMIT = np.int32(2**31 - 1)  # It tells a learner that the episodes do end.
-Columns = dict[str, np.ndarray]
+_OPTIONAL = "truncated", "next_action", "mask"
+_FLAGS = "mask", "terminated", "truncated"
 
 
-def columns_of(experience: Any) -> Columns:
-    """From a `Rollout`, or from named columns, such as a dictionary or a data frame."""
-    if checks.is_traced(experience):
-        raise TypeError("replay checks its transitions, so they cannot be traced")
-    if isinstance(experience, Rollout):
-        mask, fields = np.asarray(experience.mask), vars(experience.transitions)
-        return {name: np.asarray(fields[name])[mask] for name in (*_REQUIRED, *_OPTIONAL)}
+@dataclass
+class Log:
+    """Columns are NumPy's arrays unless they are traced.
+
+    A check that fails raises an error if it can be seen to, and otherwise clears `is_valid`.
+    """
+
+    columns: dict[str, Any]
+    given_shape: tuple[int, ...]  # [T], or a roll-out's [episodes, steps]
+    mask: Any = None  # Which rows count, if not all do
+    origins: np.ndarray | None = None  # The rows' given numbers, if masked ones were dropped
+    is_valid: Any = np.True_
+
+    @classmethod
+    def of(cls, experience: Any) -> Self:
+        """From a `Rollout`, or from named columns, such as a dictionary or a data frame."""
+        if isinstance(experience, Rollout):
+            fields = vars(experience.transitions) | {"mask": experience.mask}
+            columns = {x: _numbers(x, fields[x]).reshape(-1) for x in (*_REQUIRED, *_OPTIONAL)}
+            log = cls(columns, experience.mask.shape)
+        else:
+            columns = _named_columns(experience)
+            log = cls(columns, columns["state"].shape)
+        for name in (x for x in _FLAGS if x in columns):
+            columns[name] = log._flags(name)
+            if name == "mask":
+                log.mask = columns.pop(name)
+        if isinstance(log.mask, np.ndarray) and log.mask.all():
+            log.mask = None
+        elif isinstance(log.mask, np.ndarray) and log.mask.any():
+            log.origins, log.mask = np.flatnonzero(log.mask), None
+            log.columns = {name: column[log.origins] for name, column in columns.items()}
+        return log
+
+    def __len__(self) -> int:
+        return len(self.columns["state"])
+
+    def where_used(self, column: Any, otherwise: Any) -> Any:
+        """A masked row may hold anything."""
+        if self.mask is None:
+            return column
+        return namespace(self.mask, column).where(self.mask, column, otherwise)
+
+    def require(self, good: Any, problem: str, *columns: Any) -> None:
+        """`problem` has a place for the bad row's entry in each of the `columns`."""
+        good = self.where_used(good, True)
+        if checks.is_traced(good):
+            self.is_valid = self.is_valid & good.all()
+        elif not np.all(good):
+            row = int(np.argmin(good))
+            found = problem.format(*(column[row] for column in columns))
+            number = row if self.origins is None else int(self.origins[row])
+            raise ValueError(f"in {name_of_row(number, self.given_shape)}, {found}")
+
+    def indices(self, name: str, column: Any, count: int) -> Any:
+        """As int32, with 0 in place of what is masked or wrong."""
+        xp, good = namespace(column), (column >= 0) & (column < count)
+        if column.dtype.kind == "f":
+            good &= column == xp.floor(column)
+        self.require(
+            good, f"{name} is {{}}, but must be a whole number from 0 to {count - 1}", column
+        )
+        return self.where_used(xp.where(good, column, 0).astype(np.int32), 0)
+
+    def check(self, states: int, actions: int) -> None:
+        """Give the required columns their types, with 0 in the rows that are masked."""
+        columns = self.columns
+        with np.errstate(over="ignore"):
+            reward = columns["reward"].astype(float_type())
+        self.require(namespace(reward).isfinite(reward), "the reward is not finite")
+        columns["reward"] = self.where_used(reward, 0)
+        reached, ends = columns["next_state"], columns["terminated"]
+        # Logs often give an ending no state.
+        columns["next_state"] = namespace(reached, ends).where(ends & ~(reached >= 0), 0, reached)
+        for name, count in ("state", states), ("next_state", states), ("action", actions):
+            columns[name] = self.indices(name, columns[name], count)
+
+    def _flags(self, name: str) -> Any:
+        column = self.where_used(self.columns[name], False)
+        if checks.is_traced(column) and column.dtype != bool:
+            self.is_valid = self.is_valid & ((column == 0) | (column == 1)).all()
+        return checks.flags(name, column, column.shape, default=False)
+
+
+def name_of_row(number: int, shape: tuple[int, ...]) -> str:
+    if len(shape) == 1:
+        return f"row {number}"
+    return "row {} (episode {}, step {})".format(number, *divmod(number, shape[-1]))
+
+
+def spoiled_unless(is_valid: Any, array: Any) -> Any:
+    """NaN in place of floats that came from invalid data, and in place of their derivatives."""
+    if not checks.is_traced(is_valid) or not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    return array * jnp.where(is_valid, 1, jnp.nan).astype(array.dtype)
+
+
+def checked_shape(shape: Any) -> tuple[int, int]:
+    states, actions = (
+        checks.whole_number("each of shape", n, least=1, most=2**29)
+        for n in checks.shaped("shape", shape, (2,))
+    )
+    return states, actions
+
+
+def _named_columns(experience: Any) -> dict[str, Any]:
     if not hasattr(experience, "keys"):
         raise TypeError(
             f"expected a Rollout or a dictionary of the columns {', '.join(_REQUIRED)}, "
@@ -34,118 +131,22 @@ def columns_of(experience: Any) -> Columns:
         raise ValueError(f"the column {missing[0]!r} is missing; there are {', '.join(names)}")
     wanted = (name for name in (*_REQUIRED, *_OPTIONAL) if name in names)
     columns = {name: _numbers(name, experience[names[name]]) for name in wanted}
-    shape = (columns["state"].size,)
-    if not columns["state"].size:
+    if not (count := columns["state"].size):
         raise ValueError("there are no transitions")
+    if columns["state"].ndim > 1:
+        raise ValueError(
+            f"the column 'state' must have one axis, but has shape {columns['state'].shape}; "
+            "for several logs, use jax.vmap"
+        )
     for name, column in columns.items():
-        checks.shaped(f"the column {name!r}", column, shape)
-    for name in {"terminated", "truncated"} & set(columns):
-        columns[name] = checks.flags(name, columns[name], shape, default=False)
-    _require(np.isfinite(columns["reward"]), "the reward is not finite")
-    columns["next_state"] = np.where(  # Logs often give an ending no state.
-        columns["terminated"] & ~(columns["next_state"] >= 0), 0, columns["next_state"]
-    )
+        checks.shaped(f"the column {name!r}", column, (count,))
     return columns
 
 
-def _numbers(name: str, column: Any) -> np.ndarray:
+def _numbers(name: str, column: Any) -> Any:
+    """In a type that is wide enough to be compared with any number of states."""
     untyped = getattr(column, "dtype", None) == np.dtype(object)
-    return checks.numeric_array(f"the column {name!r}", list(column) if untyped else column)
-
-
-def _require(good: np.ndarray, problem: str, *columns: np.ndarray) -> None:
-    if not good.all():
-        row = int(np.argmin(good))
-        raise ValueError(f"in row {row}, {problem.format(*(column[row] for column in columns))}")
-
-
-def _indices(name: str, column: np.ndarray, count: int) -> np.ndarray:
-    good = (column >= 0) & (column < count) & (column == np.floor(column))
-    _require(good, f"{name} is {{}}, but must be a whole number from 0 to {count - 1}", column)
-    return column.astype(np.int32)
-
-
-def seen_task(columns: Columns, legal: Any, discount: Any) -> Task:
-    """Logged outcomes need not be those of any model."""
-    keys = [columns[name] for name in _REQUIRED]
-    order = np.lexsort(keys[::-1])
-    changes = np.array([key[order][1:] != key[order][:-1] for key in keys])
-    pair = np.cumsum(np.append(True, changes[:2].any(axis=0)))
-    outcomes = np.bincount(pair[np.append(True, changes.any(axis=0))])
-    rewards, can_terminate = columns["reward"], columns["terminated"].any()
-    is_only_cut = not can_terminate and np.any(columns.get("truncated", False))
-    return Task(
-        legal=legal,
-        discount=discount,
-        time_limit=_UNKNOWN_LIMIT if is_only_cut else None,  # type: ignore[arg-type]
-        reward_range=np.array([rewards.min(), rewards.max()], float_type()),  # type: ignore[arg-type]
-        can_terminate=can_terminate,  # type: ignore[arg-type]
-        max_outcomes=int(outcomes.max()),
-    )
-
-
-def in_sequence(columns: Columns, task: Task, *, next_actions: bool, horizon: int | None) -> Any:
-    """[T] transitions. An episode is cut wherever the next row does not go on from this one."""
-    legal, terminated = np.asarray(task.legal), columns["terminated"]
-    state, next_state = (_indices(n, columns[n], len(legal)) for n in ("state", "next_state"))
-    action = _indices("action", columns["action"], task.num_actions)
-    _require(legal[state, action], "action {} is illegal in state {}", action, state)
-
-    rows = np.arange(len(state))
-    follows = np.append(next_state[:-1] == state[1:], False)
-    truncated = columns.get("truncated", False) | (~follows & ~terminated)
-    done = terminated | truncated
-    time = rows - np.maximum.accumulate(np.where(np.roll(done, 1), rows, 0))
-    if horizon:
-        _require(time < horizon, f"the episode is longer than the horizon of {horizon} steps")
-
-    next_action = None
-    if next_actions:
-        if "next_action" not in columns:
-            _require(
-                terminated | ~truncated,
-                "the episode is cut, so the next action is unknown; add a column next_action",
-            )
-        given = columns.get("next_action", np.roll(action, -1))
-        next_action = np.where(terminated, legal.argmax(axis=1)[next_state], given)
-        next_action = _indices("next_action", next_action, task.num_actions)
-        _require(legal[next_state, next_action], "the next action {} is illegal", next_action)
-    return Transition(
-        state=state,  # type: ignore[arg-type]
-        action=action,  # type: ignore[arg-type]
-        reward=columns["reward"].astype(float_type()),  # type: ignore[arg-type]
-        next_state=next_state,  # type: ignore[arg-type]
-        next_legal=legal[next_state],
-        discount=jax.numpy.where(terminated, 0, task.discount).astype(float_type()),
-        terminated=terminated,  # type: ignore[arg-type]
-        truncated=truncated,
-        time=time.astype(np.int32),  # type: ignore[arg-type]
-        next_action=next_action,  # type: ignore[arg-type]
-    )
-
-
-def in_rounds(transitions: Any, task: Task) -> Transition:
-    """[T, S, A] transitions, from rows that give every legal pair once, then again, and so on."""
-    legal = np.asarray(task.legal)
-    rows, pairs = np.arange(len(transitions.state)), int(legal.sum())
-    place = rows // pairs, transitions.state, transitions.action
-    source = np.full((-(-len(rows) // pairs), *legal.shape), -1)
-    source[place] = rows
-    if (absent := (source < 0) & legal).any():
-        raise ValueError(
-            f"a synchronous learner needs each of the {pairs} legal pairs once in every {pairs} "
-            "rows, but round {} lacks state {} with action {}".format(*checks.first_index(absent))
-        )
-    each, (_, state, action) = (
-        jax.tree.map(lambda x: x[source], transitions),
-        np.indices(source.shape),
-    )
-    return each.replace(
-        state=state.astype(np.int32),
-        action=action.astype(np.int32),
-        reward=np.where(legal, each.reward, 0),
-        discount=each.discount * (source >= 0),
-        terminated=each.terminated | ~legal,
-        truncated=np.zeros(source.shape, bool),
-        time=np.zeros_like(each.time),
-    )
+    array = checks.numeric_array(f"the column {name!r}", list(column) if untyped else column)
+    if name in _FLAGS or array.dtype.itemsize >= 4:
+        return array
+    return array.astype(np.int32 if array.dtype.kind in "biu" else np.float32)

@@ -1,6 +1,8 @@
 """`replay`: a learner over given transitions."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,31 +14,28 @@ from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.forks import require_own_jax
-from jaxrl_tabular.core.numerics import Counter
+from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.randomness import seed_words
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.slicing import Slices
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.stalling import may_stall
 from jaxrl_tabular.metrics.scores import shown_table
-from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.task import Task
-from jaxrl_tabular.runs import interaction
-from jaxrl_tabular.runs.columns import columns_of, in_rounds, in_sequence, seen_task
-from jaxrl_tabular.runs.dead_ends import require_no_dead_end
+from jaxrl_tabular.runs import interaction, replay_step
+from jaxrl_tabular.runs.columns import Log, checked_shape, spoiled_unless
+from jaxrl_tabular.runs.dead_ends import require_no_dead_end, spoiled_unless_learnable
 from jaxrl_tabular.runs.interaction import Agent
+from jaxrl_tabular.runs.logged_steps import LoggedTask, in_rounds, in_sequence
+from jaxrl_tabular.runs.replay_step import Given, Observer, Replayed
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.settings import checked_learner
 from jaxrl_tabular.runs.tables import own_table
 from jaxrl_tabular.runs.user_code import CodeReader
 
 _FIRST_STEPS = 1024
-
-
-@cached_jit
-def _first_memory(task: Task, agent: Agent) -> Any:
-    return rounded_as_written(interaction.first_memory, task, agent)(task, agent)
 
 
 def replay(
@@ -48,84 +47,158 @@ def replay(
     discount: Any = None,
     seed: Any = 0,
     engine: str = "auto",
+    record: Callable[[Any, Transition], Any] | None = None,
 ) -> Run:
     """Give a learner these transitions, one after another. It never acts.
 
+    It works under `jit`, `vmap` and `grad`, over the data too. Invalid data raise an error that
+    names the row, or give NaN if they are traced.
+
     Args:
-        learner: The learning rule, which may be traced.
+        learner: The learning rule.
         experience: A `Rollout`, or the columns `state`, `action`, `reward`, `next_state` and
-            `terminated`, and optionally `truncated` and `next_action`.
+            `terminated`, and optionally `truncated`, `next_action` and `mask`.
         mdp: The model, for its legal actions and discount. Without one, give the next two.
         shape: The numbers of states and actions.
         discount: From 0 to 1.
         seed: For a learner that draws random numbers of its own.
         engine: As for `train`.
+        record: `record(memory, transition)` gives arrays to keep, before each step's update.
+
+    Returns:
+        A run whose `log_likelihood` has, for each row, the log of the probability that the learner
+        gave the action before that row's update, and whose `recorded` has what `record` gave.
+        Both are 0 in masked rows.
     """
     require_own_jax()
     if (mdp is None) != (shape is not None) or (mdp is None) != (discount is not None):
         raise TypeError("give either an mdp, or both shape=(states, actions) and discount")
-    columns = columns_of(experience)
-    if mdp is None:
-        states, actions = (
-            checks.whole_number("each of shape", n, least=1, most=2**29)
-            for n in checks.shaped("shape", shape, (2,))
-        )
-        machine.require_memory(8 * states * actions, f"a table of shape {shape}")
-        legal: Any = np.ones((states, actions), bool)
-        discount = checks.fraction("discount", discount)
-    else:
-        whole = Task.of(mdp)
-        legal, discount = whole.legal, mdp.discount
-    if checks.is_traced(legal):
-        raise TypeError("replay checks its transitions against the MDP, so that cannot be traced")
-    task = seen_task(columns, legal, discount)
+    log = Log.of(experience)
+    task, available = _task(log, learner, mdp, shape, discount)
     learner = checked_learner(task, learner, acts=False)
-    if mdp is not None:
-        require_no_dead_end(learner, whole)
     runnable, target = CodeReader().read(learner, task).runnable(learner), learner.target()
     agent = Agent(learner=runnable, seed=seed_words(seed))
     task = task.replace(may_stall=may_stall(runnable, task.discount))
-    transitions = in_sequence(
-        columns, task, next_actions=learner.needs_next_action, horizon=target.criterion.horizon
-    )
+    horizon = target.criterion.horizon
+    rows = in_sequence(log, task.legal, next_actions=learner.needs_next_action, horizon=horizon)
     if learner.is_synchronous:
-        transitions = in_rounds(transitions, task)
+        rows = in_rounds(log, rows, task.legal)
 
-    size = machine.size_in_bytes(jax.eval_shape(interaction.first_memory, task, agent))
-    machine.require_memory(4 * size, f"{type(learner).__name__} on these transitions")
-    count, state = len(transitions.state), (_first_memory(task, agent), Counter.zero())
-    length = max(1 << (count - 1).bit_length(), 64)  # So that few lengths need compiling
-    fixed = agent, jax.tree.map(lambda x: x[np.minimum(np.arange(length), count - 1)], transitions)
-    obstacle = engines.obstacle(_step, fixed, state, engine)
-    chosen = engines.choose(engine, obstacle, type(learner).__name__)
-    traced, fixed = checks.is_transformed(fixed, state), jax.device_put(fixed)
-    for steps in [count] if traced else Slices(_FIRST_STEPS).of(count):
-        state = jax.block_until_ready(_replay(chosen, length, fixed, state, np.int32(steps)))
-    memory = state[0]
-    available = task.legal if mdp is None else mdp.available
-    table, diverged = _shown_table(available, agent.learner, memory)
+    name, count = type(learner).__name__, len(rows.state)
+    memory = _memory_type(task, agent)
+    machine.require_memory(4 * machine.size_in_bytes(memory), f"{name} on these transitions")
+    observer = Observer.of(learner, runnable, record, task, memory)
+    given = Given(
+        agent=agent, observer=observer, rows=rows, legal=task.legal, discount=task.discount
+    )
+    if checks.is_transformed(given, task):
+        end, chosen = _in_one_computation(given, task, engine, name)
+    else:
+        end, chosen = _in_slices(given, task, engine, name)
+
+    kept = jax.tree.map(lambda x: _first_rows(x, count), end.kept)
+    if not learner.is_synchronous:
+        kept = jax.tree.map(functools.partial(_in_given_rows, log), kept)
+    table, diverged = _shown_table(available, agent.learner, end.memory)
+    results = table, end.memory, machine.on_device(kept)
+    table, memory, kept = jax.tree.map(functools.partial(spoiled_unless, log.is_valid), results)
     return Run.of(
         table,
         target,
         metrics={},
         memory=memory,
-        diverged=diverged,
+        diverged=diverged | ~log.is_valid if checks.is_traced(log.is_valid) else diverged,
+        log_likelihood=kept.log_likelihood,
+        recorded=kept.recorded,
         log_steps=(),
         engine=chosen.name,
     )
 
 
+def _task(log: Log, learner: Any, mdp: MDP | None, shape: Any, discount: Any) -> tuple[Task, Any]:
+    """With the actions that results show. It checks the log against the task's shape."""
+    if mdp is None:
+        states, actions = checked_shape(shape)
+        machine.require_memory(8 * states * actions, f"a table of shape {shape}")
+        legal = available = np.ones((states, actions), bool)
+        discount = checks.fraction("discount", discount)
+    else:
+        whole = Task.of(mdp)
+        if isinstance(learner, Learner):  # Or else `checked_learner` will refuse it.
+            require_no_dead_end(learner, whole)
+            mdp = spoiled_unless_learnable(learner, whole, mdp)
+        legal, available, discount = whole.legal, concrete_if_known(mdp).available, mdp.discount
+        if not checks.is_traced(legal):
+            legal = np.asarray(legal)
+    if checks.is_traced(discount):
+        log.is_valid = log.is_valid & (discount >= 0) & (discount <= 1)
+    log.check(*legal.shape)
+    return LoggedTask.seen_in(log, legal, discount), available
+
+
+def _memory_type(task: Task, agent: Agent) -> Any:
+    return jax.eval_shape(interaction.first_memory, task, agent)
+
+
+def _first_state(given: Given, task: Task) -> Replayed:
+    return replay_step.begin(given, _first_memory(task, given.agent))
+
+
 @cached_jit
-def _shown_table(available: Array, learner: Learner, memory: Any) -> tuple[Array, Array]:
-    return shown_table(own_table(learner, memory), available, learner.target())
+def _first_memory(task: Task, agent: Agent) -> Any:
+    return rounded_as_written(interaction.first_memory, task, agent)(task, agent)
 
 
-def _step(fixed: tuple[Agent, Transition], state: tuple[Any, Counter]) -> tuple[Any, Counter]:
-    (agent, transitions), (memory, steps) = fixed, state
-    transition = jax.tree.map(lambda column: column[steps.low], transitions)
-    return interaction.updated(agent, memory, transition, steps), steps.add(1)
+def _engine(given: Given, state: Replayed, engine: str, name: str) -> engines.Engine:
+    return engines.choose(engine, engines.obstacle(replay_step.step, given, state, engine), name)
+
+
+def _in_one_computation(
+    given: Given, task: Task, engine: str, name: str
+) -> tuple[Replayed, engines.Engine]:
+    given, count = machine.on_device(given), len(given.rows.state)
+    state = _first_state(given, task)
+    chosen = _engine(given, state, engine, name)
+    return _replay(chosen, count, given, state, np.int32(count)), chosen
+
+
+def _in_slices(given: Given, task: Task, engine: str, name: str) -> tuple[Replayed, engines.Engine]:
+    count = len(given.rows.state)
+    length = max(1 << (count - 1).bit_length(), 64)  # So that few lengths need compiling
+
+    def padded(column: np.ndarray) -> np.ndarray:
+        return np.pad(column, [(0, length - count)] + [(0, 0)] * (column.ndim - 1))
+
+    given = machine.on_device(given.replace(rows=jax.tree.map(padded, given.rows)))
+    state = _first_state(given, task)
+    chosen = _engine(given, state, engine, name)
+    for steps in Slices(_FIRST_STEPS).of(count):
+        state = jax.block_until_ready(_replay(chosen, length, given, state, np.int32(steps)))
+    return state, chosen
 
 
 @functools.partial(cached_jit, static=(0, 1))
-def _replay(engine: engines.Engine, length: int, fixed: Any, state: Any, count: Any) -> Any:
-    return engines.repeat(engine, _step, length, CpuShare(), fixed, state, count, np.True_)
+def _replay(engine: engines.Engine, length: int, given: Given, state: Replayed, count: Any) -> Any:
+    step = replay_step.step
+    return engines.repeat(engine, step, length, CpuShare(), given, state, count, np.True_)
+
+
+def _first_rows(array: Any, count: int) -> Any:
+    """JAX would compile a program for each count."""
+    return array if checks.is_traced(array) else np.asarray(array)[:count]
+
+
+def _in_given_rows(log: Log, array: Any) -> Any:
+    """With 0 in the rows that the log has dropped."""
+    if log.origins is None:
+        return array
+    whole = namespace(array).zeros((math.prod(log.given_shape), *array.shape[1:]), array.dtype)
+    if checks.is_traced(array):
+        return whole.at[log.origins].set(array, indices_are_sorted=True, unique_indices=True)
+    whole[log.origins] = array
+    return whole
+
+
+@cached_jit
+def _shown_table(available: Array, learner: Learner, memory: Any) -> tuple[Array, Array]:
+    return shown_table(own_table(learner, memory), available, learner.target())

@@ -41,6 +41,8 @@ class Run(Struct):
     diverged: Array  # The table holds a NaN or an infinity, or an action was illegal.
     weights: Array | None = None  # [d], of a linear learner
     capped: Array | None = None  # With `episodes`, whether it ran out of steps
+    log_likelihood: Array | None = None  # [T], from `replay`, if the learner has probabilities
+    recorded: Any = None  # From `replay`: what `record` gave, with [T] in front
     _progress: Progress | None = None
     log_steps: tuple[int, ...] = static()  # Or episodes
     target: str = static()  # What the errors are measured against

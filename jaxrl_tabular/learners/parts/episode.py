@@ -114,10 +114,6 @@ class _Room(enum.Enum):
     BUFFER_ALONE = enum.auto()
 
 
-def _is_endless(task: Task) -> Any:
-    return task.time_limit is None and ~task.can_terminate
-
-
 class Episodic(Learner):
     """Learns from whole episodes, of which it holds `buffer_size` steps at a time."""
 
@@ -138,7 +134,7 @@ class Episodic(Learner):
         fitted, room = copy.copy(self), _Room.BUFFER_AND_OVERFLOW
         if task is not None and task.is_known:
             is_short = task.time_limit is not None and int(task.time_limit) <= self.buffer_size
-            if is_short or _is_endless(task):
+            if is_short or task.is_endless:
                 room = _Room.BUFFER_ALONE
         vars(fitted)["_room"] = room
         return fitted
@@ -147,7 +143,7 @@ class Episodic(Learner):
         overflow = None
         if self._room is _Room.BUFFER_AND_OVERFLOW:
             backlogs = tuple(Backlog.empty(table.size) for table in tables)
-            overflow = Overflow(backlogs=backlogs, is_endless=jnp.asarray(_is_endless(task)))
+            overflow = Overflow(backlogs=backlogs, is_endless=jnp.asarray(task.is_endless))
         return Episode(
             rows=jnp.zeros((self.buffer_size, 2 + notes), float_type()),
             length=jnp.uint32(0),

@@ -14,6 +14,7 @@ from jaxrl_tabular.core.numerics import larger, pairwise_sum
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.core.wide_product import high_word
 from jaxrl_tabular.learners.parts.clock import Clock
+from jaxrl_tabular.learners.parts.likelihood import NoProbabilities, is_overridden_after, log_of
 from jaxrl_tabular.learners.parts.schedules import counts_used, is_schedule, scheduled
 from jaxrl_tabular.model.targets import EpsilonGreedyQ, OptimalQ, Target
 
@@ -24,13 +25,26 @@ _ROOM_FOR_TANGENTS = 1e4
 class Exploration(Struct, ABC):
     """In `q`, which is [A], -inf marks the illegal actions."""
 
+    def __init_subclass__(cls) -> None:
+        """A rule does not inherit the logs of chances that it has changed."""
+        super().__init_subclass__()
+        chances = "probabilities", "log_probabilities"
+        if all(is_overridden_after(cls, "select", name) for name in chances):
+            cls.log_probabilities = _unknown_chances  # type: ignore[method-assign, assignment]
+        elif is_overridden_after(cls, *chances):
+            cls.log_probabilities = Exploration.log_probabilities  # type: ignore[method-assign]
+
     @abstractmethod
     def select(self, q: Array, key: Array) -> Array:
         """An action."""
 
     def probabilities(self, q: Array) -> Array:
         """The [A] chances of `select`."""
-        raise TypeError(f"this learner needs {type(self).__name__} to define probabilities(q)")
+        return _unknown_chances(self, q)
+
+    def log_probabilities(self, q: Array) -> Array:
+        """Their logs. Define it if `probabilities` can underflow."""
+        return log_of(_floats(self.probabilities(q)))
 
     def on_policy_target(self) -> Target:
         """What a learner that evaluates this very behaviour is scored against."""
@@ -44,6 +58,10 @@ class Exploration(Struct, ABC):
         """The rule as it is now and in this state, with numbers in place of its schedules."""
         read = functools.partial(clock.read, visits=lambda: clock.visits_to(state))
         return jax.tree.map(read, self, is_leaf=is_schedule)
+
+
+def _unknown_chances(rule: Exploration, q: Array) -> Array:
+    raise NoProbabilities(f"this learner needs {type(rule).__name__} to define probabilities(q)")
 
 
 def _floats(q: Any) -> Array:
@@ -87,6 +105,11 @@ def pick_evenly(chosen: Array, word: Array) -> Array:
     return index
 
 
+def _nan_if_any(q: Array) -> Array:
+    """Otherwise 0. A run that has diverged still acts, but its likelihood means nothing."""
+    return jnp.where(jnp.isnan(q).any(), jnp.nan, jnp.zeros((), q.dtype))
+
+
 def _now(number: Any) -> Any:
     if is_schedule(number):
         raise TypeError(
@@ -114,8 +137,30 @@ class EpsilonGreedy(Exploration):
         epsilon, legal = _now(self.epsilon), q != -jnp.inf
         return epsilon * evenly(legal, q.dtype) + (1 - epsilon) * evenly(best_actions(q), q.dtype)
 
+    def log_probabilities(self, q: Array) -> Array:
+        q = _floats(q)
+        epsilon, legal, best = (
+            jnp.asarray(_now(self.epsilon), q.dtype),
+            q != -jnp.inf,
+            best_actions(q),
+        )
+        choices, ties = (x.sum(dtype=jnp.int32).astype(q.dtype) for x in (legal, best))
+        if_best = log_of(epsilon / choices + (1 - epsilon) / ties)
+        otherwise = log_of(epsilon) - elementary.log(choices)
+        return jnp.where(legal, jnp.where(best, if_best, otherwise), -jnp.inf) + _nan_if_any(q)
+
     def on_policy_target(self) -> Target:
         return OptimalQ() if is_schedule(self.epsilon) else EpsilonGreedyQ(epsilon=self.epsilon)
+
+
+def _slope(temperature: Array) -> Array:
+    """1 / temperature, such that no factor of the first two derivatives overflows.
+
+    That would give NaN in place of 0. So a temperature whose square is nearly too small to hold
+    counts as 0, where the rule is greedy and has no slope.
+    """
+    is_greedy = temperature < _ROOM_FOR_TANGENTS * math.sqrt(jnp.finfo(temperature.dtype).tiny)
+    return jnp.where(is_greedy, 0, 1 / jnp.where(is_greedy, 1, temperature))
 
 
 @jax.custom_jvp
@@ -128,16 +173,26 @@ def _boltzmann(gap: Array, temperature: Array) -> Array:
 
 @_boltzmann.defjvp
 def _differentiate_boltzmann(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """No factor of the first two derivatives overflows, which would give NaN in place of 0.
-
-    So a temperature whose square is nearly too small to hold counts as 0, where the rule is greedy.
-    """
     (gap, temperature), (gap_tangent, temperature_tangent) = primals, tangents
-    weight = _boltzmann(gap, temperature)
-    is_greedy = temperature < _ROOM_FOR_TANGENTS * math.sqrt(jnp.finfo(gap.dtype).tiny)
-    inverse = jnp.where(is_greedy, 0, 1 / jnp.where(is_greedy, 1, temperature))
+    weight, inverse = _boltzmann(gap, temperature), _slope(temperature)
     exponent = jnp.where(weight > 0, gap, 0) * inverse
     return weight, weight * inverse * (gap_tangent - exponent * temperature_tangent)
+
+
+@jax.custom_jvp
+def _log_boltzmann(gap: Array, temperature: Array) -> Array:
+    """gap / temperature, which is finite unless the temperature is 0."""
+    lowest = jnp.where(temperature == 0, -jnp.inf, jnp.finfo(gap.dtype).min)
+    exponent = jnp.where(gap == 0, 0, gap * (1 / temperature))
+    return jnp.where(exponent < lowest, lowest, exponent)
+
+
+@_log_boltzmann.defjvp
+def _differentiate_log_boltzmann(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (gap, temperature), (gap_tangent, temperature_tangent) = primals, tangents
+    inverse = _slope(temperature)
+    tangent = inverse * (gap_tangent - gap * inverse * temperature_tangent)
+    return _log_boltzmann(gap, temperature), tangent
 
 
 class Softmax(Exploration):
@@ -163,6 +218,16 @@ class Softmax(Exploration):
     def probabilities(self, q: Array) -> Array:
         weights = self._weights(q)
         return weights / pairwise_sum(weights)
+
+    def log_probabilities(self, q: Array) -> Array:
+        q = _floats(q)
+        legal, best = q != -jnp.inf, lax.stop_gradient(best_value(q))  # Any shift would cancel.
+        gap = jnp.where(legal, q, best) - best
+        temperature = jnp.asarray(_now(self.temperature), q.dtype)
+        total = pairwise_sum(jnp.where(legal, _boltzmann(gap, temperature), 0))
+        total = jnp.where(temperature >= 0, total, jnp.nan) + _nan_if_any(q)
+        logs = _log_boltzmann(gap, temperature) - elementary.log(total)
+        return jnp.where(legal, logs, -jnp.inf)
 
 
 class UCB(Exploration):

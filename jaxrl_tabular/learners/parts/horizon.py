@@ -10,6 +10,7 @@ from jax import Array
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.structs import static
 from jaxrl_tabular.learners.parts.exploration import best_actions, pick_evenly
+from jaxrl_tabular.learners.parts.likelihood import log_evenly
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.sampler import Observation
 from jaxrl_tabular.model.targets import HorizonPolicy, Target
@@ -35,6 +36,10 @@ class WithinHorizon(Learner):
     def act(self, memory: Any, observation: Observation, key: Array) -> Array:
         q = self.table(memory)[observation.time, observation.state]
         return pick_evenly(best_actions(q), jax.random.bits(key, dtype=jnp.uint32))
+
+    def log_probabilities(self, memory: Any, observation: Observation) -> Array:
+        q = self.table(memory)[observation.time, observation.state]
+        return log_evenly(best_actions(q), q.dtype)
 
     def target(self) -> Target:
         return HorizonPolicy(horizon=self.horizon)

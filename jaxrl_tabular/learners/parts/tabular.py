@@ -13,6 +13,7 @@ from jaxrl_tabular.core.structs import Struct, optional
 from jaxrl_tabular.learners.parts.clock import Clock
 from jaxrl_tabular.learners.parts.estimates import Estimates, pair_entry
 from jaxrl_tabular.learners.parts.exploration import EpsilonGreedy, Exploration, best_value
+from jaxrl_tabular.learners.parts.likelihood import log_of_policy
 from jaxrl_tabular.learners.parts.returns import Return
 from jaxrl_tabular.learners.parts.schedules import scheduled
 from jaxrl_tabular.learners.protocol import Learner
@@ -163,6 +164,9 @@ class OfGivenPolicy(TableLearner):
     def act(self, memory: Any, observation: Observation, key: Array) -> Array:
         return memory.behaviour.sample(key, observation.state.astype(jnp.uint32))
 
+    def log_probabilities(self, memory: Memory, observation: Observation) -> Array:
+        return log_of_policy(self.policy if self.behaviour is None else self.behaviour, observation)
+
 
 class Prediction(OfGivenPolicy):
     """Learns V of `policy`: from a `behaviour`, by importance sampling."""
@@ -201,6 +205,10 @@ class Control(TableLearner):
         q = self.estimate(memory, observation.state)
         return self.exploration.at(memory.clock, observation.state).select(q, key)
 
+    def log_probabilities(self, memory: Memory, observation: Observation) -> Array:
+        q = self.estimate(memory, observation.state)
+        return self.exploration.at(memory.clock, observation.state).log_probabilities(q)
+
 
 class OffPolicy(Control):
     """Bootstraps from the best action. A `behaviour` policy acts in place of `exploration`."""
@@ -225,6 +233,11 @@ class OffPolicy(Control):
         if memory.behaviour is None:
             return super().act(memory, observation, key)
         return memory.behaviour.sample(key, observation.state.astype(jnp.uint32))
+
+    def log_probabilities(self, memory: Memory, observation: Observation) -> Array:
+        if self.behaviour is None:
+            return super().log_probabilities(memory, observation)
+        return log_of_policy(self.behaviour, observation)
 
     def next_value(self, memory: Memory, transition: Transition) -> Return:
         return Return(value=best_value(self.estimate(memory, transition.next_state)))

@@ -1,0 +1,140 @@
+"""One step of a learner over logged transitions. Both engines repeat this very function."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.numerics import Counter, float_type, lookup, stored, strongly_typed
+from jaxrl_tabular.core.programs import Closure
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.learners.parts.likelihood import NoProbabilities
+from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.traced import experience_of
+from jaxrl_tabular.model.sampler import Observation, Transition
+from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs import interaction
+from jaxrl_tabular.runs.interaction import Agent
+from jaxrl_tabular.runs.logged_steps import Rows
+
+
+class Kept(Struct):
+    """What is kept of a step, or of all steps. What nobody gives is None."""
+
+    log_likelihood: Any
+    recorded: Any
+
+
+class Observer(Struct):
+    """Looks at the memory before each update. Users' code in it is traced already."""
+
+    has_likelihood: bool = static()
+    log_probabilities: Closure | None  # None for a learner that is all the library's own
+    record: Closure | None
+
+    @classmethod
+    def of(cls, learner: Learner, runnable: Learner, record: Any, task: Task, memory: Any) -> Self:
+        observation, transition = experience_of(learner, task)
+        has_likelihood, log_probabilities = not learner.is_synchronous, None
+        if has_likelihood and runnable is not learner:
+            with contextlib.suppress(NoProbabilities):
+                log_probabilities = Closure.of(_log_probabilities, learner, memory, observation)
+            has_likelihood = log_probabilities is not None
+        if record is not None:
+            if not callable(record):
+                raise TypeError(
+                    f"record must be a function of memory and transition, not {record!r:.60}"
+                )
+            record = Closure.of(_recorded, record, memory, transition)
+        return cls(
+            has_likelihood=has_likelihood, log_probabilities=log_probabilities, record=record
+        )
+
+
+def _log_probabilities(learner: Learner, memory: Any, observation: Observation) -> Array:
+    logs, shape = (
+        jnp.asarray(learner.log_probabilities(memory, observation)),
+        observation.legal.shape,
+    )
+    if logs.shape != shape or not jnp.issubdtype(logs.dtype, jnp.floating):
+        raise TypeError(
+            f"{type(learner).__name__}.log_probabilities must give floats of shape {shape}, "
+            f"not {jax.typeof(logs)}"
+        )
+    return logs
+
+
+def _recorded(record: Callable[..., Any], memory: Any, transition: Transition) -> Any:
+    return strongly_typed(record(memory, transition))
+
+
+class Given(Struct):
+    """What is fixed for one run."""
+
+    agent: Agent
+    observer: Observer
+    rows: Rows
+    legal: Any
+    discount: Any
+
+
+class Replayed(Struct):
+    """What changes in one run."""
+
+    memory: Any
+    steps: Counter  # A masked row is no step, and uses no random numbers.
+    row: Array
+    kept: Kept
+
+
+def begin(given: Given, memory: Any) -> Replayed:
+    observer, length = given.observer, len(given.rows.state)
+    one_step = Kept(
+        log_likelihood=jax.ShapeDtypeStruct((), float_type()) if observer.has_likelihood else None,
+        recorded=observer.record and observer.record.program.result,
+    )
+    size = length * machine.size_in_bytes(one_step)
+    machine.require_memory(3 * size, f"what is recorded of {length:,} rows")
+    kept = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), one_step)
+    return Replayed(memory=memory, steps=Counter.zero(), row=jnp.uint32(0), kept=kept)
+
+
+def step(given: Given, state: Replayed) -> Replayed:
+    transition = given.rows.transition(state.row, given.legal, given.discount)
+
+    def taken(memory: Any) -> tuple[Any, Counter, Kept]:
+        kept = _observed(given, memory, transition)
+        memory = interaction.updated(given.agent, memory, transition, state.steps)
+        return memory, state.steps.add(1), kept
+
+    def skipped(memory: Any) -> tuple[Any, Counter, Kept]:
+        return (
+            memory,
+            state.steps,
+            jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), state.kept),
+        )
+
+    if given.rows.mask is None:
+        memory, steps, kept = taken(state.memory)
+    else:
+        counts = lookup(given.rows.mask, state.row)
+        memory, steps, kept = lax.cond(counts, taken, skipped, state.memory)
+    kept = jax.tree.map(lambda rows, new: stored(rows, new, state.row), state.kept, kept)
+    return Replayed(memory=memory, steps=steps, row=state.row + 1, kept=kept)
+
+
+def _observed(given: Given, memory: Any, transition: Transition) -> Kept:
+    observer, log_likelihood = given.observer, None
+    if observer.has_likelihood:
+        legal = lookup(given.legal, transition.state)
+        observation = Observation(state=transition.state, legal=legal, time=transition.time)
+        of_actions = observer.log_probabilities or given.agent.learner.log_probabilities
+        log_likelihood = lookup(of_actions(memory, observation), transition.action).astype(
+            float_type()
+        )
+    recorded = observer.record and observer.record(memory, transition)
+    return Kept(log_likelihood=log_likelihood, recorded=recorded)
