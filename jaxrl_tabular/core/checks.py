@@ -13,6 +13,9 @@ from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.row_sums import sums_to_one
 
+_FLOATS = {float, np.float32, np.float64}
+_PLAIN = {*_FLOATS, int, np.ndarray}
+
 
 def is_traced(*trees: Any) -> bool:
     return any(map(_is_tracer, map(type, jax.tree_util.tree_leaves(trees))))
@@ -50,7 +53,7 @@ def first_index(mask: np.ndarray) -> tuple[int, ...]:
 
 def numeric_array(name: str, value: Any) -> Any:
     """`value` as a NumPy array, or as a JAX array if any of it is traced."""
-    if is_traced(value):
+    if type(value) not in _PLAIN and is_traced(value):
         return jax.numpy.asarray(value)
     try:
         array = np.asarray(value)
@@ -63,6 +66,8 @@ def numeric_array(name: str, value: Any) -> Any:
 
 def _one_number(name: str, value: Any, accepts: Callable[[Any], Any], wanted: str) -> Any:
     """As a float, so that 1 and 0.5 share a compilation."""
+    if type(value) in _FLOATS and accepts(value):  # Quickly, for each point of a sweep
+        return float(value)
     number = numeric_array(name, value)
     if number.shape:
         raise ValueError(

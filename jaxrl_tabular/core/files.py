@@ -2,14 +2,17 @@
 
 import contextlib
 import errno
+import functools
+import io
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import numpy.lib.format as npy
 
 from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.parsing import undisturbed
@@ -52,6 +55,24 @@ def sync_folder(folder: Path) -> None:
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EACCES):
             raise type(error)(error.errno, error.strerror, str(folder)) from None
+
+
+def write_npz(file: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
+    """As `np.savez` does, which takes three times as long for each of many small arrays."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            entry, header = zipfile.ZipInfo(f"{name}.npy"), _npy_header(array.shape, array.dtype)
+            entry.file_size = len(header) + array.nbytes
+            with archive.open(entry, "w") as content:
+                content.write(header)
+                content.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+@functools.lru_cache(256)
+def _npy_header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
+    described = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    npy.write_array_header_1_0(header := io.BytesIO(), described)
+    return header.getvalue()
 
 
 class Npz(np.lib.npyio.NpzFile):

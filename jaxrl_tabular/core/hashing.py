@@ -1,5 +1,6 @@
 """The hash that names content. Stored sweeps hold its digests, so it must not change."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Hashable
@@ -10,23 +11,43 @@ import numpy as np
 
 from jaxrl_tabular.core.randomness import as_numbers
 
+_NOT_WORTH_HASHING = 256  # Bytes
+
 
 def digest(description: Any) -> str:
     """Of JSON's values, among which arrays and bytes may stand."""
-    text = json.dumps(description, sort_keys=True, default=_content)
+    if isinstance(description, np.ndarray):  # The same text, in a third of the time
+        text = f'["{_of_bytes(description)}", {_after_bytes(description.shape, description.dtype)}'
+    else:
+        text = _JSON.encode(description)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def fingerprint(tree: Any) -> Hashable:
     """Equal for trees of one form and content. It is quicker than `digest`, and is never stored."""
-    (leaves, structure), content, forms = jax.tree.flatten(tree), hashlib.sha256(), []
-    for array in (np.asarray(as_numbers(leaf)) for leaf in leaves):
-        content.update(np.ascontiguousarray(array).data)
-        forms.append((array.shape, array.dtype))
-    return structure, *forms, content.digest()
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = [x if type(x) is np.ndarray else np.asarray(as_numbers(x)) for x in leaves]
+    return structure, *[(x.shape, x.dtype, _short(x)) for x in arrays]
+
+
+def _short(array: np.ndarray) -> bytes:
+    if array.nbytes <= _NOT_WORTH_HASHING:
+        return array.tobytes()
+    return hashlib.sha256(np.ascontiguousarray(array)).digest()
+
+
+def _of_bytes(array: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(array).view(np.uint8)).hexdigest()
+
+
+@functools.lru_cache(256)
+def _after_bytes(shape: tuple[int, ...], dtype: np.dtype) -> str:
+    return json.dumps([shape, dtype.name]).removeprefix("[")
 
 
 def _content(array: Any) -> list[Any]:
     array = np.frombuffer(array, np.uint8) if isinstance(array, bytes) else np.asarray(array)
-    content = np.ascontiguousarray(array).view(np.uint8).data
-    return [hashlib.sha256(content).hexdigest(), array.shape, array.dtype.name]
+    return [_of_bytes(array), array.shape, array.dtype.name]
+
+
+_JSON = json.JSONEncoder(sort_keys=True, default=_content)

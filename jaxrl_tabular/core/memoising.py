@@ -14,8 +14,8 @@ _MOST_IN_MEMORY = 128  # Of each function
 class Memo:
     """The values that were used most recently. Threads that need the same wait for the first."""
 
-    def __init__(self) -> None:
-        self._slots: Any = functools.lru_cache(_MOST_IN_MEMORY)(lambda _: (threading.Lock(), []))
+    def __init__(self, most: int = _MOST_IN_MEMORY) -> None:
+        self._slots: Any = functools.lru_cache(most)(lambda _: (threading.Lock(), []))
         self._finding_slot = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], Any]) -> Any:

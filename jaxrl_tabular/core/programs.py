@@ -1,5 +1,6 @@
 """Functions as they were traced, which are equal if they compute the same."""
 
+import functools
 from collections.abc import Callable
 from numbers import Number
 from types import FunctionType
@@ -20,6 +21,7 @@ from jaxrl_tabular.core.sources import source_of
 from jaxrl_tabular.core.structs import Struct, static
 
 _CUSTOM_DERIVATIVES = primitives.custom_jvp_call_p, primitives.custom_vjp_call_p
+_PLAIN = {str, int, bool, type(None)}
 _EXPORTED_PRIMITIVES = {
     x
     for module in (primitives, jax.lax, jax.lax.linalg)
@@ -116,10 +118,12 @@ def _is_the_same_in_any_process(thing: Any) -> bool:
 
 def _described(node: Any, objects: list[Any]) -> Any:
     """What tells it from any other. What that can only name is added to `objects`."""
-    if isinstance(node, Jaxpr | ClosedJaxpr):
+    if type(node) in _PLAIN:
+        return repr(node)
+    if isinstance(node, (tuple, list)):
+        return [repr(x) if type(x) in _PLAIN else _described(x, objects) for x in node]
+    if isinstance(node, (Jaxpr, ClosedJaxpr)):
         return _described_jaxpr(node, objects)
-    if isinstance(node, tuple | list):
-        return [_described(item, objects) for item in node]
     if isinstance(node, jax.core.Tracer):
         objects.append(object())  # It equals nothing else.
         return None
@@ -132,17 +136,22 @@ def _described(node: Any, objects: list[Any]) -> Any:
     return repr(node)
 
 
+@functools.lru_cache(1024)
+def _type_of(aval: Any) -> str:
+    return aval.str_short()
+
+
 def _described_jaxpr(jaxpr: Any, objects: list[Any]) -> Any:
     numbers: dict[Any, int] = {}
 
     def defined(variables: Any) -> list[str]:
         for variable in variables:
             numbers.setdefault(variable, len(numbers))
-        return [variable.aval.str_short() for variable in variables]
+        return [_type_of(variable.aval) for variable in variables]
 
     def used(atoms: Any) -> list[Any]:
         return [
-            (x.aval.str_short(), np.asarray(x.val)) if isinstance(x, Literal) else numbers[x]
+            (_type_of(x.aval), np.asarray(x.val)) if isinstance(x, Literal) else numbers[x]
             for x in atoms
         ]
 

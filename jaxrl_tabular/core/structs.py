@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Self, dataclass_transform
 
 import jax
 import numpy as np
 
+_attribute = object.__getattribute__  # A learner's own is written in Python, and is slower.
 
-def form_of(tree: Any) -> Hashable:
+
+def form_of(tree: Any) -> tuple[Any, Hashable]:
     """Its structure, shapes and types: all that decides how it is traced."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves)
+    return structure, tuple([(getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves])
 
 
 def stacked(trees: Sequence[Any], rows: np.ndarray) -> Any:
@@ -78,9 +81,12 @@ class Struct:
 
         cls.__init__ = _listing_keywords(cls.__init__, [x.name for x in fields])  # type: ignore[method-assign]
 
-        def flatten(record: Struct) -> tuple[list[Any], tuple[Any, ...]]:
-            own = vars(record)
-            return [own[name] for name in leaves], tuple([own[name] for name in fixed])
+        # A sweep takes each point's learner apart several times, so these two are kept short.
+        children_in, settings_in, names = _entries(leaves), _entries(fixed), fixed + leaves
+
+        def flatten(record: Struct) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+            own = _attribute(record, "__dict__")
+            return children_in(own), settings_in(own)
 
         def flatten_with_keys(record: Struct) -> tuple[list[Any], tuple[Any, ...]]:
             children, settings = flatten(record)
@@ -88,7 +94,7 @@ class Struct:
 
         def unflatten(settings: tuple[Any, ...], children: Any) -> Struct:
             record = object.__new__(cls)
-            vars(record).update(zip(fixed + leaves, (*settings, *children), strict=True))
+            _attribute(record, "__dict__").update(zip(names, (*settings, *children), strict=True))
             return record
 
         # Not `register_dataclass`: jit can confuse two such classes that have the same fields.
@@ -96,12 +102,19 @@ class Struct:
 
     def _arguments(self) -> dict[str, Any]:
         """The keywords that make it again."""
-        own, fields = vars(self), _fields(type(self))  # type: ignore[arg-type]
+        own, fields = _attribute(self, "__dict__"), _fields(type(self))  # type: ignore[arg-type]
         return {name: own[name] for name, needed in fields if needed or own[name] is not None}
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, checked like a new one."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def _entries(names: tuple[str, ...]) -> Callable[[dict[str, Any]], tuple[Any, ...]]:
+    """Like `itemgetter`, but it gives a tuple for fewer than two names too."""
+    if len(names) > 1:
+        return operator.itemgetter(*names)
+    return (lambda own: (own[names[0]],)) if names else (lambda _: ())
 
 
 @functools.lru_cache(256)

@@ -17,6 +17,7 @@ from jaxrl_tabular.core.structs import Struct
 Arrays = dict[str, np.ndarray]  # By the digest of their content
 _CONTENTS = "fields", "tuple", "list", "dict"
 _LONGEST_SHOWN = 100
+_AS_THEY_ARE = {type(None), bool, int, float, str}
 
 
 def _name(thing: Any) -> str:
@@ -29,20 +30,26 @@ class Encoder:
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = arrays
-        self._names: dict[
-            int, tuple[Any, str]
-        ] = {}  # It holds each array, so its id stays its own.
+        # It holds each array, so its id stays its own.
+        self._names: dict[int, tuple[Any, str]] = {}
+        self._classes: dict[type, str] = {}
 
     def __call__(self, value: Any) -> Any:
-        if value is None or type(value) in (bool, int, float, str):
+        kind = type(value)
+        if kind is np.ndarray:
+            return self._array(value)
+        if kind in _AS_THEY_ARE:
             return value
+        if kind in self._classes:
+            fields = {name: self(x) for name, x in value._arguments().items()}
+            return {"class": self._classes[kind], "fields": fields}
         if isinstance(value, np.ndarray | np.generic):
             return self._array(value)
         if isinstance(value, Closure):
             return {"code": f"model:{value.name}", "leaves": [*map(self, value.numbers)]}
         if isinstance(value, Struct):
-            fields = {name: self(x) for name, x in value._arguments().items()}
-            return {"class": _name(value), "fields": fields}
+            self._classes[kind] = _name(kind)
+            return self(value)
         if is_key(value):
             return {
                 "key": self(jax.random.key_data(value)),

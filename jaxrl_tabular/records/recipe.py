@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from jaxrl_tabular.core.files import Npz
+from jaxrl_tabular.core.files import Npz, write_npz
 from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.records.encoding import Arrays, difference
 
@@ -91,11 +91,11 @@ class Recipe:
 
     def attributes(self) -> dict[str, Any]:
         packed = io.BytesIO()
-        np.savez(packed, allow_pickle=False, **dict(sorted(self.arrays.items())))
+        write_npz(packed, dict(sorted(self.arrays.items())))
         return {
             VERSION_NAME: FORMAT_VERSION,
             "versions": self.versions,
-            "recipe": json.dumps(self.description()),
+            "recipe": json.dumps(self.description(), check_circular=False),
             "recipe_arrays": np.frombuffer(packed.getbuffer(), np.uint8),
         }
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_tabular.core import checks, wording
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.engines import checked_engine
 from jaxrl_tabular.learners.parts.schedules import counts_used
@@ -20,6 +21,7 @@ from jaxrl_tabular.runs.dead_ends import require_no_dead_end
 from jaxrl_tabular.runs.selection import Selection
 
 MOST_LOG_POINTS = 10_000_000
+_HOLD_NO_LEARNER = {float, int, type(None), np.ndarray}
 _LEAST_CAP, _STEPS_PER_EPISODE, _LARGEST_CAP = 1_000_000, 10_000, 2**31 - 1
 
 
@@ -99,7 +101,9 @@ def checked_learner(
     leaves, structure = jax.tree.flatten(learner._fitted(task if is_only_task else None))
 
     def as_array(number: int, leaf: Any) -> Any:
-        if not isinstance(leaf, float | np.ndarray):
+        if type(leaf) is float:
+            return np.array(leaf, number_type)
+        if not isinstance(leaf, np.ndarray):
             if is_key(leaf):
                 return leaf
             if checks.is_traced(leaf):
@@ -110,13 +114,14 @@ def checked_learner(
             checks.numeric_array(name, leaf)
         return kept(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)))
 
-    return jax.tree.unflatten(structure, itertools.starmap(as_array, enumerate(leaves)))
+    number_type = float_type()
+    return structure.unflatten(itertools.starmap(as_array, enumerate(leaves)))
 
 
 def _require_starts_forwarded(learner: Learner) -> None:
     """`update` checks the other flags. It cannot see where episodes start."""
-    fields = [x for x in vars(learner).values() if not isinstance(x, float | np.ndarray | None)]
-    inner = jax.tree.leaves(fields, is_leaf=lambda x: isinstance(x, Learner))
+    fields = [x for x in vars(learner).values() if type(x) not in _HOLD_NO_LEARNER]
+    inner = jax.tree.leaves(fields, is_leaf=lambda x: isinstance(x, Learner)) if fields else ()
     for one in (x for x in inner if isinstance(x, Learner)):
         _require_starts_forwarded(one)
         setters = (cls for cls in type(learner).__mro__ if "exploring_starts" in vars(cls))

@@ -16,7 +16,7 @@ import numpy as np
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.jax_internals import trace_key
 from jaxrl_tabular.core.programs import Program
-from jaxrl_tabular.core.sources import Source, source_of
+from jaxrl_tabular.core.sources import Source, SourceWatch
 from jaxrl_tabular.core.structs import form_of
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.traced import Methods, TracedLearner
@@ -42,25 +42,33 @@ class Code:
         return [self.methods and self.methods.description(), self.metrics and self.metrics.digest]
 
 
+_BUILT_IN = Code()
+
+
 class CodeReader:
     """For one call. A later point reuses a trace only if all that the code reads is unchanged."""
 
     def __init__(self, metrics: OwnMetrics = ()) -> None:
         self._metrics = metrics
         self._built_in: set[Hashable] = set()
+        self._watch = SourceWatch()
         self._traced: dict[Hashable, Code] = {}
         self._unconfirmed: tuple[Code, tuple[Any, ...]] | None = None
 
-    def read(self, learner: Learner, task: Task, mdp: MDP | None = None) -> Code:
-        """`mdp` is for the metrics."""
+    def read(
+        self, learner: Learner, task: Task, mdp: MDP | None = None, model_form: Hashable = None
+    ) -> Code:
+        """`mdp` is for the metrics. A caller that has the form of the task and the MDP gives it."""
         self._unconfirmed = None
-        if (structure := jax.tree.structure(learner)) in self._built_in:
-            return Code()
-        without_leaves = jax.tree.map(lambda _: None, learner)
-        source, form = source_of(without_leaves, self._metrics), form_of((learner, task, mdp))
+        structure, shapes = form_of(learner)
+        if structure in self._built_in:
+            return _BUILT_IN
+        without_leaves = structure.unflatten([None] * structure.num_leaves)
+        source = self._watch.source_of(without_leaves, self._metrics)
         if source.is_built_in and not self._metrics:
             self._built_in.add(structure)
-            return Code()
+            return _BUILT_IN
+        form = structure, shapes, model_form or form_of((task, mdp))
         if code := self._traced.get((form, source)):
             self._unconfirmed = code, (learner, task, mdp, source)
             return code
@@ -74,9 +82,8 @@ class CodeReader:
                     "the key with jax.random"
                 )
         # Tracing may itself change what the code reads, as by counting its calls.
-        self._traced[form, source] = self._traced[
-            form, source_of(without_leaves, self._metrics)
-        ] = code
+        afterward = self._watch.source_of(without_leaves, self._metrics)
+        self._traced[form, source] = self._traced[form, afterward] = code
         return code
 
     def confirm(self) -> None:

@@ -15,6 +15,8 @@ from jaxrl_tabular.metrics.table import Need, needing
 from jaxrl_tabular.records.encoding import Encoder, decoded
 from jaxrl_tabular.records.recipe import Recipe
 from jaxrl_tabular.records.states import STATE
+from jaxrl_tabular.runs.draws import Draw
+from jaxrl_tabular.runs.problem import Point, Problem, RunPlan
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps import populations
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
@@ -26,7 +28,10 @@ if TYPE_CHECKING:
 
 
 def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool | str) -> Recipe:
-    length, used = settings.log_steps[-1], {x for plan in set(workload.plans) for x in plan.metrics}
+    length, used = (
+        settings.log_steps[-1],
+        {x for plan in workload.distinct_plans for x in plan.metrics},
+    )
     unused = set(needing(Need.FEATURES)) - used  # Release 0.2.0 had none of these to list.
     recipe = Recipe(
         settings={
@@ -40,35 +45,48 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
         axes=list(grid.axes),
         versions=f"jaxrl_tabular {__version__}, JAX {jax.__version__}",
     )
-    names, encoded = dict[int, str](), Encoder(recipe.arrays)
+    encoded, alike = Encoder(recipe.arrays), dict[tuple[int, ...], Any]()
+    models = dict[int, str]()
+
+    def model_name(problem: Problem) -> str:
+        if id(problem) not in models:
+            model = encoded(problem.mdp)
+            recipe.models[models.setdefault(id(problem), digest(model))] = model
+        return models[id(problem)]
+
+    def all_but_the_learner(point: Point, plan: RunPlan, draw: Draw | None) -> dict[str, Any]:
+        # Only `fused` gives the same bits on every platform.
+        engine = "fused" if plan.engine.name == "fused" else f"scan on {machine.platform()}"
+        return ({"draw": {"code": "setup:the function that draws the MDPs"}} if draw else {}) | {
+            "labels": None,
+            "model": model_name(point.problem),
+            "learner": None,
+            "target": encoded(point.target),
+            "engine": engine,
+            "code": _code_of(point, draw, recipe.versions),
+        }
+
     for point, plan, draw, labels in zip(
         workload.points, workload.plans, workload.draws, grid.labels(), strict=True
     ):
-        if id(point.problem) not in names:
-            model = encoded(point.problem.mdp)
-            recipe.models[names.setdefault(id(point.problem), digest(model))] = model
-        # Only `fused` gives the same bits on every platform.
-        engine = "fused" if plan.engine.name == "fused" else f"scan on {machine.platform()}"
-        code = own = point.code.description()
-        if not (storage := point.problem.mdp.storage).is_listed:
-            parts = vars(storage).values()
-            code = [code, *(x.program.digest for x in parts if isinstance(x, Closure))]
-        if draw and draw.program:
-            code = [code, draw.program.digest]
-        recipe.points.append(
-            ({"draw": {"code": "setup:the function that draws the MDPs"}} if draw else {})
-            | {
-                "labels": labels,
-                "model": names[id(point.problem)],
-                "learner": encoded(point.given),
-                "target": encoded(point.target),
-                "engine": engine,
-                "code": code
-                and {"digest": digest(code), "release": recipe.versions}
-                | ({} if code is own else {"without_model": own and digest(own)}),
-            }
-        )
+        key = id(point.problem), id(point.target), id(point.code), id(plan)
+        if key not in alike:
+            alike[key] = all_but_the_learner(point, plan, draw)
+        recipe.points.append(alike[key] | {"labels": labels, "learner": encoded(point.given)})
     return recipe
+
+
+def _code_of(point: Point, draw: Draw | None, release: str) -> dict[str, Any] | None:
+    code = own = point.code.description()
+    if not (storage := point.problem.mdp.storage).is_listed:
+        parts = vars(storage).values()
+        code = [code, *(x.program.digest for x in parts if isinstance(x, Closure))]
+    if draw and draw.program:
+        code = [code, draw.program.digest]
+    if code is None:
+        return None
+    without_model = {} if code is own else {"without_model": own and digest(own)}
+    return {"digest": digest(code), "release": release, **without_model}
 
 
 def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:

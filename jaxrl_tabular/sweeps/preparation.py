@@ -11,9 +11,13 @@ import numpy as np
 
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.compiling import cached_jit, is_small
+from jaxrl_tabular.core.hashing import fingerprint
+from jaxrl_tabular.core.memoising import Memo
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import form_of, joined, row_of, stacked, unstacked
+from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.model.targets import Target
+from jaxrl_tabular.model.targets import Criterion, Target
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.draws import Draw, in_blocks
 from jaxrl_tabular.runs.problem import Prepared, Problem
@@ -21,14 +25,21 @@ from jaxrl_tabular.runs.selection import Selection
 
 Explaining = Callable[[int], AbstractContextManager[None]]  # Names a point in an error
 _WORTH_COMPILING = 128
+# A search makes one sweep after another on the same few models, which are then solved only once.
+_problems, _references, _MOST_KEPT_BYTES = Memo(4), Memo(4), 2**20
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
     mdp: MDP
     task: Task
+    content: Hashable  # Its fingerprint, unless it is drawn
     draw: Draw | None = None
     each_seed: MDP | None = None  # Stacked. Then `mdp` is only an example.
+
+    @functools.cached_property
+    def form(self) -> Hashable:
+        return form_of((self.task, self.mdp))
 
     @functools.cached_property
     def tasks_with_dead_ends(self) -> dict[int, Task]:
@@ -51,7 +62,7 @@ class Request:
 
     @functools.cached_property
     def form(self) -> Hashable:
-        return form_of((self.model.mdp, self.target)), self.model.draw is None
+        return self.model.form, form_of(self.target), self.model.draw is None
 
 
 def prepared(
@@ -78,11 +89,31 @@ def prepared(
                 continue
             with explaining(request.first_point):
                 if key not in problems:
-                    problem = Problem.of(model.mdp, model.task, metrics, target.criterion)
-                    problems[key] = machine.on_device(problem)
-                reference = machine.on_device(problems[key].reference(target))
-                ready[request] = Prepared(problems[key], reference)
+                    problems[key] = _problem(model, metrics, target.criterion)
+                ready[request] = Prepared(problems[key], _reference(model, problems[key], target))
     return ready
+
+
+def _is_kept(model: Model) -> bool:
+    is_stored = model.content is not None and model.mdp.storage.is_listed
+    return is_stored and machine.size_in_bytes(model.mdp) <= _MOST_KEPT_BYTES
+
+
+def _problem(model: Model, metrics: Selection, criterion: Criterion) -> Problem:
+    def make() -> Problem:
+        return machine.on_device(Problem.of(model.mdp, model.task, metrics, criterion))
+
+    if not _is_kept(model):
+        return make()
+    setting = machine.local_devices()[0], float_type()
+    return _problems.get((model.content, replace(metrics, own=()), criterion, setting), make)
+
+
+def _reference(model: Model, problem: Problem, target: Target) -> Reference | None:
+    def make() -> Reference | None:
+        return machine.on_device(problem.reference(target))
+
+    return _references.get((problem, fingerprint(target)), make) if _is_kept(model) else make()
 
 
 def prepared_for_each_seed(request: Request, metrics: Selection, seeds: np.ndarray) -> Prepared:

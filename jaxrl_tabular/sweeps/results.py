@@ -145,7 +145,8 @@ class Results:
         }
         for name, values in of_points.items():
             dimensions = axes
-            if any(np.ndim(x) for x in values):  # With an MDP for each seed, they differ by seed.
+            # With an MDP for each seed, they differ by seed.
+            if any(getattr(x, "ndim", 0) for x in values):
                 dimensions = (*axes, "seed")
                 values = [np.broadcast_to(x, len(seeds)) for x in values]
             array = np.array(values)

@@ -23,7 +23,7 @@ from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.records.checkpoint import Checkpoint, stored_settings
 from jaxrl_tabular.records.recipe import Recipe, warn_if_mixed
 from jaxrl_tabular.runs.placement import Placement
-from jaxrl_tabular.runs.problem import RunPlan
+from jaxrl_tabular.runs.problem import Point, RunPlan
 from jaxrl_tabular.runs.selection import Metrics
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.sweeps import describing, hosts, provenance
@@ -148,7 +148,7 @@ def _swept(
     workload = _workload(setup, points, settings, numbers, earlier)
     owner = hosts.owners(workload, len(seeds))
     mine = owner == jax.process_index()
-    schema = Schema(settings, tables, [*dict.fromkeys(workload.plans)], resumable)
+    schema = Schema(settings, tables, workload.distinct_plans, resumable)
     if taken := points.names & {*schema.arrays, *schema.sizes}:
         raise ValueError(f"the result uses the name {taken.pop()!r} itself; give the axis another")
     placements, threads, devices = _placed(workload, mine)
@@ -185,21 +185,18 @@ def _swept(
         "devices": hosts.total(devices),
         **recipe.attributes(),
     }
-    of_points: dict[str, list[Any]] = {"target": [x.target.name for x in workload.points]}
-    if policy_value.name in schema.arrays:
-        of_points["optimal_value"] = [x.prepared.problem.optimal_value for x in workload.points]
-        of_points["policy_value_tolerance"] = [x.prepared.tolerance for x in workload.points]
+    of_points = _of_points(workload.points, has_optimum=policy_value.name in schema.arrays)
     dataset = results.dataset(points, numbers, settings, of_points, attributes)
     if earlier and policy_value.name in schema.arrays:
         dataset = with_past_optima(dataset, recipe, earlier.optima())
     provenance.vouch_for(dataset, recipe.settings, but=earlier.altered if earlier else ())
-    if diverged := int(dataset["diverged"].sum()):
+    if diverged := np.count_nonzero(dataset.variables["diverged"].values):
         _log.warning(
             '%d of %d runs diverged or took an illegal action; see results["diverged"]',
             diverged,
             count * len(seeds),
         )
-    if capped := settings.cap and int(dataset["capped"].sum()):
+    if capped := settings.cap and np.count_nonzero(dataset.variables["capped"].values):
         _log.warning(
             '%d of %d runs did not finish their episodes in %d steps; see results["capped"]',
             *(capped, count * len(seeds), settings.cap),
@@ -207,9 +204,21 @@ def _swept(
     return dataset
 
 
+def _of_points(points: Sequence[Point], *, has_optimum: bool) -> dict[str, list[Any]]:
+    """The coordinates that describe each point."""
+    described: dict[str, list[Any]] = {"target": [x.target.name for x in points]}
+    if has_optimum:
+        keys = [(id(x.problem), id(x.target)) for x in points]
+        ready = {key: x.prepared for key, x in dict(zip(keys, points, strict=True)).items()}
+        found = {key: (x.problem.optimal_value, x.tolerance) for key, x in ready.items()}
+        described["optimal_value"] = [found[key][0] for key in keys]
+        described["policy_value_tolerance"] = [found[key][1] for key in keys]
+    return described
+
+
 def _placed(workload: Workload, mine: np.ndarray) -> tuple[dict[RunPlan, Placement], int, int]:
     """The placement of each plan, the batches to run at once, and the number of devices used."""
-    runs = dict.fromkeys(workload.plans, 0)
+    runs = dict.fromkeys(workload.distinct_plans, 0)
     for group in workload.groups:
         runs[group.plan] = max(runs[group.plan], int(mine[group.points].sum()))
     devices = machine.local_devices()[: max(runs.values())]
@@ -237,23 +246,30 @@ def _workload(
 ) -> Workload:
     workload, points = Workload(settings, seeds, earlier), list(grid.points())
 
+    def explain(error: Exception, number: int) -> None:
+        error.add_note(f"at the sweep's point {points[number]!r:.200}")
+
     @contextlib.contextmanager
     def explaining(number: int) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            error.add_note(f"at the sweep's point {points[number]!r:.200}")
+            explain(error, number)
             raise
 
+    may_be_traced = not outside_any_trace()
     for number, keywords in enumerate(points):
-        with explaining(number):
+        try:
             pair = setup(**keywords)
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
+            if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                 raise TypeError(f"setup must return (mdp, learner), not {pair!r:.60}")
-            if not outside_any_trace() and checks.is_traced(pair):
+            if may_be_traced and checks.is_traced(pair):
                 raise TypeError("sweep cannot run under jit, vmap or grad; use train there")
             if not number and "xarray" not in sys.modules:
                 machine.in_background(lambda: importlib.import_module("xarray"))  # As XLA compiles
             workload.add(*pair)
+        except Exception as error:
+            explain(error, number)
+            raise
     workload.complete(explaining)
     return workload

@@ -10,10 +10,10 @@ import numpy as np
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.hashing import digest, fingerprint
 from jaxrl_tabular.core.randomness import words_of_seeds
-from jaxrl_tabular.core.sources import source_of
+from jaxrl_tabular.core.sources import SourceWatch
 from jaxrl_tabular.core.structs import form_of, row_of
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.dead_ends import require_no_dead_end
 from jaxrl_tabular.runs.draws import Draw
@@ -91,24 +91,21 @@ class Workload:
         self._added: list[_Added] = []
         self._alike: dict[tuple[Any, ...], list[int]] = {}
         self._last: _Seen | None = None
+        self._last_form: Any = None  # Comparing with it is quicker than hashing.
+        self._last_alike: list[int] = []
+        self._draw_watch = SourceWatch()
 
     @property
     def draws(self) -> list[Draw | None]:
         """Of each point."""
         return [added.request.model.draw for added in self._added]
 
+    @property
+    def distinct_plans(self) -> list[RunPlan]:
+        return list(dict.fromkeys(group.plan for group in self.groups))
+
     def add(self, mdp: Any, learner: Any) -> None:
-        if callable(mdp):
-            model = self._drawn_model(mdp)
-        else:
-            require_one_mdp(mdp)
-            if (
-                self._last is None
-                or self._last.mdp is not mdp
-                or self._last.storage is not mdp.storage
-            ):
-                self._last = _Seen(mdp, mdp.storage, self._model(mdp))
-            model = self._last.model
+        model = self._drawn_model(mdp) if callable(mdp) else self._model(mdp)
         number, is_only_task = len(self._added), model.draw is None
         learner = checked_learner(model.task, learner, is_only_task=is_only_task, kept=self._kept)
         for row, task in model.tasks_with_dead_ends.items():
@@ -123,28 +120,39 @@ class Workload:
             # A copy, since `setup` may refill its arrays.
             target = jax.tree.map(lambda x: self._kept(np.array(x)), target)
             self._requests[key] = Request(model, target, number)
-        request, code = self._requests[key], self._reader.read(learner, model.task, model.mdp)
+        request = self._requests[key]
+        code = self._reader.read(learner, model.task, model.mdp, model.form)
         may_stall = self._earlier.may_stall(number) if self._earlier else None
-        form = may_stall, code, request.form, form_of(code.runnable(learner))
-        self._alike.setdefault(form, []).append(number)
+        structure, shapes = form_of(learner)
+        # Users' learners that compute the same go together, whatever their static fields.
+        form = may_stall, code, request.form, None if code.methods else structure, shapes
+        if form != self._last_form:
+            self._last_form, self._last_alike = form, self._alike.setdefault(form, [])
+        self._last_alike.append(number)
         self._added.append(_Added(request, learner, code))
 
-    def _model(self, mdp: MDP) -> Model:
-        if (content := fingerprint(mdp)) not in self._models:
-            machine.require_memory(
-                8 * machine.size_in_bytes(mdp), "preparing one more distinct MDP"
-            )
-            self._models[content] = Model(mdp.unnamed(), Task.of(mdp))
-        return self._models[content]
+    def _model(self, mdp: Any) -> Model:
+        last = self._last
+        if last is None or last.mdp is not mdp or mdp._origin:
+            require_one_mdp(mdp)  # It also makes an MDP from a function anew, if that has changed.
+        if last is None or last.mdp is not mdp or last.storage is not mdp.storage:
+            plain = concrete_if_known(mdp)
+            if (content := fingerprint(plain)) not in self._models:
+                size = machine.size_in_bytes(plain)
+                machine.require_memory(8 * size, "preparing one more distinct MDP")
+                task = Task.of(plain if mdp.storage.is_listed else mdp)
+                self._models[content] = Model(mdp.unnamed(), task, content)
+            self._last = last = _Seen(mdp, mdp.storage, self._models[content])
+        return last.model
 
     def _drawn_model(self, function: Callable[[Any], MDP]) -> Model:
         """`setup` may make its function anew at each point, so it is known by what it reads."""
-        if (source := source_of(function)) not in self._models:
+        if (source := self._draw_watch.source_of(function)) not in self._models:
             draw = Draw(function)
             same = source if draw.program is None else draw.program
             if same not in self._models:
                 mdps = draw.stack(words_of_seeds(self._seeds))
-                self._models[same] = Model(draw.example, Task.of(draw.example), draw, mdps)
+                self._models[same] = Model(draw.example, Task.of(draw.example), None, draw, mdps)
             self._models[source] = self._models[same]
         return self._models[source]
 

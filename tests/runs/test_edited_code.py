@@ -15,6 +15,7 @@ from compiling import compilations
 from oracles import PlainQ, loop
 
 import jaxrl_tabular as jt
+from jaxrl_tabular.core import sources
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.runs.user_code import CodeReader
 
@@ -108,6 +109,33 @@ def test_a_setup_that_edits_gives_each_point_its_own(read, edit, monkeypatch):
         return MDP, Adding(read=read)
 
     assert final_q(setup, {"repeat": [1, 2], "amount": [2.0, 0.0]}) == [6, 0, 6, 0]
+
+
+@each_edit
+def test_an_edit_after_many_unchanged_points_is_seen(read, edit, monkeypatch):
+    watch, learner = sources.SourceWatch(), Adding(read=read)
+    edit(monkeypatch, 2.0)
+    before = [watch.source_of(learner) for _ in range(4)]
+    edit(monkeypatch, 0.0)
+    assert watch.source_of(learner) not in before
+
+
+def test_unchanged_code_is_not_read_at_each_point_until_a_cell_or_a_default_changes(monkeypatch):
+    def read(*_, more=0):
+        return amount + more
+
+    amount, readings, whole = 1, [], sources._read
+    monkeypatch.setattr(sources, "_read", lambda things: readings.append(1) or whole(things))
+    watch = sources.SourceWatch()
+
+    def found():
+        return [watch.source_of(Adding(read=read)) for _ in range(20)][-1]
+
+    first = found()
+    amount = 1.0
+    second = found()
+    read.__kwdefaults__["more"] = 1
+    assert len({first, second, found()}) == 3 and len(readings) <= 4
 
 
 def test_every_way_of_running_sees_an_edit(engine, monkeypatch):

@@ -115,18 +115,15 @@ def test_a_second_sweep_with_other_numbers_compiles_nothing(engine, monkeypatch)
         assert events == []
 
 
-def test_a_model_that_points_share_is_prepared_once(monkeypatch):
+def test_a_model_that_points_or_successive_sweeps_share_is_prepared_once(monkeypatch):
+    def setup(alpha, model):
+        return Model.random(model, discount=0.321).mdp(), control(step_size=alpha)
+
     prepared, prepare = [], Problem.of
     monkeypatch.setattr(Problem, "of", lambda *a: prepared.append(a) or prepare(*a))
-    grid = {"alpha": [0.1, 0.2, 0.3], "model": [0, 1]}
-    jt.sweep(
-        lambda alpha, model: (Model.random(model).mdp(), control(step_size=alpha)),
-        grid,
-        seeds=1,
-        steps=1,
-        metrics=(),
-    )
-    assert len(prepared) == 2
+    for models, count in ([0, 1], 2), ([1, 2], 3):
+        jt.sweep(setup, {"alpha": [0.1, 0.2, 0.3], "model": models}, seeds=1, steps=1, metrics=())
+        assert len(prepared) == count
 
 
 @pytest.mark.thorough
