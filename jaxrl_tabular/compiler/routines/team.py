@@ -1,6 +1,8 @@
 """The threads that share a routine's loops, as LLVM IR.
 
-They last until the routine ends. Between loops they look for work, and nap if none comes.
+Between loops the helpers look for work, and nap if none comes. When the routine ends they are told
+to go, and nobody waits for that: a helper may be asleep, or not yet have been given a core. So what
+they share is on the heap, and the last to leave frees it.
 """
 
 import os
@@ -8,19 +10,25 @@ import sys
 
 from jaxrl_tabular.compiler.routines.runtime import MOST_THREADS, TEAM, WORK, field
 
-_WORK_TO_START = 2**20  # For each thread, in all so far. Starting one can take 0.1 ms.
+_WORK_TO_START = 2**19  # For each thread, in all so far. Starting one can take 0.05 ms.
 _WORK_TO_SHARE = 2**14
-_WORK_TO_DIVIDE = 2**17  # Below it each thread has one range, which then stays in its cache.
-_LOOKS_BEFORE_NAPPING, _NAP_MICROSECONDS = 4000, 50
+_WORK_TO_DIVIDE = 2**17  # Below it each thread has one range.
+# A thread that yields its core may lose it for milliseconds, so it first spins for about 0.1 ms.
+_LOOKS_BEFORE_YIELDING, _LOOKS_BEFORE_NAPPING, _NAP_MICROSECONDS = 2**15, 2**15 + 2**12, 50
 _RANGES_FOR_A_THREAD = 8  # So that one that comes late holds nobody up
-_WORDS = "most helpers dismissed open busy next largest count length function context arguments"
+_WORDS = {
+    "team": ["most", "helpers", "shared"],  # The caller's own
+    "shared": [
+        *("other.holders", "dismissed", "open", "busy", "taken", "from.end", "largest"),
+        *("count", "ranges", "length", "function", "context", "arguments"),
+    ],
+}
 
 
-def _addresses(names: str) -> str:
-    """`%name.at` for each of these words of `%team`. The helpers' handles follow them."""
-    words = [*_WORDS.split(), "handles"]
+def _addresses(block: str, names: str) -> str:
+    """`%name.at` for each of these words of `%team` or of `%shared`."""
     return "\n".join(
-        f"%{name}.at = getelementptr i64, ptr %team, i64 {words.index(name)}"
+        f"%{name}.at = getelementptr i64, ptr %{block}, i64 {_WORDS[block].index(name)}"
         for name in names.split()
     )
 
@@ -34,13 +42,13 @@ ret double %only
 """
 
 # On an idle machine, Linux leaves a new thread on its parent's core for many milliseconds.
-_TO_ANOTHER_CORE = "call void @move_away(ptr %handle)"
-_MOVING = """
+_TO_ANOTHER_CORE = "call void @avoid_own_core(ptr %attributes)"
+_AVOIDING = """
 declare i32 @sched_getcpu()
 declare i32 @sched_getaffinity(i32, i64, ptr)
-declare i32 @pthread_setaffinity_np(ptr, i64, ptr)
+declare i32 @pthread_attr_setaffinity_np(ptr, i64, ptr)
 
-define internal void @move_away(ptr %handle) {
+define internal void @avoid_own_core(ptr %attributes) {
 %cores = alloca i1024
 store i1024 0, ptr %cores
 call i32 @sched_getaffinity(i32 0, i64 128, ptr %cores)
@@ -50,53 +58,99 @@ call i32 @sched_getaffinity(i32 0, i64 128, ptr %cores)
 %place = and i32 %known, 7
 %bit = shl i32 1, %place
 %narrow = trunc i32 %bit to i8
-%others = xor i8 %narrow, -1
+%mask = xor i8 %narrow, -1
 %byte.at = getelementptr i8, ptr %cores, i32 %byte
-atomicrmw and ptr %byte.at, i8 %others monotonic
-%thread = load ptr, ptr %handle
-call i32 @pthread_setaffinity_np(ptr %thread, i64 128, ptr %cores)
-ret void
+atomicrmw and ptr %byte.at, i8 %mask monotonic
+%others = load i1024, ptr %cores
+%exist = icmp ne i1024 %others, 0
+br i1 %exist, label %restrict, label %end
+restrict:
+call i32 @pthread_attr_setaffinity_np(ptr %attributes, i64 128, ptr %cores)
+br label %end
+end: ret void
 }
 """
 
-# Floats that are not negative are ordered as their bits are, with NaN above all. A helper counts
-# itself as busy before it looks whether the loop is open, so a closed loop's words can be reused.
+# The caller takes ranges from the start and the helpers from the end, so that from loop to loop a
+# range tends to stay in one core's cache. Floats that are not negative are ordered as their bits
+# are, with NaN above all. A helper counts itself as busy before it looks whether the loop is open,
+# so a closed loop's words can be reused.
 _THREADS = f"""
+declare noalias ptr @calloc(i64, i64)
+declare i32 @pthread_attr_init(ptr)
+declare i32 @pthread_attr_destroy(ptr)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_join(ptr, ptr)
+declare i32 @pthread_detach(ptr)
 declare i32 @sched_yield()
 declare i32 @usleep(i32)
 
-define internal void @take_ranges(ptr %team) noinline {{
-{_addresses("open next largest count length function context arguments")}
+define internal void @take_ranges(ptr %shared, i1 %is.helper) noinline {{
+{_addresses("shared", "open taken from.end largest count ranges length function context arguments")}
 %count = load i64, ptr %count.at
+%ranges = load i64, ptr %ranges.at
 %length = load i64, ptr %length.at
 %function = load ptr, ptr %function.at
 %context = load ptr, ptr %context.at
 %arguments = load ptr, ptr %arguments.at
 br label %claim
 claim:
-%start = atomicrmw add ptr %next.at, i64 %length seq_cst
-%exists = icmp slt i64 %start, %count
-br i1 %exists, label %run, label %end
+%turn = phi i64 [0, %0], [%next.turn, %run]
+%taken = atomicrmw add ptr %taken.at, i64 1 seq_cst
+%exists = icmp slt i64 %taken, %ranges
+br i1 %exists, label %choose, label %end
+choose: br i1 %is.helper, label %backward, label %run
+backward:
+%before = atomicrmw sub ptr %from.end.at, i64 1 seq_cst
+br label %run
 run:
+%range = phi i64 [%turn, %choose], [%before, %backward]
+%start = mul i64 %range, %length
 %beyond = add i64 %start, %length
 %stop = call i64 @llvm.smin.i64(i64 %beyond, i64 %count)
 %result = call double %function(ptr %context, ptr %arguments, i64 %start, i64 %stop)
 %size = call double @llvm.fabs.f64(double %result)
 %bits = bitcast double %size to i64
 atomicrmw umax ptr %largest.at, i64 %bits seq_cst
+%next.turn = add i64 %turn, 1
 br label %claim
 end:
 store atomic i64 0, ptr %open.at seq_cst, align 8
 ret void
 }}
 
-define internal ptr @help(ptr %team) noinline {{
-{_addresses("dismissed open busy")}
+define internal void @pause(i64 %looks) noinline {{
+%eager = icmp slt i64 %looks, {_LOOKS_BEFORE_YIELDING}
+br i1 %eager, label %spin, label %rest
+spin:
+fence seq_cst
+ret void
+rest:
+%awake = icmp slt i64 %looks, {_LOOKS_BEFORE_NAPPING}
+br i1 %awake, label %yield, label %nap
+yield:
+call i32 @sched_yield()
+ret void
+nap:
+call i32 @usleep(i32 {_NAP_MICROSECONDS})
+ret void
+}}
+
+define internal void @let_go(ptr %shared) noinline {{
+{_addresses("shared", "other.holders")}
+%others = atomicrmw sub ptr %other.holders.at, i64 1 seq_cst
+%is.last = icmp eq i64 %others, 0
+br i1 %is.last, label %free, label %end
+free:
+call void @free(ptr %shared)
+br label %end
+end: ret void
+}}
+
+define internal ptr @help(ptr %shared) noinline {{
+{_addresses("shared", "dismissed open busy")}
 br label %look
 look:
-%looks = phi i64 [0, %0], [0, %leave], [%more, %pause], [%looks, %nap]
+%looks = phi i64 [0, %0], [0, %leave], [%more, %wait]
 %seen = load atomic i64, ptr %open.at seq_cst, align 8
 %tempted = icmp ne i64 %seen, 0
 br i1 %tempted, label %enter, label %idle
@@ -106,7 +160,7 @@ atomicrmw add ptr %busy.at, i64 1 seq_cst
 %admitted = icmp ne i64 %open, 0
 br i1 %admitted, label %work, label %leave
 work:
-call void @take_ranges(ptr %team)
+call void @take_ranges(ptr %shared, i1 true)
 br label %leave
 leave:
 atomicrmw sub ptr %busy.at, i64 1 seq_cst
@@ -116,20 +170,47 @@ idle:
 %stays = icmp eq i64 %dismissed, 0
 br i1 %stays, label %wait, label %end
 wait:
-%eager = icmp slt i64 %looks, {_LOOKS_BEFORE_NAPPING}
-br i1 %eager, label %pause, label %nap
-pause:
-call i32 @sched_yield()
+call void @pause(i64 %looks)
 %more = add i64 %looks, 1
 br label %look
-nap:
-call i32 @usleep(i32 {_NAP_MICROSECONDS})
-br label %look
-end: ret ptr null
+end:
+call void @let_go(ptr %shared)
+ret ptr null
+}}
+
+define internal i1 @start_helper(ptr %team) noinline {{
+%attributes = alloca [32 x i64]
+%handle = alloca ptr
+{_addresses("team", "shared")}
+%earlier = load ptr, ptr %shared.at
+%is.first = icmp eq ptr %earlier, null
+br i1 %is.first, label %allocate, label %start
+allocate:
+%new = call ptr @calloc(i64 {len(_WORDS["shared"])}, i64 8)
+%refused = icmp eq ptr %new, null
+br i1 %refused, label %fail, label %hold
+hold:
+store ptr %new, ptr %shared.at
+br label %start
+start:
+%shared = load ptr, ptr %shared.at
+{_addresses("shared", "other.holders")}
+call i32 @pthread_attr_init(ptr %attributes)
+{_TO_ANOTHER_CORE if sys.platform == "linux" else ""}
+%error = call i32 @pthread_create(ptr %handle, ptr %attributes, ptr @help, ptr %shared)
+call i32 @pthread_attr_destroy(ptr %attributes)
+%started = icmp eq i32 %error, 0
+br i1 %started, label %detach, label %fail
+detach:
+atomicrmw add ptr %other.holders.at, i64 1 seq_cst
+%thread = load ptr, ptr %handle
+call i32 @pthread_detach(ptr %thread)
+ret i1 true
+fail: ret i1 false
 }}
 
 define internal i64 @recruit(ptr %team, i64 %spent) noinline {{
-{_addresses("most helpers handles")}
+{_addresses("team", "most helpers")}
 %worth = udiv i64 %spent, {_WORK_TO_START}
 br label %test
 test:
@@ -142,21 +223,18 @@ test:
 %wanted = and i1 %has.core, %has.work
 br i1 %wanted, label %start, label %end
 start:
-%handle = getelementptr ptr, ptr %handles.at, i64 %helpers
-%error = call i32 @pthread_create(ptr %handle, ptr null, ptr @help, ptr %team)
-%started = icmp eq i32 %error, 0
+%started = call i1 @start_helper(ptr %team)
 %counted.at = select i1 %started, ptr %helpers.at, ptr %most.at
 store i64 %threads, ptr %counted.at
-br i1 %started, label %move, label %end
-move:
-{_TO_ANOTHER_CORE if sys.platform == "linux" else ""}
 br label %test
 end: ret i64 %threads
 }}
 
 {_SHARE} {{
 %large = icmp sge i64 %work, {_WORK_TO_SHARE}
-br i1 %large, label %gather, label %alone
+%divisible = icmp sgt i64 %count, 1
+%is.worth.it = and i1 %large, %divisible
+br i1 %is.worth.it, label %gather, label %alone
 gather:
 %team.at = {field(TEAM)}
 %team = load ptr, ptr %team.at
@@ -167,28 +245,38 @@ gather:
 br i1 %several, label %divide, label %alone
 alone: {_ALONE}
 divide:
-{_addresses("open busy next largest count length function context arguments")}
+{_addresses("team", "shared")}
+%shared = load ptr, ptr %shared.at
+{_addresses("shared", "open busy taken from.end largest")}
+{_addresses("shared", "count ranges length function context arguments")}
 %long = icmp sge i64 %work, {_WORK_TO_DIVIDE}
 %each = select i1 %long, i64 {_RANGES_FOR_A_THREAD}, i64 1
-%ranges = mul i64 %threads, %each
-%shorter = udiv i64 %count, %ranges
+%most.ranges = mul i64 %threads, %each
+%last.index = sub i64 %count, 1
+%shorter = udiv i64 %last.index, %most.ranges
 %length = add i64 %shorter, 1
-store i64 0, ptr %next.at
+%last.range = udiv i64 %last.index, %length
+%ranges = add i64 %last.range, 1
+store i64 0, ptr %taken.at
+store i64 %last.range, ptr %from.end.at
 store i64 0, ptr %largest.at
 store i64 %count, ptr %count.at
+store i64 %ranges, ptr %ranges.at
 store i64 %length, ptr %length.at
 store ptr %function, ptr %function.at
 store ptr %context, ptr %context.at
 store ptr %arguments, ptr %arguments.at
 store atomic i64 1, ptr %open.at seq_cst, align 8
-call void @take_ranges(ptr %team)
+call void @take_ranges(ptr %shared, i1 false)
 br label %test
 test:
+%looks = phi i64 [0, %divide], [%more, %wait]
 %busy = load atomic i64, ptr %busy.at seq_cst, align 8
 %done = icmp eq i64 %busy, 0
 br i1 %done, label %end, label %wait
 wait:
-call i32 @sched_yield()
+call void @pause(i64 %looks)
+%more = add i64 %looks, 1
 br label %test
 end:
 %largest = load double, ptr %largest.at
@@ -196,20 +284,15 @@ ret double %largest
 }}
 
 define internal void @dismiss(ptr %team) noinline {{
-{_addresses("helpers dismissed handles")}
+{_addresses("team", "shared")}
+%shared = load ptr, ptr %shared.at
+%is.alone = icmp eq ptr %shared, null
+br i1 %is.alone, label %end, label %tell
+tell:
+{_addresses("shared", "dismissed")}
 store atomic i64 1, ptr %dismissed.at seq_cst, align 8
-%helpers = load i64, ptr %helpers.at
-br label %test
-test:
-%joined = phi i64 [0, %0], [%more, %join]
-%left = icmp slt i64 %joined, %helpers
-br i1 %left, label %join, label %end
-join:
-%handle.at = getelementptr ptr, ptr %handles.at, i64 %joined
-%handle = load ptr, ptr %handle.at
-call i32 @pthread_join(ptr %handle, ptr null)
-%more = add i64 %joined, 1
-br label %test
+call void @let_go(ptr %shared)
+br label %end
 end: ret void
 }}
 """
@@ -219,7 +302,7 @@ define internal void @dismiss(ptr %team) {{ ret void }}
 """
 
 if sys.platform == "linux":
-    MODULE = _THREADS + _MOVING
+    MODULE = _THREADS + _AVOIDING
 elif os.name == "posix":
     MODULE = _THREADS
 else:
