@@ -13,8 +13,8 @@ from jaxrl_tabular.compiler.routines.runtime import MOST_THREADS, TEAM, WORK, fi
 _WORK_TO_START = 2**19  # For each thread, in all so far. Starting one can take 0.05 ms.
 _WORK_TO_SHARE = 2**14
 _WORK_TO_DIVIDE = 2**17  # Below it each thread has one range.
-# A thread that yields its core may lose it for milliseconds, so it first spins for about 0.1 ms.
-_LOOKS_BEFORE_YIELDING, _LOOKS_BEFORE_NAPPING, _NAP_MICROSECONDS = 2**15, 2**15 + 2**12, 50
+# About half a millisecond. A thread that yielded its core instead might lose it for several.
+_LOOKS_BEFORE_NAPPING, _NAP_MICROSECONDS = 2**17, 50
 _RANGES_FOR_A_THREAD = 8  # So that one that comes late holds nobody up
 _WORDS = {
     "team": ["most", "helpers", "shared"],  # The caller's own
@@ -81,7 +81,6 @@ declare i32 @pthread_attr_init(ptr)
 declare i32 @pthread_attr_destroy(ptr)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_detach(ptr)
-declare i32 @sched_yield()
 declare i32 @usleep(i32)
 
 define internal void @take_ranges(ptr %shared, i1 %is.helper) noinline {{
@@ -119,16 +118,10 @@ ret void
 }}
 
 define internal void @pause(i64 %looks) noinline {{
-%eager = icmp slt i64 %looks, {_LOOKS_BEFORE_YIELDING}
-br i1 %eager, label %spin, label %rest
+%eager = icmp slt i64 %looks, {_LOOKS_BEFORE_NAPPING}
+br i1 %eager, label %spin, label %nap
 spin:
 fence seq_cst
-ret void
-rest:
-%awake = icmp slt i64 %looks, {_LOOKS_BEFORE_NAPPING}
-br i1 %awake, label %yield, label %nap
-yield:
-call i32 @sched_yield()
 ret void
 nap:
 call i32 @usleep(i32 {_NAP_MICROSECONDS})

@@ -29,15 +29,6 @@ class Chain(Graph):
     leak: Floats
     diagonal: Floats  # The factor of x[i]
 
-    def ahead(self, state: int, x: Floats) -> tuple[float, float]:
-        """The weighted sums of x and of |x|."""
-        total = size = 0.0
-        for edge in range(self.begin[state], self.end[state]):
-            term = self.weight[edge] * x[self.target[edge]]
-            total += term
-            size += abs(term)
-        return total, size
-
     def edges(self) -> int:
         count = 0
         for state in unordered(0, self.size):

@@ -1,26 +1,24 @@
-"""The iterative methods. Only each state's true residual tells them that they are done."""
+"""Sweeps over a chain. Only each state's true residual tells them that they are done."""
 
 import math
 
 from jaxrl_tabular.compiler.routines import (
     Floats,
+    Ints,
     Record,
-    copied,
-    filled,
     floats,
     in_parallel,
-    scratch,
-    spend,
     spent,
     unordered,
 )
-from jaxrl_tabular.native.chains.chain import Chain, geometry
+from jaxrl_tabular.native.chains.chain import Chain, Geometry, geometry
+from jaxrl_tabular.native.chains.schedule import Schedule, arranged, in_order, unarranged
 
 ROUNDING_FLOOR = 2.0**-49  # Of a residual, as a share of the terms that cancel in it
 _SWEEPS_BETWEEN_CHECKS = 4
 _FAST_MIXING = 1.25  # A backup of all states at once must shrink the residual so many times.
-_STRETCHES, _LONG_CHAIN = 2, 4096
-_KRYLOV_STEPS, _SWEEPS_AFTER_BREAKDOWN = 256, 32
+_LONG_CHAIN, _LONG_ROW = 4096, 32
+_BLOCK_WORK, _MOST_BLOCKS = 2**13, 64
 
 
 class Tolerance(Record):
@@ -31,51 +29,153 @@ class Tolerance(Record):
     slack: float
 
 
-class _System(Record):
+class System(Record):
+    """Threads take whole blocks of states, so that a sum does not depend on how many there are."""
+
     chain: Chain
     b: Floats
     tolerance: Tolerance
     work: int  # Of a sweep
+    moves: Geometry
+    schedule: Schedule
     residual: Floats
+    blocks: int
+    sums: Floats  # Two for each block
+
+    def first(self, block: int) -> int:
+        return block * self.chain.size // self.blocks
+
+    def keep_sums(self, block: int, one: float, other: float) -> None:
+        self.sums[2 * block], self.sums[2 * block + 1] = one, other
+
+    def totals(self) -> tuple[float, float]:
+        """Of what the blocks last kept."""
+        one = other = 0.0
+        for block in range(self.blocks):
+            one, other = one + self.sums[2 * block], other + self.sums[2 * block + 1]
+        return one, other
 
 
-def _system(chain: Chain, b: Floats, tolerance: Tolerance) -> _System:
-    return _System(
-        chain=chain, b=b, tolerance=tolerance, work=chain.sweep_work(), residual=floats(chain.size)
+def system_of(chain: Chain, b: Floats, tolerance: Tolerance) -> System:
+    work, moves, schedule = chain.sweep_work(), geometry(chain), in_order(0)
+    blocks = min(2 * (work // _BLOCK_WORK) + 1, _MOST_BLOCKS)
+    if chain.size >= _LONG_CHAIN and not moves.is_scattered:
+        schedule = unarranged(chain.size)
+        in_parallel(_mark_seams, schedule.stretches, work // 4, chain, schedule)
+        schedule = arranged(schedule, True)
+    else:
+        schedule = in_order(chain.size)
+    return System(
+        chain=chain,
+        b=b,
+        tolerance=tolerance,
+        work=work // 2 if schedule.stretches > 1 else work,
+        moves=moves,
+        schedule=schedule,
+        residual=floats(chain.size),
+        blocks=blocks,
+        sums=floats(2 * blocks),
     )
 
 
-def _check_states(system: _System, x: Floats, start: int, end: int) -> float:
+def _mark_seams(chain: Chain, schedule: Schedule, start: int, end: int) -> float:
+    target, in_seam = chain.target, schedule.in_seam
+    for stretch in range(start, end):
+        first, last = schedule.first(stretch), schedule.first(stretch + 1)
+        for state in range(first, last):
+            if schedule.is_hub(chain.end[state] - chain.begin[state]):
+                in_seam[state] = True
+                continue
+            for edge in range(chain.begin[state], chain.end[state]):
+                if not first <= target[edge] < last:
+                    in_seam[target[edge]] = True
+    return 0.0
+
+
+def sweep(system: System, b: Floats, x: Floats, downward: bool) -> None:
+    """Gauss-Seidel. It carries values furthest if it meets a state after its successors."""
+    schedule = system.schedule
+    in_parallel(_sweep_stretches, schedule.stretches, system.work, system, b, x, downward)
+    for turn in range(schedule.stretches):
+        first, last = schedule.seam_at(turn, downward)
+        _sweep_turns(system, b, x, downward, first, last)
+
+
+def _sweep_stretches(
+    system: System, b: Floats, x: Floats, downward: bool, start: int, end: int
+) -> float:
+    schedule = system.schedule
+    for stretch in range(start, end):
+        _sweep_turns(system, b, x, downward, schedule.first(stretch), schedule.seam[stretch])
+    return 0.0
+
+
+def _sweep_turns(
+    system: System, b: Floats, x: Floats, downward: bool, start: int, end: int
+) -> None:
+    chain, order = system.chain, system.schedule.order
+    begins, ends, weight, target = chain.begin, chain.end, chain.weight, chain.target
+    turn, step = end - 1 if downward else start, -1 if downward else 1
+    for _ in range(end - start):
+        state, turn = order[turn], turn + step
+        total = b[state]
+        for edge in range(begins[state], ends[state]):
+            total += weight[edge] * x[target[edge]]
+        x[state] = total * (1 / chain.diagonal[state])
+
+
+def relative_residual(system: System, x: Floats) -> float:
+    """The largest residual, over what its state is allowed.
+
+    The system keeps the residuals, and the `totals` of them and of their magnitudes.
+    """
+    return in_parallel(_check_blocks, system.blocks, system.work, system, x)
+
+
+def _check_blocks(system: System, x: Floats, start: int, end: int) -> float:
     chain, tolerance, worst = system.chain, system.tolerance, 0.0
-    share = tolerance.slack * tolerance.relative / 2 + ROUNDING_FLOOR
-    for state in range(start, end):
-        ahead, size = chain.ahead(state, x)
-        own, b = chain.diagonal[state] * x[state], system.b[state]
-        residual = b + ahead - own
-        allowed = tolerance.slack * tolerance.absolute[state] + share * (abs(b) + size + abs(own))
-        system.residual[state] = residual
-        worst = max(worst, abs(residual) / allowed)
+    begins, ends, weight, target = chain.begin, chain.end, chain.weight, chain.target
+    slack, share = tolerance.slack, tolerance.slack * tolerance.relative / 2 + ROUNDING_FLOOR
+    for block in range(start, end):
+        total = magnitude = 0.0
+        for state in range(system.first(block), system.first(block + 1)):
+            ahead, size = _ahead(weight, target, begins[state], ends[state], x)
+            own, b = chain.diagonal[state] * x[state], system.b[state]
+            residual = b + ahead - own
+            allowed = slack * tolerance.absolute[state] + share * (abs(b) + size + abs(own))
+            system.residual[state], ratio = residual, abs(residual) / allowed
+            worst = ratio if ratio > worst else worst
+            total, magnitude = total + residual, magnitude + abs(residual)
+        system.keep_sums(block, total, magnitude)
+        if not magnitude < math.inf:
+            worst = math.nan
     return worst
 
 
-def _relative_residual(system: _System, x: Floats) -> float:
-    """The largest residual, over what its state is allowed."""
-    return in_parallel(_check_states, system.chain.size, system.work, system, x)
+def _ahead(weight: Floats, target: Ints, edge: int, end: int, x: Floats) -> tuple[float, float]:
+    """The weighted sums of x and of |x|."""
+    if end - edge >= _LONG_ROW:
+        return _ahead_by_fours(weight[edge:], target[edge:], end - edge, x)
+    total = size = 0.0
+    for k in range(edge, end):
+        term = weight[k] * x[target[k]]
+        total += term
+        size += abs(term)
+    return total, size
 
 
-def _sweep(system: _System, b: Floats, x: Floats, downward: bool) -> None:
-    """Gauss-Seidel. It carries values furthest if it meets a state after its successors."""
-    chain = system.chain
-    # A state waits for the one before it, so a long chain is swept in stretches that take turns.
-    stretches = _STRETCHES if chain.size >= _LONG_CHAIN else 1
-    length = (chain.size + stretches - 1) // stretches
-    for turn in range(length):
-        place = turn
-        while place < chain.size:
-            state = chain.size - 1 - place if downward else place
-            x[state] = (b[state] + chain.ahead(state, x)[0]) * (1 / chain.diagonal[state])
-            place += length
-    spend(system.work)
+def _ahead_by_fours(weight: Floats, target: Ints, count: int, x: Floats) -> tuple[float, float]:
+    """Fewer additions then wait for one another."""
+    total = size = 0.0
+    for k in range(0, count - 3, 4):
+        a, b = weight[k] * x[target[k]], weight[k + 1] * x[target[k + 1]]
+        c, d = weight[k + 2] * x[target[k + 2]], weight[k + 3] * x[target[k + 3]]
+        total += (a + b) + (c + d)
+        size += (abs(a) + abs(b)) + (abs(c) + abs(d))
+    for k in range(count - count % 4, count):
+        total += weight[k] * x[target[k]]
+        size += abs(weight[k] * x[target[k]])
+    return total, size
 
 
 def _common_leak(chain: Chain) -> float:
@@ -86,49 +186,45 @@ def _common_leak(chain: Chain) -> float:
     return most if most <= 1.01 * least else 0.0
 
 
-def _step_and_level(system: _System, x: Floats, leak: float, transpose: bool) -> None:
+def _step_and_level(system: System, x: Floats, leak: float, transpose: bool) -> None:
     """A backup of all states at once, and then the sum of all later ones' common part.
 
     That part fades only as fast as the discount, and the rest as fast as the chain mixes. Values
     get a constant. Visits get their missing total in proportion, which keeps zeros as they are.
     """
-    size, total, mass = system.chain.size, 0.0, 0.0
-    for state in unordered(0, size):
-        x[state] += system.residual[state]
-        total += system.residual[state]
-        mass += abs(x[state])
-    missing = total * (1 - leak) / leak
-    level, growth = 0.0, 0.0
-    if not transpose:
-        level = missing / size
-    elif mass > 0:
-        growth = missing / mass
-    for state in unordered(0, size):
-        x[state] += level + growth * abs(x[state])
+    size, missing = system.chain.size, system.totals()[0] * (1 - leak) / leak
+    level, growth = missing / size, 0.0
+    if transpose:
+        level = mass = 0.0
+        for state in unordered(0, size):
+            mass += abs(x[state] + system.residual[state])
+        growth = missing / mass if mass > 0 else 0.0
+    in_parallel(_step_states, size, size // 2, system.residual, level, growth, x)
 
 
-def relax(
-    chain: Chain,
-    b: Floats,
-    x: Floats,
-    tolerance: Tolerance,
-    transpose: bool,
-    budget: float,
-    alternative: float,
-) -> bool:
+def _step_states(
+    residual: Floats, level: float, growth: float, x: Floats, start: int, end: int
+) -> float:
+    for state in unordered(start, end):
+        stepped = x[state] + residual[state]
+        x[state] = stepped + (level + growth * abs(stepped))
+    return 0.0
+
+
+def relax(system: System, x: Floats, transpose: bool, budget: float, alternative: float) -> bool:
     """Sweep until the tolerance is met, the budget is spent, or the `alternative` costs less."""
-    system, deadline, moves = _system(chain, b, tolerance), spent() + budget, geometry(chain)
-    leak = _common_leak(chain) if moves.is_scattered else 0.0
+    deadline, moves = spent() + budget, system.moves
+    leak = _common_leak(system.chain) if moves.is_scattered else 0.0
     alternates = 0.2 < moves.upward < 0.8 and not moves.is_scattered
     before, rounds = math.inf, 0
     while True:
         started, rounds = spent(), rounds + 1
         if leak == 0:
-            for sweep in range(min(rounds, _SWEEPS_BETWEEN_CHECKS)):
-                if sweep == 0 or spent() < deadline:
-                    downward = (rounds + sweep) % 2 == 0 if alternates else moves.upward > 0.5
-                    _sweep(system, b, x, downward)
-        worst = _relative_residual(system, x)
+            for turn in range(min(rounds, _SWEEPS_BETWEEN_CHECKS)):
+                if turn == 0 or spent() < deadline:
+                    downward = (rounds + turn) % 2 == 0 if alternates else moves.upward > 0.5
+                    sweep(system, system.b, x, downward)
+        worst = relative_residual(system, x)
         if leak > 0:
             _step_and_level(system, x, leak, transpose)
         if not worst > 1:
@@ -140,90 +236,3 @@ def relax(
         elif spent() + work > deadline or (crawls and leak == 0):
             return False
         before = worst
-
-
-def accelerate(chain: Chain, b: Floats, x: Floats, tolerance: Tolerance, budget: float) -> bool:
-    """BiCGSTAB (van der Vorst, 1992) on the sweeps. It may break down, and they cannot."""
-    system, size, deadline = _system(chain, b, tolerance), chain.size, spent() + budget
-    downward, kept = geometry(chain).upward > 0.5, floats(size)
-    _sweep(system, b, x, downward)
-    worst = _relative_residual(system, x)
-    while worst > 1 and spent() < deadline:
-        before, total = worst, _total(system.residual, size)
-        copied(kept, size, x)
-        with scratch():
-            _bicgstab(system, x, downward, deadline)
-        _sweep(system, b, x, downward)
-        worst = _relative_residual(system, x)
-        if not (worst < before / 2 or _total(system.residual, size) < total / 2):
-            if not worst < before:
-                copied(x, size, kept)
-            for sweep in range(_SWEEPS_AFTER_BREAKDOWN):
-                _sweep(system, b, x, sweep % 2 == 0)
-            worst = _relative_residual(system, x)
-    return not worst > 1
-
-
-def _total(x: Floats, size: int) -> float:
-    total = 0.0
-    for i in range(size):
-        total += abs(x[i])
-    return total
-
-
-def _dot(x: Floats, y: Floats, size: int) -> float:
-    total = 0.0
-    for i in unordered(0, size):
-        total += x[i] * y[i]
-    return total
-
-
-def _combine(into: Floats, x: Floats, factor: float, y: Floats, size: int) -> None:
-    for i in unordered(0, size):
-        into[i] = x[i] + factor * y[i]
-
-
-def _preconditioned(system: _System, b: Floats, x: Floats, into: Floats, downward: bool) -> None:
-    """Ax - b, preconditioned by a sweep: what that would take from x."""
-    size = system.chain.size
-    _sweep(system, b, copied(into, size, x), downward)
-    _combine(into, x, -1.0, into, size)
-
-
-def _bicgstab(system: _System, x: Floats, downward: bool, deadline: float) -> None:
-    chain, size, zeros = system.chain, system.chain.size, floats(system.chain.size)
-    residual, direction = floats(size), floats(size)
-    direction_image, residual_image = floats(size), floats(size)  # Under the preconditioned matrix
-    _preconditioned(system, system.b, x, direction_image, downward)
-    # Scaled, so that products of residuals stay in range
-    unit = _total(direction_image, size)
-    _combine(residual, filled(zeros, size, 0.0), -1 / unit, direction_image, size)
-    copied(direction, size, residual)
-    # Any vector serves that is not orthogonal to what matters, so take one without a pattern.
-    shadow = floats(size)
-    for i in range(size):
-        shadow[i] = (i * 2654435761 % 65521 + 1) / 65521
-    rho, share = _dot(shadow, residual, size), system.tolerance.slack * system.tolerance.relative
-    for _ in range(_KRYLOV_STEPS):
-        _preconditioned(system, zeros, direction, direction_image, downward)
-        alpha = rho / _dot(shadow, direction_image, size)
-        _combine(residual, residual, -alpha, direction_image, size)
-        _preconditioned(system, zeros, residual, residual_image, downward)
-        length = _dot(residual_image, residual_image, size)
-        omega = _dot(residual_image, residual, size) / length if length > 0 else 0.0
-        if not abs(alpha) + abs(omega) < math.inf:
-            return
-        _combine(x, x, alpha * unit, direction, size)
-        _combine(x, x, omega * unit, residual, size)
-        _combine(residual, residual, -omega, residual_image, size)
-        unmet = 0
-        for i in unordered(0, size):
-            left = 2 * unit * abs(residual[i]) - (share + ROUNDING_FLOOR) * abs(x[i])
-            allowed = system.tolerance.slack * system.tolerance.absolute[i]
-            unmet += 1 if left * chain.diagonal[i] > allowed else 0
-        spend(4 * size)
-        if unmet == 0 or omega == 0 or spent() > deadline:
-            return
-        last, rho = rho, _dot(shadow, residual, size)
-        _combine(direction, direction, -omega, direction_image, size)
-        _combine(direction, residual, rho / last * alpha / omega, direction, size)

@@ -25,6 +25,7 @@ from jaxrl_tabular.core.row_sums import sums_to_one
 ROUNDOFF = 2.0**-53  # Of the arithmetic
 _TINY = 1e-150  # In float64 the errors need room below them too.
 _PROBABILITY, _REWARD, _DISCOUNT = range(3)  # The entries of `Table.rounded`
+LONG_ROW = 16  # With fewer outcomes, a sum is quicker without vectors.
 _CANCELLED = 2.0**-30  # A mean below this share of its terms is summed again, with more care.
 
 
@@ -71,6 +72,7 @@ class Rows(Record):
     successor: Ints  # Like `probability`, or one row that all pairs share
     is_shared: bool
     contiguous: bool  # Whether outcome k leads to state k
+    is_certain: bool  # Whether each pair has one outcome, which has the pair's own number
     reward: Floats  # The mean; -inf if the action is not available
     size: Floats  # The mean magnitude of the reward
     ending: Floats  # The chance that the episode ends
@@ -116,21 +118,30 @@ class Rows(Record):
             return values[successor[0]] - own, abs(values[successor[0]] - own)
         if self.contiguous:
             return _contiguous_change(count, probability, values, own)
-        total = change = spread = 0.0
-        for k in range(count):
-            term = probability[k] * (values[successor[k]] - own)
-            total += probability[k]
-            change += term
-            spread += abs(term)
-        return change / total, spread / total
+        return _listed_change(count, probability, successor, values, own)
 
     def advantage(self, pair: int, values: Floats, own: float) -> float:
         """Q - V, where V is `own`."""
         change = self.change(pair, values, own)[0]
         return self.reward[pair] + self.discount * change - (1 - self.discount) * own
 
+    def best_certain(self, first: int, last: int, values: Floats, own: float) -> float:
+        """The best advantage of these pairs, in vectors, if the model `is_certain`."""
+        best = -math.inf
+        for pair in unordered(first, last):
+            best = max(best, self.certain_advantage(pair, values, own))
+        return best
+
+    def certain_advantage(self, pair: int, values: Floats, own: float) -> float:
+        change = values[self.successor[pair]] - own
+        return self.reward[pair] + self.discount * change - (1 - self.discount) * own
+
     def total(self, pair: int) -> float:
         total = 0.0
+        if self.contiguous:
+            for k in unordered(self.begin[pair], self.end[pair]):
+                total += self.probability[k]
+            return total
         for k in range(self.begin[pair], self.end[pair]):
             total += self.probability[k]
         return total
@@ -161,6 +172,18 @@ class Rows(Record):
             term = probability[k]
             chance += term if marked[successor[k]] else 0.0
         return chance
+
+
+def _listed_change(
+    count: int, probability: Floats, successor: Ints, values: Floats, own: float
+) -> tuple[float, float]:
+    total = change = spread = 0.0
+    for k in range(count):
+        term = probability[k] * (values[successor[k]] - own)
+        total += probability[k]
+        change += term
+        spread += abs(term)
+    return change / total, spread / total
 
 
 def _contiguous_change(
@@ -209,6 +232,7 @@ def unread(table: Table) -> Rows:
         successor=ints(states if is_shared else outcomes),
         is_shared=is_shared,
         contiguous=is_shared,
+        is_certain=table.width == 1 and not is_shared,
         reward=floats(pairs),
         size=floats(pairs),
         ending=floats(pairs),
@@ -317,9 +341,11 @@ def _leads_outside(table: Table, rows: Rows, pair: int) -> bool:
 def _read_ending(rows: Rows, pair: int) -> None:
     successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
     total = ending = 0.0
-    for k in range(rows.end[pair] - rows.begin[pair]):
-        total += probability[k]
-        ending += probability[k] if successor[k] == rows.states else 0.0
+    count, states = rows.end[pair] - rows.begin[pair], rows.states
+    for k in unordered(0, count if count < LONG_ROW else _padded(0, count)):
+        term = probability[k] if k < count else 0.0
+        total += term
+        ending += term if k < count and successor[k] == states else 0.0
     rows.ending[pair] = ending / total
     if ending > 0 and not rows.can_end:
         rows.can_end = True
@@ -330,18 +356,16 @@ def _read_pair(table: Table, rows: Rows, pair: int) -> float:
     while end > begin + 1 and table.probability[end - 1] == 0:
         end -= 1
     if table.one_reward:
-        total, negatives = 0.0, 0
+        total = 0.0
         for k in unordered(begin, end):
-            total += table.probability[k]
-            negatives += 1 if table.probability[k] < 0 else 0
-        mean, size = total * table.reward[pair], total * abs(table.reward[pair])
-        worst, least = table.reward[pair], math.inf
+            total += _unless_negative(table.probability[k])
+        mean, size, least = total * table.reward[pair], total * abs(table.reward[pair]), math.inf
+    elif end - begin < LONG_ROW:
+        total, mean, size, least = _sums(table, begin, end, end, range)
     else:
-        total, negatives, mean, size, worst, least = _sums(table, begin, end)
-    if worst == -math.inf:
-        return math.inf
-    if not (negatives == 0 and sums_to_one(total, table.longest) and size < math.inf):
-        if not _pays_only_minus_infinity(table, pair):
+        total, mean, size, least = _sums(table, begin, end, _padded(begin, end), unordered)
+    if not (sums_to_one(total, table.longest) and size < math.inf):
+        if not _is_ruled_out(table, pair):
             rows.valid = False
         return math.inf
     if abs(mean) < _CANCELLED * size:
@@ -350,29 +374,44 @@ def _read_pair(table: Table, rows: Rows, pair: int) -> float:
     return size if 0 < size < least else least
 
 
-def _pays_only_minus_infinity(table: Table, pair: int) -> bool:
-    """Its probabilities may then be anything."""
+def _is_ruled_out(table: Table, pair: int) -> bool:
+    """By a possible reward of -inf. If it has no other, its probabilities may be anything."""
     if table.one_reward:
         return table.reward[pair] == -math.inf
+    pays_nothing_else = True
     for k in range(_offset(table, pair), _offset(table, pair + 1)):
         if table.reward[k] != -math.inf:
-            return False
-    return True
+            pays_nothing_else = False
+        elif table.probability[k] > 0:
+            return True
+    return pays_nothing_else
 
 
-def _sums(table: Table, begin: int, end: int) -> tuple[float, int, float, float, float, float]:
-    total = mean = size = worst = 0.0
-    least, negatives = math.inf, 0
-    for k in range(begin, end):
-        probability = table.probability[k]
-        reward = table.reward[k] if probability > 0 else 0.0
-        total += probability
-        negatives += 1 if probability < 0 else 0
+def _unless_negative(probability: float) -> float:
+    """A negative one spoils its row's sum."""
+    return math.inf if probability < 0 else probability
+
+
+def _padded(begin: int, end: int) -> int:
+    """The end of a loop that takes whole vectors. Those with a shorter tail cost more."""
+    return begin + (end - begin + LONG_ROW - 1) // LONG_ROW * LONG_ROW
+
+
+def _sums(
+    table: Table, begin: int, end: int, last: int, loop: Any
+) -> tuple[float, float, float, float]:
+    """Of the probabilities, the rewards and their magnitudes; and the least of those above 0."""
+    total = mean = size = 0.0
+    least, probabilities, rewards = math.inf, table.probability, table.reward
+    for k in loop(begin, last):
+        probability = probabilities[k] if k < end else 0.0
+        reward = rewards[k] if k < end else 0.0
+        reward = reward if probability > 0 else 0.0
+        total += _unless_negative(probability)
         mean += probability * reward
         size += probability * abs(reward)
-        worst = reward if reward < worst else worst
-        least = abs(reward) if 0 < abs(reward) < least else least
-    return total, negatives, mean, size, worst, least
+        least = min(least, abs(reward) if abs(reward) > 0 else math.inf)
+    return total, mean, size, least
 
 
 def _careful_mean(table: Table, begin: int, end: int) -> float:

@@ -31,7 +31,8 @@ from jaxrl_tabular.native.chains.elimination import (
     substitute,
 )
 from jaxrl_tabular.native.chains.graph import Components, components, grouped
-from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR, Tolerance, accelerate, relax
+from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR, Tolerance, relax, system_of
+from jaxrl_tabular.native.chains.krylov import accelerate
 from jaxrl_tabular.native.chains.ordering import ALWAYS_DENSE, dense_work, ordered
 
 _ANALYSIS_SWEEPS = 32  # What finding the components and an order costs
@@ -148,12 +149,13 @@ def _iterate_whole(
     accelerates: bool,
 ) -> bool:
     chain, deadline = transposed(solver.chain) if transpose else solver.chain, spent() + budget
+    system = system_of(chain, b, tolerance)
     if not solver.experience.fills_in:
-        alternative = min(dense_work(chain.size), _KRYLOV_SWEEPS * solver.sweep_work)
-        met = relax(chain, b, x, tolerance, transpose, budget, alternative)
-        if met or not accelerates or deadline - spent() < _KRYLOV_SWEEPS * solver.sweep_work / 2:
+        alternative = min(dense_work(chain.size), _KRYLOV_SWEEPS * system.work)
+        met = relax(system, x, transpose, budget, alternative)
+        if met or not accelerates or deadline - spent() < _KRYLOV_SWEEPS * system.work / 2:
             return met
-    return accelerate(chain, b, x, tolerance, deadline - spent())
+    return accelerate(system, x, deadline - spent())
 
 
 def _by_components(
@@ -219,7 +221,8 @@ def _solve_block(
         return True
     solver.exact, experience.fills_in = False, 2 * chain.size > solver.chain.size
     with scratch():
-        met = accelerate(transposed(chain) if transpose else chain, b, x, tolerance, budget)
+        system = system_of(transposed(chain) if transpose else chain, b, tolerance)
+        met = accelerate(system, x, budget)
     return met
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats
+from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats, unordered
 from jaxrl_tabular.contract.goal import ACCEPTED, AIM, LENIENT, STRICT, Goal
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.chains.solver import NEGLIGIBLE
@@ -42,19 +42,19 @@ def _is_sharp(rows: Rows, goal: Goal, residuals: Residuals) -> bool:
     return goal.tolerance == 0
 
 
-def least_scales(rows: Rows, planner: Planner) -> Floats:
+def least_scales(rows: Rows, planner: Planner, residuals: Residuals) -> Floats:
     """What each state's scale is known to be at least, with no further solve."""
-    scales, least = floats(rows.states), least_scale(rows)
-    for state in range(rows.states):
-        value = planner.progress.values[state]
-        scales[state] = max(abs(value), planner.reward_size(rows, state), least)
+    scales, least, values = floats(rows.states), least_scale(rows), planner.progress.values
+    for state in unordered(0, rows.states):
+        scales[state] = max(abs(values[state]), residuals.reward_size[state], least)
     return scales
 
 
 def wanted_bounds(rows: Rows, goal: Goal, scales: Floats) -> Bounds:
     wanted, largest = floats(rows.states), 0.0
-    for state in range(rows.states):
-        wanted[state], largest = goal.wanted(scales[state]), max(largest, scales[state])
+    for state in unordered(0, rows.states):
+        wanted[state] = goal.wanted(scales[state])
+        largest = max(largest, scales[state])
     useless = max(largest, goal.tolerance) if rows.discount == 1 else math.inf
     return Bounds(
         errors=filled(floats(rows.states), rows.states, math.inf), wanted=wanted, useless=useless
@@ -70,7 +70,8 @@ def refine(rows: Rows, planner: Planner, goal: Goal, first: int, final: int) -> 
         last = progress.attempts >= LAST_ATTEMPT
         _allow(rows, planner, goal, 1.0 if progress.attempts == 1 else 0.0 if last else _STRICTER)
         planner.converge(rows)
-        residuals, scales = measure(rows, planner), least_scales(rows, planner)
+        residuals = measure(rows, planner)
+        scales = least_scales(rows, planner, residuals)
         bounds = wanted_bounds(rows, goal, scales)
         is_tight = not progress.stuck and bound_errors(rows, planner, residuals, bounds)
         exhausted = progress.iterations >= progress.limit
@@ -92,10 +93,10 @@ def refine(rows: Rows, planner: Planner, goal: Goal, first: int, final: int) -> 
 def is_met_everywhere(
     rows: Rows, goal: Goal, errors: Floats, scales: Floats, leniency: float
 ) -> bool:
-    met = True
-    for state in range(rows.states):
-        met = met and goal.is_met(errors[state], scales[state], leniency)
-    return met
+    unmet = 0
+    for state in unordered(0, rows.states):
+        unmet += 0 if goal.is_met(errors[state], scales[state], leniency) else 1
+    return unmet == 0
 
 
 def _scales(rows: Rows, planner: Planner) -> Floats:

@@ -14,7 +14,15 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats, scratch, unordered
+from jaxrl_tabular.compiler.routines import (
+    Floats,
+    Record,
+    filled,
+    floats,
+    in_parallel,
+    scratch,
+    unordered,
+)
 from jaxrl_tabular.contract.goal import SLACK
 from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
@@ -42,7 +50,7 @@ def shortfall(residuals: Residuals, state: int) -> float:
 def error_rows(rows: Rows, planner: Planner, residuals: Residuals) -> Rows:
     """The model of the errors. Its rewards take the place of `residuals.upper`."""
     stop, added = floats(rows.states), floats(rows.states)
-    for state in range(rows.states):
+    for state in unordered(0, rows.states):
         stop[state] = rows.stop[state] - planner.progress.values[state]
         added[state] = shortfall(residuals, state)
     rounding = replace(rows.rounding, reward=0.0, absolute=0.0)
@@ -59,24 +67,30 @@ def error_planner(rows: Rows, planner: Planner) -> Any:
 
 
 def _raise_rewards(rows: Rows, planner: Planner, added: Floats) -> None:
-    for state in range(rows.states):
+    in_parallel(_raise_states, rows.states, rows.states * rows.actions, rows, planner, added)
+
+
+def _raise_states(rows: Rows, planner: Planner, added: Floats, start: int, end: int) -> float:
+    for state in range(start, end):
         rows.stop[state] += added[state]
         amount = added[planner.owner(state)]
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
             rows.reward[pair] += amount
+    return 0.0
 
 
 def _tighten(rows: Rows, values: Floats, candidate: Floats, rise: Floats, bounds: Bounds) -> bool:
     """Gives whether the bounds are now as wanted. A backup adds at most `rise` to `candidate`."""
-    top, leak, met = _largest(rise, rows.states), 1 - rows.discount - rows.rounding.discount, True
+    top, leak = _largest(rise, rows.states), 1 - rows.discount - rows.rounding.discount
     common = 0.0 if top < 0 else top / leak if leak > 0 else math.inf
-    for state in range(rows.states):
-        size = abs(values[state])
-        error = SLACK * (abs(candidate[state]) + common + rows.rounding.stored * size) + rows.tiny
-        if error < bounds.errors[state] and size <= rows.largest:
-            bounds.errors[state] = error
-        met = met and bounds.errors[state] <= bounds.wanted[state]
-    return met
+    stored, largest, unmet = rows.rounding.stored, rows.largest, 0
+    for state in unordered(0, rows.states):
+        size, earlier = abs(values[state]), bounds.errors[state]
+        error = SLACK * (abs(candidate[state]) + common + stored * size) + rows.tiny
+        error = error if error < earlier and size <= largest else earlier
+        bounds.errors[state] = error
+        unmet += 0 if error <= bounds.wanted[state] else 1
+    return unmet == 0
 
 
 def bound_errors(rows: Rows, planner: Planner, residuals: Residuals, bounds: Bounds) -> bool:
@@ -84,14 +98,14 @@ def bound_errors(rows: Rows, planner: Planner, residuals: Residuals, bounds: Bou
     states, values = rows.states, planner.progress.values
     zeros, margin = filled(floats(states), states, 0.0), floats(states)
     filled(bounds.errors, states, math.inf)
-    for state in range(states):
+    for state in unordered(0, states):
         margin[state] = residuals.highest[state] + shortfall(residuals, state)
     if _tighten(rows, values, zeros, margin, bounds):
         return True
 
     model, errors = error_rows(rows, planner, residuals), error_planner(rows, planner)
     candidate = errors.progress.values
-    if _guess_from_values(rows, planner, margin, bounds, candidate):
+    if _guess_from_values(rows, values, residuals.reward_size, margin, bounds, candidate):
         with scratch():
             met = _tighten(rows, values, candidate, measure(model, errors).highest, bounds)
         if met:
@@ -136,20 +150,20 @@ def _largest(numbers: Floats, count: int) -> float:
 
 
 def _guess_from_values(
-    rows: Rows, planner: Planner, rise: Floats, bounds: Bounds, candidate: Floats
+    rows: Rows, values: Floats, sizes: Floats, rise: Floats, bounds: Bounds, candidate: Floats
 ) -> bool:
-    """Where the rewards have one sign, a backup lowers |V| by the magnitude of the next one.
+    """Where the rewards have one sign, a backup lowers |V| by the next one's entry of `sizes`.
 
     Gives whether the guess may serve, since what it leaves of each `rise` is small enough.
     """
-    needed, possible, tightest, left, values = 0.0, math.inf, math.inf, 0.0, planner.progress.values
-    for state in range(rows.states):
-        if rise[state] > 2 * rows.tiny:
-            needed = max(needed, rise[state] / planner.reward_size(rows, state))
+    needed, possible, tightest, left, tiny = 0.0, math.inf, math.inf, 0.0, rows.tiny
+    for state in unordered(0, rows.states):
+        ratio = rise[state] / sizes[state]
+        needed = max(needed, ratio if rise[state] > 2 * tiny else 0.0)
         possible = min(possible, bounds.wanted[state] / abs(values[state]))
         tightest = min(tightest, bounds.wanted[state])
     share = min(needed / _ROOM, _ROOM * possible)
-    for state in range(rows.states):
-        candidate[state] = share * abs(values[state]) + 4 * rows.tiny
-        left = max(left, rise[state] - share * planner.reward_size(rows, state) - 2 * rows.tiny)
+    for state in unordered(0, rows.states):
+        candidate[state] = share * abs(values[state]) + 4 * tiny
+        left = max(left, rise[state] - share * sizes[state] - 2 * tiny)
     return left <= (1 - _ROOM) * tightest * (1 - rows.discount)

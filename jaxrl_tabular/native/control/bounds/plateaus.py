@@ -42,7 +42,8 @@ _MOST_MERGES = 4
 
 def bound_across_plateaus(rows: Rows, planner: Greedy, goal: Goal) -> Proof:
     states, values = rows.states, planner.progress.values
-    scales = least_scales(rows, planner)
+    residuals = measure(rows, planner)
+    scales = least_scales(rows, planner, residuals)
     bounds = wanted_bounds(rows, goal, scales)
     own, evaluation = planner.only(rows, rows.reward), planner.fresh(rows)
     copied(evaluation.progress.values, states, values)
@@ -65,7 +66,7 @@ def bound_across_plateaus(rows: Rows, planner: Greedy, goal: Goal) -> Proof:
         if planner.owner(state) == state:
             bounds.errors[state] = max(bounds.errors[state], gap)
     converged = is_met_everywhere(rows, goal, bounds.errors, scales, STRICT)
-    return Proof(errors=bounds.errors, residuals=measure(rows, planner), converged=converged)
+    return Proof(errors=bounds.errors, residuals=residuals, converged=converged)
 
 
 def _leader(above: Ints, state: int) -> int:

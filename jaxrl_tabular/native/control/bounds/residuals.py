@@ -18,6 +18,7 @@ class Residuals(Record):
     policy: Floats  # Of each state: the policy's advantage,
     noise: Floats  # how much higher that can be,
     highest: Floats  # and the most that the best choice can gain.
+    reward_size: Floats  # The mean magnitude of the policy's next reward
 
 
 def backup_error(rows: Rows, pair: int, own: float, change: float, spread: float) -> float:
@@ -47,9 +48,10 @@ def measure(rows: Rows, planner: Planner) -> Residuals:
         policy=floats(states),
         noise=floats(states),
         highest=floats(states),
+        reward_size=floats(states),
     )
     in_parallel(_measure_pairs, states, rows.work + 4 * pairs, rows, planner, found)
-    in_parallel(_measure_states, states, 2 * pairs, rows, planner, found)
+    in_parallel(_measure_states, states, 2 * pairs + 4 * states, rows, planner, found)
     return found
 
 
@@ -75,4 +77,5 @@ def _measure_states(rows: Rows, planner: Planner, found: Residuals, start: int, 
         upper = planner.of_policy(rows, state, found.upper, stop)
         found.noise[state] = max(upper - found.policy[state], 0.0)
         found.highest[state] = planner.best(rows, state, found.upper, stop)
+        found.reward_size[state] = planner.reward_size(rows, state)
     return 0.0

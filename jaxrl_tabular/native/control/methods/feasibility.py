@@ -71,4 +71,5 @@ def stand_in_for_infeasible(rows: Rows, infeasible: Flags) -> bool:
             copied(rows.reward[own:], count, rows.reward[other:])
             copied(rows.size[own:], count, rows.size[other:])
             rows.stop[state] = -math.inf
+    rows.is_certain = False  # These pairs now have the outcomes of others.
     return True

@@ -19,6 +19,9 @@ class Nodes(Record):
     def first(self, state: int) -> int:
         return state if self.root[state] == state else -1
 
+    def is_alone(self, state: int) -> bool:
+        return self.root[state] == state and self.partner[state] < 0
+
 
 def separate(states: int) -> Nodes:
     return Nodes(root=all_states(states), partner=filled(ints(states), states, -1))

@@ -9,17 +9,21 @@ from jaxrl_tabular.compiler.routines import (
     Record,
     filled,
     floats,
+    in_parallel,
     ints,
     spend,
     unordered,
 )
 from jaxrl_tabular.native.chains.chain import Chain, empty_chain
-from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
+from jaxrl_tabular.native.chains.rows import LONG_ROW, ROUNDOFF, Rows
+from jaxrl_tabular.native.chains.schedule import Schedule, arranged, in_order, unarranged
 from jaxrl_tabular.native.control.methods.nodes import STOP, Nodes
 from jaxrl_tabular.native.control.methods.planner import Planner
 
 _CLEAR_GAIN = 2.0**-30  # Of the values. A smaller one is compared with what rounding can do.
 _GAIN_ROUNDINGS = 8
+_CERTAIN_GROUP = 32
+_WORK_FOR_A_PAIR = 4  # Besides its outcomes
 
 
 class Choices(Planner):
@@ -58,6 +62,8 @@ class Part(Record):
     work: int  # Of a pass
     keeps_chain: bool
     in_place: bool
+    schedule: Schedule  # Of a pass in place
+    is_divided: bool  # Whether that has been given stretches where it can be
     downward: bool
     myopic: bool  # Whether the values are all alike, so that a pass need read no outcome
     seen: Floats  # The values at the start of the last pass
@@ -65,30 +71,36 @@ class Part(Record):
     top: float  # No value is above it.
     rise: float  # The sum of each pass's largest change of a value
     runner_up: Floats  # The best Q of the other actions when last tried, less `rise` by then
+    group: int  # So many actions have enough outcomes to be worth the same for themselves; or 0.
+    last_q: Floats  # That of each group of each state
     slack: float  # No residual is more than so many times what is allowed.
     switched: bool
 
 
 def part_of(rows: Rows, planner: Choices, members: Ints, size: int, place: Ints) -> Part:
-    begin, edges, work = ints(size), 0, 0
+    begin, works = ints(size), floats(size)
+    in_parallel(_survey, size, size * rows.actions, rows, planner, members, place, begin, works)
+    edges, work = 0, 0.0
     for i in range(size):
-        place[members[i]], begin[i], longest, member = i, edges, 0, planner.nodes.first(members[i])
-        while member >= 0:
-            for pair in range(member * rows.actions, (member + 1) * rows.actions):
-                longest = max(longest, rows.end[pair] - rows.begin[pair])
-                work += rows.end[pair] - rows.begin[pair] + 4
-            member = planner.nodes.partner[member]
-        edges += longest
+        begin[i], edges, work = edges, edges + begin[i], work + works[i]
+    group = 0
+    if work > (LONG_ROW + _WORK_FOR_A_PAIR) * size * rows.actions:
+        group = 1
+    elif rows.is_certain and rows.actions >= _CERTAIN_GROUP:
+        group = _CERTAIN_GROUP
+    groups = size * _groups(rows.actions, group)
     return Part(
         members=members,
         size=size,
         place=place,
         chain=replace(empty_chain(size, edges), begin=begin),
         b=floats(size),
-        x=floats(size),
-        work=min(work, rows.work),
+        x=works,
+        work=min(int(work), rows.work),
         keeps_chain=True,
         in_place=False,
+        schedule=in_order(size),
+        is_divided=False,
         downward=False,
         myopic=False,
         seen=filled(floats(size), size, 0.0),
@@ -96,46 +108,129 @@ def part_of(rows: Rows, planner: Choices, members: Ints, size: int, place: Ints)
         top=math.inf,
         rise=0.0,
         runner_up=filled(floats(size), size, math.inf),
+        group=group,
+        last_q=filled(floats(groups), groups, math.inf),
         slack=math.inf,
         switched=False,
     )
 
 
+def _survey(
+    rows: Rows,
+    planner: Choices,
+    members: Ints,
+    place: Ints,
+    lengths: Ints,
+    works: Floats,
+    start: int,
+    end: int,
+) -> float:
+    """Finds each state's place, the length of its longest row, and the work of a backup."""
+    for i in range(start, end):
+        longest, work, member = 0, 0, planner.nodes.first(members[i])
+        while member >= 0:
+            for pair in range(member * rows.actions, (member + 1) * rows.actions):
+                longest = max(longest, rows.end[pair] - rows.begin[pair])
+                work += rows.end[pair] - rows.begin[pair] + _WORK_FOR_A_PAIR
+            member = planner.nodes.partner[member]
+        place[members[i]], lengths[i], works[i] = i, longest, work
+    return 0.0
+
+
+def forget_other_actions(rows: Rows, part: Part) -> None:
+    filled(part.runner_up, part.size, math.inf)
+    filled(part.last_q, part.size * _groups(rows.actions, part.group), math.inf)
+
+
+def divide(rows: Rows, planner: Choices, part: Part) -> None:
+    """Gives the part a schedule with several stretches, if its moves allow one."""
+    schedule = unarranged(part.size)
+    in_parallel(_mark_seams, schedule.stretches, part.work // 4, rows, planner, part, schedule)
+    part.schedule, part.is_divided = arranged(schedule, False), True
+
+
+def _mark_seams(
+    rows: Rows, planner: Choices, part: Part, schedule: Schedule, start: int, end: int
+) -> float:
+    """The members are in order, so a stretch of them lies within a range of the states."""
+    for stretch in range(start, end):
+        first, last = schedule.first(stretch), schedule.first(stretch + 1)
+        lowest, highest = part.members[first], part.members[last - 1]
+        for i in range(first, last):
+            member = planner.nodes.first(part.members[i])
+            while member >= 0 and not schedule.is_hub(rows.actions):
+                for pair in range(member * rows.actions, (member + 1) * rows.actions):
+                    successor, count = rows.successors(pair), rows.end[pair] - rows.begin[pair]
+                    if schedule.is_hub(count):
+                        schedule.in_seam[i] = True
+                        continue
+                    for k in range(count):
+                        if not lowest <= successor[k] <= highest and part.place[successor[k]] >= 0:
+                            schedule.in_seam[part.place[successor[k]]] = True
+                member = planner.nodes.partner[member]
+            if member >= 0:
+                schedule.in_seam[i] = True
+    return 0.0
+
+
 def _set_row(rows: Rows, planner: Choices, part: Part, i: int) -> None:
-    chain, state = part.chain, part.members[i]
+    chain, state, values = part.chain, part.members[i], planner.progress.values
     pair, end = planner.policy[state], chain.begin[i]
     b, leak, moving = rows.stop[state], 1.0, 0.0
     if pair != STOP:
         successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
         b, leak, share = rows.reward[pair], 1 - rows.discount, rows.discount / rows.total(pair)
         unchanged = part.size if part.size == rows.states else 0  # Numbers that need no look-up
-        for k in range(rows.end[pair] - rows.begin[pair]):
+        count, targets, weights = rows.end[pair] - rows.begin[pair], chain.target, chain.weight
+        if rows.contiguous and count == unchanged and _has_no_zero(probability, count, share):
+            end, moving = end + count - 1, _copy_full_row(probability, share, chain, i)
+            count = 0
+        for k in range(count):
             weight, other = share * probability[k], successor[k]
             target = other if other < unchanged else part.place[other]
             if target < 0:
-                leak, b = leak + weight, b + weight * planner.progress.values[other]
-            else:
-                chain.target[end], chain.weight[end] = target, weight
-                weight = 0.0 if target == i else weight
-                end += 1 if weight > 0 else 0
-                moving += weight
+                leak, b = leak + weight, b + weight * values[other]
+            elif target != i and weight > 0:
+                targets[end], weights[end] = target, weight
+                end, moving = end + 1, moving + weight
     chain.end[i], chain.leak[i], chain.diagonal[i], part.b[i] = end, leak, leak + moving, b
+
+
+def _has_no_zero(probability: Floats, count: int, share: float) -> bool:
+    zeros = 0
+    for k in unordered(0, count):
+        zeros += 0 if share * probability[k] > 0 else 1
+    return zeros == 0
+
+
+def _copy_full_row(probability: Floats, share: float, chain: Chain, state: int) -> float:
+    """An edge to every other state. Gives the sum of their weights."""
+    target, weight = chain.target[chain.begin[state] :], chain.weight[chain.begin[state] :]
+    total = 0.0
+    for k in unordered(0, chain.size - 1):
+        below, above = probability[k], probability[k + 1]
+        term = share * (below if k < state else above)
+        target[k], weight[k] = k if k < state else k + 1, term
+        total += term
+    return total
 
 
 def set_rows(rows: Rows, planner: Choices, part: Part, start: int, end: int) -> float:
     for i in range(start, end):
         part.x[i] = planner.progress.values[part.members[i]]
-        _set_row(rows, planner, part, i)
+        if part.keeps_chain:
+            _set_row(rows, planner, part, i)
     return 0.0
 
 
-def note_rise(rows: Rows, planner: Choices, part: Part) -> None:
+def _note_rise(rows: Rows, part: Part) -> None:
     """No Q has risen by more than the discount times what any value has (Hastings, 1976)."""
     most = top = 0.0 if rows.can_end or part.size < rows.states else -math.inf
-    for i in range(part.size):
-        value = planner.progress.values[part.members[i]]
-        most = value - part.seen[i] if value - part.seen[i] > most else most
-        top, part.seen[i] = value if value > top else top, value
+    for i in unordered(0, part.size):
+        value = part.x[i]
+        most = max(most, value - part.seen[i])
+        top = max(top, value)
+        part.seen[i] = value
     part.rise, part.highest = part.rise + rows.discount * most, top
     part.top = top if part.size == rows.states and part.slack < math.inf else math.inf
     spend(part.size)
@@ -154,16 +249,37 @@ def rounding_of(rows: Rows, pair: int, state: int, values: Floats) -> float:
     return _GAIN_ROUNDINGS * ROUNDOFF * size
 
 
-def improve(rows: Rows, planner: Choices, part: Part, start: int, end: int) -> float:
-    """Gives the largest residual, over what its state is allowed.
+def improve(rows: Rows, planner: Choices, part: Part) -> float:
+    """A pass from the values that are also in `x`. Gives the largest relative residual."""
+    _note_rise(rows, part)
+    part.switched, schedule = False, part.schedule
+    if not part.in_place:
+        return in_parallel(_improve_turns, part.size, part.work, rows, planner, part)
+    worst = in_parallel(_improve_stretches, schedule.stretches, part.work, rows, planner, part)
+    for turn in range(schedule.stretches):
+        first, last = schedule.seam_at(turn, part.downward)
+        worst = max(worst, _improve_turns(rows, planner, part, first, last))
+    return worst
 
-    It passes over a state whose other actions cannot have caught up, and over an action that the
+
+def _improve_stretches(rows: Rows, planner: Choices, part: Part, start: int, end: int) -> float:
+    worst = 0.0
+    for stretch in range(start, end):
+        first, last = part.schedule.first(stretch), part.schedule.seam[stretch]
+        worst = max(worst, _improve_turns(rows, planner, part, first, last))
+    return worst
+
+
+def _improve_turns(rows: Rows, planner: Choices, part: Part, start: int, end: int) -> float:
+    """It passes over a state whose other actions cannot have caught up.
+
+    Likewise, a bound takes the place of the advantage of an action that cannot have, or that the
     best next state could not save.
     """
     progress, values, worst = planner.progress, planner.progress.values, 0.0
-    rise = part.rise + _CLEAR_GAIN * abs(part.rise)
+    rise, onward = part.rise + _CLEAR_GAIN * abs(part.rise), rows.discount * part.top
     for turn in range(start, end):
-        i = part.size - 1 - turn if part.downward else turn
+        i = part.schedule.order[start + end - 1 - turn if part.downward else turn]
         state = part.members[i]
         own, current = values[state], planner.policy[state]
         allowed = progress.allowed[state] + progress.relative * abs(own)
@@ -173,7 +289,10 @@ def improve(rows: Rows, planner: Choices, part: Part, start: int, end: int) -> f
             continue
         choice, member, second = STOP, planner.nodes.first(state), -math.inf
         residual = best = rows.stop[state] - own
-        cutoff = assured - rows.discount * part.top if part.top < math.inf else -math.inf
+        cutoff = assured - onward if part.top < math.inf else -math.inf
+        if part.group > 0 and not part.myopic and planner.nodes.is_alone(state):
+            choice, residual, best, second = _rank_groups(rows, planner, part, i, assured, cutoff)
+            member = -1
         while member >= 0:
             for pair in range(member * rows.actions, (member + 1) * rows.actions):
                 advantage = rows.reward[pair]
@@ -182,7 +301,7 @@ def improve(rows: Rows, planner: Choices, part: Part, start: int, end: int) -> f
                 elif advantage > cutoff or pair == current:
                     advantage = rows.advantage(pair, values, own)
                 elif advantage > -math.inf:
-                    advantage += rows.discount * part.top - own
+                    advantage += onward - own
                 residual = advantage if pair == current else residual
                 choice = pair if advantage > best else choice
                 lesser = advantage if advantage < best else best
@@ -191,7 +310,9 @@ def improve(rows: Rows, planner: Choices, part: Part, start: int, end: int) -> f
             member = planner.nodes.partner[member]
         gain = best - residual
         if gain > allowed / 2 and _is_gain(rows, values, state, choice, current, best, gain):
-            planner.policy[state], residual, part.switched = choice, best, True
+            planner.policy[state], residual = choice, best
+            if not part.switched:  # Threads would pass the record back and forth at each write.
+                part.switched = True
             if part.keeps_chain:
                 _set_row(rows, planner, part, i)
         part.runner_up[i] = own + (second if residual == best else best) - part.rise
@@ -199,6 +320,57 @@ def improve(rows: Rows, planner: Choices, part: Part, start: int, end: int) -> f
         if part.in_place:
             values[state] = own + residual
     return worst
+
+
+def _rank_groups(
+    rows: Rows, planner: Choices, part: Part, i: int, assured: float, cutoff: float
+) -> tuple[int, float, float, float]:
+    """The best pair; and the advantages of the current one, of the best, and of the next best.
+
+    It tries only the groups of actions that can have caught up.
+    """
+    values, state, group = planner.progress.values, part.members[i], part.group
+    own, current, first = values[state], planner.policy[state], state * rows.actions
+    stop, rise = rows.stop[state] - own, part.rise + _CLEAR_GAIN * abs(part.rise)
+    residual = stop if current == STOP else rows.advantage(current, values, own)
+    choice, best, second = current, residual, -math.inf
+    if current != STOP:
+        choice, best, second = STOP if stop > best else current, max(best, stop), min(best, stop)
+    groups, leader = _groups(rows.actions, group), -1
+    for number in range(groups):
+        pair, last_q = first + number * group, part.last_q[i * groups + number :]
+        last = min(pair + group, first + rows.actions)
+        advantage, is_own = last_q[0] + rise - own, pair <= current < last
+        if is_own or not last_q[0] + rise < assured:
+            if group > 1:
+                advantage = rows.best_certain(pair, current if is_own else last, values, own)
+                if is_own:
+                    advantage = max(advantage, rows.best_certain(current + 1, last, values, own))
+            elif is_own or rows.reward[pair] == -math.inf:
+                advantage = -math.inf
+            elif rows.reward[pair] > cutoff:
+                advantage = rows.advantage(pair, values, own)
+            else:
+                advantage = rows.reward[pair] + rows.discount * part.top - own
+            last_q[0] = own + (max(advantage, residual) if is_own else advantage) - part.rise
+        leader = pair if advantage > best else leader
+        lesser = advantage if advantage < best else best
+        best = advantage if advantage > best else best
+        second = lesser if lesser > second else second
+    if leader < 0:
+        return choice, residual, best, second
+    if group == 1:
+        return leader, residual, best, second
+    choice, most = current, residual
+    for pair in range(leader, min(leader + group, first + rows.actions)):
+        advantage = rows.certain_advantage(pair, values, own)
+        choice = pair if advantage > most else choice
+        most = advantage if advantage > most else most
+    return choice, residual, most, most
+
+
+def _groups(actions: int, group: int) -> int:
+    return (actions + group - 1) // group if group > 0 else 0
 
 
 def _is_gain(

@@ -18,19 +18,20 @@ from jaxrl_tabular.compiler.routines import (
     in_parallel,
     ints,
     scratch,
-    spend,
     spent,
 )
+from jaxrl_tabular.contract.goal import UNDISCOUNTED_LEAK
 from jaxrl_tabular.contract.request import MAX_ITERATIONS, Method
 from jaxrl_tabular.native.chains.chain import geometry, is_closed
 from jaxrl_tabular.native.chains.graph import Components
-from jaxrl_tabular.native.chains.iteration import Tolerance, relax
+from jaxrl_tabular.native.chains.iteration import Tolerance, relax, system_of
 from jaxrl_tabular.native.chains.policies import all_states
 from jaxrl_tabular.native.chains.rows import Rows
 from jaxrl_tabular.native.chains.solver import (
     Experience,
     analyse,
     approach,
+    least_leak,
     no_experience,
     reach,
     solver_of,
@@ -39,8 +40,9 @@ from jaxrl_tabular.native.control.methods.nodes import STOP, Nodes, available, c
 from jaxrl_tabular.native.control.methods.passes import (
     Choices,
     Part,
+    divide,
+    forget_other_actions,
     improve,
-    note_rise,
     part_of,
     set_rows,
     settle_alone,
@@ -52,7 +54,7 @@ FORCING = 16
 _PASSES_BEFORE_COMPONENTS, _PASSES_BEFORE_ADAPTING = 32, 10_000
 _FIRST_BUDGET, _BUDGET_SHARE = 4.0, 0.25  # For an evaluation: in passes, and of all work so far
 _SPARE_PASSES = 100  # Rounding can make near ties alternate. The proof does not rest on settling.
-_LARGE_PASS = 2**17  # Threads then gain more than working in place does, if moves go anywhere.
+_LARGE_PASS = 2**17
 _WELL_CONNECTED = 128  # With so much work for each state, a model is seldom in several components.
 
 
@@ -148,13 +150,19 @@ def greedy_planner(rows: Rows, nodes: Nodes, policy: Ints, limit: int) -> Greedy
 
 def _lowest_value(rows: Rows) -> float:
     """From below, a pass in place carries good news as far as it can."""
+    loss = in_parallel(_greatest_loss, rows.states, rows.states * rows.actions, rows)
+    return -loss / (1 - rows.discount)
+
+
+def _greatest_loss(rows: Rows, start: int, end: int) -> float:
+    """That which a state's best reward can be."""
     lowest = 0.0
-    for state in range(rows.states):
+    for state in range(start, end):
         best = rows.stop[state]
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
             best = rows.reward[pair] if rows.reward[pair] > best else best
         lowest = best if best < lowest else lowest
-    return lowest / (1 - rows.discount)
+    return abs(lowest)
 
 
 def _settle(rows: Rows, planner: Greedy, members: Ints, size: int, place: Ints, most: int) -> int:
@@ -178,9 +186,8 @@ def _settle(rows: Rows, planner: Greedy, members: Ints, size: int, place: Ints, 
         filled(progress.values, size, _lowest_value(rows))
     part.in_place = planner.method == Method.IN_PLACE
     part.keeps_chain = not part.in_place
-    if part.keeps_chain:
-        work = part.work // rows.actions if has_policy else 0
-        in_parallel(set_rows, size, work, rows, planner, part)
+    work = part.work // rows.actions if has_policy else 2 * size
+    in_parallel(set_rows, size, work, rows, planner, part)
 
     passes, careful, tight, tight_passes = 0, is_exact, False, 0
     loosest = math.inf
@@ -199,18 +206,16 @@ def _settle(rows: Rows, planner: Greedy, members: Ints, size: int, place: Ints, 
                 if progress.stuck:
                     break
                 progress.culprit = -1
-                filled(part.runner_up, size, math.inf)
+                forget_other_actions(rows, part)
                 set_rows(rows, planner, part, 0, size)
                 continue
             if tight:
                 tight_passes += 1
-            is_parallel = part.work > _LARGE_PASS and geometry(part.chain).is_scattered
-            part.in_place = planner.method == Method.ADAPTIVE and not is_parallel
-            part.downward = part.in_place and not part.downward
-            for i in range(size):
-                progress.values[members[i]], earlier[i] = part.x[i], planner.policy[members[i]]
+            if planner.method == Method.ADAPTIVE:
+                _plan_pass(rows, planner, part)
+            in_parallel(_adopt, size, size, planner, part, earlier)
 
-        worst = _pass(rows, planner, part)
+        worst = improve(rows, planner, part)
         done = not 1 < worst < math.inf or (tight and not part.switched)
         futile = tight_passes > size + _SPARE_PASSES or part.highest > progress.ceiling
         if (done and not part.myopic) or passes >= most or futile:
@@ -228,15 +233,23 @@ def _settle(rows: Rows, planner: Greedy, members: Ints, size: int, place: Ints, 
     return passes
 
 
-def _pass(rows: Rows, planner: Greedy, part: Part) -> float:
-    note_rise(rows, planner, part)
-    part.switched = False
-    if part.in_place:
-        worst = improve(rows, planner, part, 0, part.size)
-        spend(part.work)
-    else:
-        worst = in_parallel(improve, part.size, part.work, rows, planner, part)
-    return worst
+def _plan_pass(rows: Rows, planner: Greedy, part: Part) -> None:
+    """Where moves go too far for both, threads gain more than working in place does."""
+    part.in_place = True
+    if part.work > _LARGE_PASS:
+        part.in_place = not geometry(part.chain).is_scattered
+        if part.in_place and not part.is_divided:
+            divide(rows, planner, part)
+        part.in_place = part.in_place and part.schedule.stretches > 1
+    part.downward = part.in_place and not part.downward
+
+
+def _adopt(planner: Greedy, part: Part, earlier: Ints, start: int, end: int) -> float:
+    """Takes the values of the policy, and keeps that as the one to go back to."""
+    for i in range(start, end):
+        state = part.members[i]
+        planner.progress.values[state], earlier[i] = part.x[i], planner.policy[state]
+    return 0.0
 
 
 def _evaluate(
@@ -249,7 +262,7 @@ def _evaluate(
 ) -> tuple[bool, bool]:
     """Whether the policy never ends from some state, and whether its values are now final."""
     solver = solver_of(part.chain, experience)
-    if rows.discount == 1:
+    if rows.discount == 1 and least_leak(part.chain) < UNDISCOUNTED_LEAK:
         parts = analyse(solver)
         for number in range(parts.count):
             if is_closed(part.chain, parts, number):
@@ -257,8 +270,9 @@ def _evaluate(
                     _note_loop(planner, planner.policy[part.members[parts.members[i]]])
                 return True, False
     if planner.method == Method.MODIFIED_POLICY_ITERATION:
-        budget = float(planner.sweeps) * solver.sweep_work
-        met = relax(part.chain, part.b, part.x, tolerance, False, budget, math.inf)
+        system = system_of(part.chain, part.b, tolerance)
+        budget = float(planner.sweeps) * system.work
+        met = relax(system, part.x, False, budget, math.inf)
     elif budget < math.inf:
         met = approach(solver, part.b, part.x, tolerance, False, budget)
     else:
