@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxrl_tabular.compiler.routines import LANES, runtime
 from jaxrl_tabular.compiler.routines.emitter import Emitter
-from jaxrl_tabular.compiler.routines.runtime import ARENA, FAILED, REPORT, USED, field
+from jaxrl_tabular.compiler.routines.runtime import FAILED, REPORT, USED, field
 from jaxrl_tabular.compiler.routines.values import (
     BOOL,
     FLOAT,
@@ -80,7 +80,7 @@ call void @llvm.memset(ptr %free, i8 {_POISON}, i64 %on.stack, i1 true)
 %used.at = {field(USED)}
 %used.now = load i64, ptr %used.at
 %in.arena = sub i64 %used.now, %used
-%start = getelementptr i8, ptr @{ARENA}, i64 %used
+%start = call ptr @in_arena(ptr %context, i64 %used)
 call void @llvm.memset(ptr %start, i8 {_POISON}, i64 %in.arena, i1 true)
 ret void
 }}

@@ -1,19 +1,22 @@
 """What every compiled routine needs, as LLVM IR: memory, and ways to be stopped."""
 
 import functools
+import sys
 
 import llvmlite.binding as llvm
 import numpy as np
 
 STACK_BYTES = 2**16  # A small model needs no other memory.
-# Fresh pages can cost more than the work on them, so the process keeps some for one call at a time.
-ARENA, ARENA_BYTES = "jaxrl_tabular_arena", 2**26
+# Fresh pages can cost more than the work on them, so the process keeps arenas, each for one call at
+# a time. The first is large. The others are made when calls run at once.
+ARENA, ARENA_BYTES, _SPARE_ARENA_BYTES, _ARENAS = "jaxrl_tabular_arena", 2**26, 2**23, 64
+_SLOT_BYTES = 64  # For an arena's lock, address and size, in a cache line of their own
+_HUGE_BLOCK, _MADV_HUGEPAGE = 2**22, 14
 _WORK_BETWEEN_SIGNALS = 2**25
 FREE, LIMIT, BLOCKS, TEAM, WORK, NEXT_SIGNALS, PYTHON, FAILED, HOLDS, USED, LEFT, REPORT = range(12)
 _GAVE_UP = 2  # As `FAILED`, which is 1 if memory ran out and -1 after a signal
 CONTEXT = f"[{REPORT + 1} x i64]"
-MOST_THREADS = 64
-TEAM_WORDS = 16 + MOST_THREADS  # The first is the most threads that may work.
+TEAM_WORDS = 8  # The first is the most threads that may work.
 MARKS = (FREE, "ptr"), (BLOCKS, "ptr"), (USED, "i64")  # What `@release` goes back to
 
 
@@ -22,11 +25,76 @@ def field(number: int) -> str:
     return f"getelementptr i64, ptr %context, i64 {number}"
 
 
-# The arena begins with its lock, and each block from `malloc` with the address of the one before.
+# As NumPy does for its arrays. It saves most of the page faults, and misses of the TLB.
+_ASK_FOR_HUGE_PAGES = f"""
+%page = call ptr @llvm.ptrmask.p0.i64(ptr %block, i64 -4096)
+call i32 @madvise(ptr %page, i64 %bytes, i32 {_MADV_HUGEPAGE})
+"""
+
+# `HOLDS` is the slot of the call's arena, or null. Each block from `malloc` that belongs to a call
+# begins with the address of the one before.
 _MEMORY = f"""
 declare noalias ptr @malloc(i64)
 declare void @free(ptr)
+declare i32 @madvise(ptr, i64, i32)
 @{ARENA} = external global i64
+
+define internal ptr @new_block(i64 %bytes) noinline {{
+%block = call ptr @malloc(i64 %bytes)
+%exists = icmp ne ptr %block, null
+%is.large = icmp uge i64 %bytes, {_HUGE_BLOCK}
+%is.huge = and i1 %exists, %is.large
+br i1 %is.huge, label %advise, label %end
+advise:
+{_ASK_FOR_HUGE_PAGES if sys.platform == "linux" else ""}
+br label %end
+end: ret ptr %block
+}}
+
+define internal ptr @claim_arena() noinline {{
+br label %try
+try:
+%offset = phi i64 [0, %0], [%next, %move.on]
+%slot = getelementptr i8, ptr @{ARENA}, i64 %offset
+%taken = atomicrmw xchg ptr %slot, i64 1 seq_cst
+%won = icmp eq i64 %taken, 0
+br i1 %won, label %look, label %move.on
+move.on:
+%next = add i64 %offset, {_SLOT_BYTES}
+%has.more = icmp ult i64 %next, {_ARENAS * _SLOT_BYTES}
+br i1 %has.more, label %try, label %none
+none: ret ptr null
+look:
+%memory.at = getelementptr i64, ptr %slot, i64 1
+%size.at = getelementptr i64, ptr %slot, i64 2
+%memory = load ptr, ptr %memory.at
+%is.new = icmp eq ptr %memory, null
+br i1 %is.new, label %make, label %end
+make:
+%block = call ptr @malloc(i64 {_SPARE_ARENA_BYTES + 64})
+%refused = icmp eq ptr %block, null
+br i1 %refused, label %end, label %keep
+keep:
+%beyond = getelementptr i8, ptr %block, i64 63
+%aligned = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
+store ptr %aligned, ptr %memory.at
+store i64 {_SPARE_ARENA_BYTES}, ptr %size.at
+br label %end
+end: ret ptr %slot
+}}
+
+define internal ptr @in_arena(ptr %context, i64 %offset) {{
+%holds.at = {field(HOLDS)}
+%slot = load ptr, ptr %holds.at
+%has.none = icmp eq ptr %slot, null
+br i1 %has.none, label %none, label %find
+none: ret ptr null
+find:
+%memory.at = getelementptr i64, ptr %slot, i64 1
+%memory = load ptr, ptr %memory.at
+%address = getelementptr i8, ptr %memory, i64 %offset
+ret ptr %address
+}}
 
 define internal noalias ptr @allocate(ptr %context, i64 %bytes) noinline {{
 %padded = add i64 %bytes, 63
@@ -42,28 +110,30 @@ store ptr %end, ptr %context
 ret ptr %free
 spill:
 %holds.at = {field(HOLDS)}
-%holds = load i64, ptr %holds.at
-%locked = icmp ne i64 %holds, 0
+%held = load ptr, ptr %holds.at
+%locked = icmp ne ptr %held, null
 br i1 %locked, label %measure, label %lock
 lock:
-%taken = atomicrmw xchg ptr @{ARENA}, i64 1 seq_cst
-%won = icmp eq i64 %taken, 0
+%claimed = call ptr @claim_arena()
+store ptr %claimed, ptr %holds.at
+%won = icmp ne ptr %claimed, null
 br i1 %won, label %measure, label %heap
 measure:
-store i64 1, ptr %holds.at
+%slot = load ptr, ptr %holds.at
+%capacity.at = getelementptr i64, ptr %slot, i64 2
+%capacity = load i64, ptr %capacity.at
 %used.at = {field(USED)}
 %used = load i64, ptr %used.at
-%start = add i64 %used, 64
-%more = add i64 %start, %size
-%has.room = icmp ule i64 %more, {ARENA_BYTES}
+%more = add i64 %used, %size
+%has.room = icmp ule i64 %more, %capacity
 br i1 %has.room, label %arena, label %heap
 arena:
 store i64 %more, ptr %used.at
-%kept = getelementptr i8, ptr @{ARENA}, i64 %start
+%kept = call ptr @in_arena(ptr %context, i64 %used)
 ret ptr %kept
 heap:
 %whole = add i64 %size, 128
-%block = call ptr @malloc(i64 %whole)
+%block = call ptr @new_block(i64 %whole)
 %refused = icmp eq ptr %block, null
 br i1 %refused, label %fail, label %link
 link:
@@ -173,8 +243,11 @@ MODULE = _MEMORY + _SIGNALS + _ALLOWANCE
 @functools.cache
 def arena() -> np.ndarray:
     """Call it before a routine is loaded. Pages that are never used take no memory."""
-    memory = np.zeros(ARENA_BYTES + 64, np.uint8)
-    llvm.add_symbol(ARENA, memory.ctypes.data + -memory.ctypes.data % 64)
+    slots = _ARENAS * _SLOT_BYTES
+    memory = np.zeros(slots + ARENA_BYTES + 64, np.uint8)
+    memory = memory[-memory.ctypes.data % 64 :]
+    memory[:slots].view(np.uintp)[1:3] = memory.ctypes.data + slots, ARENA_BYTES
+    llvm.add_symbol(ARENA, memory.ctypes.data)
     return memory
 
 
@@ -225,11 +298,11 @@ finish:
 call void @dismiss(ptr %team)
 call void @release(ptr %context, ptr null, ptr null, i64 0)
 %holds.at = {field(HOLDS)}
-%holds = load i64, ptr %holds.at
-%locked = icmp ne i64 %holds, 0
+%slot = load ptr, ptr %holds.at
+%locked = icmp ne ptr %slot, null
 br i1 %locked, label %give.back, label %leave
 give.back:
-store atomic i64 0, ptr @{ARENA} release, align 8
+store atomic i64 0, ptr %slot release, align 8
 br label %leave
 leave:
 br i1 %called, label %lock, label %end

@@ -8,8 +8,9 @@ they share is on the heap, and the last to leave frees it.
 import os
 import sys
 
-from jaxrl_tabular.compiler.routines.runtime import MOST_THREADS, TEAM, WORK, field
+from jaxrl_tabular.compiler.routines.runtime import TEAM, WORK, field
 
+_MOST_THREADS = 64
 _WORK_TO_START = 2**19  # For each thread, in all so far. Starting one can take 0.05 ms.
 _WORK_TO_SHARE = 2**14
 _WORK_TO_DIVIDE = 2**17  # Below it each thread has one range.
@@ -208,7 +209,7 @@ define internal i64 @recruit(ptr %team, i64 %spent) noinline {{
 br label %test
 test:
 %most = load i64, ptr %most.at
-%allowed = call i64 @llvm.smin.i64(i64 %most, i64 {MOST_THREADS})
+%allowed = call i64 @llvm.smin.i64(i64 %most, i64 {_MOST_THREADS})
 %helpers = load i64, ptr %helpers.at
 %threads = add i64 %helpers, 1
 %has.core = icmp slt i64 %threads, %allowed
