@@ -40,6 +40,7 @@ class Loop:
     dtypes: tuple[np.dtype, ...]  # Of each array, the scratch too
     scratch: tuple[tuple[np.dtype, int], ...]  # The type and size that each lane needs
     work: int = 0  # That of a step, as `Builder.work` counts it
+    unread: frozenset[int] = frozenset()  # The fixed inputs for which any address will do
 
 
 def loop_function(
@@ -93,7 +94,9 @@ def loop_function(
     if pause is not None:
         lines.append(without_paused_runs(PARAMETERS, len(buffers), width, runs, pause))
     scratch = tuple((x.dtype, x.size) for x in buffers[len(avals) :])
-    return Loop("\n".join(lines), runs, tuple(x.dtype for x in buffers), scratch, b.work())
+    text, dtypes = "\n".join(lines), tuple(x.dtype for x in buffers)
+    unread = frozenset(i for i in range(state.start) if f"{buffers[i].pointer.name} =" not in text)
+    return Loop(text, runs, dtypes, scratch, b.work(), unread)
 
 
 def _build(

@@ -9,7 +9,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun,
 
 from jaxrl_tabular.core.jax_internals import expansion
 
-_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
+STEPWISE = {"floor", "ceil", "round", "sign"}  # From floats to floats, with a derivative of 0
+OWN_DERIVATIVE = {"custom_jvp_call", "custom_vjp_call"}
+_CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", *OWN_DERIVATIVE}
 
 
 def called(equation: JaxprEqn) -> Any:
@@ -17,6 +19,14 @@ def called(equation: JaxprEqn) -> Any:
     if equation.primitive.name not in _CALLS:
         return expansion(equation)
     return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:

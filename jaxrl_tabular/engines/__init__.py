@@ -1,8 +1,8 @@
 """Two ways to repeat `state = step(fixed, state)`. Both serve one run, and batch under `vmap`."""
 
-import functools
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ from jaxrl_tabular.core.jax_internals import outside_any_trace
 from jaxrl_tabular.core.jaxprs import equations
 from jaxrl_tabular.engines import backends, scan
 from jaxrl_tabular.engines.constants import hoisted, traced_once
+from jaxrl_tabular.engines.jacobians import by_jacobian_if_narrow
+from jaxrl_tabular.engines.loops import Loop
 from jaxrl_tabular.engines.scan import Step
 
 _ENGINES = ("auto", "scan", "fused")
@@ -27,6 +29,7 @@ _log = logging.getLogger("jaxrl_tabular")
 @dataclass(frozen=True)
 class Engine:
     backend: kernel.Backend | None  # What to fuse for, if at all
+    is_forward: bool = False  # Whether its derivatives are known to be taken in forward mode
 
     @property
     def name(self) -> str:
@@ -118,30 +121,24 @@ def repeat(
     so the engine may skip it.
     """
     inner, given, rest = hoisted(step, fixed, state)
-    return inner.joined(
-        given[1], _repeat(engine, inner, longest, share, given, rest, count, active)
-    )
+    if engine.backend is None and (checks.is_eager() or not _has_while(step, fixed, state)):
+        last = scan.repeat_differentiably(inner, longest, given, rest, count, active)
+    else:
+        loop = Loop(engine.backend, inner, jax.tree.structure((given, rest)), longest, share)
+        last = loop.run(given, rest, count, active, is_forward=engine.is_forward)
+    return inner.joined(given[1], last)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
-def _repeat(
-    engine: Engine,
-    step: Step,
-    longest: int,
-    share: kernel.CpuShare,
-    fixed: Any,
-    state: Any,
-    count: Array,
-    active: Array,
-) -> Any:
-    if engine.backend is None:
-        return scan.repeat(step, fixed, state, count, active)
-    return kernel.repeat(step, fixed, state, count, engine.backend, active, share)
+def _has_while(step: Step, fixed: Any, state: Any) -> bool:
+    jaxpr = traced_once(step).trace(fixed, state).jaxpr
+    return any(equation.primitive.name == "while" for equation in equations(jaxpr))
 
 
-@_repeat.defjvp
-def _repeat_jvp(_: Any, step: Step, longest: int, __: Any, primals: Any, tangents: Any) -> Any:
-    def run(fixed: Any, state: Any) -> Any:
-        return scan.repeat_differentiably(step, fixed, state, primals[2], longest)
+def differentiated(function: Callable[..., Any], engine: Engine, *arguments: Any) -> Any:
+    """`function(engine, *arguments)`, where forward mode serves `grad` by a few numbers.
 
-    return jax.jvp(run, primals[:2], tangents[:2])
+    The function must be hashable, and close over no traced value.
+    """
+    if engine.backend is None or not checks.is_traced(arguments):
+        return function(engine, *arguments)
+    return by_jacobian_if_narrow(function, engine, replace(engine, is_forward=True), arguments)

@@ -9,13 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
-from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
 
 from jaxrl_tabular.compiler.launch.kernel import pause_of
 from jaxrl_tabular.compiler.rules.flow import parts_ways
 from jaxrl_tabular.core import checks, machine
-from jaxrl_tabular.core.jaxprs import with_substitutes
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.engines import side_by_side
 
@@ -57,36 +54,24 @@ def repeat(step: Step, fixed: Any, state: Any, count: Any, active: Any) -> Any:
     return one_by_one()
 
 
-def repeat_differentiably(step: Step, fixed: Any, state: Any, count: Array, longest: int) -> Any:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def repeat_differentiably(
+    step: Step, longest: int, fixed: Any, state: Any, count: Array, active: Array
+) -> Any:
+    """With JAX's own derivatives, whose reverse mode cannot pass through a `while` in the step."""
+    return repeat(step, fixed, state, count, active)
+
+
+@repeat_differentiably.defjvp
+def _differentiate(step: Step, longest: int, primals: Any, tangents: Any) -> Any:
     """Reverse mode needs a static length, so this skips the steps from `count` to `longest`."""
-    step = rounded_as_written(step, fixed, state)
-    if not checks.is_eager():
-        step = with_substitutes(step, _marking_loops, fixed, state)
+    rounded, count = rounded_as_written(step, *primals[:2]), primals[2]
 
-    def maybe_step(state: Any, index: Array) -> tuple[Any, None]:
-        due = index < count if pause_of(state) is None else ~state.paused
-        return lax.cond(due, lambda state: step(fixed, state), lambda same: same, state), None
+    def run(fixed: Any, state: Any) -> Any:
+        def maybe_step(state: Any, index: Array) -> tuple[Any, None]:
+            due = index < count if pause_of(state) is None else ~state.paused
+            return lax.cond(due, lambda x: rounded(fixed, x), lambda same: same, state), None
 
-    return lax.scan(maybe_step, state, jnp.arange(longest))[0]
+        return lax.scan(maybe_step, state, jnp.arange(longest))[0]
 
-
-def _marking_loops(equation: JaxprEqn) -> Callable[..., Any] | None:
-    if equation.primitive.name != "while":
-        return None
-    return lambda *x: [*map(_from_loop_p.bind, equation.primitive.bind(*x, **equation.params))]
-
-
-def _refuse_reverse_mode(*_: Any) -> Any:
-    raise NotImplementedError(
-        "this learner has a loop of no fixed length, which reverse mode (jax.grad) cannot pass "
-        "through; use forward mode, as jax.jacfwd or jax.jvp"
-    )
-
-
-# The identity. It is transposed just before its loop would be, and so can speak first.
-_from_loop_p = Primitive("jaxrl_tabular_from_loop")
-_from_loop_p.def_impl(lambda x: x)
-_from_loop_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_from_loop_p, lambda _, x: [x])
-batching.defvectorized(_from_loop_p)
-ad.deflinear2(_from_loop_p, _refuse_reverse_mode)
+    return jax.jvp(run, primals[:2], tangents[:2])

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
@@ -40,17 +41,28 @@ class Traces(Struct):
 
 
 @jax.custom_jvp
-def _brought_up_to_date(estimates: Estimates, traces: Traces, size: Any, due: Array) -> Any:
+def _is_varied(*numbers: Any) -> Array:
+    """Whether a derivative is being taken by something that they depend on."""
+    return jnp.bool_(False)
+
+
+_is_varied.defjvp(lambda *_: (jnp.bool_(True), np.zeros((), jax.dtypes.float0)))
+
+
+def _brought_up_to_date(
+    estimates: Estimates, traces: Traces, size: Any, due: Array, unlisted: Array
+) -> tuple[Estimates, Traces]:
+    """With the `unlisted` entries too, only derivatives change."""
     negligible = unit_roundoff(traces.decay) * traces.least_step
 
     def settle(carry: Any) -> Any:
         estimates, weights, listed, position, kept = carry
-        entry = listed[position]
-        weight = read(weights, entry)
-        estimates = estimates.shifted(entry, weight * traces.errors, size)
+        entry = jnp.where(unlisted, position, listed[position])
+        weight, is_legal = read(weights, entry), read(estimates.values, entry) != -jnp.inf
+        estimates = estimates.shifted(entry, weight * traces.errors, size, ~unlisted | is_legal)
         weight *= traces.decay
-        stays = weight > negligible
-        weights = write(weights, entry, jnp.where(stays, weight, 0))
+        stays, dropped = weight > negligible, weight - lax.stop_gradient(weight)
+        weights = write(weights, entry, jnp.where(stays, weight, jnp.where(unlisted, dropped, 0)))
         return (
             estimates,
             weights,
@@ -59,31 +71,16 @@ def _brought_up_to_date(estimates: Estimates, traces: Traces, size: Any, due: Ar
             kept + stays,
         )
 
-    end, zero = jnp.where(due, traces.count, 0), jnp.uint32(0)
-    estimates, weights, listed, _, kept = lax.while_loop(
-        lambda carry: carry[3] < end, settle, (estimates, traces.weights, traces.traced, zero, zero)
+    end = jnp.where(due, jnp.where(unlisted, traces.weights.size, traces.count), 0)
+    first = estimates, traces.weights, traces.traced, jnp.uint32(0), jnp.uint32(0)
+    estimates, weights, listed, _, kept = lax.while_loop(lambda x: x[3] < end, settle, first)
+    return estimates, traces.replace(
+        weights=weights,
+        decay=jnp.where(due, 1, traces.decay),
+        errors=jnp.where(due, 0, traces.errors),
+        traced=listed,
+        count=jnp.where(due, kept, traces.count),
     )
-    count = jnp.where(due, kept, traces.count)
-    return estimates, _restarted(traces, due).replace(weights=weights, traced=listed, count=count)
-
-
-def _restarted(traces: Traces, due: Array) -> Traces:
-    return traces.replace(
-        decay=jnp.where(due, 1, traces.decay), errors=jnp.where(due, 0, traces.errors)
-    )
-
-
-@_brought_up_to_date.defjvp
-def _differentiate_all_entries(primals: Any, tangents: Any) -> Any:
-    """A trace of 0 is not listed, but it has a derivative where lambda or the step size is 0."""
-    due = primals[3]
-
-    def whole_table(estimates: Estimates, traces: Traces) -> Any:
-        values = estimates.values + traces.weights * jnp.where(due, traces.errors, 0)
-        weights = traces.weights * jnp.where(due, traces.decay, 1)
-        return estimates.replace(values=values), _restarted(traces, due).replace(weights=weights)
-
-    return _brought_up_to_date(*primals), jax.jvp(whole_table, primals[:2], tangents[:2])[1]
 
 
 class WithTraces(TableLearner):
@@ -120,6 +117,18 @@ class WithTraces(TableLearner):
     def _changes(self, memory: Memory, transition: Transition, key: Array) -> Changes:
         return Changes(everything=True)
 
+    def _has_unlisted_tangents(self, memory: Memory, transition: Transition, size: Any) -> Array:
+        """A trace of 0 is not listed, but it has a derivative by a factor of it that is 0."""
+        traces, discount = memory.extra, transition.discount
+        tiny = unit_roundoff(traces.decay) ** (1 / 3)
+        cut = self.carried(memory, transition, jnp.ones_like(traces.decay))
+        return (
+            (_is_varied(self.trace_decay) & (self.trace_decay < tiny))
+            | (_is_varied(discount) & (discount < tiny) & (traces.decay < tiny))
+            | (_is_varied(size) & (traces.least_step == 0))
+            | _is_varied(cut, self.importance(memory, transition))
+        )
+
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         entry, traces = self.entry(transition), memory.extra
         target = self.one_step_target(memory, transition)
@@ -136,7 +145,9 @@ class WithTraces(TableLearner):
             if ratio is None
             else (decay < _LEAST_DECAY) | (decay > 1 / _LEAST_DECAY)
         )
-        estimates, traces = _brought_up_to_date(estimates, traces.replace(decay=decay), size, due)
+        unlisted = self._has_unlisted_tangents(memory, transition, size)
+        traces = traces.replace(decay=decay)
+        estimates, traces = _brought_up_to_date(estimates, traces, size, due, unlisted)
         old, added = read(traces.weights, entry), size / traces.decay
         new = jnp.where((added == 0) & (old > 0), old, added) if self.replacing else old + added
         fading = jnp.where(transition.done, 0, transition.discount * self.trace_decay)

@@ -18,6 +18,7 @@ from jax.custom_batching import custom_vmap
 from jaxrl_tabular.compiler.launch.routine import run, to_fill
 from jaxrl_tabular.compiler.routines import LANES
 from jaxrl_tabular.core import machine
+from jaxrl_tabular.engines.operations import chosen, has_tangent, of_chosen, zero_tangents
 from jaxrl_tabular.metrics.planned import evaluated
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.native.chains.rows import Table
@@ -133,12 +134,22 @@ def _of_runs(average: bool, sizes: tuple[tuple[str, int], ...]) -> Any:
     return function
 
 
-@greedy_value.defjvp
 def _differentiate(average: bool, primals: Any, tangents: Any) -> Any:
-    def earned(mdp: MDP) -> Array:
-        policy = greedy_choice(mdp, jax.lax.stop_gradient(primals[3]))
+    """A small change of Q leaves its greedy policy alone, so only the model's tangents count."""
+    mdp, _available, _is_shared, q, _guess, _tolerance = primals
+    (leaves, structure), changes = jax.tree.flatten(mdp), jax.tree.leaves(tangents[0])
+
+    def earned(leaves: list[Array]) -> Array:
+        mdp = structure.unflatten(leaves)
+        policy = greedy_choice(mdp, jax.lax.stop_gradient(q))
         return start_value(mdp, evaluated(mdp, goal_of(), policy).answer.values)
 
-    value, values = greedy_value(average, *primals)
-    change = jnp.zeros_like(value) if average else jax.jvp(earned, primals[:1], tangents[:1])[1]
-    return (value, values), (change, jnp.zeros_like(values))
+    results, varied = greedy_value(average, *primals), has_tangent(changes)
+    of_value, of_values = zero_tangents(results)
+    if any(varied) and not average:
+        some = of_chosen(earned, leaves, varied)
+        _, of_value = jax.jvp(some, [chosen(leaves, varied)], [chosen(changes, varied)])
+    return results, (of_value, of_values)
+
+
+greedy_value.defjvp(_differentiate, symbolic_zeros=True)

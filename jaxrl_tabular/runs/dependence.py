@@ -10,11 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxrl_tabular.core.jaxprs import called
+from jaxrl_tabular.core.jaxprs import OWN_DERIVATIVE, STEPWISE, called
 
 RANDOM, LEARNED = "random", "learned"  # The labels of a key, and of what a learner has learned
-_STEPWISE = {"floor", "ceil", "round", "sign"}
-_OWN_DERIVATIVE = {"custom_jvp_call", "custom_vjp_call"}
 
 
 @dataclass(frozen=True)
@@ -78,11 +76,11 @@ def _results(equation: JaxprEqn, inputs: list[Sources]) -> list[Sources]:
         return _through_while(inputs, **params)
     if name == "scan":
         return _through_scan(equation, inputs)
-    if name not in _OWN_DERIVATIVE and (inner := called(equation)) is not None:
+    if name not in OWN_DERIVATIVE and (inner := called(equation)) is not None:
         return _through(inner, inputs)
     merged = union(inputs)
     return [
-        merged if _is_float(x) and name not in _STEPWISE else merged.stepwise()
+        merged if _is_float(x) and name not in STEPWISE else merged.stepwise()
         for x in equation.outvars
     ]
 

@@ -49,9 +49,11 @@ def over_log_points(
         records = jax.tree.map(lambda rows, row: rows.at[number].set(row), loop.records, scores)
         return Logged(run=run, guess=guess, records=records)
 
-    if used is None and not checks.is_eager():
-        # Reverse mode then stores the steps of one stretch at a time.
-        stretch = jax.checkpoint(stretch, prevent_cse=False)
     records = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(stretches), *x.shape)), nothing)
     first = Logged(run=run, guess=guess, records=records)
+    if used is None and len(stretches) == 1:
+        return stretch(jnp.int32(0), first)
+    if used is None and not checks.is_eager():
+        # Reverse mode then stores no more than the run at each log point.
+        stretch = jax.checkpoint(stretch, prevent_cse=False)
     return lax.fori_loop(0, len(stretches) if used is None else used, stretch, first)

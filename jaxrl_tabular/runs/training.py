@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl_tabular import engines
 from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.numerics import Counter, namespace
@@ -95,11 +96,13 @@ def train(
         start = earlier.state.replace(memory=resume.memory), earlier.guess
 
     ends = (0, *settings.log_steps)[logged:]
-    arguments = plan, ends, settings.cap, point.problem, agent, point.reference, start
+    arguments = point.problem, agent, point.reference, start
     if point.code.metrics and point.code.metrics.has_tracers:  # `jit` must not keep them.
-        end = _in_one_computation(*arguments)
+        end = _in_one_computation(plan, ends, settings.cap, *arguments)
     elif checks.is_eager() or checks.is_transformed(point.problem, agent, start):
-        end = _jitted(*arguments)
+        end = engines.differentiated(
+            _Computation(plan, ends, settings.cap), plan.engine, *arguments
+        )
     else:
         end = _in_slices(plan, settings, point, words, start, logged)
     if is_edited is not None:
@@ -204,6 +207,8 @@ def _in_one_computation(
 ) -> _Outcome:
     """`ends` has where it starts, and then the log points."""
     stretches = np.diff(ends)
+    if not (plan.metrics or plan.own_metrics) and stretches.sum() < 2**31:
+        stretches = stretches.sum(keepdims=True)  # Nothing is recorded at the log points.
     if (longest := cap or int(stretches.max())) >= 2**31:
         raise ValueError("under a JAX transformation, log points must be under 2^31 steps apart")
 
@@ -240,3 +245,15 @@ def _restored(first: Any, start: Any) -> Any:
 
 
 _jitted = jax.jit(_in_one_computation, static_argnames=("plan", "ends", "cap"))
+
+
+@dataclass(frozen=True)
+class _Computation:
+    """`_jitted`, on a given engine."""
+
+    plan: RunPlan
+    ends: tuple[int, ...]
+    cap: int | None
+
+    def __call__(self, engine: engines.Engine, *arguments: Any) -> _Outcome:
+        return _jitted(replace(self.plan, engine=engine), self.ends, self.cap, *arguments)

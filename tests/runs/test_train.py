@@ -104,16 +104,15 @@ def test_gradients_are_finite_and_right_beside_illegal_actions(engine, x64):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("learner", [jt.MonteCarloControl, jt.NStepSarsa])
-def test_reverse_mode_through_a_loop_names_forward_mode_which_works(learner):
+def test_both_modes_pass_through_a_loop_of_no_fixed_length(learner, engine):
     mdp = jt.from_outcomes([[[(1, 0, 1, True)]]], discount=0.9)
 
     def value(alpha):
-        return jt.train(mdp, learner(step_size=alpha), steps=3, metrics=()).q.sum()
+        return jt.train(mdp, learner(step_size=alpha), steps=3, metrics=(), engine=engine).q.sum()
 
-    with pytest.raises(NotImplementedError, match=r"jax\.jacfwd"):
-        jax.grad(value)(0.1)
     # Three steps toward 1 reach 1 - (1 - alpha)^3.
-    np.testing.assert_allclose(jax.jacfwd(value)(0.1), 3 * 0.9**2, rtol=1e-5)
+    for derivative in jax.jacfwd, jax.grad:
+        np.testing.assert_allclose(derivative(value)(0.1), 3 * 0.9**2, rtol=1e-5)
 
 
 def test_a_seed_and_its_key_give_the_same_run_and_other_seeds_do_not():

@@ -75,10 +75,14 @@ class Kernel:
         count: Any,
         active: Any = np.True_,
         share: CpuShare = CpuShare(),
+        blank: int = 0,
     ) -> list[Array]:
-        """The state after `count` steps. In a batch, the runs that are `active` must come first."""
+        """The state after `count` steps. In a batch, the runs that are `active` must come first.
+
+        The first `blank` arrays of the state are only written, and start with any content.
+        """
         operands = jnp.asarray(count, jnp.int32), active, *fixed, *state
-        return _repeat_p.bind(*operands, kernel=self, fixed=len(fixed), share=share)
+        return _repeat_p.bind(*operands, kernel=self, fixed=len(fixed), share=share, blank=blank)
 
 
 def repeat(
@@ -89,12 +93,13 @@ def repeat(
     backend: Backend,
     active: Any = np.True_,
     share: CpuShare = CpuShare(),
+    blank: int = 0,
 ) -> Any:
     """`state = step(fixed, state)`, `count` times or until `pause_of` it holds, for pytrees."""
     kernel = kernel_of(step, fixed, state, backend)
     leaves, structure = jax.tree.flatten(state)
     constants, first = ([*map(as_numbers, part)] for part in (jax.tree.leaves(fixed), leaves))
-    last = kernel(constants, first, count, active, share)
+    last = kernel(constants, first, count, active, share, blank)
     return jax.tree.unflatten(structure, map(like, last, leaves))
 
 
@@ -154,7 +159,9 @@ def batch_in_front(operands: Any, axes: Any) -> tuple[int, list[Array]]:
     return size, [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
 
 
-def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> Sequence[Array]:
+def _launched(
+    *operands: Array, kernel: Kernel, fixed: int, share: CpuShare, blank: int
+) -> Sequence[Array]:
     """Every array has the batch axes of `active` in front. A fixed one may have length 1 there."""
     batch, state, backend = operands[1].shape, operands[2 + fixed :], kernel.backend
     if not (runs := math.prod(batch)):
@@ -173,9 +180,12 @@ def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> 
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in state]
     results += [jax.ShapeDtypeStruct((*batch, n, x.itemsize), np.uint8) for x, n in loop.scratch]
     sizes = *kernel.sizes, *(size for _, size in loop.scratch)
-    arrays: Any = zip((*operands[2 : 2 + fixed], *results), sizes, strict=True)
+    nothing = np.zeros((1,) * len(batch), np.uint8)  # XLA then need not compute the array.
+    given = [nothing if i in loop.unread else x for i, x in enumerate(operands[2 : 2 + fixed])]
+    arrays: Any = zip((*given, *results), sizes, strict=True)
     strides = [strides_of(array.shape[: len(batch)], size) for array, size in arrays]
-    aliases = {2 + fixed + i: i for i in range(len(state))}
+    operands = *operands[:2], *given, *state[blank:]
+    aliases = {2 + fixed + i - blank: i for i in range(blank, len(state))}
     if isinstance(backend, cpu.Processor):
         return ffi.call(loop, backend, threads, strides, results, aliases, operands)[: len(state)]
     return gpu.call(loop, strides, results, aliases, operands)[: len(state)]
@@ -204,7 +214,7 @@ def _batched(operands: Any, axes: Any, *, fixed: int, **params: Any) -> tuple[An
     return results, [0] * len(results)
 
 
-@functools.partial(jax.jit, static_argnames=("kernel", "fixed", "share"))
+@functools.partial(jax.jit, static_argnames=("kernel", "fixed", "share", "blank"))
 def _jitted(*operands: Array, **params: Any) -> Any:
     return _repeat_p.bind(*operands, **params)
 

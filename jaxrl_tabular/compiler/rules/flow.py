@@ -26,7 +26,7 @@ from jaxrl_tabular.compiler.carry import Carry, filled, words_of
 from jaxrl_tabular.compiler.ir import Builder, Value
 from jaxrl_tabular.compiler.memory import Buffer, Version
 from jaxrl_tabular.compiler.rules import indexing, shapes
-from jaxrl_tabular.core.jaxprs import equations
+from jaxrl_tabular.core.jaxprs import equations, scan_counts
 
 Lower = Callable[[Builder, Any, Sequence[Operand]], list[Operand]]
 _READS = {"gather", "dynamic_slice", "slice"}
@@ -76,7 +76,7 @@ def _scan(
     reverse: bool,
     **params: Any,
 ) -> list[Operand]:
-    fixed, carried = _scan_counts(params)
+    fixed, carried = scan_counts(params)
     if not length:
         return list(operands[fixed : fixed + carried])
     consts, xs = tables.settled(b, *operands[:fixed]), operands[fixed + carried :]
@@ -104,13 +104,6 @@ def _scan(
         for stack, y in zip(state[carried:], results[carried:], strict=True)
     ]
     return carry.arrays(loop.close(values, carry.initial, carry.leave(inner, results)))
-
-
-def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
-    if "num_consts" in params:  # JAX 0.10
-        return params["num_consts"], params["num_carry"]
-    consts, carry, _ = params["ft_in"].unpack()
-    return len(consts), len(carry)
 
 
 @contextlib.contextmanager
