@@ -63,6 +63,8 @@ from .model.targets import (
     Target,
 )
 from .model.task import Task
+from .offline.empirical import from_experience
+from .offline.importance import off_policy_value
 from .planning.average_reward import AverageSolution, average_reward
 from .planning.distributions import is_proper, occupancy, stationary_distribution
 from .planning.finite_horizon import HorizonSolution, finite_horizon
@@ -191,6 +193,7 @@ __all__ = [
     "from_csv",
     "from_dense",
     "from_dynamics",
+    "from_experience",
     "from_function",
     "from_grid",
     "from_gymnasium",
@@ -207,6 +210,7 @@ __all__ = [
     "merge",
     "modified_policy_iteration",
     "occupancy",
+    "off_policy_value",
     "pairwise_sum",
     "pick_evenly",
     "plot",

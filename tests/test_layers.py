@@ -15,6 +15,7 @@ ARROWS = {
     "plot": ["stats", "model"],
     "stats": [],
     "sweeps": ["runs", "records", "stats"],
+    "offline": ["runs"],
     "records": ["core"],
     "runs": ["metrics", "learners", "engines"],
     "metrics": ["planning", "native.scoring"],

@@ -57,7 +57,7 @@ class Learner(Struct, ABC):
 
             The class keeps the user's own function, which `%autoreload` edits in place.
             """
-            found = super().__getattribute__(name)
+            found = object.__getattribute__(self, name)
             return functools.partial(_checked_update, self, found) if name == "update" else found
 
     @abstractmethod

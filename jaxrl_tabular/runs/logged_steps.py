@@ -111,6 +111,11 @@ def episodes_of(log: Log) -> tuple[Any, Any]:
     return truncated, rank - xp.append(np.int32(0), ended[:-1])
 
 
+def first_rows(log: Log) -> Any:
+    """Whether each row begins an episode."""
+    return log.where_used(episodes_of(log)[1] == 0, False)
+
+
 def _is_legal(legal: Any, state: Any, action: Any) -> Any:
     if isinstance(legal, np.ndarray) and legal.all():
         return np.ones(state.shape, bool)

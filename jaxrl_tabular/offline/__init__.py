@@ -1,0 +1,1 @@
+"""Estimates from logged experience, with no learner."""
