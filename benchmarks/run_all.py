@@ -20,6 +20,7 @@ NAMES = (
     "traced_planning",
     "functions",
     "estimation",
+    "offline",
     "studies",
     "learners",
     "cliffs",

@@ -104,3 +104,14 @@ def test_inverse_rl_finds_the_hill_and_the_pit():
 def test_the_estimated_costs_are_within_their_standard_errors():
     costs, errors, _ = studied("discrete_choice")[1]
     assert (np.abs(costs - [10, 2.3]) < 3 * errors).all() and (errors < [1, 0.5]).all()
+
+
+def test_the_subjects_parameters_are_recovered():
+    truth, fitted = studied("subjects", subjects=16, updates=100)[1]
+    assert (np.median(np.abs(fitted - truth), axis=0) < 0.2).all()
+
+
+def test_offline_estimates_improve_with_more_data():
+    errors = studied("offline_estimates", sizes=(8, 256), logs=32)[1][1]
+    assert all(many < 0.6 * few for few, many in errors.values())
+    assert errors["model"][1] < errors["doubly_robust"][1] < errors["ordinary"][1]

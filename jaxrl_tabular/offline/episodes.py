@@ -21,19 +21,19 @@ _COLUMNS = "state", "action", "reward", "next_state", "terminated"
 
 
 class Terms(Struct):
-    """[lanes, steps]. A masked step has a ratio and a discount of 1, and changes nothing."""
+    """A masked step has a ratio and a discount of 1, and a step with a fault has a ratio of NaN."""
 
     ratio: Any
     reward: Any
     discount: Any
     correction: Any  # discount * V(s') - Q(s, a), if there is a Q
-    is_last: Any  # None if each lane has one episode, and then the next two are [lanes].
+    is_last: Any  # None for a roll-out, whose next two fields have an entry for each episode
     is_first: Any
     first_value: Any  # V(s)
 
 
 class Episodes(Struct):
-    """[lanes, steps]: a roll-out's episodes side by side, or those of columns all in one lane."""
+    """A roll-out's [episodes, steps] arrays, or [T] columns with one episode after another."""
 
     state: Any
     action: Any
@@ -51,12 +51,15 @@ class Episodes(Struct):
         if isinstance(experience, Rollout) != (discount is None):
             raise TypeError("give discount with columns, and not with a Rollout, which has its own")
         if isinstance(experience, Rollout):
-            if experience.mask.ndim != 2:
+            if experience.mask.ndim > 2:
                 raise ValueError("this is a batch of roll-outs; map over it with jax.vmap")
             fields = {
                 x: getattr(experience.transitions, x) for x in (*_COLUMNS, "time", "discount")
             }
-            return cls(**fields, mask=experience.mask, is_last=None), np.True_
+            episodes = cls(**fields, mask=experience.mask, is_last=None)
+            if experience.mask.ndim == 1:  # One episode, as under `vmap`
+                episodes = jax.tree.map(lambda x: x[None], episodes)
+            return episodes, np.True_
         log, discount = (
             Log.of(experience),
             checks.numeric_array("discount", checks.fraction("discount", discount)),
@@ -72,29 +75,29 @@ class Episodes(Struct):
             mask=np.ones(len(log), bool) if log.mask is None else log.mask,
             is_last=terminated | truncated,
         )
-        return jax.tree.map(lambda column: column[None], episodes), log.is_valid & (discount <= 1)
+        return episodes, log.is_valid & (discount >= 0) & (discount <= 1)
 
-    def terms(self, tables: Tables) -> tuple[Terms, Array]:
-        """With whether all are valid. `require_sound` tells why they are not."""
-        mask, states = self.mask, tables.shape[0]
-        is_faulty = functools.reduce(operator.or_, tables.faults().values())
-        ratio = self._entry(jnp.where(is_faulty, jnp.nan, tables.ratios()), self.action)
-        is_sound = ~jnp.isnan(ratio) & jnp.isfinite(self.reward) & (self.discount >= 0)
+    def terms(self, tables: Tables) -> Terms:
+        """`require_sound` tells the reason for a NaN."""
+        mask, is_faulty = self.mask, functools.reduce(operator.or_, tables.faults().values())
+        ratio = self._entries(jnp.where(is_faulty, jnp.nan, tables.ratios()), self.action)
+        is_sound = jnp.isfinite(self.reward)
         for index, count in zip((self.state, self.action), tables.shape, strict=True):
             is_sound &= (index >= 0) & (index < count)
         if tables.horizon:
             is_sound &= self.time < tables.horizon
+        if self.is_last is None:
+            is_sound &= ~_follows_a_gap(mask)
         correction = first_value = None
         if tables.q is not None:
             q, values = tables.estimates()
-            is_sound &= self.terminated | (self.next_state >= 0) & (self.next_state < states)
-            ahead = lookup(values[..., 0], self.time + 1, self.next_state)
-            correction = self.discount * jnp.where(mask & ~self.terminated, ahead, 0)
-            correction = jnp.where(mask, correction - self._entry(q, self.action), 0)
-            first_value = self._entry(values, 0)
-            is_sound &= jnp.isfinite(correction) & jnp.isfinite(first_value)
+            goes_on = mask & ~self.terminated
+            ahead = jnp.where(goes_on, lookup(values, self.time + 1, self.next_state, 0), 0)
+            correction = jnp.where(mask, self.discount * ahead - self._entries(q, self.action), 0)
+            first_value = self._entries(values, 0)
+            is_sound &= ~goes_on | (self.next_state >= 0) & (self.next_state < tables.shape[0])
         terms = Terms(
-            ratio=jnp.where(mask, ratio, 1),
+            ratio=jnp.where(mask, jnp.where(is_sound, ratio, jnp.nan), 1),
             reward=jnp.where(mask, self.reward, 0),
             discount=jnp.where(mask, self.discount, 1),
             correction=correction,
@@ -102,18 +105,17 @@ class Episodes(Struct):
             is_first=mask & (self.time == 0),
             first_value=first_value,
         )
-        if self.is_last is None:
-            is_sound &= ~_has_gap(mask)
-            first_value = None if first_value is None else first_value[:, 0]
-            terms = terms.replace(is_first=mask[:, 0], first_value=first_value)
-        return terms, (is_sound | ~mask).all() & mask.any()
+        if self.is_last is not None:
+            return terms
+        first_value = None if first_value is None else first_value[:, 0]
+        return terms.replace(is_first=mask.any(axis=1), first_value=first_value)
 
-    def _entry(self, table: Array, action: Any) -> Array:
-        return lookup(table, self.time, self.state, action)
+    def _entries(self, table: Array, action: Any) -> Array:
+        return lookup(table, self.time if len(table) > 1 else 0, self.state, action)
 
 
-def _has_gap(mask: Any) -> Any:
-    """Whether each step of a roll-out follows one that is masked."""
+def _follows_a_gap(mask: Any) -> Any:
+    """Whether each step of a roll-out comes after one that is masked."""
     return ~namespace(mask).pad(mask[:, :-1], [(0, 0), (1, 0)], constant_values=True)
 
 
@@ -126,8 +128,8 @@ def require_sound(experience: Any, tables: Tables) -> None:
         raise ValueError("there are no transitions, since all are masked")
     log.check(*tables.shape)
     if isinstance(experience, Rollout):
-        mask = np.asarray(experience.mask)
-        log.require(~_has_gap(mask)[mask], "the episode goes on after a masked step")
+        mask = np.atleast_2d(experience.mask)
+        log.require(~_follows_a_gap(mask)[mask], "the episode goes on after a masked step")
     state, action, time = log.columns["state"], log.columns["action"], episodes_of(log)[1]
     if horizon := tables.horizon:
         log.require(time < horizon, f"the episode is longer than the policies' {horizon} steps")

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
@@ -55,77 +56,120 @@ def off_policy_value(
         raise TypeError("the method doubly_robust needs q, an estimate of the policy's Q")
     tables = Tables.of(rollout, policy, behaviour, q)
     episodes, is_valid = Episodes.of(rollout, tables.shape, discount)
-    value, is_valid = _estimate(method, episodes, tables, is_valid)
-    if checks.is_traced(is_valid) or not is_valid:
+    value = _estimate(method, episodes, tables, is_valid)
+    if checks.is_traced(value) or np.isnan(np.asarray(value)):
         require_sound(rollout, tables)
     return value
 
 
 @functools.partial(cached_jit, static=(0,))
-def _estimate(method: str, episodes: Episodes, tables: Tables, is_valid: Any) -> tuple[Array, Any]:
-    terms, is_sound = episodes.terms(tables)
-    is_valid &= is_sound
-    return spoiled_unless(is_valid, _ESTIMATORS[method](terms)), is_valid
+def _estimate(method: str, episodes: Episodes, tables: Tables, is_valid: Any) -> Array:
+    value = _ESTIMATORS[method](episodes.terms(tables))
+    return spoiled_unless(is_valid & ~jnp.isnan(value), value)
 
 
-def _backward(step_back: Callable[..., Any], end: Any, terms: Terms) -> Any:
-    """`step_back(later, terms of one step)` from each episode's `end` to its first step.
+class _Return(NamedTuple):
+    """Of a stretch of steps. If `later` follows it, the whole is `total + discount * later`."""
 
-    The results are shaped like `terms.is_first`.
-    """
+    total: Any = 0.0
+    discount: Any = 1.0
 
-    def one_step(later: Any, now: Terms) -> tuple[Any, Any]:
-        if now.is_last is not None:
-            later = jax.tree.map(functools.partial(jnp.where, now.is_last), end, later)
-        earlier = step_back(later, now)
-        return earlier, earlier
+    def then(self, later: "_Return") -> "_Return":
+        return _Return(self.total + self.discount * later.total, self.discount * later.discount)
 
-    by_step = jax.tree.map(jnp.transpose, terms.replace(is_first=None, first_value=None))
-    lanes = jax.tree.map(lambda x: jnp.full_like(terms.ratio[:, 0], x), end)
-    first, each = lax.scan(one_step, lanes, by_step, reverse=True)
-    return first if terms.is_last is None else jax.tree.map(jnp.transpose, each)
+
+class _WeightedReturn(NamedTuple):
+    """All the weights of long episodes may underflow, so a weight is `fraction * 2^exponent`."""
+
+    fraction: Any = 1.0
+    exponent: Any = 0
+    rewards: _Return = _Return()
+
+    def then(self, later: "_WeightedReturn") -> "_WeightedReturn":
+        fraction, exponent = _normalised(self.fraction * later.fraction)
+        exponent += self.exponent + later.exponent
+        return _WeightedReturn(fraction, exponent, self.rewards.then(later.rewards))
+
+
+Stretch = TypeVar("Stretch", _Return, _WeightedReturn)
+
+
+def _normalised(weight: Array) -> tuple[Array, Array]:
+    """`frexp` in a few instructions, for a number that is not negative."""
+    info, integer = jnp.finfo(weight.dtype), f"int{8 * weight.dtype.itemsize}"
+    biased = lax.bitcast_convert_type(lax.stop_gradient(weight), integer) >> info.nmant
+    exponent = jnp.where(weight > 0, biased - (info.maxexp - 1), 0)
+    return weight * _power_of_two(-exponent, weight.dtype), exponent.astype(np.int32)
+
+
+def _power_of_two(exponent: Array, dtype: Any) -> Array:
+    """0 where it is too small to hold."""
+    info = jnp.finfo(dtype)
+    biased = jnp.maximum(exponent.astype(f"int{info.bits}") + (info.maxexp - 1), 0)
+    return lax.bitcast_convert_type(biased << info.nmant, dtype)
+
+
+def _of_episodes(steps: Stretch, is_last: Array | None) -> Stretch:
+    """Each episode's steps joined into one stretch, which is where `Terms.is_first` holds."""
+    nothing = jax.tree.map(lambda x, like: np.asarray(x, like.dtype), type(steps)(), steps)
+    if is_last is None:
+        return _joined_in_pairs(steps, nothing)
+
+    def step_back(later: Stretch, row: tuple[Stretch, Array]) -> tuple[Stretch, Stretch]:
+        step, ends = row
+        rest = step.then(jax.tree.map(functools.partial(jnp.where, ends), nothing, later))
+        return rest, rest
+
+    return lax.scan(step_back, nothing, (steps, is_last), reverse=True)[1]
+
+
+def _joined_in_pairs(steps: Stretch, nothing: Stretch) -> Stretch:
+    """Along the last axis. XLA does this twice as fast as a loop or a cumulative product."""
+    while (length := jax.tree.leaves(steps)[0].shape[1]) > 1:
+
+        def paired(x: Array, filler: Any, room: int = length % 2) -> Array:
+            return lax.pad(x, filler, [(0, 0, 0), (0, room, 0)]).reshape(len(x), -1, 2)
+
+        pairs = jax.tree.map(paired, steps, nothing)
+        earlier = jax.tree.map(lambda x: x[..., 0], pairs)
+        steps = earlier.then(jax.tree.map(lambda x: x[..., 1], pairs))
+    return jax.tree.map(lambda x: x[:, 0], steps)
 
 
 def _mean(estimates: Array, terms: Terms) -> Array:
     return jnp.where(terms.is_first, estimates, 0).sum() / terms.is_first.sum()
 
 
-def _ordinary(terms: Terms) -> Array:
-    def step_back(later: tuple[Array, Array], now: Terms) -> tuple[Array, Array]:
-        weight, total = later
-        return now.ratio * weight, now.reward + now.discount * total
+def _scaled_weights(terms: Terms) -> tuple[Array, Array, Array]:
+    """Each episode's weight over 2^scale, that scale, and each episode's return."""
+    steps = _WeightedReturn(*_normalised(terms.ratio), _Return(terms.reward, terms.discount))
+    fraction, exponent, rewards = _of_episodes(steps, terms.is_last)
+    counts = terms.is_first & (fraction > 0)
+    scale = jnp.where(counts.any(), exponent.max(where=counts, initial=-(2**31)), 0)
+    # A weight of 0 keeps a finite factor, which its derivative needs.
+    excess = jnp.minimum(exponent - scale, jnp.finfo(fraction.dtype).maxexp // 2)
+    return fraction * _power_of_two(excess, fraction.dtype), scale, rewards.total
 
-    weight, total = _backward(step_back, (1.0, 0.0), terms)
-    return _mean(weight * total, terms)
+
+def _ordinary(terms: Terms) -> Array:
+    weight, scale, total = _scaled_weights(terms)
+    return _mean(weight * total, terms) * 2.0 ** scale.astype(total.dtype)
 
 
 def _weighted(terms: Terms) -> Array:
-    """All the weights of long episodes may underflow, so each has its exponent apart."""
-
-    def step_back(later: tuple[Array, ...], now: Terms) -> tuple[Array, ...]:
-        fraction, exponent, total = later
-        fraction, more = jnp.frexp(now.ratio * fraction)
-        return fraction, exponent + more, now.reward + now.discount * total
-
-    fraction, exponent, total = _backward(step_back, (1.0, 0.0, 0.0), terms)
-    largest = jnp.where(terms.is_first & (fraction > 0), exponent, -jnp.inf).max()
-    # A weight of 0 keeps a finite scale, which its derivative needs.
-    scale = jnp.exp2(jnp.minimum(exponent - largest, jnp.finfo(total.dtype).maxexp // 2))
-    weight = fraction * scale
+    weight, _, total = _scaled_weights(terms)
     mean_weight = _mean(weight, terms)
     return _mean(weight * total, terms) / jnp.where(mean_weight > 0, mean_weight, 1)
 
 
 def _per_decision(terms: Terms) -> Array:
-    def step_back(later: Array, now: Terms) -> Array:
-        return now.ratio * (now.reward + now.discount * later)
-
-    return _mean(_backward(step_back, 0.0, terms), terms)
+    steps = _Return(terms.ratio * terms.reward, terms.ratio * terms.discount)
+    return _mean(_of_episodes(steps, terms.is_last).total, terms)
 
 
 def _doubly_robust(terms: Terms) -> Array:
     """The model's own answer, and the per-decision estimate of its errors."""
-    errors = terms.replace(reward=terms.reward + terms.correction, correction=None)
+    errors = terms.replace(reward=terms.reward + terms.correction)
     return _mean(terms.first_value, terms) + _per_decision(errors)
 
 

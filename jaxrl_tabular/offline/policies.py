@@ -72,7 +72,7 @@ class Tables(Struct):
         xp = namespace(self.policy, self.q)
         q = xp.where(xp.isfinite(self.q) | (self.policy > 0), self.q, 0)
         values = (self.policy * q).sum(axis=2, keepdims=True)
-        values = xp.where(_is_distribution(self.policy), values, np.nan)
+        values = xp.where(_is_distribution(self.policy) & xp.isfinite(values), values, np.nan)
         return q, xp.pad(values, [(0, 1), (0, 0), (0, 0)]) if len(values) > 1 else values
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, namespace
+from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.runs.rollout import Rollout
 
 _REQUIRED = "state", "action", "reward", "next_state", "terminated"
@@ -30,7 +31,7 @@ class Log:
 
     @classmethod
     def of(cls, experience: Any) -> Self:
-        """From a `Rollout`, or from named columns, such as a dictionary or a data frame."""
+        """From a `Rollout`, a stack of transitions, or named columns, such as a data frame."""
         if isinstance(experience, Rollout):
             fields = vars(experience.transitions) | {"mask": experience.mask}
             columns = {x: _numbers(x, fields[x]).reshape(-1) for x in (*_REQUIRED, *_OPTIONAL)}
@@ -121,6 +122,8 @@ def checked_shape(shape: Any) -> tuple[int, int]:
 
 
 def _named_columns(experience: Any) -> dict[str, Any]:
+    if isinstance(experience, Transition):
+        experience = {name: x for name, x in vars(experience).items() if x is not None}
     if not hasattr(experience, "keys"):
         raise TypeError(
             f"expected a Rollout or a dictionary of the columns {', '.join(_REQUIRED)}, "

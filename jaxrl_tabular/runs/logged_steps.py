@@ -54,7 +54,7 @@ class LoggedTask(Task):
             time_limit=None,
             reward_range=xp.where(least <= most, xp.stack([least, most]), 0).astype(float_type()),
             can_terminate=log.columns["terminated"].any(),
-            max_outcomes=_most_outcomes(log),
+            max_outcomes=_most_outcomes(log, *legal.shape),
             has_cuts=log.columns.get("truncated", np.False_).any(),
         )
 
@@ -63,17 +63,23 @@ class LoggedTask(Task):
         return ~(self.can_terminate | self.has_cuts)
 
 
-def _most_outcomes(log: Log) -> int:
-    """Of any pair. Of what is traced, every row may differ from every other."""
-    keys = [log.columns[x] for x in ("state", "action", "reward", "next_state", "terminated")]
-    if checks.is_traced(keys[:2]):
+def _most_outcomes(log: Log, states: int, actions: int) -> int:
+    """Of any pair. Where rows are traced, each may differ from every other."""
+    columns = log.columns
+    if checks.is_traced(columns["state"], columns["action"]):
         return len(log)
-    if checks.is_traced(keys):
-        keys = [*keys[:2], np.arange(len(log))]
-    order = np.lexsort(keys[::-1])
-    changes = np.array([key[order][1:] != key[order][:-1] for key in keys])
-    pair = np.cumsum(np.append(True, changes[:2].any(axis=0)))
-    return int(np.bincount(pair[np.append(True, changes.any(axis=0))]).max())
+    pair = columns["state"].astype(np.int64) * actions + columns["action"]
+    reward, destination = columns["reward"], 2 * columns["next_state"] + columns["terminated"]
+    if checks.is_traced(reward, destination):
+        return int(np.bincount(pair).max())
+    moves, move = np.unique(pair * (2 * states) + destination, return_inverse=True)
+    if reward.dtype == np.float32:
+        reward = reward.view(np.uint32)
+    else:
+        reward = np.unique(reward, return_inverse=True)[1]
+    outcomes = np.sort(move << 32 | reward)  # Sorting one key is ten times as quick as `lexsort`.
+    distinct = outcomes[np.diff(outcomes, prepend=-1) > 0]
+    return int(np.bincount(moves[distinct >> 32] // (2 * states)).max())
 
 
 def _running_max(numbers: Any) -> Any:
