@@ -13,7 +13,7 @@ from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.metrics.greedy_value import start_value, suits_sharing
+from jaxrl_tabular.metrics.greedy_value import start_value
 from jaxrl_tabular.metrics.planned import engine_for, evaluated
 from jaxrl_tabular.metrics.projection import Projection
 from jaxrl_tabular.model.feasibility import endangered_states
@@ -52,7 +52,6 @@ class Reference(Struct):
     table: Array  # Like the learner's
     counted: Array  # [S, A] or [S]: the entries that a run can update
     tolerance: Array  # Of a policy's value
-    is_shared: Any  # Whether policies are valued by one elimination
     policy_value: Array | None  # Of the policy whose Q is predicted
     projection: Projection | None
 
@@ -119,7 +118,6 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
         table=xp.where(converged, table, np.nan),
         counted=counted if table.ndim == 1 else counted[:, None] & taken,
         tolerance=xp.where(optimal.converged, 1e-4 * largest, np.nan),
-        is_shared=suits_sharing(mdp) if mdp.storage.is_listed else np.False_,
         policy_value=value,
         projection=Projection.of(mdp, target) if is_linear else None,  # type: ignore[arg-type]
     )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl_tabular.core.numerics import Counter, float_type
-from jaxrl_tabular.metrics.greedy_value import greedy_choice, greedy_value, start_value
+from jaxrl_tabular.metrics.greedy_value import Layout, greedy_choice, greedy_value, start_value
 from jaxrl_tabular.metrics.planned import evaluated
 from jaxrl_tabular.metrics.projection import Projection
 from jaxrl_tabular.metrics.references import Reference
@@ -58,6 +58,7 @@ class ScoredRun:
     available: Array
     target: Target
     reference: Reference  # Only for the metrics that need planning
+    layout: Layout | None  # If the model is stored, and policies are valued
     read_table: Callable[[], Array]
     totals: Totals
     strayed: Array  # Whether the run has taken an illegal action
@@ -89,8 +90,9 @@ class ScoredRun:
         average, horizon = self.target.criterion.average, self.target.criterion.horizon
         if average or (mdp.storage.is_listed and not horizon):
             tolerance = jnp.where(self.strayed, jnp.nan, reference.tolerance)
-            model = mdp, self.available, reference.is_shared
-            return Evaluation(*greedy_value(average, *model, table, guess, tolerance))
+            assert self.layout
+            model, words = (mdp, self.available, self.layout.is_shared), self.layout.words
+            return Evaluation(*greedy_value(average, *model, table, guess, tolerance, words))
         shown, failed = shown_table(table, self.available, self.target)
         if horizon:
             value = _value_within_horizon(mdp, shown)

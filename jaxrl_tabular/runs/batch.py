@@ -81,7 +81,7 @@ class Batch:
             copies = placement.width * machine.size_in_bytes(references)
             one_reference = copies > _MOST_COPIED and all(x.reference is references for x in points)
             if not one_problem:
-                problem = stacked([x.problem for x in points], which)
+                problem = stacked([x.problem.for_stacking() for x in points], which)
             if not one_reference:
                 references = stacked([x.reference for x in points], which)
         inputs = Inputs(

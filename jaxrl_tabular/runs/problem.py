@@ -20,6 +20,7 @@ from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners import stalling
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.metrics.greedy_value import Layout
 from jaxrl_tabular.metrics.references import Optimum, Reference, optimum, reference
 from jaxrl_tabular.metrics.table import PLANNING, Need, needs_of
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
@@ -31,6 +32,8 @@ from jaxrl_tabular.runs.interaction import Agent, RunState, World
 from jaxrl_tabular.runs.selection import Selection
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.runs.user_code import Code
+
+_MOST_PAIRS_LAID_OUT = 2**22  # Runs on a larger model mostly go one at a time, and read their own.
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -47,22 +50,47 @@ class Problem(Struct):
     task: Task
     world: World
     optimal: Optimum | None
+    layout: Layout | None
 
     @classmethod
     @without_debugging()
-    def of(cls, mdp: MDP, task: Task, metrics: Selection, criterion: Criterion) -> Self:
+    def of(
+        cls,
+        mdp: MDP,
+        task: Task,
+        metrics: Selection,
+        criterion: Criterion,
+        is_stacked: bool = False,
+    ) -> Self:
+        """One that `is_stacked` with others lacks what only runs on one model use."""
         needs = needs_of(metrics.suited_to(mdp).built_in)
 
         def solved() -> Optimum | None:
             return optimum(mdp, criterion) if needs & PLANNING else None
 
+        def laid_out() -> Layout | None:
+            if Need.POLICY_VALUE not in needs or criterion.horizon or not mdp.storage.is_listed:
+                return None
+            with_words = not is_stacked and mdp.legal.size <= _MOST_PAIRS_LAID_OUT
+            return Layout.of(mdp, criterion.average, with_words)
+
         # Threads overlap a large model's compiling, and are outside the caller's trace.
-        parts: Any = solved, lambda: Sampler.of(mdp.unnamed())
+        parts: Any = solved, lambda: Sampler.of(mdp.unnamed()), laid_out
         in_turn = checks.is_traced(mdp) or (is_small(mdp) and outside_any_trace())
-        optimal, sampler = [f() for f in parts] if in_turn else machine.concurrently(*parts)
-        world = World.of(sampler, optimal.gaps if Need.REGRET in needs else None)
-        available = concrete_if_known(mdp).available
-        return cls(mdp=mdp.unnamed(), available=available, task=task, world=world, optimal=optimal)
+        optimal, sampler, layout = [f() for f in parts] if in_turn else machine.concurrently(*parts)
+        return cls(
+            mdp=mdp.unnamed(),
+            available=concrete_if_known(mdp).available,
+            task=task,
+            world=World.of(sampler, optimal.gaps if Need.REGRET in needs else None),
+            optimal=optimal,
+            layout=layout,
+        )
+
+    def for_stacking(self) -> Self:
+        if self.layout is None or self.layout.words is None:
+            return self
+        return self.replace(layout=self.layout.replace(words=None))
 
     @functools.cached_property
     def optimal_value(self) -> Any:
@@ -170,7 +198,7 @@ class RunPlan:
         state, obstacle = _inspected(
             problem.world, task, agent, metrics, settings.engine, by_episodes
         )
-        size = state + machine.size_in_bytes((agent, point.each_seed and problem))
+        size = state + machine.size_in_bytes((agent, point.each_seed and problem.for_stacking()))
         machine.require_memory(4 * size, f"one run of {name} on this MDP")
         axes = tuple(point.target.table_axes(*task.legal.shape).items())
         dtype = point.code.methods.table.result.dtype if point.code.methods else float_type()

@@ -61,6 +61,7 @@ class Procedure:
                 available=problem.available,
                 target=learner.target(),
                 reference=reference,
+                layout=problem.layout,
                 read_table=functools.partial(own_table, learner, run.memory),
                 totals=_totals(run),
                 strayed=run.strayed,

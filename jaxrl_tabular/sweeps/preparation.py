@@ -157,7 +157,7 @@ def _in_bulk(requests: Sequence[Request], metrics: Selection) -> dict[Request, P
 @functools.partial(cached_jit, static=(2,))
 def _prepared_batch(mdps: MDP, targets: Target, metrics: Selection) -> Any:
     def one(mdp: MDP, target: Target) -> Prepared:
-        problem = Problem.of(mdp, Task.of(mdp), metrics, target.criterion)
+        problem = Problem.of(mdp, Task.of(mdp), metrics, target.criterion, True)
         return Prepared(problem.replace(mdp=None), problem.reference(target))
 
     return jax.vmap(one)(mdps, targets)

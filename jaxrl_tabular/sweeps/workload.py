@@ -186,7 +186,8 @@ class Workload:
             points = [self.points[number] for number in numbers]
             with explaining(numbers[0]):
                 plan = RunPlan.of(points, self._settings, may_stall)
-            self.groups.append(group := Group(plan, machine.size_in_bytes(points[0].problem)))
+            size = machine.size_in_bytes(points[0].problem.for_stacking())
+            self.groups.append(group := Group(plan, size))
             for number, point in zip(numbers, points, strict=True):
                 group.points_by_mdp.setdefault(id(point.problem), []).append(number)
                 plans[number] = plan

@@ -212,6 +212,44 @@ def test_scoring_many_distinct_models_reserves_less_than_twice_their_tables():
     assert reserved.temp_size_in_bytes < 2 * 1024 * one[1].nbytes
 
 
+def scores_in_distinct_models(mdps, tables):
+    def score(mdp, q):
+        return greedy_value(False, mdp, mdp.available, True, q, jnp.zeros(len(q)), 1e-4)[0]
+
+    return jax.vmap(score)(jax.tree.map(lambda *x: jnp.stack(x), *mdps), np.float32(tables))
+
+
+@pytest.mark.parametrize(
+    ("states", "discount"), [(9, 0.9), (9, 1), pytest.param(130, 0.9, marks=pytest.mark.thorough)]
+)
+def test_runs_on_distinct_models_are_scored_exactly(states, discount):
+    """With ties, illegal actions, endings and spare lanes; as matrices, and over their union."""
+    models = [Model.random(seed, discount, (states, 3, 4), 0.3, None) for seed in range(11)]
+    tables = np.random.default_rng(0).integers(2, size=(11, states, 3))
+    expected = [
+        x.start @ x.values_of(x.greedy_policy(q)) for x, q in zip(models, tables, strict=True)
+    ]
+    found = scores_in_distinct_models([x.mdp() for x in models], tables)
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_in_a_distinct_model_a_loss_among_cancelling_rewards_still_diverges():
+    def gamble(loss):
+        outcomes = [(0.25, 0, 1e30, False), (0.5, 0, -loss, False), (0.25, 0, -1e30, False)]
+        return jt.from_outcomes([[outcomes]], discount=1)
+
+    found = scores_in_distinct_models([gamble(0.0), gamble(1.0)], np.zeros((2, 1, 1)))
+    assert found.tolist() == [0, -np.inf]
+
+
+def test_constant_tables_among_others_get_the_uniform_policys_value():
+    model = Model.random(2, time_limit=None)
+    tables = np.random.default_rng(0).integers(3, size=(12, *model.legal.shape))
+    tables[[1, 4, 11]] = np.array([0, -2, 7])[:, None, None]
+    expected = [model.start @ model.values_of(model.greedy_policy(q)) for q in tables]
+    assert_greedy_values(model, tables, expected)
+
+
 def test_a_chain_with_a_bottleneck_is_scored_exactly():
     """Two well-mixed halves, between which moves are rare, defeat plain sweeps."""
     model = Model.random(1, 1 - 2**-10, (600, 2, 5), 0, None)

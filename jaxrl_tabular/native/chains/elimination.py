@@ -148,7 +148,7 @@ def eliminate(chain: Chain, factors: Factors) -> Factors:
                 block[(i - sparse) * dense + j], row[sparse + j] = row[sparse + j], 0.0
         spend(work)
 
-    _eliminate_block(block, dense, leak[sparse:], inverse[sparse:])
+    eliminate_block(block, dense, leak[sparse:], inverse[sparse:])
     return factors
 
 
@@ -167,7 +167,7 @@ def _shares(
     return a, b, c, d
 
 
-def _eliminate_block(block: Floats, size: int, leak: Floats, inverse: Floats) -> None:
+def eliminate_block(block: Floats, size: int, leak: Floats, inverse: Floats) -> None:
     """The diagonal gathers what returns to a state, and is never read."""
     for k in range(0, size, 4):
         later = min(k + 4, size)

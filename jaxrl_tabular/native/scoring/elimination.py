@@ -41,5 +41,5 @@ def lane_chains(union: Chain, ordering: Ordering, width: Width) -> LaneChains:
 
 
 def unless_negligible(weight: Lanes) -> Lanes:
-    """A move that is rarer than the faint leak would lose to it. The comparison is a mask."""
-    return weight * (weight > NEGLIGIBLE)
+    """A move that is rarer than the faint leak would lose to it."""
+    return weight if weight > NEGLIGIBLE else 0.0

@@ -1,4 +1,4 @@
-"""Scores many runs on one model. All their moves are among those of the uniform policy."""
+"""Scores many runs on one model, from its layout."""
 
 import math
 
@@ -9,41 +9,23 @@ from jaxrl_tabular.compiler.routines import (
     Lanes,
     filled,
     flat,
-    floats,
     ints,
     lanes,
     scratch,
 )
-from jaxrl_tabular.native.chains.chain import geometry
-from jaxrl_tabular.native.chains.ordering import ordered
 from jaxrl_tabular.native.chains.rows import Table
 from jaxrl_tabular.native.scoring.criteria import Criterion, solve_alone
-from jaxrl_tabular.native.scoring.elimination import (
-    MOST_SWEEPS,
-    LaneChains,
-    lane_chains,
-    unless_negligible,
-)
+from jaxrl_tabular.native.scoring.elimination import LaneChains, unless_negligible
 from jaxrl_tabular.native.scoring.iteration import iterate
-from jaxrl_tabular.native.scoring.runs import Reached, Runs, greedy_weights, reached_by
+from jaxrl_tabular.native.scoring.layout import Layout, layout_in
+from jaxrl_tabular.native.scoring.runs import Runs, greedy_weights
 from jaxrl_tabular.native.scoring.widths import AllLanes, Width
-
-_SWEEPS_IF_EASY = 16  # A policy's own chain is soon solved if it mixes fast or is deterministic.
-
-
-def is_cheap_to_eliminate(table: Table, start: Floats) -> bool:
-    uniform = _reached_by_any(table, start)
-    if not uniform.rows.valid:
-        return False
-    union = uniform.followed.chain
-    is_easy = table.longest == 1 or geometry(union).is_scattered
-    sweeps = _SWEEPS_IF_EASY if is_easy else MOST_SWEEPS
-    return ordered(union, float(sweeps) * union.sweep_work()).sparse >= 0
 
 
 def score_in_one_model(
     table: Table,
     start: Floats,
+    words: Ints,
     criterion: Criterion,
     width: Width,
     all_runs: Runs,
@@ -58,36 +40,49 @@ def score_in_one_model(
             which[count], count = run, count + 1
     if count == 0:
         return True
-    if runs.is_shared[which[0]] > 0:
-        _eliminate(table, start, criterion, runs, which, count)
+    layout = layout_in(words, table)
+    if runs.is_shared[which[0]] > 0 and layout.pattern.size > 0:
+        _eliminate_distinct(layout, table, start, criterion, runs, which, count)
         return True
-    for number in range(iterate(table, start, runs, which, count, width)):
+    for number in range(iterate(layout.rows, layout.shares, start, runs, which, count, width)):
         with scratch():
             runs.value[which[number]] = solve_alone(table, start, criterion, runs, which[number])
     return True
 
 
-def _reached_by_any(table: Table, start: Floats) -> Reached:
-    pairs = table.states * table.actions
-    return reached_by(table, start, filled(floats(pairs), pairs, 0.0))
+def _eliminate_distinct(
+    layout: Layout,
+    table: Table,
+    start: Floats,
+    criterion: Criterion,
+    runs: Runs,
+    which: Ints,
+    count: int,
+) -> None:
+    """Where rewards are sparse, many runs have learned nothing yet. One stands for them all."""
+    constant, constants, distinct = ints(count), 0, 0
+    for number in range(count):
+        run = which[number]
+        if runs.is_constant(table, run):
+            constant[constants], constants = run, constants + 1
+            if constants > 1:
+                continue
+        which[distinct], distinct = run, distinct + 1
+    _eliminate(layout, start, criterion, runs, which, distinct)
+    for number in range(1, constants):
+        runs.value[constant[number]] = runs.value[constant[0]]
 
 
 def _eliminate(
-    table: Table, start: Floats, criterion: Criterion, runs: Runs, which: Ints, count: int
+    layout: Layout, start: Floats, criterion: Criterion, runs: Runs, which: Ints, count: int
 ) -> None:
-    uniform = _reached_by_any(table, start)
-    rows, members, union = uniform.rows, uniform.members, uniform.followed.chain
-    chains, size = lane_chains(union, ordered(union, math.inf), AllLanes()), union.size
-    weights, total = lanes(size * rows.actions), lanes(1)
-    sums, shares = filled(lanes(rows.states + 1), rows.states + 1, 0.0), floats(size * rows.actions)
-    for i in range(size):
-        for action in range(rows.actions):
-            pair = members[i] * rows.actions + action
-            shares[i * rows.actions + action] = rows.discount / rows.total(pair)
+    rows, members, size = layout.rows, layout.pattern.members, layout.pattern.size
+    chains, weights, total = layout.pattern.lane_chains(), lanes(size * rows.actions), lanes(1)
+    sums = filled(lanes(rows.states + 1), rows.states + 1, 0.0)
     for group in range(0, count, LANES):
         lane_runs = AllLanes().lane_runs(which[group:], count - group)
         greedy_weights(rows, members, size, runs.q, lane_runs, weights)
-        _mix(uniform, weights, shares, sums, chains)
+        _mix(layout, weights, sums, chains)
         values, total[0] = chains.values(), 0.0
         for i in range(size):
             total[0] += start[members[i]] * values[i]
@@ -95,17 +90,17 @@ def _eliminate(
             runs.value[lane_runs[lane]] = criterion.score(flat(total)[lane], rows.discount)
 
 
-def _mix(uniform: Reached, weights: Lanes, shares: Floats, sums: Lanes, chains: LaneChains) -> None:
-    """`shares` are each pair's discount over its total. `sums` are 0, before and after."""
-    rows, members, chain = uniform.rows, uniform.members, chains.chain
+def _mix(layout: Layout, weights: Lanes, sums: Lanes, chains: LaneChains) -> None:
+    """`sums` are 0, before and after."""
+    rows, members, chain = layout.rows, layout.pattern.members, chains.chain
     for i in range(chain.size):
-        reward = ending = 0.0 * weights[0]
+        reward = ending = 0.0
         for action in range(rows.actions):
-            own, pair = i * rows.actions + action, members[i] * rows.actions + action
+            weight, pair = weights[i * rows.actions + action], members[i] * rows.actions + action
             if rows.reward[pair] > -math.inf:
-                reward += weights[own] * rows.reward[pair]
-                ending += weights[own] * rows.ending[pair]
-                rows.push(pair, weights[own] * shares[own], sums)
+                reward += weight * rows.reward[pair]
+                ending += weight * rows.ending[pair]
+                rows.push(pair, weight * layout.shares[pair], sums)
         chains.reward[i], chain.leak[i] = reward, 1 - rows.discount + rows.discount * ending
         for edge in range(chain.begin[i], chain.end[i]):
             state = members[chain.target[edge]]

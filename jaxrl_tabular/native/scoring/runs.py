@@ -56,6 +56,19 @@ class Runs(Record):
             diverged += 0 if abs(entry) < math.inf else 1
         return self.tolerance[run] >= 0 and diverged == 0
 
+    def is_constant(self, table: Table, run: int) -> bool:
+        """Whether all the legal entries of its table are equal."""
+        pairs, legal, others = table.states * table.actions, table.legal, 0
+        q, first = self.q[run * pairs :], 0
+        while first < pairs - 1 and not legal[first]:
+            first += 1
+        level = q[first]
+        for pair in unordered(0, pairs):
+            entry = q[pair]
+            entry = entry if legal[pair] else level
+            others += 0 if entry == level else 1
+        return others == 0
+
     def q_of(self, table: Table, run: int) -> Floats:
         return self.q[run * table.states * table.actions :]
 
@@ -71,27 +84,24 @@ def greedy_weights(
     actions, pairs = rows.actions, rows.states * rows.actions
     for i in range(size):
         first, row = members[i] * actions, weights[i * actions :]
+        reward, best, ties = rows.reward[first:], -math.inf, 0.0
         for action in range(actions):
-            row[action] = column(row[0], q[first + action :], lane_runs, pairs)
-        _share_ties(rows, first, row)
+            entry = column(row[0], q[first + action :], lane_runs, pairs)
+            row[action] = entry = entry if reward[action] > -math.inf else math.nan
+            best = entry if entry > best else best
+        for action in range(actions):
+            ties += 1.0 if row[action] == best else 0.0
+        share = 1 / ties
+        for action in range(actions):
+            row[action] = share if row[action] == best else 0.0
 
 
-def _share_ties(rows: Rows, first: int, q: Lanes) -> None:
-    """One state's Q becomes its greedy policy. Lanes cannot branch, so they use masks of 0 or 1."""
-    ties = 0.0 * (q[0] > 0)  # Zero in each lane, even where Q is not finite
-    best = ties - math.inf
-    for action in range(rows.actions):
-        if rows.reward[first + action] > -math.inf:
-            best = max(best, q[action])
-    for action in range(rows.actions):
-        if rows.reward[first + action] > -math.inf:
-            q[action] = q[action] == best
-        else:
-            q[action] = 0.0
-        ties += q[action]
-    share = 1 / max(ties, 1.0)
-    for action in range(rows.actions):
-        q[action] *= share
+def discounted_shares(rows: Rows) -> Floats:
+    """Each pair's discount over the total of its probabilities."""
+    shares = floats(rows.states * rows.actions)
+    for pair in range(rows.states * rows.actions):
+        shares[pair] = rows.discount / rows.total(pair)
+    return shares
 
 
 class Reached(Record):
