@@ -36,25 +36,25 @@ def dense_value_iteration(P, R):
     return lax.while_loop(lambda carry: carry[1] > ERROR / 40, back_up, first)[0]
 
 
-def ascent(direction):
+def ascent(states, direction):
     """The final logits of each model of a batch."""
 
     def one(model):
         def update(logits, _):
             return logits + 0.1 * direction(model, logits), None
 
-        return lax.scan(update, jnp.zeros((20, 4)), length=UPDATES)[0]
+        return lax.scan(update, jnp.zeros((states, 4)), length=UPDATES)[0]
 
     return jax.vmap(one)
 
 
-def small_garnets():
-    mdps = [garnet(20, SEED + number) for number in range(500)]
+def small_garnets(states):
+    mdps = [garnet(states, SEED + number) for number in range(500)]
     matrices = [jt.to_dense(mdp, layout="SAS") for mdp in mdps]
     return (jax.tree.map(lambda *x: jnp.asarray(np.stack(x)), *each) for each in (mdps, matrices))
 
 
-def natural_gradient():
+def natural_gradient(states):
     def ours(mdp, logits):
         found = jt.evaluate(mdp, jax.nn.softmax(logits))
         return found.q - found.values[:, None]
@@ -63,10 +63,10 @@ def natural_gradient():
         values = dense_values(*model, jax.nn.softmax(logits))
         return model[1] + DISCOUNT * model[0] @ values - values[:, None]
 
-    return zip(map(ascent, (ours, theirs)), small_garnets(), strict=True)
+    return zip((ascent(states, x) for x in (ours, theirs)), small_garnets(states), strict=True)
 
 
-def softmax_gradient():
+def softmax_gradient(states):
     def ours(mdp, logits):
         return jt.evaluate(mdp, jax.nn.softmax(logits)).values.mean()
 
@@ -74,7 +74,7 @@ def softmax_gradient():
         return dense_values(*model, jax.nn.softmax(logits)).mean()
 
     directions = (jax.grad(function, 1) for function in (ours, theirs))
-    return zip(map(ascent, directions), small_garnets(), strict=True)
+    return zip((ascent(states, x) for x in directions), small_garnets(states), strict=True)
 
 
 def lake(planner):
@@ -107,8 +107,11 @@ def large_garnet():
 
 
 TRACED = {
-    "natural gradient": natural_gradient,
-    "softmax gradient": softmax_gradient,
+    **{
+        f"{name} gradient, {states}": functools.partial(method, states)
+        for name, method in (("natural", natural_gradient), ("softmax", softmax_gradient))
+        for states in (8, 20, 50)
+    },
     "solve": lambda: lake(jt.solve),
     "value_iteration": lambda: lake(jt.value_iteration),
     "solve on xla": lambda: lake(functools.partial(jt.solve, engine="xla")),

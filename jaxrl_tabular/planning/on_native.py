@@ -9,14 +9,18 @@ import numpy as np
 from jaxrl_tabular.compiler.launch.routine import run, to_fill
 from jaxrl_tabular.contract.estimate import Estimate
 from jaxrl_tabular.contract.goal import Goal
-from jaxrl_tabular.contract.request import Request
+from jaxrl_tabular.contract.request import Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
+from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.native.chains import equations, stages
+from jaxrl_tabular.native.chains import batch, equations, stages
+from jaxrl_tabular.native.chains.rows import Table
 from jaxrl_tabular.native.control import average_reward, distributions, induction, total_reward
 from jaxrl_tabular.planning.tables import table_and_steps, table_of
 from jaxrl_tabular.xla.watching import Watch
+
+_MOST_IN_A_LANE = 2**16  # Outcomes and results. With more, a batch outgrows the cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,11 +52,17 @@ class Native:
             endless=to_fill(pairs[:1], bool),
             advantage=to_fill(pairs if request.keeps_advantage else (1,), number),
         )
+        table = table_of(mdp)
         if rule.choice == Choice.GREEDY:
-            status, found = _filled(total_reward.optimise, table_of(mdp), goal, request, answer)
+            in_lanes = _eliminates_in_lanes(table) and request.method == Method.ADAPTIVE
+            status, found = _filled(
+                total_reward.optimise, table, goal, request, answer, in_lanes=in_lanes
+            )
         else:
             routine = total_reward.evaluate if rule.is_given() else total_reward.mix
-            status, found = _filled(routine, table_of(mdp), goal, rule, request, answer)
+            status, found = _filled(
+                routine, table, goal, rule, request, answer, in_lanes=_eliminates_in_lanes(table)
+            )
         found.advantage = found.advantage if request.keeps_advantage else None
         return status, found
 
@@ -95,40 +105,69 @@ class Native:
         )
         model = table_and_steps(mdp, horizon)
         status, found = _filled(
-            induction.induct, *model, goal, rule, final, keeps_advantage, answer
+            induction.induct,
+            *model,
+            goal,
+            rule,
+            final,
+            keeps_advantage,
+            answer,
+            in_lanes=_fits_in_lanes(model[0], horizon),
         )
         found.advantage = found.advantage if has_advantage else None
         found.probabilities = found.probabilities if rule.is_soft() else None
         return status, found
 
     def policy_equations(self, mdp: MDP, weights: Any, given: Any, transpose: bool) -> Any:
-        arguments = table_of(mdp), weights, transpose, given, to_fill(given.shape, given.dtype)
-        status, (answer,) = run(equations.solve_equations, *arguments)
+        arguments = weights, transpose, given, to_fill(given.shape, given.dtype)
+        status, (answer,) = _on_chain(equations.solve_equations, mdp, *arguments)
         return status, answer
 
     def stage_equations(self, mdp: MDP, weights: Any, given: Any, transpose: bool) -> Any:
-        model, like = table_and_steps(mdp, len(weights)), to_fill(given.shape, given.dtype)
-        status, (answer,) = run(stages.add_up, *model, weights, transpose, given, like)
+        arguments = weights, transpose, given, to_fill(given.shape, given.dtype)
+        status, (answer,) = _on_stages(stages.add_up, mdp, len(weights), *arguments)
         return status, answer
 
     def loops(self, mdp: MDP, rule: Rule) -> Any:
         marks = to_fill((mdp.num_states,), bool)
-        status, found = run(distributions.mark_loops, table_of(mdp), rule, mdp.start, marks, marks)
+        status, found = _on_chain(distributions.mark_loops, mdp, rule, mdp.start, marks, marks)
         return status, tuple(found)
 
     def stationary(self, mdp: MDP, rule: Rule) -> Any:
         results = (to_fill((mdp.num_states,), dtype) for dtype in (float_type(), np.int32))
-        status, found = run(distributions.stationary, table_of(mdp), rule, mdp.start, *results)
+        status, found = _on_chain(distributions.stationary, mdp, rule, mdp.start, *results)
         return status, tuple(found)
 
     def stage_visits(self, mdp: MDP, rule: Rule, start: Any, horizon: int) -> Any:
         like = to_fill((horizon, *mdp.legal.shape[-2:]), float_type())
-        status, (visits,) = run(stages.visit, *table_and_steps(mdp, horizon), rule, start, like)
+        status, (visits,) = _on_stages(stages.visit, mdp, horizon, rule, start, like)
         return status, visits
 
 
-def _filled(routine: Any, *arguments: Any) -> tuple[Any, Estimate]:
+def _fits_in_lanes(table: Table, horizon: int = 1) -> bool:
+    """Whether `vmap` gives each model a lane. Their lists must begin at the same places."""
+    size = (
+        table.states * table.actions * table.longest + horizon * table.step_states * table.actions
+    )
+    return size <= _MOST_IN_A_LANE and (table.width > 0 or not checks.is_traced(table.offsets))
+
+
+def _eliminates_in_lanes(table: Table) -> bool:
+    return table.states <= batch.MOST_STATES and _fits_in_lanes(table)
+
+
+def _on_chain(routine: Any, mdp: MDP, *arguments: Any) -> tuple[Any, list[Any]]:
+    table = table_of(mdp)
+    return run(routine, table, *arguments, in_lanes=_eliminates_in_lanes(table))
+
+
+def _on_stages(routine: Any, mdp: MDP, horizon: int, *arguments: Any) -> tuple[Any, list[Any]]:
+    table, steps = table_and_steps(mdp, horizon)
+    return run(routine, table, steps, *arguments, in_lanes=_fits_in_lanes(table, horizon))
+
+
+def _filled(routine: Any, *arguments: Any, in_lanes: bool = False) -> tuple[Any, Estimate]:
     """The last argument is the estimate to fill."""
-    status, arrays = run(routine, *arguments)
+    status, arrays = run(routine, *arguments, in_lanes=in_lanes)
     names = (name for name, array in vars(arguments[-1]).items() if array is not None)
     return status, Estimate(**dict(zip(names, arrays, strict=True)))

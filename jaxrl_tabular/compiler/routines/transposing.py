@@ -11,6 +11,7 @@ from jaxrl_tabular.compiler.routines import LANES
 from jaxrl_tabular.compiler.snippets import item, loop
 
 _LANES = range(LANES)
+_BYTES_AHEAD = 384  # The processor does not foresee so many short streams.
 
 
 def _turned_over(vector: str, rows: Sequence[str]) -> tuple[list[str], Sequence[str]]:
@@ -40,6 +41,8 @@ def _transposer(name: str, size: int, source: str, target: str) -> str:
         block += [
             f"%own.{i} = getelementptr {element}, ptr %start.{i}, i64 %first",
             f"%laid.{i} = getelementptr {vector}, ptr %square, i64 {i}",
+            f"%ahead.{i} = getelementptr i8, ptr %own.{i}, i64 {_BYTES_AHEAD}",
+            f"call void @llvm.prefetch(ptr %ahead.{i}, i32 0, i32 3, i32 1)",
             f"%row.{i} = load {vector}, ptr %{source}.{i}, align {size}",
         ]
         rest += [

@@ -5,6 +5,8 @@ is accurate, however long episodes last and however rare a route is. With lanes 
 it solves several chains that have the same edges.
 """
 
+from dataclasses import replace
+
 from jaxrl_tabular.compiler.routines import (
     Floats,
     Ints,
@@ -149,6 +151,21 @@ def eliminate(chain: Chain, factors: Factors) -> Factors:
         spend(work)
 
     eliminate_block(block, dense, leak[sparse:], inverse[sparse:])
+    return factors
+
+
+def as_numbered(size: int) -> Ordering:
+    """It leaves all states to the dense block."""
+    order = ints(size)
+    for state in range(size):
+        order[state] = state
+    return Ordering(sparse=0, order=order, first=filled(ints(1), 1, 0), neighbour=ints(0))
+
+
+def eliminate_matrix(chain: Chain) -> Factors:
+    """For a chain whose `weight` is a square matrix. That and the leaks are used up."""
+    factors = replace(room_for_factors(chain, as_numbered(chain.size)), block=chain.weight)
+    _eliminate_block(chain.weight, chain.size, chain.leak, factors.inverse)
     return factors
 
 

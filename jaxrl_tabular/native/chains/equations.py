@@ -2,7 +2,7 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Floats, copied, filled, floats, in_parallel
+from jaxrl_tabular.compiler.routines import Floats, copied, filled, floats, in_parallel, unusual
 from jaxrl_tabular.contract.estimate import Status
 from jaxrl_tabular.native.chains.policies import follow, mean_under
 from jaxrl_tabular.native.chains.rows import Rows, Table, read_endless
@@ -31,7 +31,7 @@ def solve_equations(
                 b[state] -= reward[pair]
         if not transpose:
             b[state] += mean_under(rows, weights, state, reward)
-    if not rows.valid:
+    if unusual(not rows.valid):
         return Status.INVALID
     solver = solver_of(follow(rows, weights).chain, no_experience())
     if not solve(solver, b, x, transpose, _ROUNDINGS * table.roundoff):

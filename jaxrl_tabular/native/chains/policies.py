@@ -10,11 +10,13 @@ from jaxrl_tabular.compiler.routines import (
     filled,
     flags,
     floats,
+    in_batch,
     ints,
     spend,
 )
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.core.row_sums import sums_to_one
+from jaxrl_tabular.native.chains.batch import union_chain
 from jaxrl_tabular.native.chains.chain import Chain, empty_chain, is_closed
 from jaxrl_tabular.native.chains.graph import Components
 from jaxrl_tabular.native.chains.rows import Rows
@@ -81,6 +83,12 @@ def all_states(count: int) -> Ints:
 
 
 def follow(rows: Rows, weights: Floats) -> Followed:
+    if in_batch():
+        followed = Followed(chain=union_chain(rows, weights), reward=floats(rows.states))
+        for state in range(rows.states):
+            acts = mean_under(rows, weights, state, weights) > 0
+            _set_reward_and_leak(rows, weights, state, acts, followed, state)
+        return followed
     states = all_states(rows.states + 1)
     return follow_within(rows, weights, states, rows.states, states)
 
@@ -117,12 +125,18 @@ def follow_within(rows: Rows, weights: Floats, members: Ints, size: int, place: 
         for edge in range(begin, end):
             chain.weight[edge], sums[chain.target[edge]] = sums[chain.target[edge]], 0.0
             moving += chain.weight[edge]
-        ending = mean_under(rows, weights, state, rows.ending) if acts else 1.0
-        followed.reward[i], sums[i] = mean_under(rows, weights, state, rows.reward), 0.0
-        chain.begin[i], chain.end[i] = begin, end
-        chain.leak[i] = 1 - rows.discount + rows.discount * ending
+        _set_reward_and_leak(rows, weights, state, acts, followed, i)
+        chain.begin[i], chain.end[i], sums[i] = begin, end, 0.0
         chain.diagonal[i] = chain.leak[i] + moving
     return followed
+
+
+def _set_reward_and_leak(
+    rows: Rows, weights: Floats, state: int, acts: bool, followed: Followed, i: int
+) -> None:
+    ending = mean_under(rows, weights, state, rows.ending) if acts else 1.0
+    followed.reward[i] = mean_under(rows, weights, state, rows.reward)
+    followed.chain.leak[i] = 1 - rows.discount + rows.discount * ending
 
 
 def closed_states(chain: Chain, parts: Components) -> Flags:

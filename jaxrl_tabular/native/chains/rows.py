@@ -13,10 +13,13 @@ from jaxrl_tabular.compiler.routines import (
     Floats,
     Ints,
     Record,
+    anywhere,
     flags,
     floats,
+    in_batch,
     in_parallel,
     ints,
+    like,
     unordered,
 )
 from jaxrl_tabular.contract.goal import SLACK
@@ -101,6 +104,8 @@ class Rows(Record):
 
     def has_outcomes(self, pair: int) -> bool:
         """Whether it was available when it was read, before any risk was ruled out."""
+        if in_batch():  # The lanes share their `end`, and none rules out a risk.
+            return self.reward[pair] > -math.inf
         return self.end[pair] > self.begin[pair]
 
     def first_with_outcomes(self, state: int) -> int:
@@ -218,6 +223,19 @@ def _offset(table: Table, pair: int) -> int:
     return pair * table.width if table.width > 0 else table.offsets[pair]
 
 
+def _end(table: Table, pair: int) -> int:
+    """Without the padding. In a batch it is that of the longest list."""
+    begin, end = _offset(table, pair), _offset(table, pair + 1)
+    while end > begin + 1 and not anywhere(table.probability[end - 1] != 0):
+        end -= 1
+    return end
+
+
+def _successor(table: Table, k: int) -> int:
+    inside = min(max(table.next_state[k], 0), table.step_states - 1)
+    return table.states if table.terminated[k] else inside
+
+
 def unread(table: Table) -> Rows:
     """No state can be used before `read_states` has read it."""
     states, pairs, is_shared = table.states, table.states * table.actions, table.shares_successors
@@ -229,7 +247,7 @@ def unread(table: Table) -> Rows:
         begin=ints(pairs),
         end=ints(pairs),
         probability=table.probability,
-        successor=ints(states if is_shared else outcomes),
+        successor=like(_successor(table, 0), states if is_shared else outcomes),
         is_shared=is_shared,
         contiguous=is_shared,
         is_certain=table.width == 1 and not is_shared,
@@ -291,7 +309,7 @@ def _goes_on_in_terminal(table: Table, rows: Rows) -> bool:
         later = (pair // (size * table.actions) + 1) * size if is_stack else 0
         successor, probability = rows.successors(pair), rows.probability[rows.begin[pair] :]
         for k in range(rows.end[pair] - rows.begin[pair]):
-            if successor[k] < size and probability[k] > 0:
+            if successor[k] < size and probability[k] > 0 and rows.has_outcomes(pair):
                 reached = later + successor[k]
                 if rows.stop[reached] == 0 and not rows.dead_end[reached]:
                     return True
@@ -305,18 +323,20 @@ def read_states(table: Table, rows: Rows, start: int, end: int) -> float:
         first, last = _offset(table, start * table.actions), _offset(table, end * table.actions)
         for k in unordered(first, last):
             given = table.next_state[k]
-            inside = min(max(given, 0), states - 1)
-            strays += 0 if inside == given else 1
+            strays += 0 if 0 <= given < states else 1
             endings += 1 if table.terminated[k] else 0
-            rows.successor[k] = table.states if table.terminated[k] else inside
+            rows.successor[k] = _successor(table, k)
     for state in range(start, end):
         stop, acts = 0.0, False
         for pair in range(state * table.actions, (state + 1) * table.actions):
-            rows.begin[pair] = rows.end[pair] = _offset(table, pair)
+            rows.begin[pair] = _offset(table, pair)
+            rows.end[pair] = _end(table, pair) if anywhere(table.legal[pair]) else rows.begin[pair]
             rows.reward[pair], rows.size[pair], rows.ending[pair] = -math.inf, 0.0, 0.0
             if table.legal[pair]:
                 smallest, acts = _read_pair(table, rows, pair), True
                 least = smallest if smallest < least else least
+            if not anywhere(rows.reward[pair] > -math.inf):
+                rows.end[pair] = rows.begin[pair]
             if rows.reward[pair] > -math.inf:
                 stop = -math.inf
                 if endings > 0:
@@ -352,9 +372,7 @@ def _read_ending(rows: Rows, pair: int) -> None:
 
 
 def _read_pair(table: Table, rows: Rows, pair: int) -> float:
-    begin, end = rows.begin[pair], _offset(table, pair + 1)
-    while end > begin + 1 and table.probability[end - 1] == 0:
-        end -= 1
+    begin, end = rows.begin[pair], rows.end[pair]
     if table.one_reward:
         total = 0.0
         for k in unordered(begin, end):
@@ -370,7 +388,7 @@ def _read_pair(table: Table, rows: Rows, pair: int) -> float:
         return math.inf
     if abs(mean) < _CANCELLED * size:
         mean = _careful_mean(table, begin, end)
-    rows.end[pair], rows.reward[pair], rows.size[pair] = end, mean / total, size / total
+    rows.reward[pair], rows.size[pair] = mean / total, size / total
     return size if 0 < size < least else least
 
 

@@ -16,12 +16,14 @@ from jaxrl_tabular.compiler.routines import (
     copied,
     filled,
     floats,
+    in_batch,
     ints,
     like,
     scratch,
     spend,
     spent,
 )
+from jaxrl_tabular.native.chains.batch import eliminated, solve_in_lanes
 from jaxrl_tabular.native.chains.chain import Chain, is_closed, transposed, within
 from jaxrl_tabular.native.chains.elimination import (
     Factors,
@@ -75,7 +77,10 @@ def no_experience() -> Experience:
     return Experience(is_cheap=False, fills_in=False, refused=0.0, needed=0.0, fell_short=False)
 
 
-def solver_of(chain: Chain, experience: Experience) -> Solver:
+def solver_of(chain: Chain, experience: Experience) -> Any:
+    """A `Solver`; or in a batch, what stands in for one."""
+    if in_batch():
+        return eliminated(chain)
     nothing = ints(0)
     return Solver(
         chain=chain,
@@ -121,6 +126,8 @@ def approach(
     solver: Solver, b: Floats, x: Floats, tolerance: Tolerance, transpose: bool, budget: float
 ) -> bool:
     """Improve the guess `x` for about this much work. Gives whether it meets the tolerance."""
+    if in_batch():
+        return solve_in_lanes(solver, b, x, transpose)
     chain, experience = solver.chain, solver.experience
     analysis = min(dense_work(chain.size), _ANALYSIS_SWEEPS * solver.sweep_work)
     solver.exact = False
@@ -228,6 +235,8 @@ def _solve_block(
 
 def reach(solver: Solver, b: Floats, x: Floats, tolerance: Tolerance, transpose: bool) -> bool:
     """`approach` with ever larger budgets."""
+    if in_batch():
+        return solve_in_lanes(solver, b, x, transpose)
     budget = float(_FIRST_SWEEPS * solver.sweep_work)
     for _ in range(_ROUNDS):
         if approach(solver, b, x, tolerance, transpose, budget):
@@ -255,6 +264,8 @@ def solve(solver: Solver, b: Floats, x: Floats, transpose: bool, accuracy: float
     A residual counts once for every step to come. Where that would turn mere rounding into an
     error, as across a bottleneck, only elimination is trusted.
     """
+    if in_batch():
+        return solve_in_lanes(solver, b, x, transpose)
     size, leak = solver.chain.size, least_leak(solver.chain)
     if leak < ROUNDING_FLOOR / _TRUSTED:
         analyse(solver)

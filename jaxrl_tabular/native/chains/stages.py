@@ -2,7 +2,7 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Floats, Record, copied, filled, floats, spend
+from jaxrl_tabular.compiler.routines import Floats, Record, copied, filled, floats, spend, unusual
 from jaxrl_tabular.contract.estimate import Status
 from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.native.chains.policies import read_choice
@@ -75,6 +75,6 @@ def visit(table: Table, steps: Steps, rule: Rule, start: Floats, visits: Floats)
                     rows.push(pair, share * rows.discount * inverse[pair], later)
         now, later = later, now
         spend(rows.work * states // rows.states)
-    if not valid:
+    if unusual(not valid):
         return Status.INVALID
     return Status.REACHES_DEAD_END if is_stranded else Status.CONVERGED

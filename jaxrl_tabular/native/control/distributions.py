@@ -2,10 +2,23 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Flags, Floats, Ints, copied, filled, flags, floats
+from jaxrl_tabular.compiler.routines import (
+    Flags,
+    Floats,
+    Ints,
+    anywhere,
+    copied,
+    filled,
+    flags,
+    floats,
+    in_batch,
+    unusual,
+    usual,
+)
 from jaxrl_tabular.contract.estimate import Status
 from jaxrl_tabular.contract.goal import ACCEPTED
 from jaxrl_tabular.contract.rule import Rule
+from jaxrl_tabular.native.chains.batch import eliminated, solve_in_lanes
 from jaxrl_tabular.native.chains.chain import Chain
 from jaxrl_tabular.native.chains.graph import Components, components
 from jaxrl_tabular.native.chains.long_run import inflow, is_trusted, long_run
@@ -15,6 +28,7 @@ from jaxrl_tabular.native.chains.solver import NEGLIGIBLE, no_experience, solve,
 from jaxrl_tabular.native.control.methods.feasibility import rule_out_infeasible_under
 
 _ACCURACY = 1e-12
+_CLOSED = 1e100  # A chain that stays so long in a set of states may never leave it.
 
 
 def mark_loops(table: Table, rule: Rule, start: Floats, closed: Flags, entered: Flags) -> int:
@@ -22,12 +36,15 @@ def mark_loops(table: Table, rule: Rule, start: Floats, closed: Flags, entered: 
     weights = read_policy(rows, rule)
     for state in range(rows.states):
         closed[state], entered[state] = False, start[state] > 0
-    if not rows.valid:
+    if unusual(not rows.valid):
         return Status.INVALID
     infeasible = rule_out_infeasible_under(rows, weights)
-    if _starts_infeasible(rows, start, infeasible):
+    if unusual(_starts_infeasible(rows, start, infeasible)):
         return Status.REACHES_DEAD_END
-    if rows.discount == 1:
+    if in_batch():
+        if anywhere(rows.discount == 1):  # A chain that has a loop then leaves.
+            eliminated(follow(rows, weights).chain)
+    elif rows.discount == 1:
         chain = follow(rows, weights).chain
         parts = components(chain)
         copied(closed, rows.states, closed_states(chain, parts))
@@ -35,7 +52,7 @@ def mark_loops(table: Table, rule: Rule, start: Floats, closed: Flags, entered: 
     for state in range(rows.states):
         closed[state] = closed[state] or infeasible[state]
     is_coarse = rows.rounding.discount > ACCEPTED * (1 - rows.discount)
-    if is_coarse and not _outlasts_rounding(rows, weights, start):
+    if unusual(is_coarse) and not _outlasts_rounding(rows, weights, start):
         return Status.DISCOUNT_TOO_COARSE
     return Status.CONVERGED
 
@@ -80,11 +97,13 @@ def stationary(table: Table, rule: Rule, start: Floats, shares: Floats, pin: Int
     weights = read_policy(rows, rule)
     filled(shares, states, math.nan)
     filled(pin, states, -1)
-    if not rows.valid:
+    if unusual(not rows.valid):
         return Status.INVALID
-    if _starts_infeasible(rows, start, rule_out_infeasible_under(rows, weights)):
+    if unusual(_starts_infeasible(rows, start, rule_out_infeasible_under(rows, weights))):
         return Status.REACHES_DEAD_END
     chain = follow(rows, weights).chain
+    if in_batch():
+        return _stationary_in_lanes(chain, start, shares, pin)
     found, counts = long_run(chain, inflow(chain), no_experience()), floats(states)
     solved = solve(found.solver, copied(floats(states), states, start), counts, True, _ACCURACY)
     entered, total, absorbed, classes = flags(states), 0.0, 0.0, 0
@@ -103,3 +122,30 @@ def stationary(table: Table, rule: Rule, start: Floats, shares: Floats, pin: Int
             shares[state] = chance * found.shares[state]
     decided = total < math.inf and (classes < 2 or absorbed > NEGLIGIBLE)
     return Status.CONVERGED if solved and decided and is_trusted(found) else Status.FELL_SHORT
+
+
+def _stationary_in_lanes(chain: Chain, start: Floats, shares: Floats, pin: Ints) -> int:
+    """For a chain that always ends, or else never ends and has one closed class.
+
+    With a faint leak, each closed class shows as one faint pivot.
+    """
+    size, classes, can_end = chain.size, 0, False
+    for state in range(size):
+        can_end = can_end or chain.leak[state] > 0
+        chain.leak[state] += NEGLIGIBLE
+    solver, counts = eliminated(chain), copied(floats(size), size, start)
+    for i in range(size):
+        if solver.factors.inverse[i] > _CLOSED:
+            classes += 1
+            filled(counts, size, 0.0)[solver.factors.order[i]] = 1.0
+    usual(classes == (0 if can_end else 1))
+    solve_in_lanes(solver, counts, counts, True)
+    total, most, busiest = 0.0, 0.0, 0
+    for state in range(size):
+        total += counts[state]
+        if counts[state] > most:
+            most, busiest = counts[state], state
+    for state in range(size):
+        shares[state] = counts[state] / total
+        pin[state] = busiest if classes == 1 and counts[state] > 0 else -1
+    return Status.CONVERGED

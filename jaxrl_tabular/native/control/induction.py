@@ -2,7 +2,17 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Floats, copied, filled, flags, floats, in_parallel
+from jaxrl_tabular.compiler.routines import (
+    Floats,
+    anywhere,
+    copied,
+    filled,
+    flags,
+    floats,
+    in_parallel,
+    unusual,
+    usual,
+)
 from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import LEAST_ENTROPY, STRICT, Goal
 from jaxrl_tabular.contract.rule import Rule
@@ -34,10 +44,10 @@ def induct(
     for state in range(steps.states):
         rows.valid = rows.valid and final[state] < math.inf
     for attempt in range(2):
-        if rows.valid and not converged:
+        if usual(rows.valid) and anywhere(not converged):
             stage = _last_stage(rows, rule, final, steps.states, keeps_advantage)
             converged = _attempt(rows, steps, goal, rule, stage, answer, attempt > 0)
-    if not rows.valid:
+    if unusual(not rows.valid):
         _refuse(steps, rows.actions, rule, keeps_advantage, answer)
         return Status.INVALID
     copied(answer.values[steps.horizon * steps.states :], steps.states, final)
@@ -72,7 +82,7 @@ def _attempt(
         else:
             reward_size = 1 / inverse_size if inverse_size > 0 else 0.0
             error = bound_all(rows, rule, stage, common, states, reward_size)
-            if not goal.is_met(error, max(common.scale, least), STRICT):
+            if anywhere(not goal.is_met(error, max(common.scale, least), STRICT)):
                 return False
         bound, stage.later, stage.now = max(bound, error), stage.now, stage.later
     answer.error_bound[0] = bound if bound < math.inf else math.inf

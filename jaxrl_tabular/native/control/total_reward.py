@@ -2,7 +2,17 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Flags, Floats, filled, flags, in_parallel, ints
+from jaxrl_tabular.compiler.routines import (
+    Flags,
+    Floats,
+    filled,
+    flags,
+    in_batch,
+    in_parallel,
+    ints,
+    unusual,
+    usual,
+)
 from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import LEAST_ENTROPY, Goal
 from jaxrl_tabular.contract.request import Method, Request
@@ -28,9 +38,11 @@ from jaxrl_tabular.native.control.methods.softmax import uniform_logs
 
 def optimise(table: Table, goal: Goal, request: Request, answer: Estimate) -> int:
     rows, states = read_endless(table), table.states
-    if not rows.valid:
+    if unusual(not rows.valid):
         return _refuse(rows, request, answer)
     hopeless = rule_out_infeasible(rows)
+    if in_batch():
+        return _iterate_policies(rows, goal, request, hopeless, answer)
     policy, reduction = filled(ints(states), states, STOP), unreduced(rows)
     if request.has_policy:
         for state in range(states):
@@ -72,6 +84,23 @@ def optimise(table: Table, goal: Goal, request: Request, answer: Estimate) -> in
     return _report(rows, request, planner, proof, hopeless, method, answer)
 
 
+def _iterate_policies(
+    rows: Rows, goal: Goal, request: Request, hopeless: Flags, answer: Estimate
+) -> int:
+    """Greedy passes keep one model's graph. Lanes take the mixing planner, and never explore."""
+    usual(rows.discount < 1)
+    planner = mixing_planner(rows, 0.0, 0.0, no_progress(rows.states, goal.limit))
+    _begin(rows, request, planner.progress)
+    proof = refine(rows, planner, goal, 1, LAST_ATTEMPT)
+    usual(proof.converged)
+    for state in range(rows.states):
+        answer.endless[state], answer.policy[state] = rows.stop[state] == 0, 0
+        for action in range(rows.actions):
+            if planner.weights[state * rows.actions + action] > 0:
+                answer.policy[state] = action
+    return _report(rows, request, planner, proof, hopeless, Method.POLICY_ITERATION, answer)
+
+
 def _prove(rows: Rows, planner: Greedy, goal: Goal) -> Proof:
     """At discount 1, more digits would only lead the policy to dawdle on a plateau."""
     progress = planner.progress
@@ -86,7 +115,7 @@ def _prove(rows: Rows, planner: Greedy, goal: Goal) -> Proof:
 def evaluate(table: Table, goal: Goal, rule: Rule, request: Request, answer: Estimate) -> int:
     rows = read_endless(table)
     weights, progress = read_policy(rows, rule), no_progress(rows.states, goal.limit)
-    if not rows.valid:
+    if unusual(not rows.valid):
         return _refuse(rows, request, answer)
     hopeless = rule_out_infeasible_under(rows, weights)
     _stop_loops(rows, weights, progress, hopeless, answer)
@@ -103,7 +132,7 @@ def mix(table: Table, goal: Goal, rule: Rule, request: Request, answer: Estimate
     rows, temperature, epsilon = read_endless(table), rule.temperature, rule.epsilon
     planner = mixing_planner(rows, temperature, epsilon, no_progress(rows.states, goal.limit))
     soft = rule.is_soft()
-    if not (rows.valid and (0 < temperature < math.inf if soft else 0 < epsilon <= 1)):
+    if not usual(rows.valid and (0 < temperature < math.inf if soft else 0 < epsilon <= 1)):
         return _refuse(rows, request, answer)
     hopeless = rule_out_infeasible(rows)
     for state in range(rows.states):
@@ -114,10 +143,10 @@ def mix(table: Table, goal: Goal, rule: Rule, request: Request, answer: Estimate
         rows.least = max(rows.least, LEAST_ENTROPY * temperature / leak_of(rows))
     divergent = _stop_loops(rows, planner.weights, planner.progress, hopeless, answer)
     _begin(rows, request, planner.progress)
-    if soft and rows.discount == 1:
+    if unusual(soft and rows.discount == 1):
         planner.begin_undiscounted(rows, divergent)
     proof = refine(rows, planner, goal, 1, LAST_ATTEMPT)
-    if soft and rows.discount == 1 and not proof.converged:
+    if unusual(soft and rows.discount == 1 and not proof.converged):
         planner.find_slowest_loop(rows)
     status = _report(rows, request, planner, proof, hopeless, Method.NEWTON, answer)
     for state in range(rows.states):
@@ -137,7 +166,7 @@ def _stop_loops(
 ) -> Flags:
     """Gives the states from which the policy may lose for ever, which are `hopeless` too."""
     divergent = filled(flags(rows.states + 1), rows.states + 1, False)
-    if rows.discount == 1:
+    if not in_batch() and rows.discount == 1:  # A chain that has a loop leaves its batch.
         stop_loops(rows, weights, progress, divergent)
     for state in range(rows.states):
         answer.endless[state], answer.policy[state] = rows.stop[state] == 0, 0
@@ -177,7 +206,7 @@ def _report(
 ) -> int:
     """The `hopeless` states, which are infeasible or divergent, are worth -inf."""
     progress = planner.progress
-    if progress.culprit >= 0:
+    if unusual(progress.culprit >= 0):
         _refuse(rows, request, answer)
     else:
         work = 3 * rows.states * rows.actions

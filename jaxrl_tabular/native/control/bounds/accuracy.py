@@ -2,7 +2,15 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Floats, Record, filled, floats, unordered
+from jaxrl_tabular.compiler.routines import (
+    Floats,
+    Record,
+    filled,
+    floats,
+    unordered,
+    unusual,
+    usual,
+)
 from jaxrl_tabular.contract.goal import ACCEPTED, AIM, LENIENT, STRICT, Goal
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.chains.solver import NEGLIGIBLE
@@ -76,13 +84,13 @@ def refine(rows: Rows, planner: Planner, goal: Goal, first: int, final: int) -> 
         is_tight = not progress.stuck and bound_errors(rows, planner, residuals, bounds)
         exhausted = progress.iterations >= progress.limit
         at_floor = _is_sharp(rows, goal, residuals) or (last and not exhausted)
-        if is_tight or progress.stuck or exhausted or at_floor or progress.attempts >= final:
+        if usual(is_tight or progress.stuck or exhausted or at_floor or progress.attempts >= final):
             break
     if progress.stuck:
         filled(bounds.errors, rows.states, math.inf)
     leniency = LENIENT if at_floor else STRICT
     met = is_met_everywhere(rows, goal, bounds.errors, scales, leniency)
-    if not met and goal.tolerance == 0 and bounds.errors[0] < math.inf:
+    if unusual(not met and goal.tolerance == 0 and bounds.errors[0] < math.inf):
         full = _scales(rows, planner)
         for state in range(rows.states):
             scales[state] = max(scales[state], full[state])

@@ -6,7 +6,17 @@ nothing that follows counts, so only the dead ends are infeasible.
 
 import math
 
-from jaxrl_tabular.compiler.routines import Flags, Floats, copied, filled, flags, ints, scratch
+from jaxrl_tabular.compiler.routines import (
+    Flags,
+    Floats,
+    copied,
+    filled,
+    flags,
+    ints,
+    scratch,
+    unusual,
+    usual,
+)
 from jaxrl_tabular.native.chains.rows import Rows
 from jaxrl_tabular.native.control.methods.nodes import available, incoming
 
@@ -19,7 +29,7 @@ def rule_out_infeasible(rows: Rows) -> Flags:
 def rule_out_infeasible_under(rows: Rows, weights: Floats) -> Flags:
     """Gives those from which the policy risks one. It no longer acts there."""
     infeasible = _spread_back(rows, True, weights)
-    if rows.has_dead_end:
+    if unusual(rows.has_dead_end):
         for state in range(rows.states):
             if infeasible[state]:
                 filled(weights[state * rows.actions :], rows.actions, 0.0)
@@ -29,7 +39,7 @@ def rule_out_infeasible_under(rows: Rows, weights: Floats) -> Flags:
 def _spread_back(rows: Rows, follows: bool, weights: Floats) -> Flags:
     states = rows.states
     infeasible = filled(flags(states + 1), states + 1, False)
-    if not rows.has_dead_end:
+    if usual(not rows.has_dead_end):
         return infeasible
     copied(infeasible, states, rows.dead_end)
     if rows.discount == 0:

@@ -18,6 +18,7 @@ from jaxrl_tabular.compiler.routines import (
     in_parallel,
     scratch,
     spent,
+    unusual,
 )
 from jaxrl_tabular.contract.request import MAX_ITERATIONS
 from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR, Tolerance
@@ -81,7 +82,7 @@ class Mixing(Planner):
                 for state in range(states):
                     followed.reward[state] += step.bonus[state]
                 solver = solver_of(followed.chain, experience)
-                if rows.discount == 1 and self.temperature > 0:
+                if unusual(rows.discount == 1 and self.temperature > 0):
                     met = _evaluate_fully(solver, followed.reward, step.x, tolerance, progress)
                 else:
                     met = approach(solver, followed.reward, step.x, tolerance, False, budget)
