@@ -28,13 +28,13 @@ class Rows(Struct):
     next_action: Any
     mask: Any  # None if all rows count
 
-    def transition(self, row: Array, legal: Array, discount: Array) -> Transition:
+    def transition(self, row: Array, task: Task) -> Transition:
         own = vars(jax.tree.map(lambda column: lookup(column, row), self)).copy()
         del own["mask"]
         return Transition(
             **own,
-            next_legal=lookup(legal, own["next_state"]),
-            discount=jnp.where(own["terminated"], 0, discount).astype(float_type()),
+            next_legal=lookup(task.legal, own["next_state"]),
+            discount=jnp.where(own["terminated"], 0, task.discount).astype(float_type()),
         )
 
 

@@ -28,7 +28,7 @@ from jaxrl_tabular.runs import interaction, replay_step
 from jaxrl_tabular.runs.columns import Log, checked_shape, spoiled_unless
 from jaxrl_tabular.runs.dead_ends import require_no_dead_end, spoiled_unless_learnable
 from jaxrl_tabular.runs.interaction import Agent
-from jaxrl_tabular.runs.logged_steps import LoggedTask, in_rounds, in_sequence
+from jaxrl_tabular.runs.logged_steps import LoggedTask, Rows, in_rounds, in_sequence
 from jaxrl_tabular.runs.replay_step import Given, Observer, Replayed
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.settings import checked_learner
@@ -85,16 +85,20 @@ def replay(
         rows = in_rounds(log, rows, task.legal)
 
     name, count = type(learner).__name__, len(rows.state)
-    memory = _memory_type(task, agent)
+    memory = jax.eval_shape(interaction.first_memory, task, agent)
     machine.require_memory(4 * machine.size_in_bytes(memory), f"{name} on these transitions")
     observer = Observer.of(learner, runnable, record, task, memory)
-    given = Given(
-        agent=agent, observer=observer, rows=rows, legal=task.legal, discount=task.discount
-    )
-    if checks.is_transformed(given, task):
-        end, chosen = _in_one_computation(given, task, engine, name)
+    size = count * machine.size_in_bytes(observer.one_step())
+    machine.require_memory(6 * size, f"what is recorded of {count:,} rows")
+    is_transformed = checks.is_transformed(task, agent, observer, rows)
+    rows = rows if is_transformed else _padded(rows)
+    given = machine.on_device(Given(task=task, agent=agent, observer=observer, rows=rows))
+    state = jax.eval_shape(replay_step.begin, given, memory)
+    chosen = engines.choose(engine, engines.obstacle(replay_step.step, given, state, engine), name)
+    if is_transformed:
+        end = engines.differentiated(_in_one_computation, chosen, given)
     else:
-        end, chosen = _in_slices(given, task, engine, name)
+        end = _in_slices(chosen, given, count)
 
     kept = jax.tree.map(lambda x: _first_rows(x, count), end.kept)
     if not learner.is_synchronous:
@@ -136,12 +140,11 @@ def _task(log: Log, learner: Any, mdp: MDP | None, shape: Any, discount: Any) ->
     return LoggedTask.seen_in(log, legal, discount), available
 
 
-def _memory_type(task: Task, agent: Agent) -> Any:
-    return jax.eval_shape(interaction.first_memory, task, agent)
-
-
-def _first_state(given: Given, task: Task) -> Replayed:
-    return replay_step.begin(given, _first_memory(task, given.agent))
+def _padded(rows: Rows) -> Rows:
+    """So that few lengths need compiling."""
+    count = len(rows.state)
+    room = max(1 << (count - 1).bit_length(), 64) - count
+    return jax.tree.map(lambda x: np.pad(x, [(0, room)] + [(0, 0)] * (x.ndim - 1)), rows)
 
 
 @cached_jit
@@ -149,38 +152,26 @@ def _first_memory(task: Task, agent: Agent) -> Any:
     return rounded_as_written(interaction.first_memory, task, agent)(task, agent)
 
 
-def _engine(given: Given, state: Replayed, engine: str, name: str) -> engines.Engine:
-    return engines.choose(engine, engines.obstacle(replay_step.step, given, state, engine), name)
+def _first_state(given: Given) -> Replayed:
+    return replay_step.begin(given, _first_memory(given.task, given.agent))
 
 
-def _in_one_computation(
-    given: Given, task: Task, engine: str, name: str
-) -> tuple[Replayed, engines.Engine]:
-    given, count = machine.on_device(given), len(given.rows.state)
-    state = _first_state(given, task)
-    chosen = _engine(given, state, engine, name)
-    return _replay(chosen, count, given, state, np.int32(count)), chosen
+@functools.partial(jax.jit, static_argnums=0)
+def _in_one_computation(engine: engines.Engine, given: Given) -> Replayed:
+    return _advanced(engine, given, _first_state(given), np.int32(len(given.rows.state)))
 
 
-def _in_slices(given: Given, task: Task, engine: str, name: str) -> tuple[Replayed, engines.Engine]:
-    count = len(given.rows.state)
-    length = max(1 << (count - 1).bit_length(), 64)  # So that few lengths need compiling
-
-    def padded(column: np.ndarray) -> np.ndarray:
-        return np.pad(column, [(0, length - count)] + [(0, 0)] * (column.ndim - 1))
-
-    given = machine.on_device(given.replace(rows=jax.tree.map(padded, given.rows)))
-    state = _first_state(given, task)
-    chosen = _engine(given, state, engine, name)
+def _in_slices(engine: engines.Engine, given: Given, count: int) -> Replayed:
+    state = _first_state(given)
     for steps in Slices(_FIRST_STEPS).of(count):
-        state = jax.block_until_ready(_replay(chosen, length, given, state, np.int32(steps)))
-    return state, chosen
+        state = jax.block_until_ready(_advanced(engine, given, state, np.int32(steps)))
+    return state
 
 
-@functools.partial(cached_jit, static=(0, 1))
-def _replay(engine: engines.Engine, length: int, given: Given, state: Replayed, count: Any) -> Any:
-    step = replay_step.step
-    return engines.repeat(engine, step, length, CpuShare(), given, state, count, np.True_)
+@functools.partial(cached_jit, static=(0,))
+def _advanced(engine: engines.Engine, given: Given, state: Replayed, count: Any) -> Replayed:
+    step, longest = replay_step.step, len(given.rows.state)
+    return engines.repeat(engine, step, longest, CpuShare(), given, state, count, np.True_)
 
 
 def _first_rows(array: Any, count: int) -> Any:

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.numerics import Counter, float_type, lookup, stored, strongly_typed
-from jaxrl_tabular.core.programs import Closure
+from jaxrl_tabular.core.programs import Closure, without_numbers
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.learners.parts.likelihood import NoProbabilities
 from jaxrl_tabular.learners.protocol import Learner
@@ -42,7 +41,9 @@ class Observer(Struct):
         has_likelihood, log_probabilities = not learner.is_synchronous, None
         if has_likelihood and runnable is not learner:
             with contextlib.suppress(NoProbabilities):
-                log_probabilities = Closure.of(_log_probabilities, learner, memory, observation)
+                # The fields are arguments, or a derivative would count each of them twice.
+                code, example = without_numbers(learner), (learner, memory, observation)
+                log_probabilities = Closure.of(_log_probabilities, code, *example)
             has_likelihood = log_probabilities is not None
         if record is not None:
             if not callable(record):
@@ -54,8 +55,18 @@ class Observer(Struct):
             has_likelihood=has_likelihood, log_probabilities=log_probabilities, record=record
         )
 
+    def one_step(self) -> Kept:
+        """The shapes and types."""
+        number = jax.ShapeDtypeStruct((), float_type())
+        return Kept(
+            log_likelihood=number if self.has_likelihood else None,
+            recorded=self.record and self.record.program.result,
+        )
 
-def _log_probabilities(learner: Learner, memory: Any, observation: Observation) -> Array:
+
+def _log_probabilities(
+    _: Learner, learner: Learner, memory: Any, observation: Observation
+) -> Array:
     logs, shape = (
         jnp.asarray(learner.log_probabilities(memory, observation)),
         observation.legal.shape,
@@ -75,11 +86,10 @@ def _recorded(record: Callable[..., Any], memory: Any, transition: Transition) -
 class Given(Struct):
     """What is fixed for one run."""
 
+    task: Task
     agent: Agent
     observer: Observer
     rows: Rows
-    legal: Any
-    discount: Any
 
 
 class Replayed(Struct):
@@ -92,19 +102,13 @@ class Replayed(Struct):
 
 
 def begin(given: Given, memory: Any) -> Replayed:
-    observer, length = given.observer, len(given.rows.state)
-    one_step = Kept(
-        log_likelihood=jax.ShapeDtypeStruct((), float_type()) if observer.has_likelihood else None,
-        recorded=observer.record and observer.record.program.result,
-    )
-    size = length * machine.size_in_bytes(one_step)
-    machine.require_memory(3 * size, f"what is recorded of {length:,} rows")
+    length, one_step = len(given.rows.state), given.observer.one_step()
     kept = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), one_step)
     return Replayed(memory=memory, steps=Counter.zero(), row=jnp.uint32(0), kept=kept)
 
 
 def step(given: Given, state: Replayed) -> Replayed:
-    transition = given.rows.transition(state.row, given.legal, given.discount)
+    transition = given.rows.transition(state.row, given.task)
 
     def taken(memory: Any) -> tuple[Any, Counter, Kept]:
         kept = _observed(given, memory, transition)
@@ -112,11 +116,7 @@ def step(given: Given, state: Replayed) -> Replayed:
         return memory, state.steps.add(1), kept
 
     def skipped(memory: Any) -> tuple[Any, Counter, Kept]:
-        return (
-            memory,
-            state.steps,
-            jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), state.kept),
-        )
+        return memory, state.steps, jax.tree.map(jnp.zeros_like, given.observer.one_step())
 
     if given.rows.mask is None:
         memory, steps, kept = taken(state.memory)
@@ -130,11 +130,10 @@ def step(given: Given, state: Replayed) -> Replayed:
 def _observed(given: Given, memory: Any, transition: Transition) -> Kept:
     observer, log_likelihood = given.observer, None
     if observer.has_likelihood:
-        legal = lookup(given.legal, transition.state)
+        legal = lookup(given.task.legal, transition.state)
         observation = Observation(state=transition.state, legal=legal, time=transition.time)
-        of_actions = observer.log_probabilities or given.agent.learner.log_probabilities
-        log_likelihood = lookup(of_actions(memory, observation), transition.action).astype(
-            float_type()
-        )
+        of_actions = observer.log_probabilities or type(given.agent.learner).log_probabilities
+        logs = of_actions(given.agent.learner, memory, observation)
+        log_likelihood = lookup(logs, transition.action).astype(float_type())
     recorded = observer.record and observer.record(memory, transition)
     return Kept(log_likelihood=log_likelihood, recorded=recorded)
