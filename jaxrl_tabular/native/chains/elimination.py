@@ -165,7 +165,7 @@ def as_numbered(size: int) -> Ordering:
 def eliminate_matrix(chain: Chain) -> Factors:
     """For a chain whose `weight` is a square matrix. That and the leaks are used up."""
     factors = replace(room_for_factors(chain, as_numbered(chain.size)), block=chain.weight)
-    _eliminate_block(chain.weight, chain.size, chain.leak, factors.inverse)
+    eliminate_block(chain.weight, chain.size, chain.leak, factors.inverse)
     return factors
 
 
