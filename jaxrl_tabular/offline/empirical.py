@@ -58,19 +58,19 @@ def from_experience(
     unseen = _checked_unseen(unseen, shape)
     log.check(states, actions)
 
-    columns = log.columns
+    columns, is_valid = log.columns, log.is_valid()
     pair = log.where_used(columns["state"] * actions + columns["action"], pairs)
     destination = 2 * columns["next_state"] + columns["terminated"]
     is_layout_known = not checks.is_traced(pair, destination)
     layout = (_known_layout if is_layout_known else _traced_layout)(pair, destination, shape)
     outcomes, visits = _outcomes(layout, columns["reward"], unseen, shape)
-    outcomes = {name: spoiled_unless(log.is_valid, x) for name, x in outcomes.items()}
+    outcomes = {name: spoiled_unless(is_valid, x) for name, x in outcomes.items()}
     if is_layout_known:
         outcomes["lengths"] = layout.lengths.reshape(shape)
     else:
         outcomes = {"storage": _traced_storage(layout, outcomes, shape, len(log))}
-    if checks.is_traced(log.is_valid):
-        visits = jnp.where(log.is_valid, visits, -1)
+    if checks.is_traced(is_valid):
+        visits = jnp.where(is_valid, visits, -1)
     mdp = checked_mdp(**outcomes, start=_start(log, states), discount=discount)
     return mdp, machine.on_device(visits.reshape(shape))
 

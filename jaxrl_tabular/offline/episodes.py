@@ -75,7 +75,7 @@ class Episodes(Struct):
             mask=np.ones(len(log), bool) if log.mask is None else log.mask,
             is_last=terminated | truncated,
         )
-        return episodes, log.is_valid & (discount >= 0) & (discount <= 1)
+        return episodes, log.is_valid() & (discount >= 0) & (discount <= 1)
 
     def terms(self, tables: Tables) -> Terms:
         """`require_sound` tells the reason for a NaN."""

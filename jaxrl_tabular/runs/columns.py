@@ -20,14 +20,14 @@ _FLAGS = "mask", "terminated", "truncated"
 class Log:
     """Columns are NumPy's arrays unless they are traced.
 
-    A check that fails raises an error if it can be seen to, and otherwise clears `is_valid`.
+    A check that fails raises an error if it can be seen to, and otherwise shows in `is_valid`.
     """
 
     columns: dict[str, Any]
     given_shape: tuple[int, ...]  # [T], or a roll-out's [episodes, steps]
     mask: Any = None  # Which rows count, if not all do
     origins: np.ndarray | None = None  # The rows' given numbers, if masked ones were dropped
-    is_valid: Any = np.True_
+    _is_good: Any = np.True_  # For each row, since XLA takes a pass over the data for each `all`
 
     @classmethod
     def of(cls, experience: Any) -> Self:
@@ -63,25 +63,33 @@ class Log:
         """`problem` has a place for the bad row's entry in each of the `columns`."""
         good = self.where_used(good, True)
         if checks.is_traced(good):
-            self.is_valid = self.is_valid & good.all()
+            self.require_traced(good)
         elif not np.all(good):
             row = int(np.argmin(good))
             found = problem.format(*(column[row] for column in columns))
             number = row if self.origins is None else int(self.origins[row])
             raise ValueError(f"in {name_of_row(number, self.given_shape)}, {found}")
 
+    def require_traced(self, good: Any) -> None:
+        """`good` is for each row, or for all."""
+        self._is_good = self._is_good & good
+
+    def is_valid(self) -> Any:
+        return self._is_good.all()
+
     def indices(self, name: str, column: Any, count: int) -> Any:
-        """As int32, with 0 in place of what is masked or wrong."""
+        """As int32, with some index in place of what is masked or wrong."""
         xp, good = namespace(column), (column >= 0) & (column < count)
         if column.dtype.kind == "f":
             good &= column == xp.floor(column)
         self.require(
             good, f"{name} is {{}}, but must be a whole number from 0 to {count - 1}", column
         )
-        return self.where_used(xp.where(good, column, 0).astype(np.int32), 0)
+        with np.errstate(invalid="ignore"):
+            return xp.clip(column.astype(np.int32), 0, count - 1)
 
     def check(self, states: int, actions: int) -> None:
-        """Give the required columns their types, with 0 in the rows that are masked."""
+        """Give the required columns their types, and harmless entries in the masked rows."""
         columns = self.columns
         with np.errstate(over="ignore"):
             reward = columns["reward"].astype(float_type())
@@ -96,7 +104,7 @@ class Log:
     def _flags(self, name: str) -> Any:
         column = self.where_used(self.columns[name], False)
         if checks.is_traced(column) and column.dtype != bool:
-            self.is_valid = self.is_valid & ((column == 0) | (column == 1)).all()
+            self.require_traced((column == 0) | (column == 1))
         return checks.flags(name, column, column.shape, default=False)
 
 

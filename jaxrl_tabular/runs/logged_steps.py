@@ -5,18 +5,17 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.numerics import float_type, lookup, namespace
+from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.columns import Log
 
 
 class Rows(Struct):
-    """[T] columns, or for a synchronous learner [T, S, A] ones with a [T] mask."""
+    """[T] columns, or for a synchronous learner [T, S, A] ones."""
 
     state: Any
     action: Any
@@ -27,15 +26,6 @@ class Rows(Struct):
     time: Any
     next_action: Any
     mask: Any  # None if all rows count
-
-    def transition(self, row: Array, task: Task) -> Transition:
-        own = vars(jax.tree.map(lambda column: lookup(column, row), self)).copy()
-        del own["mask"]
-        return Transition(
-            **own,
-            next_legal=lookup(task.legal, own["next_state"]),
-            discount=jnp.where(own["terminated"], 0, task.discount).astype(float_type()),
-        )
 
 
 class LoggedTask(Task):
@@ -174,7 +164,8 @@ def in_rounds(log: Log, rows: Rows, legal: Any) -> Rows:
     pairs, count = legal.sum(), len(log) if log.mask is None else log.mask.sum()
     fewest_pairs = len(legal) if checks.is_traced(legal) else int(pairs)
     rounds = np.arange(-(-len(log) // fewest_pairs))
-    is_begun = rounds * pairs < count
+    is_begun = (rounds * pairs < count)[:, None, None]
+    may_lack_rounds = checks.is_traced(is_begun) or not is_begun.all()
     place = log.where_used(_ranks(log) // pairs, len(rounds)), rows.state, rows.action
     source: Any = np.full((len(rounds) + 1, *legal.shape), -1, np.int32)
     if checks.is_traced(place):
@@ -182,15 +173,15 @@ def in_rounds(log: Log, rows: Rows, legal: Any) -> Rows:
     else:
         source[place] = np.arange(len(log))
     source = source[:-1]  # The masked rows went to the last round.
-    absent = (source < 0) & legal[None] & is_begun[:, None, None]
+    absent = (source < 0) & legal[None] & is_begun
     if checks.is_traced(absent):
-        log.is_valid = log.is_valid & ~absent.any()
+        log.require_traced(~absent.any())
     elif absent.any():
         raise ValueError(
             f"a synchronous learner needs each of the {pairs} legal pairs once in every {pairs} "
             "rows, but round {} lacks state {} with action {}".format(*checks.first_index(absent))
         )
-    xp, (_, state, action) = namespace(rows, source), np.indices(source.shape, np.int32)
+    xp, (_, state, action) = namespace(rows, source, legal), np.indices(source.shape, np.int32)
     each = jax.tree.map(lambda column: xp.asarray(column)[source], rows)
     return each.replace(
         state=state,
@@ -199,5 +190,5 @@ def in_rounds(log: Log, rows: Rows, legal: Any) -> Rows:
         terminated=each.terminated | ~legal[None],
         truncated=np.zeros(source.shape, bool),
         time=np.zeros(source.shape, np.int32),
-        mask=is_begun if checks.is_traced(is_begun) or not is_begun.all() else None,
+        mask=xp.broadcast_to(is_begun, source.shape) if may_lack_rounds else None,
     )

@@ -28,7 +28,8 @@ from jaxrl_tabular.runs import interaction, replay_step
 from jaxrl_tabular.runs.columns import Log, checked_shape, spoiled_unless
 from jaxrl_tabular.runs.dead_ends import require_no_dead_end, spoiled_unless_learnable
 from jaxrl_tabular.runs.interaction import Agent
-from jaxrl_tabular.runs.logged_steps import LoggedTask, Rows, in_rounds, in_sequence
+from jaxrl_tabular.runs.logged_steps import LoggedTask, in_rounds, in_sequence
+from jaxrl_tabular.runs.packed_rows import PackedRows
 from jaxrl_tabular.runs.replay_step import Given, Observer, Replayed
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.settings import checked_learner
@@ -91,8 +92,9 @@ def replay(
     size = count * machine.size_in_bytes(observer.one_step())
     machine.require_memory(6 * size, f"what is recorded of {count:,} rows")
     is_transformed = checks.is_transformed(task, agent, observer, rows)
-    rows = rows if is_transformed else _padded(rows)
-    given = machine.on_device(Given(task=task, agent=agent, observer=observer, rows=rows))
+    packed = PackedRows.of(rows, task)
+    packed = packed if is_transformed else _padded(packed)
+    given = machine.on_device(Given(task=task, agent=agent, observer=observer, rows=packed))
     state = jax.eval_shape(replay_step.begin, given, memory)
     chosen = engines.choose(engine, engines.obstacle(replay_step.step, given, state, engine), name)
     if is_transformed:
@@ -105,13 +107,14 @@ def replay(
         kept = jax.tree.map(functools.partial(_in_given_rows, log), kept)
     table, diverged = _shown_table(available, agent.learner, end.memory)
     results = table, end.memory, machine.on_device(kept)
-    table, memory, kept = jax.tree.map(functools.partial(spoiled_unless, log.is_valid), results)
+    is_valid = log.is_valid()
+    table, memory, kept = jax.tree.map(functools.partial(spoiled_unless, is_valid), results)
     return Run.of(
         table,
         target,
         metrics={},
         memory=memory,
-        diverged=diverged | ~log.is_valid if checks.is_traced(log.is_valid) else diverged,
+        diverged=diverged | ~is_valid if checks.is_traced(is_valid) else diverged,
         log_likelihood=kept.log_likelihood,
         recorded=kept.recorded,
         log_steps=(),
@@ -135,15 +138,14 @@ def _task(log: Log, learner: Any, mdp: MDP | None, shape: Any, discount: Any) ->
         if not checks.is_traced(legal):
             legal = np.asarray(legal)
     if checks.is_traced(discount):
-        log.is_valid = log.is_valid & (discount >= 0) & (discount <= 1)
+        log.require_traced((discount >= 0) & (discount <= 1))
     log.check(*legal.shape)
     return LoggedTask.seen_in(log, legal, discount), available
 
 
-def _padded(rows: Rows) -> Rows:
+def _padded(rows: PackedRows) -> PackedRows:
     """So that few lengths need compiling."""
-    count = len(rows.state)
-    room = max(1 << (count - 1).bit_length(), 64) - count
+    room = max(1 << (len(rows) - 1).bit_length(), 64) - len(rows)
     return jax.tree.map(lambda x: np.pad(x, [(0, room)] + [(0, 0)] * (x.ndim - 1)), rows)
 
 
@@ -158,7 +160,7 @@ def _first_state(given: Given) -> Replayed:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _in_one_computation(engine: engines.Engine, given: Given) -> Replayed:
-    return _advanced(engine, given, _first_state(given), np.int32(len(given.rows.state)))
+    return _advanced(engine, given, _first_state(given), np.int32(len(given.rows)))
 
 
 def _in_slices(engine: engines.Engine, given: Given, count: int) -> Replayed:
@@ -170,7 +172,7 @@ def _in_slices(engine: engines.Engine, given: Given, count: int) -> Replayed:
 
 @functools.partial(cached_jit, static=(0,))
 def _advanced(engine: engines.Engine, given: Given, state: Replayed, count: Any) -> Replayed:
-    step, longest = replay_step.step, len(given.rows.state)
+    step, longest = replay_step.step, len(given.rows)
     return engines.repeat(engine, step, longest, CpuShare(), given, state, count, np.True_)
 
 

@@ -18,7 +18,7 @@ from jaxrl_tabular.model.sampler import Observation, Transition
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.interaction import Agent
-from jaxrl_tabular.runs.logged_steps import Rows
+from jaxrl_tabular.runs.packed_rows import PackedRows
 
 
 class Kept(Struct):
@@ -89,7 +89,7 @@ class Given(Struct):
     task: Task
     agent: Agent
     observer: Observer
-    rows: Rows
+    rows: PackedRows
 
 
 class Replayed(Struct):
@@ -102,13 +102,13 @@ class Replayed(Struct):
 
 
 def begin(given: Given, memory: Any) -> Replayed:
-    length, one_step = len(given.rows.state), given.observer.one_step()
+    length, one_step = len(given.rows), given.observer.one_step()
     kept = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), one_step)
     return Replayed(memory=memory, steps=Counter.zero(), row=jnp.uint32(0), kept=kept)
 
 
 def step(given: Given, state: Replayed) -> Replayed:
-    transition = given.rows.transition(state.row, given.task)
+    transition, counts = given.rows.read(state.row, given.task)
 
     def taken(memory: Any) -> tuple[Any, Counter, Kept]:
         kept = _observed(given, memory, transition)
@@ -118,10 +118,9 @@ def step(given: Given, state: Replayed) -> Replayed:
     def skipped(memory: Any) -> tuple[Any, Counter, Kept]:
         return memory, state.steps, jax.tree.map(jnp.zeros_like, given.observer.one_step())
 
-    if given.rows.mask is None:
+    if counts is None:
         memory, steps, kept = taken(state.memory)
     else:
-        counts = lookup(given.rows.mask, state.row)
         memory, steps, kept = lax.cond(counts, taken, skipped, state.memory)
     kept = jax.tree.map(lambda rows, new: stored(rows, new, state.row), state.kept, kept)
     return Replayed(memory=memory, steps=steps, row=state.row + 1, kept=kept)
