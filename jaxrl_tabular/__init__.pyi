@@ -4,11 +4,13 @@ from .compiler.launch.ffi import register_kernel_handler
 from .core.elementary import exp, log
 from .core.numerics import lookup, pairwise_sum
 from .core.structs import Struct, static
+from .formats.afterstates import from_afterstates
 from .formats.csv_model import from_csv
-from .formats.dynamics import from_afterstates, from_dynamics
+from .formats.dynamics import from_dynamics
 from .formats.function import from_function
 from .formats.grid import from_grid
 from .formats.gymnasium import from_gymnasium, to_gymnasium
+from .formats.kronecker import Kronecker
 from .formats.matrices import from_dense, from_pairs, from_sparse, to_dense
 from .formats.model_files import load_mdp, save_mdp
 from .formats.outcomes import from_outcomes
@@ -131,6 +133,7 @@ __all__ = [
     "Harmonic",
     "HorizonPolicy",
     "HorizonSolution",
+    "Kronecker",
     "Learner",
     "LearnerReport",
     "Linear",

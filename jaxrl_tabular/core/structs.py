@@ -105,6 +105,10 @@ class Struct:
         own, fields = _attribute(self, "__dict__"), _fields(type(self))  # type: ignore[arg-type]
         return {name: own[name] for name, needed in fields if needed or own[name] is not None}
 
+    @classmethod
+    def _from_arguments(cls, **arguments: Any) -> Any:
+        return cls(**arguments)
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, checked like a new one."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]

@@ -9,7 +9,9 @@ from jax import Array
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.envs.building import size
-from jaxrl_tabular.formats.dynamics import from_afterstates, from_dynamics
+from jaxrl_tabular.formats.afterstates import from_afterstates
+from jaxrl_tabular.formats.dynamics import from_dynamics
+from jaxrl_tabular.formats.kronecker import Kronecker
 from jaxrl_tabular.model.mdp import MDP
 
 
@@ -108,8 +110,6 @@ def savings(
     log of income follows Rouwenhorst's chain, with this `persistence` and long-run standard
     `deviation`. Utility is c^(1 - `risk_aversion`) / (1 - `risk_aversion`), or log c.
     """
-    from scipy import sparse
-
     levels = np.linspace(0, checks.positive("most_assets", most_assets), size("assets", assets, 2))
     staying, chain = (1 + checks.fraction("persistence", persistence)) / 2, np.ones((1, 1))
     for _ in range(size("incomes", incomes) - 1):
@@ -125,7 +125,7 @@ def savings(
         assets=levels,  # type: ignore[arg-type]
         risk_aversion=checks.not_negative("risk_aversion", risk_aversion),
     )
-    transition = sparse.kron(sparse.eye_array(len(levels)), chain, "csr")
+    transition = Kronecker(len(levels), chain)
     return from_afterstates(
         _Saving(incomes=incomes), utility, transition, actions=len(levels), discount=discount
     )

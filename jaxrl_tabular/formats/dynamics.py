@@ -11,15 +11,13 @@ from jax import Array
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.concrete import computed_now
-from jaxrl_tabular.core.machine import on_device, require_memory
-from jaxrl_tabular.core.numerics import float_type, lookup
+from jaxrl_tabular.core.machine import require_memory
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Closure
 from jaxrl_tabular.formats.origin import made_from
 from jaxrl_tabular.formats.survey import surveyed
 from jaxrl_tabular.model.mdp import MDP, checked_mdp, unlisted_mdp
-from jaxrl_tabular.model.storage import Lists, from_entries
 from jaxrl_tabular.model.storage.computed import Computed
-from jaxrl_tabular.model.storage.padded import Padded
 from jaxrl_tabular.model.validation import not_barely_negative
 
 MOST_LISTED = 2**21  # Outcomes. Up to here lists take little room, and are quicker to solve.
@@ -61,44 +59,8 @@ def from_dynamics(
     if sizes and not checks.is_traced(start) and np.shape(start) == (len(sizes),) != (count,):
         start = _start_number(start, sizes)
     fields = {"discount": discount, "start": start, "time_limit": time_limit}
-    trace = partial(_traced, partial(_numbered, sizes, count), *shape[0], shape[1], None)
+    trace = partial(_traced, partial(_numbered, sizes, count), *shape[0], shape[1])
     return made_from((outcome,), trace, partial(_built, fields, sizes, outcome))
-
-
-def from_afterstates(
-    afterstate: Any,
-    reward: Any,
-    transition: Any,
-    *,
-    discount: Any,
-    actions: int | None = None,
-    start: Any = None,
-    time_limit: Any = None,
-) -> MDP:
-    """A model in which a choice leads to an afterstate for certain, and chance follows.
-
-    Args:
-        afterstate: [S, A] integers, or a JAX function of `(state, action)`.
-        reward: Likewise. A reward of -inf makes the action illegal.
-        transition: [M, S], dense or sparse: the chances of the next states from each afterstate.
-        discount: From 0 to 1. Over a finite horizon it may be larger.
-        actions: How many, if both of the first two are functions.
-        start: A state, or [S] probabilities. By default uniform.
-        time_limit: As for `MDP`.
-    """
-    chance, states = _chance(transition)
-    given = {"afterstate": afterstate, "reward": reward}
-    tables = {name: checks.numeric_array(name, x) for name, x in given.items() if not callable(x)}
-    widths = [x.shape[-1] for x in tables.values() if x.ndim == 2]
-    if actions is None and not widths:
-        raise TypeError("give actions=, unless afterstate or reward is an array of shape [S, A]")
-    shape = checked_shape(states, widths[0] if actions is None else actions)
-    for name, table in tables.items():
-        checks.shaped(f"{name}, since transition has {states} columns,", table, shape)
-    code = tuple((given | tables).values())
-    fields = {"discount": discount, "start": start, "time_limit": time_limit}
-    trace = partial(_traced, partial(_chosen, chance.shape[0]), *shape, 1, chance)
-    return made_from(code, trace, partial(_built, fields, None, code[0]))
 
 
 def _count(name: str, value: Any) -> int:
@@ -120,36 +82,6 @@ def _start_number(start: Any, sizes: tuple[int, ...]) -> int:
         for i, (x, size) in enumerate(zip(np.asarray(start).tolist(), sizes, strict=True))
     )
     return int(np.ravel_multi_index(tuple(parts), sizes))
-
-
-def _chance(transition: Any) -> tuple[Lists, int]:
-    from scipy import sparse
-
-    matrix = (
-        transition
-        if sparse.issparse(transition)
-        else checks.numeric_array("transition", transition)
-    )
-    if matrix.ndim != 2 or 0 in matrix.shape:
-        raise ValueError(f"transition must have shape [afterstates, states], not {matrix.shape}")
-    if checks.is_traced(matrix):
-        probability = matrix.astype(float_type())[:, None]
-        successor = jnp.broadcast_to(
-            jnp.arange(matrix.shape[1], dtype=jnp.int32), probability.shape
-        )
-        nothing = {"reward": 0 * probability, "terminated": successor < 0}
-        return Padded(next_state=successor, probability=probability, **nothing), matrix.shape[1]
-    rows = sparse.csr_array(matrix, dtype=float)
-    lists = from_entries(
-        np.diff(rows.indptr)[:, None],
-        next_state=rows.indices.astype(np.int32),
-        probability=rows.data,
-        reward=np.zeros(rows.nnz, float_type()),
-        terminated=np.zeros(rows.nnz, bool),
-    )
-    describe = "row {} of transition".format
-    checked = checks.distributions(lists.probability, describe, rows=lists)
-    return on_device(lists.replace(probability=checked)), matrix.shape[1]
 
 
 def result_of(name: str, value: Any, dtype: Any, shape: tuple[int, ...] = ()) -> Any:
@@ -189,34 +121,18 @@ def _numbered(sizes: Any, count: int, code: Any, state: Array, action: Array, ev
     return probability, successor, result_of("the reward", found[2], float_type()), ends
 
 
-def _chosen(afterstates: int, code: Any, state: Array, action: Array, _: Array) -> Any:
-    reached, reward = (x(state, action) if callable(x) else lookup(x, state, action) for x in code)
-    reached = result_of("the afterstate", reached, np.int32)
-    successor = jnp.where(reached.astype(jnp.uint32) < afterstates, reached, -1)
-    certain = jnp.ones((), float_type())
-    return certain, successor, result_of("the reward", reward, float_type()), jnp.bool_(False)
-
-
-def _traced(
-    adapter: Any, states: int, actions: int, events: int, chance: Any, code: Any
-) -> Computed:
+def _traced(adapter: Any, states: int, actions: int, events: int, code: Any) -> Computed:
     outcome = Closure.of(adapter, code, _INDEX, _INDEX, _INDEX)
-    sizes = {"states": states, "actions": actions, "events": events}
-    return Computed(outcome=outcome, transition=chance, survey=None, **sizes)  # type: ignore[arg-type]
+    return Computed(outcome=outcome, survey=None, states=states, actions=actions, events=events)
 
 
-def _built(fields: dict[str, Any], sizes: Any, leading: Any, storage: Computed) -> MDP:
-    """`leading` is the user's function, or array, that says where a pair leads."""
-
+def _built(fields: dict[str, Any], sizes: Any, outcome: Any, storage: Computed) -> MDP:
     def name(state: int) -> Any:
         return tuple(map(int, np.unravel_index(state, sizes))) if sizes else state
 
     def reached(state: int, action: int, event: int) -> str:
-        given = jnp.int32(name(state)), jnp.int32(action)
-        if storage.transition:
-            found = leading(*given) if callable(leading) else leading[state, action]
-            return f"afterstate {found}, but transition has {storage.transition.shape[0]} rows"
-        found = np.asarray(leading(*given, jnp.int32(event))[1]).tolist()
+        given = jnp.int32(name(state)), jnp.int32(action), jnp.int32(event)
+        found = np.asarray(outcome(*given)[1]).tolist()
         return f"next state {found}, but the states are {name(0)} to {name(storage.states - 1)}"
 
     def checked() -> tuple[Any, Array]:

@@ -75,9 +75,7 @@ def _state(storage: Computed, state: Array) -> tuple[_Seen, Array]:
 @functools.partial(cached_jit, static=(1,))
 def _survey(storage: Computed, fuses: bool) -> tuple[Survey, Array, Array]:
     work = storage.actions * storage.events
-    seen, legal = for_each(
-        _state, storage.replace(transition=None), storage.states, work, fuses=fuses
-    )
+    seen, legal = for_each(_state, storage, storage.states, work, fuses=fuses)
     dead_ends, whole = ~legal.any(axis=1), _together(seen)
     survey = Survey(
         reward_range=jnp.stack([whole.lowest, whole.highest]),
@@ -103,9 +101,6 @@ def surveyed(
             raise ValueError(_fault(storage, int(state), np.asarray(legal[state]), name, reached))
         if not checks.is_traced(survey) and not np.any(np.asarray(survey.dead_ends)):
             survey = survey.replace(dead_ends=None)
-    if (chance := storage.transition) and checks.is_traced(chance):
-        every_row, no_state = jnp.ones(chance.shape[:2], bool), jnp.zeros(storage.states, bool)
-        survey = survey.replace(valid=survey.valid & chance.is_valid(every_row, no_state))
     return storage.replace(survey=survey), legal
 
 
@@ -116,8 +111,7 @@ def _fault(storage: Computed, state: int, legal: np.ndarray, name: Any, reached:
     )
     if (faulty := _is_faulty(probability, successor, reward)).any():
         row, event = place = checks.first_index(faulty)
-        subject = f"state {name(state)}, action {actions[row]}"
-        subject += "" if storage.transition else f", event {event}"
+        subject = f"state {name(state)}, action {actions[row]}, event {event}"
         if not probability[place] >= 0:
             return f"{subject} has probability {probability[place]}"
         if successor[place] < 0:

@@ -5,16 +5,20 @@ if each of its actions risks an infeasible state. A state with no legal action a
 """
 
 import functools
+import itertools
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit, without_debugging
 from jaxrl_tabular.core.concrete import computed_now
-from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.storage import Storage
+from jaxrl_tabular.model.storage.factored import Factored
+
+_MOST_PASSES = 64  # Listing a small model and searching it takes about as long.
 
 
 def dead_ends(legal: Any, available: Any) -> Any:
@@ -31,11 +35,6 @@ def endangered_states(storage: Storage, legal: Any, available: Any, taken: Any) 
     return spread_back(storage, dead_ends(legal, available), available & taken, needs_all=False)
 
 
-def risks(onward: Storage, lost: Array) -> Array:
-    """[S, A]: whether the pair can go on in a state that is `lost`."""
-    return onward.ahead(lost.astype(float_type())) > 0
-
-
 def spread_back(storage: Storage, lost: Any, used: Any, *, needs_all: bool) -> Any:
     """A state is lost too if all its `used` pairs risk a lost state, or else if one does."""
     if checks.is_traced(storage, lost, used):
@@ -43,6 +42,8 @@ def spread_back(storage: Storage, lost: Any, used: Any, *, needs_all: bool) -> A
     lost = np.asarray(lost)
     if not lost.any():
         return lost
+    if isinstance(storage, Factored):
+        return _over_factors(jax.tree.map(np.asarray, storage), lost, np.asarray(used), needs_all)
     if storage.is_listed:
         return _by_search(storage, lost, np.asarray(used), needs_all)
     with without_debugging():
@@ -53,7 +54,7 @@ def spread_back(storage: Storage, lost: Any, used: Any, *, needs_all: bool) -> A
 def _in_passes(storage: Storage, lost: Array, used: Array, needs_all: bool) -> Array:
     def one_pass(last: tuple[Array, Array]) -> tuple[Array, Array]:
         lost = last[0]
-        risky = used & risks(storage.onward(used), lost)
+        risky = used & storage.onward(used).risks(lost)
         found = risky.any(axis=1) & ~lost
         if needs_all:
             found &= (risky == used).all(axis=1)
@@ -64,6 +65,24 @@ def _in_passes(storage: Storage, lost: Array, used: Array, needs_all: bool) -> A
 
     # XLA would prepare the outcomes for a loop that makes no pass.
     return lax.cond(lost.any(), all_passes, lambda: lost)
+
+
+def _over_factors(
+    storage: Factored, lost: np.ndarray, used: np.ndarray, needs_all: bool
+) -> np.ndarray:
+    """The same passes in NumPy, which compiles nothing for each model of a list."""
+    lost, was_risky = lost.copy(), np.zeros(storage.transition.rows, bool)
+    for count in itertools.count():
+        if count == _MOST_PASSES and storage.is_listed:
+            return _by_search(storage, lost, used, needs_all)
+        is_risky = storage.transition.reaches(lost)
+        if (is_risky == was_risky).all():
+            break
+        risky = used & is_risky[storage.afterstate]
+        found = risky.any(axis=1)
+        lost |= found & (risky == used).all(axis=1) if needs_all else found
+        was_risky = is_risky
+    return lost
 
 
 def _by_search(storage: Storage, lost: np.ndarray, used: np.ndarray, needs_all: bool) -> np.ndarray:

@@ -13,9 +13,13 @@ from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.core.structs import Struct, optional, static
 from jaxrl_tabular.model import validation
+from jaxrl_tabular.model.afterstates import factored_fields
 from jaxrl_tabular.model.storage import COLUMNS, Lists, Storage
+from jaxrl_tabular.model.storage.factored import Factored
+from jaxrl_tabular.model.storage.product import Product
 
 _NAMES = "state_names", "action_names"
+_BY_PAIR = {"reward", "legal"}
 
 
 class Origin(Protocol):
@@ -107,12 +111,25 @@ class MDP(Struct):
             numbers = {"discount": self.discount, "time_limit": self.time_limit} | changes
             return self._changed(**validation.checked_numbers(rounded, **numbers))
         fields = Struct._arguments(self) | changes | {"rounded": rounded}
-        if self.storage.is_listed or changes.keys() & {*COLUMNS, "lengths", "legal"}:
+        if isinstance(self.storage, Factored) and _stays_factored(changes, self.legal):
+            changed = self._with_factors(fields, has_new_pairs=bool(changes.keys() & _BY_PAIR))
+        elif self.storage.is_listed or changes.keys() & {*COLUMNS, "lengths", "legal"}:
             changed = checked_mdp(**fields | {"storage": self._listed()})
         else:
             changed = unlisted_mdp(**fields)
         is_alike = changes.keys() <= {"discount", "time_limit", "start", "reward_std", *_NAMES}
         return changed._changed(_origin=self._origin) if is_alike else changed
+
+    def _with_factors(self, fields: dict[str, Any], *, has_new_pairs: bool) -> "MDP":
+        self._follow_its_code()
+        storage: Any = self.storage
+        if not has_new_pairs:
+            return unlisted_mdp(**fields | {"storage": storage, "legal": self.legal})
+        pairs, own = storage.shape[:2], {"afterstate": storage.afterstate, "reward": storage.reward}
+        fields = {name: x for name, x in (own | fields).items() if name != "storage"}
+        tables = {name: checks.shaped(name, fields[name], pairs) for name in own}
+        legal = checks.flags("legal", fields["legal"], pairs, default=True)
+        return factored_mdp(**fields | tables | {"transition": storage.transition, "legal": legal})
 
     def listed(self) -> "MDP":
         """The same model with all its outcomes in memory, and no tie to a function."""
@@ -135,9 +152,17 @@ class MDP(Struct):
             vars(self).update(rounded=machine.on_device(rounded))
 
     def _arguments(self) -> dict[str, Any]:
-        left_out = "storage", "rounded", *["legal"] * (not self.storage.is_listed)
+        left_out = ["storage", "rounded"] + ([] if self.storage.is_stored else ["legal"])
         fields = {x: y for x, y in Struct._arguments(self).items() if x not in left_out}
         return self.storage.arguments() | fields
+
+    @classmethod
+    def _from_arguments(cls, **arguments: Any) -> "MDP":
+        if "storage" not in arguments:
+            return cls(**arguments)
+        storage = arguments.pop("storage")
+        transition = machine.on_device(storage.transition)
+        return factored_mdp(storage.afterstate, storage.reward, transition, **arguments)
 
     def unnamed(self) -> "MDP":
         """The model as it is now, without names: jit would compile anew for others."""
@@ -157,6 +182,22 @@ def checked_mdp(**fields: Any) -> MDP:
 
 def unlisted_mdp(**fields: Any) -> MDP:
     return object.__new__(MDP)._changed(**validation.unlisted_fields(**fields))
+
+
+def factored_mdp(afterstate: Any, reward: Any, transition: Product, **fields: Any) -> MDP:
+    return object.__new__(MDP)._changed(**factored_fields(afterstate, reward, transition, **fields))
+
+
+def _stays_factored(changes: dict[str, Any], legal: Any) -> bool:
+    """Rewards by outcome need lists, and so does a state that may have no legal action."""
+    if changes.keys() & {*COLUMNS, "lengths"} - {"reward"}:
+        return False
+    if "reward" in changes and checks.numeric_array("reward", changes["reward"]).ndim != 2:
+        return False
+    if changes.get("legal") is None:
+        return True
+    given = checks.flags("legal", changes["legal"], legal.shape, default=True)
+    return not checks.is_traced(given) and given.any(axis=1).all()
 
 
 def require_one_mdp(mdp: Any) -> None:
@@ -187,7 +228,12 @@ def require_discount_up_to_one(mdp: MDP) -> None:
 
 def with_lists(mdp: MDP) -> MDP:
     """Like `MDP.listed`, with no second check."""
-    return mdp if mdp.storage.is_listed else mdp._changed(storage=mdp.storage.listed())
+    return mdp if isinstance(mdp.storage, Lists) else mdp._changed(storage=mdp.storage.listed())
+
+
+def in_memory(mdp: MDP) -> MDP:
+    """As it is stored, or else with lists."""
+    return mdp if mdp.storage.is_stored else with_lists(mdp)
 
 
 def concrete_if_known(mdp: MDP) -> MDP:

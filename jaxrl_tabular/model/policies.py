@@ -9,6 +9,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.row_sums import sums_to_one
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
+from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.model.validation import as_indices
 
 
@@ -61,6 +62,8 @@ def _checked_rows(policy: np.ndarray, mdp: MDP | None, legal: Any) -> np.ndarray
 def _terminal_states(mdp: MDP) -> np.ndarray:
     """[S]: where an episode is over, or where nothing that is done matters."""
     available = np.asarray(mdp.available)
+    if isinstance(storage := concrete_if_known(mdp).storage, Factored):  # Nothing ends.
+        return (~available | storage.staying() & (storage.reward == 0)).all(axis=1)
     state, _, reached, _, reward, ends = mdp.storage.listed().entries(available)
 
     def some(states: np.ndarray) -> np.ndarray:

@@ -20,6 +20,8 @@ from jaxrl_tabular.core.numerics import (
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical, alias_columns
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.steps import over_steps
+from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.model.storage.simulated import Simulated
 from jaxrl_tabular.model.validity import is_valid, is_valid_stack, spoiled_unless
 
@@ -75,7 +77,7 @@ class Sampler(Struct):
         require_one_mdp(mdp)
         if checks.is_traced(mdp):
             mdp = spoiled_unless(is_valid(mdp), mdp)
-        return (_from_lists if mdp.storage.is_listed else _from_code)(mdp.unnamed())
+        return (_from_arrays if mdp.storage.is_stored else _from_code)(mdp.unnamed())
 
     @staticmethod
     def of_steps(stack: MDP, mdps: Sequence[MDP]) -> "Sampler":
@@ -204,7 +206,13 @@ def _noise_of(mdp: MDP, stack: MDP) -> Array:
 @cached_jit
 def _from_stack(stack: MDP) -> Sampler:
     valid = is_valid_stack(stack)
-    return jax.vmap(lambda mdp: _prepared(spoiled_unless(valid, mdp)))(stack)
+    sampler = over_steps(lambda mdp: _prepared(spoiled_unless(valid, mdp)), stack)
+    if not isinstance(storage := stack.storage, Factored):
+        return sampler
+    # These take the place of a table for each step, which is then never computed.
+    shared: Any = storage.transition
+    outcomes = sampler.outcomes.replace(transition=shared.each(storage.chance_drawn).stacked())
+    return sampler.replace(outcomes=outcomes)
 
 
-_from_lists, _from_code = numpy_if_small(_prepared), cached_jit(_prepared)
+_from_arrays, _from_code = numpy_if_small(_prepared), cached_jit(_prepared)

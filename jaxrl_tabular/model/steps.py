@@ -1,18 +1,22 @@
 """A model that varies in time: a stack of MDPs, one for each step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, namespace
-from jaxrl_tabular.core.structs import form_of, row_of
+from jaxrl_tabular.core.structs import form_of
+from jaxrl_tabular.model.factored_steps import factored_stack
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp, with_lists
 from jaxrl_tabular.model.policies import checked_policy
+from jaxrl_tabular.model.sharing import for_any_step, of_step
 from jaxrl_tabular.model.storage import COLUMNS
+from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.model.storage.padded import Padded
 from jaxrl_tabular.model.validation import as_indices
 
@@ -27,7 +31,15 @@ def legal_next(stack: MDP) -> Any:
 
 
 def at_step(mdp: MDP, step: Any) -> MDP:
-    return row_of(mdp, step) if varies(mdp) else mdp
+    return of_step(mdp, step) if varies(mdp) else mdp
+
+
+def over_steps(function: Callable[..., Any], stack: MDP, *arrays: Any) -> Any:
+    """`jax.vmap`. Factored steps go in turn, since that would repeat what they share."""
+    if not isinstance(stack.storage, Factored):
+        return jax.vmap(function)(stack, *arrays)
+    stack, steps = for_any_step(stack), jnp.arange(len(stack.legal), dtype=jnp.int32)
+    return lax.map(lambda row: function(of_step(stack, row[0]), *row[1:]), (steps, *arrays))
 
 
 def checked_model(mdp: MDP | Sequence[MDP], horizon: Any) -> tuple[MDP, MDP, int]:
@@ -57,6 +69,8 @@ def stack_of(mdps: Sequence[MDP]) -> MDP:
                 f"every step needs the same states, but step {step} has {each.num_states}, "
                 f"and step 0 has {mdps[0].num_states}"
             )
+    if all(isinstance(x.storage, Factored) for x in mdps):
+        return factored_stack(mdps)
     listed = [
         concrete_if_known(with_lists(x).unnamed()._changed(time_limit=None, reward_std=None))
         for x in mdps

@@ -65,7 +65,7 @@ def checked_fields(
     if checks.is_traced(storage.probability) and "probability" not in known:
         storage = storage.replace(probability=not_barely_negative(storage.probability))
     for name in "probability", "reward":
-        known[name] = _is_rounded(getattr(given, name), getattr(storage, name), known.get(name))
+        known[name] = is_rounded(getattr(given, name), getattr(storage, name), known.get(name))
     if not is_checked:
         storage = storage.replace(next_state=as_indices(storage.next_state, shape[0]))
     types = np.int32, float_type(), float_type(), bool
@@ -94,7 +94,7 @@ def unlisted_fields(
     reward_std: Any = None,
     rounded: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Like `checked_fields`, for outcomes that are not in memory and were checked on their own."""
+    """Like `checked_fields`, for outcomes that are not listed and were checked on their own."""
     states, actions, _ = storage.shape
     start = _default_start(storage, legal) if start is None else _start(start, states)
     known = {"probability": True, "reward": True, **(rounded or {})}
@@ -119,7 +119,7 @@ def checked_numbers(rounded: Mapping[str, Any], discount: Any, time_limit: Any) 
         xp = namespace(discount)
         beside_one = xp.where(discount < 1, 1, xp.where(discount > 1, 2 * discount, 0))
         error = spacing * xp.where(discount >= 1 - spacing, beside_one, xp.minimum(discount, 0.5))
-        error *= _is_rounded(given, np.asarray(discount) if xp is np else discount, None)
+        error *= is_rounded(given, np.asarray(discount) if xp is np else discount, None)
     elif not checks.is_traced(discount):
         lost = abs(float(given) - float(discount))
         error = (0 if error is None else error) + (lost + np.finfo(float).epsneg) * (lost > 0)
@@ -218,7 +218,7 @@ def _reward_std(given: Any, pairs: tuple[int, ...]) -> Any:
     return std
 
 
-def _is_rounded(given: Any, stored: Any, known: Any) -> Any:
+def is_rounded(given: Any, stored: Any, known: Any) -> Any:
     """Whether the numbers may not be exactly what was meant.
 
     They are taken as exact if they came in a wider type and float32 holds them. Those that came as
@@ -351,6 +351,7 @@ def _default_start(storage: Storage, legal: Any) -> Any:
         return np.full(len(legal), 1 / len(legal))
     if checks.is_traced(storage, legal):
         return _traced_default_start(*lax.stop_gradient((storage, legal)))
+    storage = jax.tree.map(np.asarray, storage) if storage.is_stored else storage
     return _uniform_where_feasible(storage, np.asarray(legal))
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.row_sums import sums_to_one
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.model.steps import legal_next
+from jaxrl_tabular.model.steps import legal_next, over_steps
 
 
 def is_valid(mdp: MDP) -> Array:
@@ -19,7 +19,7 @@ def is_valid(mdp: MDP) -> Array:
 
 def is_valid_stack(stack: MDP) -> Array:
     """Of a model that varies in time, in which each step goes on in the next one's states."""
-    return jax.vmap(_is_valid)(lax.stop_gradient(stack), legal_next(stack)).all()
+    return over_steps(_is_valid, lax.stop_gradient(stack), legal_next(stack)).all()
 
 
 @jax.jit

@@ -14,12 +14,13 @@ from jaxrl_tabular.contract.goal import ACCEPTED
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.machine import on_device, require_memory
 from jaxrl_tabular.core.numerics import float_type, namespace
-from jaxrl_tabular.model.mdp import MDP, require_discount_up_to_one, require_one_mdp, with_lists
+from jaxrl_tabular.model.mdp import MDP, in_memory, require_discount_up_to_one, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.model.steps import (
     checked_at_each_step,
     checked_model,
     checked_steps_policy,
+    over_steps,
     varies,
 )
 from jaxrl_tabular.model.validity import is_valid_start
@@ -45,7 +46,7 @@ def occupancy(
         return _within_horizon(mdp, policy, horizon, engine)
     require_one_mdp(mdp)
     require_discount_up_to_one(mdp)
-    policy = checked_policy(policy, mdp := with_lists(mdp))
+    policy = checked_policy(policy, mdp := in_memory(mdp))
     mdp, engines = chosen(engine, mdp, rule := rule_of(policy=policy))
     attempt = engines.attempt(lambda x: x.loops(mdp, rule))
     factor, (closed, entered) = _poison(attempt, mdp), attempt.answer
@@ -64,7 +65,7 @@ def _within_horizon(given: MDP | Sequence[MDP], policy: Any, horizon: Any, engin
     )
     policy, per_step = checked_steps_policy(policy, mdp, horizon)
     rule = rule_of(policy=policy, per_step=per_step)
-    mdp, engines = chosen(engine, with_lists(mdp), rule)
+    mdp, engines = chosen(engine, in_memory(mdp), rule)
     attempt = engines.attempt(lambda x: x.stage_visits(mdp, rule, first.start, horizon))
     counts, factor = attempt.answer, _poison(attempt, first)
     if checks.is_traced(mdp, first.start, policy):
@@ -86,7 +87,7 @@ def stationary_distribution(mdp: MDP, policy: Any, *, engine: str = "auto") -> A
     `solve`.
     """
     require_one_mdp(mdp)
-    policy = checked_policy(policy, mdp := with_lists(mdp))
+    policy = checked_policy(policy, mdp := in_memory(mdp))
     mdp, engines = chosen(engine, mdp, rule := rule_of(policy=policy))
     attempt = engines.attempt(lambda x: x.stationary(mdp, rule))
     factor, (shares, pin) = _poison(attempt, mdp), attempt.answer
@@ -145,7 +146,7 @@ def _by_step(engines: Engines, mdp: MDP, start: Array, weights: Array, counts: A
 def _differentiate_by_step(engines: Engines, primals: Any, tangents: Any) -> Any:
     def plainly(mdp: MDP, start: Array, weights: Array) -> Array:
         source = jnp.pad(start[None], ((0, len(weights)), (0, 0)))
-        available = jax.vmap(lambda x: x.available)(mdp) if varies(mdp) else mdp.available[None]
+        available = over_steps(lambda x: x.available, mdp) if varies(mdp) else mdp.available[None]
         weights = jnp.where(available, weights, 0)
         (states,) = jax.linear_transpose(partial(stage_solution, engines, mdp, weights), source)(
             source

@@ -17,6 +17,7 @@ from jaxrl_tabular.contract.request import Request
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.model.mdp import MDP, with_lists
+from jaxrl_tabular.planning.on_factors import Discounted, OnFactors, Ordinary, stays_factored
 from jaxrl_tabular.planning.on_native import Native
 from jaxrl_tabular.xla.engine import Xla
 from jaxrl_tabular.xla.watching import Watch
@@ -116,6 +117,7 @@ def _in_any_member(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
 
 _ENGINES: dict[str, type[Engine]] = {"native": Native, "xla": Xla}
 _NATIVE, _BOTH = Engines(Native()), Engines(Xla(fuses=True, has_fallback=True), Native())
+_ON_FACTORS = Engines(OnFactors(Engines(Discounted(), Ordinary()).attempt))  # type: ignore[arg-type]
 
 
 def chosen(
@@ -127,6 +129,9 @@ def chosen(
     able = [name for name, each in _ENGINES.items() if rule.choice in each.choices]
     if engine not in ("auto", *able):
         raise ValueError(f'this planner has no engine "{engine}"; use "{able[0]}"')
+    if stays_factored(mdp, rule) and "native" in able and engine != "xla":
+        is_native = engine == "native" or machine.platform() == "cpu"
+        return mdp, _ON_FACTORS if is_native else Engines(_BOTH.first, _ON_FACTORS.first)
     if not mdp.storage.has_outcomes or engine == "native" or "xla" not in able:
         return with_lists(mdp), _NATIVE
     if engine == "xla":

@@ -39,28 +39,16 @@ class Native:
     def total_reward(
         self, mdp: MDP, rule: Rule, goal: Goal, request: Request, watch: Watch
     ) -> tuple[Any, Estimate]:
-        pairs, number = mdp.legal.shape, float_type()
-        answer = Estimate(
-            values=to_fill(pairs[:1], number),
-            q=to_fill(pairs, number),
-            policy=to_fill(pairs[:1], np.int32),
-            error_bound=to_fill((), number),
-            state_bounds=to_fill(pairs[:1], number),
-            iterations=to_fill((), np.int32),
-            method=to_fill((), np.int32),
-            culprits=to_fill((2,), np.int32),
-            endless=to_fill(pairs[:1], bool),
-            advantage=to_fill(pairs if request.keeps_advantage else (1,), number),
-        )
+        answer = total_estimate(mdp, request)
         table = table_of(mdp)
         if rule.choice == Choice.GREEDY:
             in_lanes = _eliminates_in_lanes(table) and request.method == Method.ADAPTIVE
-            status, found = _filled(
+            status, found = filled(
                 total_reward.optimise, table, goal, request, answer, in_lanes=in_lanes
             )
         else:
             routine = total_reward.evaluate if rule.is_given() else total_reward.mix
-            status, found = _filled(
+            status, found = filled(
                 routine, table, goal, rule, request, answer, in_lanes=_eliminates_in_lanes(table)
             )
         found.advantage = found.advantage if request.keeps_advantage else None
@@ -81,7 +69,7 @@ class Native:
             gain=to_fill((), number),
             bias_error_bound=to_fill((), number),
         )
-        return _filled(average_reward.optimise, table_of(mdp), goal, answer)
+        return filled(average_reward.optimise, table_of(mdp), goal, answer)
 
     def finite_horizon(
         self,
@@ -93,18 +81,10 @@ class Native:
         keeps_advantage: bool,
         watch: Watch,
     ) -> tuple[Any, Estimate]:
-        shape, number = (horizon, *mdp.legal.shape[-2:]), float_type()
         has_advantage = keeps_advantage or rule.is_soft()
-        answer = Estimate(
-            values=to_fill((horizon + 1, shape[1]), number),
-            q=to_fill(shape, number),
-            policy=to_fill(shape[:2], np.int32),
-            error_bound=to_fill((), number),
-            advantage=to_fill(shape if has_advantage else (1,), number),
-            probabilities=to_fill(shape if rule.is_soft() else (1,), number),
-        )
+        answer = horizon_estimate(mdp, rule, horizon, keeps_advantage)
         model = table_and_steps(mdp, horizon)
-        status, found = _filled(
+        status, found = filled(
             induction.induct,
             *model,
             goal,
@@ -166,7 +146,36 @@ def _on_stages(routine: Any, mdp: MDP, horizon: int, *arguments: Any) -> tuple[A
     return run(routine, table, steps, *arguments, in_lanes=_fits_in_lanes(table, horizon))
 
 
-def _filled(routine: Any, *arguments: Any, in_lanes: bool = False) -> tuple[Any, Estimate]:
+def total_estimate(mdp: MDP, request: Request) -> Estimate:
+    pairs, number = mdp.legal.shape, float_type()
+    return Estimate(
+        values=to_fill(pairs[:1], number),
+        q=to_fill(pairs, number),
+        policy=to_fill(pairs[:1], np.int32),
+        error_bound=to_fill((), number),
+        state_bounds=to_fill(pairs[:1], number),
+        iterations=to_fill((), np.int32),
+        method=to_fill((), np.int32),
+        culprits=to_fill((2,), np.int32),
+        endless=to_fill(pairs[:1], bool),
+        advantage=to_fill(pairs if request.keeps_advantage else (1,), number),
+    )
+
+
+def horizon_estimate(mdp: MDP, rule: Rule, horizon: int, keeps_advantage: bool) -> Estimate:
+    shape, number = (horizon, *mdp.legal.shape[-2:]), float_type()
+    has_advantage = keeps_advantage or rule.is_soft()
+    return Estimate(
+        values=to_fill((horizon + 1, shape[1]), number),
+        q=to_fill(shape, number),
+        policy=to_fill(shape[:2], np.int32),
+        error_bound=to_fill((), number),
+        advantage=to_fill(shape if has_advantage else (1,), number),
+        probabilities=to_fill(shape if rule.is_soft() else (1,), number),
+    )
+
+
+def filled(routine: Any, *arguments: Any, in_lanes: bool = False) -> tuple[Any, Estimate]:
     """The last argument is the estimate to fill."""
     status, arrays = run(routine, *arguments, in_lanes=in_lanes)
     names = (name for name, array in vars(arguments[-1]).items() if array is not None)

@@ -12,7 +12,6 @@ from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.model.feasibility import risks
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
 from jaxrl_tabular.model.storage import Storage
@@ -47,7 +46,7 @@ def action_values(mdp: MDP, values: Any) -> Array:
 @cached_jit
 def _action_values(mdp: MDP, values: Array) -> Array:
     backup, lost = Backup.of(mdp), values == -jnp.inf
-    risky = risks(backup.storage, lost) & (mdp.discount > 0)
+    risky = backup.storage.risks(lost) & (mdp.discount > 0)
     return jnp.where(backup.available & ~risky, backup.q(jnp.where(lost, 0, values)), -jnp.inf)
 
 

@@ -89,7 +89,9 @@ def decoded(description: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             known = [cls for cls in _subclasses(Struct) if _name(cls) == name]
             if not known:
                 raise TypeError(f"the class {name} is not defined; define or import it first")
-            return known[-1](**{field: decoded(x, arrays) for field, x in fields.items()})
+            return known[-1]._from_arguments(
+                **{field: decoded(x, arrays) for field, x in fields.items()}
+            )
         case {"key": words, "kind": kind}:
             return jax.random.wrap_key_data(decoded(words, arrays), impl=kind)
         case {"array": name}:

@@ -21,6 +21,7 @@ from jaxrl_tabular.learners.traced import experience_of
 from jaxrl_tabular.learners.traces import Traces
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.storage.computed import Computed
+from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.model.storage.simulated import Simulated
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.dependence import LEARNED, RANDOM, Sources, fixed_point, flow, union
@@ -107,8 +108,8 @@ def _sampled_in_storage(storage: Any) -> Iterator[tuple[str, Any]]:
         probability = results(_labelled(outcome), [Sources()] * 3)[0]
         numbers = [x for i, x in enumerate(outcome.numbers) if i in probability.smooth]
         yield f"a parameter of the transition probability in {outcome.name}", numbers
-        if storage.transition:
-            yield from _sampled_in_storage(storage.transition)
+    elif isinstance(storage, Factored):
+        yield "a transition probability", storage.transition
     else:
         yield "a transition probability", storage.probability
 

@@ -18,6 +18,7 @@ from jaxrl_tabular.model.alias import Categorical
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, is_valid_choice
 from jaxrl_tabular.model.sampler import Sampler, Transition
+from jaxrl_tabular.model.sharing import of_step
 from jaxrl_tabular.model.steps import checked_at_each_step, checked_steps_policy, stack_of, varies
 from jaxrl_tabular.runs.derivatives import guarded, sampled_in_model
 
@@ -106,7 +107,7 @@ def _rollout(sampler: Sampler, policies: Array, seed: Array, episodes: int, step
     is_sound = is_valid_choice(weights, jnp.ones(weights.shape, bool))
 
     def sampler_at(time: Any) -> Sampler:
-        return jax.tree.map(lambda x: lookup(x, time), sampler) if is_stack else sampler
+        return of_step(sampler, time) if is_stack else sampler
 
     def keys(number: Array, time: Any) -> list[Array]:
         words = philox(seed, time, number, 0, 1)

@@ -141,10 +141,10 @@ def _bias_bound(
     """
     acts = model.unless_stopped(jnp.ones(model.states, bool), False)
     home = recurrent_state(model.pushing(found.policy), model.following(found.policy), acts)[0]
-    arriving = jnp.where(model.moves.next_state == home, model.moves.probability, 0)
+    is_home = jnp.arange(model.states) == home
     homeward = model.replace(
-        moves=model.moves.replace(probability=model.moves.probability - arriving),
-        ending=model.moves.total(arriving),
+        available=model.available & ~is_home[:, None],
+        terminal=model.terminal | is_home,
         reward=model.reward - found.gain,
         size=model.size + abs(found.gain),
         reward_error=model.reward_error + found.error_bound,
@@ -165,4 +165,4 @@ def _bias_bound(
     total = total_reward(homeward, rule, goal, request, patience, Watch())[1]
     errors = abs(total.values - bias) + total.state_bounds + model.roundoff * abs(found.values)
     bound = 2 * SLACK * jnp.where(acts, errors, 0).max()
-    return jnp.where((bound < np.inf) & ~(total.endless & acts).any(), bound, np.inf)
+    return jnp.where((bound < np.inf) & ~(total.endless & acts & ~is_home).any(), bound, np.inf)

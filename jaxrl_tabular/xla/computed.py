@@ -57,19 +57,19 @@ class Unlisted(Model):
 
     @property
     def longest(self) -> int:
-        return self.storage.events + self.storage.shape[2]
+        return 2 * self.storage.events
 
     @property
     def backup_cost(self) -> float:
-        return self.actions * self.storage.events / self.storage.shape[2]
+        return self.actions
 
     def backed_up(
         self, values: Array, centres: Array, actions: Array | None, kept: tuple[str, ...]
     ) -> Backed:
-        table = _after_chance(self.storage, values)
+        table = values
         if self.lost is not None:
-            risky = self.storage.after_chance(self.lost.astype(values.dtype)) > 0
-            table = table.at[:, 0].set(jnp.where(risky & (self.discount > 0), -np.inf, table[:, 0]))
+            is_risky = self.lost & (self.discount > 0)
+            table = table.at[:, 0].set(jnp.where(is_risky, -np.inf, table[:, 0]))
         if not kept and actions is None and self.storage.events >= _MANY_EVENTS:
             kept = ("advantage",)
         options = {"values": centres, "kept": kept, "has_risks": self.lost is not None}
@@ -85,13 +85,7 @@ class Unlisted(Model):
 
     def ahead(self, values: Array, actions: Array | None = None) -> Array:
         """With [S] `actions` it is for those alone, and has one column."""
-        chance, table = self.storage.transition, values
-        if chance and chance.strides.width and not chance.strides.shares_successors:
-            lists, (rows, _, width) = (chance.next_state, chance.probability, values), chance.shape
-            table = for_each(_mean_after_chance, lists, rows, width, self.devices, fuses=self.fuses)
-        elif chance:
-            table = self.storage.after_chance(values)
-        return self._for_each_state(_look_ahead, table=table, actions=actions)
+        return self._for_each_state(_look_ahead, table=values, actions=actions)
 
     def following(self, policy: Array) -> Product:
         if policy.ndim == 1:
@@ -118,7 +112,7 @@ class Unlisted(Model):
         return self.storage
 
     def _for_each_state(self, function: Any, **fields: Any) -> Any:
-        storage = self.storage.replace(transition=None, survey=None, used=None)
+        storage = self.storage.replace(survey=None, used=None)
         job = _Job(
             storage=storage, discount=self.discount, discount_error=self.discount_error, **fields
         )
@@ -138,7 +132,7 @@ class _Job(Struct):
     storage: Computed
     discount: Array
     discount_error: Array
-    table: Any  # A row for each successor
+    table: Any  # A row for each state
     actions: Array | None
     values: Any = None
     has_risks: bool = static(default=False)  # Whether the table may hold -inf
@@ -163,24 +157,6 @@ class _Job(Struct):
         return self.over_actions(visit, None, state)[1]
 
 
-def _mean_after_chance(lists: tuple[Array, Array, Array], row: Array) -> Array:
-    next_state, probability, values = lists
-    return (lookup(probability, row, 0) * lookup(values, lookup(next_state, row, 0))).sum()
-
-
-def _after_chance(storage: Computed, values: Array) -> Array:
-    """Each successor's pair; for an afterstate, also the magnitude of the terms that made it."""
-    if not (chance := storage.transition):
-        return values
-    near = storage.after_chance(values[:, 0])[:, None]
-    reached = lookup(values, chance.next_state)
-    terms = chance.probability * ((reached[..., 0] - chance.spread(near)) + reached[..., 1])
-    rest = chance.total(terms) / chance.total(chance.probability)
-    # Its two sums are plain, so each entry adds to their rounding.
-    magnitude = chance.total(jnp.abs(terms)) * (1 + 2 * chance.shape[2] / _TERM_ROUNDINGS)
-    return jnp.concatenate([near, rest, magnitude, jnp.zeros_like(near)], axis=1)
-
-
 def _advantage(job: _Job, state: Array, action: Array) -> tuple[Array, Array]:
     own = lookup(job.values, state)
 
@@ -191,7 +167,6 @@ def _advantage(job: _Job, state: Array, action: Array) -> tuple[Array, Array]:
         change = (row[0] - own[0]) + (row[1] - own[1])
         reward = jnp.where(possible, reward, 0)
         size = jnp.abs(reward) + jnp.abs(change)
-        size = size + row[2] if len(row) > 2 else size
         term = probability * (reward + job.discount * change)
         return kahan_sum(total, term), kahan_sum(mass, probability), magnitude + probability * size
 

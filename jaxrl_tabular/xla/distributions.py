@@ -11,7 +11,7 @@ from jaxrl_tabular.contract.goal import ACCEPTED
 from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.xla.equations import chain_solution, stage_equations, usable_weights
-from jaxrl_tabular.xla.induction import at_step, rule_at_step
+from jaxrl_tabular.xla.induction import rule_at_step
 from jaxrl_tabular.xla.listed import Listed, closure
 from jaxrl_tabular.xla.model import Product
 
@@ -100,7 +100,7 @@ def stage_visits(model: Listed, rule: Rule, start: Array, horizon: int) -> tuple
     """[H, S, A]. The model may be a stack, with one for each step."""
 
     def of_step(step: Array) -> tuple[Array, Array, Array]:
-        own, weights = _weights(at_step(model, step), rule_at_step(rule, step))
+        own, weights = _weights(model.at_step(step), rule_at_step(rule, step))
         return own.valid, own.dead_ends(), weights
 
     valid, dead_ends, weights = lax.map(of_step, jnp.arange(horizon, dtype=jnp.int32))

@@ -19,10 +19,12 @@ from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.mdp import MDP, with_lists
 from jaxrl_tabular.model.steps import legal_next, varies
+from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.xla import distributions, equations
 from jaxrl_tabular.xla.average_reward import average_reward
 from jaxrl_tabular.xla.choices import CHOICES
 from jaxrl_tabular.xla.computed import Unlisted
+from jaxrl_tabular.xla.factored import Afterstates, request_on_factors
 from jaxrl_tabular.xla.induction import induction
 from jaxrl_tabular.xla.listed import Listed
 from jaxrl_tabular.xla.model import Model
@@ -56,9 +58,11 @@ class Xla:
     def total_reward(
         self, mdp: MDP, rule: Rule, goal: Goal, request: Request, watch: Watch
     ) -> tuple[Any, Estimate]:
+        if isinstance(mdp.storage, Factored):
+            request = request_on_factors(mdp, request)
         if request.method == Method.IN_PLACE:
             mdp = with_lists(mdp)
-        is_hasty = self.has_fallback and mdp.storage.is_listed  # Listing a model takes long too.
+        is_hasty = self.has_fallback and mdp.storage.is_stored  # Listing a model takes long too.
         patience = _PATIENCE_BEFORE_A_FALLBACK if is_hasty else _PATIENCE
         return self._watched(total_reward, mdp, (rule, goal, request, patience), watch)
 
@@ -97,7 +101,7 @@ class Xla:
 
     def _watched(self, function: Any, mdp: MDP, arguments: Any, watch: Watch) -> Any:
         """For a function that goes in rounds. Those of a stored model are all one computation."""
-        if mdp.storage.is_listed:
+        if mdp.storage.is_stored:
             return self._run(function, mdp, arguments, (Watch(),))
         return self._run(function, mdp, arguments, (watch,), watch, is_whole=False)
 
@@ -113,8 +117,8 @@ class Xla:
     ) -> Any:
         call = _Call(function=function, arguments=arguments, settings=settings)
         mdp = mdp.unnamed()._changed(start=None, time_limit=None, reward_std=None)
-        if mdp.storage.is_listed:
-            return in_float64(_on_lists, mdp, call)
+        if mdp.storage.is_stored:
+            return in_float64(_on_arrays, mdp, call)
         if checks.is_transformed(mdp, call):
             mdp, call, watch = *lax.stop_gradient((mdp, call)), None
         model = Unlisted.of(mdp, watch.devices_for(mdp, arguments) if watch else (), self.fuses)
@@ -130,7 +134,9 @@ def _undiscounted(mdp: MDP) -> MDP:
     return mdp._changed(discount=np.ones((), float_type()))
 
 
-def _on_lists(result: np.dtype, mdp: MDP, call: _Call) -> Any:
+def _on_arrays(result: np.dtype, mdp: MDP, call: _Call) -> Any:
+    if isinstance(mdp.storage, Factored):
+        return call.on((Afterstates.of_stack if varies(mdp) else Afterstates.of)(mdp, result))
     if not varies(mdp):
         return call.on(Listed.of(mdp, result))
     return call.on(jax.vmap(lambda one, legal: Listed.of(one, result, legal))(mdp, legal_next(mdp)))

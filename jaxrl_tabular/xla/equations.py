@@ -10,7 +10,6 @@ from jax import Array, lax
 from jaxrl_tabular.core.numerics import unit_roundoff
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.xla.choices import normalised, weighted
-from jaxrl_tabular.xla.induction import at_step
 from jaxrl_tabular.xla.linear import accelerated, eliminated, swept
 from jaxrl_tabular.xla.listed import Listed
 from jaxrl_tabular.xla.model import Model, Product
@@ -140,7 +139,7 @@ def stage_equations(
     given, steps = given.astype(model.discount.dtype), jnp.arange(len(weights), dtype=jnp.int32)
 
     def step(last: Array, row: Any) -> tuple[Array, Array]:
-        own = at_step(model, row[0])
+        own = model.at_step(row[0])
         onward = own.pushing if transpose else own.following
         total = row[2] + own.discount * onward(usable_weights(own, row[1]))(last)
         return total, total

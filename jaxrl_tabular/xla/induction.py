@@ -1,7 +1,7 @@
 """Backward induction, which carries each state's error and scale beside its value."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,10 @@ from jaxrl_tabular.contract.estimate import Estimate
 from jaxrl_tabular.contract.goal import LENIENT, SLACK, Goal
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.core.numerics import unit_roundoff
-from jaxrl_tabular.core.structs import Struct, row_of
+from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.xla.model import Model, as_pairs, shifted
 from jaxrl_tabular.xla.residuals import Measured, measured_in_full, reported_advantage
 
-AnyModel = TypeVar("AnyModel", bound=Model)
 _FAR_OFF = 16  # In scales
 
 
@@ -47,10 +46,6 @@ class _Row(Struct):
     advantage: Array
 
 
-def at_step(model: AnyModel, step: Array) -> AnyModel:
-    return row_of(model, step) if model.available.ndim == 3 else model
-
-
 def rule_at_step(rule: Rule, step: Array) -> Rule:
     if not rule.per_step:
         return rule
@@ -64,7 +59,7 @@ def induction(
     """The model may be a stack, with one for each step."""
 
     def step_back(later: _Level, step: Array) -> tuple[_Level, _Row]:
-        own = at_step(model, step).replace(least_reward=least_reward, lost=later.lost)
+        own = model.at_step(step).replace(least_reward=least_reward, lost=later.lost)
         return _step_back(*own.checked(rule_at_step(rule, step)), goal, later, horizon - step)
 
     least_reward = jnp.where(model.least_reward > 0, model.least_reward, np.inf).min()

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxrl_tabular.contract.goal import SLACK
 from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.core.numerics import along_last, lookup, unit_roundoff
-from jaxrl_tabular.model.feasibility import dead_ends, risks, spread_back
+from jaxrl_tabular.model.feasibility import dead_ends, spread_back
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.model.storage import Lists
@@ -19,7 +19,7 @@ from jaxrl_tabular.xla.model import Backed, Model, Product
 
 # Beside two sums over the outcomes: the division by their total, three in a change of value, the
 # products with the probability and the discount, 1 - discount, and the sums that join the terms.
-_OTHER_ROUNDINGS = 12
+OTHER_ROUNDINGS = 12
 
 
 def first_largest(table: Array) -> Array:
@@ -99,12 +99,11 @@ class Listed(Model):
             return self.available
         has_risks = lost.any() & (self.discount > 0)
         return lax.cond(
-            has_risks, lambda: self.available & ~risks(self.moves, lost), lambda: self.available
+            has_risks, lambda: self.available & ~self.moves.risks(lost), lambda: self.available
         )
 
-    def backed_up(
-        self, values: Array, centres: Array, actions: Array | None, kept: tuple[str, ...]
-    ) -> Backed:
+    def advantages(self, values: Array, centres: Array) -> tuple[Array, Array]:
+        """[S, A] each: as in `Backed`, with their noise, whether or not the pair is usable."""
         moves, own, shape = self.moves, centres[:, :1], self.available.shape
         reached = lookup(values, moves.next_state)
         first, second = (moves.spread(jnp.broadcast_to(x[:, None], shape)) for x in centres.T)
@@ -114,12 +113,17 @@ class Listed(Model):
         leak, onward = (1 - self.discount) * own, self.discount + self.discount_error
         advantage = self.reward + self.discount * mean - leak
 
-        arithmetic = (2 * self.longest + _OTHER_ROUNDINGS) * unit_roundoff(values)
+        arithmetic = (2 * self.longest + OTHER_ROUNDINGS) * unit_roundoff(values)
         noise = arithmetic * self.size + arithmetic * (onward * magnitude + abs(leak))
         noise += self.reward_error + self.probability_error * onward * (magnitude + abs(mean))
         noise += SLACK * self.discount_error * (abs(own + mean) + arithmetic * magnitude)
+        return advantage, noise
+
+    def backed_up(
+        self, values: Array, centres: Array, actions: Array | None, kept: tuple[str, ...]
+    ) -> Backed:
+        (advantage, noise), usable = self.advantages(values, centres), self.usable()
         noise += np.finfo(self.result).tiny
-        usable = self.usable()
         advantage, noise = jnp.where(usable, advantage, -np.inf), jnp.where(usable, noise, 0)
 
         action = first_largest(advantage) if actions is None else actions
@@ -160,8 +164,11 @@ class Listed(Model):
         if self.states > most:
             return None
         weights = action_probabilities(policy, self.actions)
-        moving = self.moves.weighted(weights).summed_by_state()
-        return moving, jnp.where(weights.any(axis=1), weighted(weights, self.ending), 1)
+        ending = jnp.where(weights.any(axis=1), weighted(weights, self.ending), 1)
+        return self.moving(weights), ending
+
+    def moving(self, weights: Array) -> Array:
+        return self.moves.weighted(weights).summed_by_state()
 
     def trapped(self, weights: Array, is_needed: Any = True, exits: Array | None = None) -> Array:
         """[S]: where the policy can never end, or reach an exit. None is, unless `is_needed`.
@@ -201,7 +208,7 @@ class Listed(Model):
         """[S]: those that cannot surely end or stop, if each step that stays among them loses."""
 
         def widened(last: tuple[Array, Array]) -> tuple[Array, Array]:
-            safe = used & ~risks(self.moves, last[0]) & ~stops[:, None]
+            safe = used & ~self.moves.risks(last[0]) & ~stops[:, None]
             trapped = self.trapped(safe.astype(float), exits=stops)
             doomed = spread_back(self.moves, trapped, used & ~stops[:, None], needs_all=needs_all)
             return doomed, (doomed != last[0]).any()
@@ -209,7 +216,7 @@ class Listed(Model):
         doomed = lax.while_loop(
             lambda last: last[1], widened, (jnp.zeros_like(stops), jnp.bool_(True))
         )[0]
-        stays = used & doomed[:, None] & ~risks(self.moves, ~doomed) & (self.ending == 0)
+        stays = used & doomed[:, None] & ~self.moves.risks(~doomed) & (self.ending == 0)
         highest = self.reward + self.reward_error + self.roundoff * self.size
         return doomed & (~stays | (highest < 0)).all()
 

@@ -19,7 +19,7 @@ from jaxrl_tabular.contract.goal import LEAST_ENTROPY, UNDISCOUNTED_LEAK, Goal
 from jaxrl_tabular.contract.request import Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.core.numerics import two_sum
-from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.core.structs import Struct, row_of, static
 from jaxrl_tabular.model.feasibility import spread_back
 from jaxrl_tabular.model.policies import action_probabilities, is_valid_choice
 from jaxrl_tabular.model.storage import Storage
@@ -94,6 +94,10 @@ class Model(Struct, ABC):
     @property
     @abstractmethod
     def outcomes(self) -> Storage: ...
+
+    def at_step(self, step: Array) -> Self:
+        """It may be a stack, with one model for each step."""
+        return row_of(self, step) if self.available.ndim == 3 else self
 
     def chain(self, policy: Array, most: int) -> tuple[Array, Array] | None:
         """The [S, S] chances of moving, and those of ending; if it has at `most` so many states."""

@@ -18,8 +18,9 @@ from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.randomness import as_numbers
 from jaxrl_tabular.engines.mapping import Devices
 from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.storage.factored import Factored
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION = "jaxrl_tabular_solve_format"
 _SECONDS_BETWEEN_SAVES, _WAIT_PER_SECOND_WRITING, _SECONDS_BEFORE_THE_BAR = 2, 50, 2
 _log = logging.getLogger("jaxrl_tabular")
@@ -39,7 +40,7 @@ def _spans_hosts(devices: Devices) -> bool:
 
 def _description(mdp: MDP, arguments: Any) -> list[Any]:
     storage: Any = mdp.storage
-    numbers = jax.tree.leaves((storage.outcome, storage.transition, mdp.discount, arguments))
+    numbers = jax.tree.leaves((storage.outcome, mdp.discount, arguments))
     arrays = [np.asarray(as_numbers(x)) for x in numbers]
     return [storage.shape, storage.outcome.program.digest, arrays]
 
@@ -53,12 +54,13 @@ class SavedValues:
         self._path, self._due = Path(folder) / "values.npz", 0.0
         numbers = [np.asarray(x) for x in jax.tree.leaves((mdp.storage, mdp.discount))]
         self._model = digest([mdp.storage.shape, numbers])
-        self._states, self._is_listed = mdp.num_states, mdp.storage.is_listed
+        self._states, self._is_stored = mdp.num_states, mdp.storage.is_stored
+        self._is_factored = isinstance(mdp.storage, Factored)
 
     def read(self) -> np.ndarray | None:
         """Hosts that share a solve must start alike, though they may not share the folder."""
         own = self._own_values()
-        if self._is_listed or not _spans_hosts(_all_devices()):
+        if self._is_stored or not _spans_hosts(_all_devices()):
             return own
         hosts.wait_for_all()
         if not hosts.from_first(np.array(own is not None)):
@@ -74,12 +76,14 @@ class SavedValues:
         except (KeyError, ValueError) as error:
             _log.warning("%s is damaged (%s), so the solve starts afresh", self._path, error)
             return None
-        if version != FORMAT_VERSION:
+        if version not in (1, FORMAT_VERSION):
             raise ValueError(
-                f"{self._path} has format {version}; upgrade jaxrl_tabular, which reads "
+                f"{self._path} has format {version}; upgrade jaxrl_tabular, which reads up to "
                 f"{FORMAT_VERSION}"
             )
-        if model != self._model:
+        # Format 1 knew a model from afterstates by a digest of arrays that it no longer has.
+        may_be_its_own = version == 1 and self._is_factored and len(values) == self._states
+        if model != self._model and not may_be_its_own:
             raise FileExistsError(
                 f"the checkpoint {self._path.parent} is from another model or discount. "
                 "Give another folder, or delete this one"

@@ -239,6 +239,6 @@ def test_bad_files_are_named_and_a_failed_save_loses_nothing(tmp_path):
     np.savez(path, jaxrl_tabular_mdp_format=1, reward=np.array([object()]))
     with pytest.raises(ValueError, match="allow_pickle"):
         jt.load_mdp(path)
-    np.savez(path, jaxrl_tabular_mdp_format=3)
-    with pytest.raises(ValueError, match="format 3; upgrade"):
+    np.savez(path, jaxrl_tabular_mdp_format=4)
+    with pytest.raises(ValueError, match="format 4; upgrade"):
         jt.load_mdp(path)

@@ -19,6 +19,7 @@ from scipy import sparse, special
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.formats import dynamics
+from jaxrl_tabular.model.storage import factored
 from jaxrl_tabular.planning import engines
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -29,6 +30,7 @@ def unlisted(monkeypatch):
     """Every model is treated as a huge one is."""
     monkeypatch.setattr(dynamics, "MOST_LISTED", 0)
     monkeypatch.setattr(engines, "_MOST_LISTED", 0)
+    monkeypatch.setattr(factored, "MOST_LISTED", 0)
 
 
 class Tables(jt.Struct):

@@ -10,7 +10,8 @@ from exact import Exact, decimals
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.formats import dynamics
-from jaxrl_tabular.model.storage import choice
+from jaxrl_tabular.model.storage import choice, factored
+from jaxrl_tabular.planning import on_factors
 
 STATES, ACTIONS, HORIZON = 6, 3, 3
 STORAGES = {  # With the class that holds the outcomes
@@ -19,8 +20,8 @@ STORAGES = {  # With the class that holds the outcomes
     "dense": "Dense",
     "stored function": "Padded",
     "function": "Computed",
-    "stored afterstates": "Padded",
-    "afterstates": "Computed",
+    "afterstates": "Factored",
+    "afterstates in layers": "Factored",  # With two matrices, and too large to list
 }
 DISCOUNTS = {"patient": 0.99, "undiscounted": 1.0, "myopic": 0.0, "growing": 1.011}
 KINDS = "ordinary", "infeasible", "penalised", "huge", "unrewarded", *DISCOUNTS
@@ -156,6 +157,16 @@ def storing(storage):
         yield
 
 
+@contextlib.contextmanager
+def planning(storage):
+    """Small models are planned in as large ones would be."""
+    with pytest.MonkeyPatch.context() as patch:
+        if storage == "afterstates in layers":
+            patch.setattr(factored, "MOST_LISTED", 0)
+            patch.setattr(on_factors, "_lists_serve", lambda mdp: False)
+        yield
+
+
 def model(numbers, storage):
     names = "probability", "next_state", "reward", "terminated"
     columns, fields = {x: numbers[x] for x in names}, {x: numbers[x] for x in ("discount", "start")}
@@ -172,7 +183,10 @@ def model(numbers, storage):
             outcomes = Outcomes(columns=tuple(columns.values()))
             mdp = jt.from_dynamics(outcomes, states=STATES, actions=ACTIONS, events=4, **fields)
         else:
-            transition = P[::-1].reshape(-1, STATES)
-            mdp = jt.from_afterstates(AFTERSTATE, R[..., 0], transition, **fields)
+            afterstate, transition = AFTERSTATE, P[::-1].reshape(-1, STATES)
+            if storage == "afterstates in layers":
+                afterstate = 2 * AFTERSTATE + AFTERSTATE % 2
+                transition = jt.Kronecker(1, transition, np.ones((2, 1)))
+            mdp = jt.from_afterstates(afterstate, R[..., 0], transition, **fields)
     assert type(mdp.storage).__name__ == STORAGES[storage]
     return mdp

@@ -202,7 +202,8 @@ def assert_is_right(case, seed):
 
 @pytest.fixture(autouse=True)
 def digits(case):
-    with decimal.localcontext(exact.DIGITS), jax.enable_x64(case.precision == "float64"):
+    precision = jax.enable_x64(case.precision == "float64")
+    with decimal.localcontext(exact.DIGITS), precision, instances.planning(case.storage):
         yield
 
 

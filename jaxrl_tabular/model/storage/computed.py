@@ -13,18 +13,17 @@ from jax import Array, lax
 
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.machine import require_memory
-from jaxrl_tabular.core.numerics import bitcast_to_int, lookup
+from jaxrl_tabular.core.numerics import lookup
 from jaxrl_tabular.core.programs import Closure
 from jaxrl_tabular.core.randomness import key_from_words
 from jaxrl_tabular.core.structs import Struct, optional, static
 from jaxrl_tabular.core.wide_product import high_word
 from jaxrl_tabular.model.alias import Categorical
-from jaxrl_tabular.model.storage.lists import COLUMNS, Lists
+from jaxrl_tabular.model.storage.lists import BYTES_TO_LIST, COLUMNS, Lists
 from jaxrl_tabular.model.storage.padded import Padded
 from jaxrl_tabular.model.storage.protocol import Draws, Storage, packed
 
 _ACTIONS_TOGETHER, _OUTCOMES_IN_A_BLOCK = 16, 2**20
-_BYTES_TO_LIST = 48  # An outcome's columns, and a planner's work on them
 
 
 class Survey(Struct):
@@ -40,12 +39,10 @@ class Survey(Struct):
 class Computed(Storage):
     """`outcome(state, action, event)` gives the probability, successor, reward and ending.
 
-    The successor is a state's number, or -1 if it is out of range. If there is a `transition`, it
-    is an afterstate instead: a row of that, from which chance leads on to a state.
+    The successor is a state's number, or -1 if it is out of range.
     """
 
     outcome: Closure
-    transition: Lists | None  # [M, 1, K]
     survey: Survey | None
     used: Array | None = None  # [S, A], as `onward` has set it
     states: int = static()
@@ -54,11 +51,11 @@ class Computed(Storage):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (
-            self.states,
-            self.actions,
-            self.transition.shape[2] if self.transition else self.events,
-        )
+        return self.states, self.actions, self.events
+
+    def _arguments(self) -> dict[str, Any]:
+        """Stored sweeps know their model by a digest of a description that has this entry."""
+        return super()._arguments() | {"transition": None}
 
     def over_events(self, add: Callable[..., Any], first: Any, state: Array, action: Array) -> Any:
         """`total = add(total, probability, successor, reward, terminated)` for each event."""
@@ -94,7 +91,7 @@ class Computed(Storage):
 
     def listed(self) -> Lists:
         require_memory(
-            _BYTES_TO_LIST * math.prod(self.shape),
+            BYTES_TO_LIST * math.prod(self.shape),
             f"listing the {math.prod(self.shape):,} outcomes of this model, as this call must,",
         )
         return _listed(self)
@@ -122,16 +119,11 @@ class Computed(Storage):
 
         return self._sums(paid, used)
 
-    def after_chance(self, values: Array) -> Array:
-        """The value of each successor, from that of each state."""
-        return self.transition.ahead(values)[:, 0] if self.transition else values
-
     def ahead(self, values: Array, actions: Array | None = None) -> Array:
         """With [S] `actions` it is for those alone, and has one column."""
-        table = self.after_chance(values)
 
         def reached(probability: Array, successor: Array, _: Array, ends: Array) -> Array:
-            return jnp.where(ends, 0, probability) * lookup(table, successor)
+            return jnp.where(ends, 0, probability) * lookup(values, successor)
 
         return self._sums(reached, self.used, actions)
 
@@ -158,29 +150,20 @@ class Computed(Storage):
         def chances(state: Array, action: Array) -> Array:
             return self.outcomes_of(state, action[None])[0][0]
 
-        zero, events, transition = jnp.zeros(1, jnp.int32), None, None
-        if self.transition:
-            every_row = np.ones((self.transition.shape[0], 1), bool)
-            transition = self.transition.drawn(every_row, np.zeros(1), self.states)
+        zero, events = jnp.zeros(1, jnp.int32), None
         # `vmap` objects if the chances depend on the pair. If not, one table serves all.
         with contextlib.suppress(ValueError):
             events = Categorical.of(jax.vmap(chances, out_axes=None)(zero, zero))
         if self.survey and self.survey.dead_ends is None:  # All states refuse alike.
             refused = refused[:1]
-        storage = self.replace(transition=None, survey=None)
-        return _ComputedDraws(
-            storage=storage, legal=available, refused=refused, events=events, transition=transition
-        )
+        storage = self.replace(survey=None)
+        return _ComputedDraws(storage=storage, legal=available, refused=refused, events=events)
 
 
 @cached_jit
 def _listed(storage: Computed) -> Lists:
     actions, states = (jnp.arange(n, dtype=jnp.int32) for n in (storage.actions, storage.states))
     probability, successor, reward, ends = jax.vmap(storage.outcomes_of, (0, None))(states, actions)
-    if storage.transition:
-        rows = (storage.transition.padded(x)[successor[..., 0], 0] for x in COLUMNS[:2])
-        known, (successor, probability) = successor >= 0, rows
-        successor = jnp.where(known, successor, -1)
     columns = jnp.broadcast_arrays(successor, probability, reward, ends)
     return Padded(**dict(zip(COLUMNS, columns, strict=True)))
 
@@ -190,7 +173,6 @@ class _ComputedDraws(Struct):
     legal: Array
     refused: Array
     events: Categorical | None
-    transition: Draws | None
 
     def draw(self, key: Array, state: Array, action: Array) -> Array:
         state, action = jnp.broadcast_arrays(state.astype(jnp.int32), action.astype(jnp.int32))
@@ -202,9 +184,6 @@ class _ComputedDraws(Struct):
         key = key_from_words(word)
         event = self.events.sample(key) if self.events else self._event(word, state, action)
         _, successor, reward, ends = self.storage.outcome(state, action, event)
-        if self.transition:
-            row = self.transition.draw(key, successor.astype(jnp.uint32), jnp.uint32(0))
-            successor = bitcast_to_int(row[0]) >> 1
         legal, refused = lookup(self.legal, state, action), lookup(self.refused, state)
         successor = jnp.clip(successor, 0, self.storage.states - 1)
         return packed(successor, ends | ~legal, jnp.where(legal, reward, refused))

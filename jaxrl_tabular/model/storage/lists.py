@@ -13,6 +13,7 @@ from jaxrl_tabular.core.row_sums import sums_to_one
 from jaxrl_tabular.model.storage.protocol import Draws, Storage, packed
 
 COLUMNS = "next_state", "probability", "reward", "terminated"
+BYTES_TO_LIST = 48  # An outcome's columns, and a planner's work on them
 
 
 class Entries(NamedTuple):
@@ -43,6 +44,7 @@ class Lists(Storage):
     reward: Any
     terminated: Any
 
+    is_stored: ClassVar[bool] = True
     is_listed: ClassVar[bool] = True
 
     @property

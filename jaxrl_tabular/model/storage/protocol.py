@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from jax import Array
 
-from jaxrl_tabular.core.numerics import bitcast_to_float, namespace
+from jaxrl_tabular.core.numerics import bitcast_to_float, float_type, namespace
 from jaxrl_tabular.core.structs import Struct
 
 if TYPE_CHECKING:
@@ -24,7 +24,8 @@ def packed(next_state: Any, terminated: Any, reward: Any) -> Any:
 
 
 class Storage(Struct, ABC):
-    is_listed: ClassVar[bool] = False  # Whether `listed` costs nothing
+    is_stored: ClassVar[bool] = False  # Whether it is all arrays, with no function to call
+    is_listed: ClassVar[bool] = False  # Whether `listed` costs little
     has_outcomes: ClassVar[bool] = True  # If not, it can only be sampled.
 
     @property
@@ -70,3 +71,7 @@ class Storage(Struct, ABC):
     def ahead(self, values: Array) -> Array:
         """[S, A]: the sum of probability times the next state's value, which is finite."""
         return self.listed().ahead(values)
+
+    def risks(self, lost: Array) -> Array:
+        """[S, A]: whether the pair can go on in a state that is `lost`, after `onward`."""
+        return self.ahead(lost.astype(float_type())) > 0

@@ -39,7 +39,7 @@ def mark_loops(table: Table, rule: Rule, start: Floats, closed: Flags, entered: 
     if unusual(not rows.valid):
         return Status.INVALID
     infeasible = rule_out_infeasible_under(rows, weights)
-    if unusual(_starts_infeasible(rows, start, infeasible)):
+    if unusual(starts_infeasible(rows.states, start, infeasible)):
         return Status.REACHES_DEAD_END
     if in_batch():
         if anywhere(rows.discount == 1):  # A chain that has a loop then leaves.
@@ -48,7 +48,7 @@ def mark_loops(table: Table, rule: Rule, start: Floats, closed: Flags, entered: 
         chain = follow(rows, weights).chain
         parts = components(chain)
         copied(closed, rows.states, closed_states(chain, parts))
-        _enter(chain, parts, entered)
+        enter(chain, parts, entered)
     for state in range(rows.states):
         closed[state] = closed[state] or infeasible[state]
     is_coarse = rows.rounding.discount > ACCEPTED * (1 - rows.discount)
@@ -57,14 +57,14 @@ def mark_loops(table: Table, rule: Rule, start: Floats, closed: Flags, entered: 
     return Status.CONVERGED
 
 
-def _starts_infeasible(rows: Rows, start: Floats, infeasible: Flags) -> bool:
+def starts_infeasible(states: int, start: Floats, infeasible: Flags) -> bool:
     found = False
-    for state in range(rows.states):
+    for state in range(states):
         found = found or (infeasible[state] and start[state] > 0)
     return found
 
 
-def _enter(chain: Chain, parts: Components, entered: Flags) -> None:
+def enter(chain: Chain, parts: Components, entered: Flags) -> None:
     """Spread the marks to all states that the chain can come to."""
     for part in range(parts.count - 1, -1, -1):
         reached = False
@@ -99,17 +99,23 @@ def stationary(table: Table, rule: Rule, start: Floats, shares: Floats, pin: Int
     filled(pin, states, -1)
     if unusual(not rows.valid):
         return Status.INVALID
-    if unusual(_starts_infeasible(rows, start, rule_out_infeasible_under(rows, weights))):
+    if unusual(starts_infeasible(rows.states, start, rule_out_infeasible_under(rows, weights))):
         return Status.REACHES_DEAD_END
     chain = follow(rows, weights).chain
     if in_batch():
         return _stationary_in_lanes(chain, start, shares, pin)
+    return Status.CONVERGED if long_run_shares(chain, start, shares, pin) else Status.FELL_SHORT
+
+
+def long_run_shares(chain: Chain, start: Floats, shares: Floats, pin: Ints) -> bool:
+    """Gives whether they can be trusted. `pin` gets that of each entered state's class, or -1."""
+    states = chain.size
     found, counts = long_run(chain, inflow(chain), no_experience()), floats(states)
     solved = solve(found.solver, copied(floats(states), states, start), counts, True, _ACCURACY)
     entered, total, absorbed, classes = flags(states), 0.0, 0.0, 0
     for state in range(states):
         entered[state] = start[state] > 0
-    _enter(chain, found.parts, entered)
+    enter(chain, found.parts, entered)
     for state in range(states):
         pin[state] = found.pin[found.parts.label[state]] if entered[state] else -1
         total += counts[state]
@@ -121,7 +127,7 @@ def stationary(table: Table, rule: Rule, start: Floats, shares: Floats, pin: Int
             chance = counts[pin[state]] / absorbed if classes > 1 else 1.0
             shares[state] = chance * found.shares[state]
     decided = total < math.inf and (classes < 2 or absorbed > NEGLIGIBLE)
-    return Status.CONVERGED if solved and decided and is_trusted(found) else Status.FELL_SHORT
+    return solved and decided and is_trusted(found)
 
 
 def _stationary_in_lanes(chain: Chain, start: Floats, shares: Floats, pin: Ints) -> int:

@@ -48,7 +48,7 @@ def induct(
             stage = _last_stage(rows, rule, final, steps.states, keeps_advantage)
             converged = _attempt(rows, steps, goal, rule, stage, answer, attempt > 0)
     if unusual(not rows.valid):
-        _refuse(steps, rows.actions, rule, keeps_advantage, answer)
+        refuse(steps.horizon, steps.states, rows.actions, rule, keeps_advantage, answer)
         return Status.INVALID
     copied(answer.values[steps.horizon * steps.states :], steps.states, final)
     return Status.CONVERGED if converged else Status.FELL_SHORT
@@ -115,10 +115,10 @@ def _level(size: int) -> Level:
     return Level(values=values, infeasible=infeasible, has_infeasible=False)
 
 
-def _refuse(
-    steps: Steps, actions: int, rule: Rule, keeps_advantage: bool, answer: Estimate
+def refuse(
+    horizon: int, states: int, actions: int, rule: Rule, keeps_advantage: bool, answer: Estimate
 ) -> None:
-    rows, states = steps.horizon * steps.states, steps.states
+    rows = horizon * states
     filled(answer.values, rows + states, math.nan)
     filled(answer.q, rows * actions, math.nan)
     filled(answer.policy, rows, 0)

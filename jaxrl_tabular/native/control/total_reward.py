@@ -39,7 +39,7 @@ from jaxrl_tabular.native.control.methods.softmax import uniform_logs
 def optimise(table: Table, goal: Goal, request: Request, answer: Estimate) -> int:
     rows, states = read_endless(table), table.states
     if unusual(not rows.valid):
-        return _refuse(rows, request, answer)
+        return refuse(rows, request, answer)
     hopeless = rule_out_infeasible(rows)
     if in_batch():
         return _iterate_policies(rows, goal, request, hopeless, answer)
@@ -116,7 +116,7 @@ def evaluate(table: Table, goal: Goal, rule: Rule, request: Request, answer: Est
     rows = read_endless(table)
     weights, progress = read_policy(rows, rule), no_progress(rows.states, goal.limit)
     if unusual(not rows.valid):
-        return _refuse(rows, request, answer)
+        return refuse(rows, request, answer)
     hopeless = rule_out_infeasible_under(rows, weights)
     _stop_loops(rows, weights, progress, hopeless, answer)
     _begin(rows, request, progress)
@@ -133,7 +133,7 @@ def mix(table: Table, goal: Goal, rule: Rule, request: Request, answer: Estimate
     planner = mixing_planner(rows, temperature, epsilon, no_progress(rows.states, goal.limit))
     soft = rule.is_soft()
     if not usual(rows.valid and (0 < temperature < math.inf if soft else 0 < epsilon <= 1)):
-        return _refuse(rows, request, answer)
+        return refuse(rows, request, answer)
     hopeless = rule_out_infeasible(rows)
     for state in range(rows.states):
         count = rows.count_available(state)
@@ -181,7 +181,7 @@ def _begin(rows: Rows, request: Request, progress: Progress) -> None:
                 progress.values[state] = request.values[state]
 
 
-def _refuse(rows: Rows, request: Request, answer: Estimate) -> int:
+def refuse(rows: Rows, request: Request, answer: Estimate) -> int:
     states, pairs = rows.states, rows.states * rows.actions
     filled(answer.values, states, math.nan)
     filled(answer.q, pairs, math.nan)
@@ -207,7 +207,7 @@ def _report(
     """The `hopeless` states, which are infeasible or divergent, are worth -inf."""
     progress = planner.progress
     if unusual(progress.culprit >= 0):
-        _refuse(rows, request, answer)
+        refuse(rows, request, answer)
     else:
         work = 3 * rows.states * rows.actions
         answer.error_bound[0] = in_parallel(

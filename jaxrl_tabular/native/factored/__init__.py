@@ -1,0 +1,1 @@
+"""The routines for models from afterstates, whose work is that of the pairs plus the factors."""
