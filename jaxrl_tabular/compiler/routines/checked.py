@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxrl_tabular.compiler.routines import LANES, runtime
 from jaxrl_tabular.compiler.routines.emitter import Emitter
-from jaxrl_tabular.compiler.routines.runtime import FAILED, REPORT, USED, field
+from jaxrl_tabular.compiler.routines.runtime import BLOCKS, FAILED, REPORT, USED, field
 from jaxrl_tabular.compiler.routines.values import (
     BOOL,
     FLOAT,
@@ -75,7 +75,11 @@ end: ret void
 define internal void @poison_freed(ptr %context, ptr %free, ptr %kept, i64 %used) noinline {{
 %top = load i64, ptr %context
 %bottom = ptrtoint ptr %free to i64
-%on.stack = sub i64 %top, %bottom
+%distance = sub i64 %top, %bottom
+%last.at = {field(BLOCKS)}
+%last = load ptr, ptr %last.at
+%is.same.block = icmp eq ptr %last, %kept
+%on.stack = select i1 %is.same.block, i64 %distance, i64 0
 call void @llvm.memset(ptr %free, i8 {_POISON}, i64 %on.stack, i1 true)
 %used.at = {field(USED)}
 %used.now = load i64, ptr %used.at

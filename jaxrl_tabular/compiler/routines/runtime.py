@@ -11,6 +11,9 @@ STACK_BYTES = 2**16  # A small model needs no other memory.
 # a time. The first is large. The others are made when calls run at once.
 ARENA, ARENA_BYTES, _SPARE_ARENA_BYTES, _ARENAS = "jaxrl_tabular_arena", 2**26, 2**23, 64
 _SLOT_BYTES = 64  # For an arena's lock, address and size, in a cache line of their own
+# Beyond the arena, a block has room for so many arrays like the one that it is made for, so what a
+# `scratch` frees there is used again. Pages that are never used take no memory.
+_ARRAYS_IN_A_BLOCK, _MOST_SPARE_BYTES = 64, 2**30
 _HUGE_BLOCK, _MADV_HUGEPAGE = 2**22, 14
 _WORK_BETWEEN_SIGNALS = 2**25
 FREE, LIMIT, BLOCKS, TEAM, WORK, NEXT_SIGNALS, PYTHON, FAILED, HOLDS, USED, LEFT, REPORT = range(12)
@@ -32,7 +35,7 @@ call i32 @madvise(ptr %page, i64 %bytes, i32 {_MADV_HUGEPAGE})
 """
 
 # `HOLDS` is the slot of the call's arena, or null. Each block from `malloc` that belongs to a call
-# begins with the address of the one before.
+# begins with the address of the one before, and with the `LIMIT` that it replaced.
 _MEMORY = f"""
 declare noalias ptr @malloc(i64)
 declare void @free(ptr)
@@ -132,17 +135,32 @@ store i64 %more, ptr %used.at
 %kept = call ptr @in_arena(ptr %context, i64 %used)
 ret ptr %kept
 heap:
-%whole = add i64 %size, 128
-%block = call ptr @new_block(i64 %whole)
-%refused = icmp eq ptr %block, null
+%needed = add i64 %size, 128
+%counted = call i64 @llvm.umin.i64(i64 %size, i64 {_MOST_SPARE_BYTES // _ARRAYS_IN_A_BLOCK})
+%spare = mul i64 %counted, {_ARRAYS_IN_A_BLOCK}
+%ample = add i64 %needed, %spare
+%roomy = call ptr @new_block(i64 %ample)
+%is.scarce = icmp eq ptr %roomy, null
+br i1 %is.scarce, label %modest, label %link
+modest:
+%exact = call ptr @new_block(i64 %needed)
+%refused = icmp eq ptr %exact, null
 br i1 %refused, label %fail, label %link
 link:
+%block = phi ptr [%roomy, %heap], [%exact, %modest]
+%whole = phi i64 [%ample, %heap], [%needed, %modest]
+%replaced.at = getelementptr ptr, ptr %block, i64 1
+store ptr %limit, ptr %replaced.at
+%new.limit = getelementptr i8, ptr %block, i64 %whole
+store ptr %new.limit, ptr %limit.at
 %last.at = {field(BLOCKS)}
 %last = load ptr, ptr %last.at
 store ptr %last, ptr %block
 store ptr %block, ptr %last.at
-%beyond = getelementptr i8, ptr %block, i64 64
+%beyond = getelementptr i8, ptr %block, i64 80
 %room = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
+%rest = getelementptr i8, ptr %room, i64 %size
+store ptr %rest, ptr %context
 ret ptr %room
 fail:
 %failed.at = {field(FAILED)}
@@ -163,6 +181,10 @@ br i1 %done, label %end, label %unlink
 unlink:
 %before = load ptr, ptr %last
 store ptr %before, ptr %last.at
+%replaced.at = getelementptr ptr, ptr %last, i64 1
+%replaced = load ptr, ptr %replaced.at
+%limit.at = {field(LIMIT)}
+store ptr %replaced, ptr %limit.at
 call void @free(ptr %last)
 br label %test
 end: ret void
