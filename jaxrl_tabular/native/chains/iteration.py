@@ -17,6 +17,9 @@ from jaxrl_tabular.native.chains.schedule import Schedule, arranged, in_order, u
 ROUNDING_FLOOR = 2.0**-49  # Of a residual, as a share of the terms that cancel in it
 _SWEEPS_BETWEEN_CHECKS = 4
 _FAST_MIXING = 1.25  # A backup of all states at once must shrink the residual so many times.
+# The standard deviation of the leaks, over their mean, up to which they count as alike
+_SPREAD_FOR_VALUES, _SPREAD_FOR_VISITS = 0.75, 0.005
+_COMMON_SHARE = 0.5
 _LONG_CHAIN, _LONG_ROW = 4096, 32
 _BLOCK_WORK, _MOST_BLOCKS = 2**13, 64
 
@@ -44,6 +47,12 @@ class System(Record):
 
     def first(self, block: int) -> int:
         return block * self.chain.size // self.blocks
+
+    def goes_down(self, turn: int) -> bool:
+        """Sweeps alternate where about as many moves go up as down."""
+        if 0.2 < self.moves.upward < 0.8 and not self.moves.is_scattered:
+            return turn % 2 == 0
+        return self.moves.upward > 0.5
 
     def keep_sums(self, block: int, one: float, other: float) -> None:
         self.sums[2 * block], self.sums[2 * block + 1] = one, other
@@ -178,57 +187,72 @@ def _ahead_by_fours(weight: Floats, target: Ints, count: int, x: Floats) -> tupl
     return total, size
 
 
-def _common_leak(chain: Chain) -> float:
-    """Or 0 if the states differ."""
-    least, most = math.inf, 0.0
+def _typical_leak(chain: Chain, transpose: bool) -> float:
+    """The mean over the states that go on, or 0 if they differ too much for that to tell."""
+    count = total = squares = 0.0
     for state in unordered(0, chain.size):
-        least, most = min(least, chain.leak[state]), max(most, chain.leak[state])
-    return most if most <= 1.01 * least else 0.0
+        leak = chain.leak[state]
+        goes_on = leak < 1 or transpose
+        count += 1.0 if goes_on else 0.0
+        total += leak if goes_on else 0.0
+        squares += leak * leak if goes_on else 0.0
+    spread = _SPREAD_FOR_VISITS if transpose else _SPREAD_FOR_VALUES
+    return total / count if count * squares < (1 + spread * spread) * total * total else 0.0
 
 
 def _step_and_level(system: System, x: Floats, leak: float, transpose: bool) -> None:
     """A backup of all states at once, and then the sum of all later ones' common part.
 
-    That part fades only as fast as the discount, and the rest as fast as the chain mixes. Values
-    get a constant. Visits get their missing total in proportion, which keeps zeros as they are.
+    That part fades only as fast as the chain leaks, and the rest as fast as it mixes. Values get a
+    constant. Visits get their missing total in proportion, which keeps zeros as they are.
     """
-    size, missing = system.chain.size, system.totals()[0] * (1 - leak) / leak
+    size, missing = system.chain.size, system.totals()[0] / leak
     level, growth = missing / size, 0.0
     if transpose:
         level = mass = 0.0
         for state in unordered(0, size):
             mass += abs(x[state] + system.residual[state])
         growth = missing / mass if mass > 0 else 0.0
-    in_parallel(_step_states, size, size // 2, system.residual, level, growth, x)
+    in_parallel(_step_states, size, size // 2, system, level, growth, x)
 
 
 def _step_states(
-    residual: Floats, level: float, growth: float, x: Floats, start: int, end: int
+    system: System, level: float, growth: float, x: Floats, start: int, end: int
 ) -> float:
+    leak, residual = system.chain.leak, system.residual
     for state in unordered(start, end):
         stepped = x[state] + residual[state]
-        x[state] = stepped + (level + growth * abs(stepped))
+        x[state] = stepped + (1 - leak[state]) * (level + growth * abs(stepped))
     return 0.0
+
+
+def _is_mostly_common(system: System) -> bool:
+    """Whether the mean of the residuals is most of them, by their squares."""
+    size, total, squares = system.chain.size, system.totals()[0], 0.0
+    for state in unordered(0, size):
+        squares += system.residual[state] * system.residual[state]
+    return total * total > _COMMON_SHARE * size * squares
 
 
 def relax(system: System, x: Floats, transpose: bool, budget: float, alternative: float) -> bool:
     """Sweep until the tolerance is met, the budget is spent, or the `alternative` costs less."""
     deadline, moves = spent() + budget, system.moves
-    leak = _common_leak(system.chain) if moves.is_scattered else 0.0
-    alternates = 0.2 < moves.upward < 0.8 and not moves.is_scattered
+    typical = _typical_leak(system.chain, transpose)
+    leak = typical if moves.is_scattered else 0.0
     before, rounds = math.inf, 0
     while True:
         started, rounds = spent(), rounds + 1
         if leak == 0:
             for turn in range(min(rounds, _SWEEPS_BETWEEN_CHECKS)):
                 if turn == 0 or spent() < deadline:
-                    downward = (rounds + turn) % 2 == 0 if alternates else moves.upward > 0.5
-                    sweep(system, system.b, x, downward)
+                    sweep(system, system.b, x, system.goes_down(rounds + turn))
         worst = relative_residual(system, x)
         if leak > 0:
             _step_and_level(system, x, leak, transpose)
         if not worst > 1:
             return True
+        if leak == 0 and rounds == 1 and typical > 0 and _is_mostly_common(system):
+            _step_and_level(system, x, typical, transpose)
         work = spent() - started
         crawls = rounds > 2 and math.log(worst) * work > math.log(before / worst) * alternative
         if leak > 0 and rounds > 3 and before < _FAST_MIXING * worst:

@@ -16,6 +16,7 @@ _DENSE_SHARE = 2  # A degree of one in so many of the remaining states
 DENSE_SPEED, _SPARSE_SPEED = 14, 3  # Updates for a unit of work
 _MOST_FILL, _LARGEST_BLOCK = 2**27, 12_000  # Together they take about 4 GB.
 _WORK_FOR_A_NEIGHBOUR = 16
+_NARROW_BAND = 8  # No order does much better than that of the numbers, if no move goes further.
 
 
 class Ordering(Record):
@@ -95,6 +96,8 @@ def ordered(chain: Chain, budget: float) -> Ordering:
     if size > ALWAYS_DENSE:
         if chain.edges() > _MOST_FILL:
             found.sparse = -1
+        elif _is_narrow(chain):
+            found.sparse = _take_in_order(chain, found, step)
         else:
             found.sparse = _take_least_degrees(_symmetric(chain), budget, found, step)
     if found.sparse >= 0:
@@ -104,6 +107,31 @@ def ordered(chain: Chain, budget: float) -> Ordering:
                 found.order[place] = state
                 place += 1
     return found
+
+
+def _is_narrow(chain: Chain) -> bool:
+    for state in range(chain.size):
+        for edge in range(chain.begin[state], chain.end[state]):
+            if abs(chain.target[edge] - state) > _NARROW_BAND:
+                return False
+    return True
+
+
+def _take_in_order(chain: Chain, found: Ordering, step: Ints) -> int:
+    """A state's neighbours are then all up to the furthest that any state so far has had."""
+    size, furthest = chain.size, filled(ints(chain.size), chain.size, 0)
+    for state in range(size):
+        for edge in range(chain.begin[state], chain.end[state]):
+            low, high = min(state, chain.target[edge]), max(state, chain.target[edge])
+            furthest[low] = max(furthest[low], high)
+    found.neighbour, end, last = ints(_NARROW_BAND * size), 0, 0
+    for state in range(size - 1):
+        last = max(last, furthest[state])
+        for other in range(state + 1, last + 1):
+            found.neighbour[end], end = other, end + 1
+        found.order[state], step[state], found.first[state + 1] = state, state, end
+    spend(2 * end + 4 * size)
+    return size - 1
 
 
 def _take_least_degrees(graph: Graph, budget: float, found: Ordering, step: Ints) -> int:

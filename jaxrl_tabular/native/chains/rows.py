@@ -226,9 +226,19 @@ def _offset(table: Table, pair: int) -> int:
 def _end(table: Table, pair: int) -> int:
     """Without the padding. In a batch it is that of the longest list."""
     begin, end = _offset(table, pair), _offset(table, pair + 1)
+    while end > begin + LONG_ROW and not anywhere(_has_any(table.probability[end - LONG_ROW :])):
+        end -= LONG_ROW
     while end > begin + 1 and not anywhere(table.probability[end - 1] != 0):
         end -= 1
     return end
+
+
+def _has_any(probability: Floats) -> bool:
+    """Whether any of the next `LONG_ROW` is not 0."""
+    count = 0
+    for k in unordered(0, LONG_ROW):
+        count += 1 if probability[k] != 0 else 0
+    return count > 0
 
 
 def _successor(table: Table, k: int) -> int:

@@ -49,6 +49,7 @@ class Experience(Record):
     """What the chains of earlier policies have shown."""
 
     is_cheap: bool  # Whether elimination cost little more than the analysis
+    crawls: bool  # Whether sweeps were too slow, and acceleration was not
     fills_in: bool  # Whether one component, too costly to eliminate, had most of the states
     refused: float  # A budget that was too small for elimination
     needed: float  # One that sufficed for it, where iteration had fallen short
@@ -74,7 +75,9 @@ class Solver(Record):
 
 
 def no_experience() -> Experience:
-    return Experience(is_cheap=False, fills_in=False, refused=0.0, needed=0.0, fell_short=False)
+    return Experience(
+        is_cheap=False, crawls=False, fills_in=False, refused=0.0, needed=0.0, fell_short=False
+    )
 
 
 def solver_of(chain: Chain, experience: Experience) -> Any:
@@ -157,12 +160,14 @@ def _iterate_whole(
 ) -> bool:
     chain, deadline = transposed(solver.chain) if transpose else solver.chain, spent() + budget
     system = system_of(chain, b, tolerance)
-    if not solver.experience.fills_in:
+    if not (solver.experience.fills_in or (solver.experience.crawls and accelerates)):
         alternative = min(dense_work(chain.size), _KRYLOV_SWEEPS * system.work)
         met = relax(system, x, transpose, budget, alternative)
         if met or not accelerates or deadline - spent() < _KRYLOV_SWEEPS * system.work / 2:
             return met
-    return accelerate(system, x, deadline - spent())
+    met = accelerate(system, x, deadline - spent())
+    solver.experience.crawls = met
+    return met
 
 
 def _by_components(

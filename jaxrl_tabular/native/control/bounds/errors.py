@@ -27,7 +27,7 @@ from jaxrl_tabular.contract.goal import SLACK
 from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.chains.solver import NEGLIGIBLE
-from jaxrl_tabular.native.control.bounds.residuals import Residuals, measure
+from jaxrl_tabular.native.control.bounds.residuals import Residuals, highest_residuals
 from jaxrl_tabular.native.control.methods.planner import Planner
 
 _MARGIN = 1 / 8  # Of a state's own error: the room in which the errors may be solved inexactly
@@ -107,7 +107,7 @@ def bound_errors(rows: Rows, planner: Planner, residuals: Residuals, bounds: Bou
     candidate = errors.progress.values
     if _guess_from_values(rows, values, residuals.reward_size, margin, bounds, candidate):
         with scratch():
-            met = _tighten(rows, values, candidate, measure(model, errors).highest, bounds)
+            met = _tighten(rows, values, candidate, highest_residuals(model, errors), bounds)
         if met:
             return True
     filled(candidate, states, 0.0)
@@ -128,7 +128,7 @@ def bound_errors(rows: Rows, planner: Planner, residuals: Residuals, bounds: Bou
         if errors.progress.stuck:
             planner.progress.stuck, planner.progress.culprit = True, errors.progress.culprit
             return False
-        rise, proved = measure(model, errors).highest, True
+        rise, proved = highest_residuals(model, errors), True
         for state in range(states):
             rise[state] -= margin[state]
             proved, added[state] = proved and not rise[state] >= 0, 0.0

@@ -50,7 +50,9 @@ def bound_gain(rows: Rows, planner: Greedy, gain: float, wanted: float) -> float
         bound = earlier + top if earlier + top < bound else bound
         if bound <= wanted or not earlier / 4 < top < math.inf:
             break
+        method = planner.method
         model, planner = error_rows(model, planner, residuals), error_planner(rows, planner)
+        planner.method = method
         level = improve_gain(model, planner, max(wanted / 4, top / 1024), 0.0).most
         earlier += level
     return SLACK * (bound + rows.rounding.stored * abs(gain)) if bound < math.inf else math.inf

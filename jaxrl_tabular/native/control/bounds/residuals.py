@@ -2,7 +2,7 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Floats, Record, floats, in_parallel
+from jaxrl_tabular.compiler.routines import Floats, Record, floats, in_parallel, unordered
 from jaxrl_tabular.contract.goal import SLACK
 from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.control.methods.planner import Planner
@@ -10,6 +10,7 @@ from jaxrl_tabular.native.control.methods.planner import Planner
 # Beside two sums over the outcomes: a difference, a product, the division, the two products with
 # the discount, 1 - discount, and the two sums that join these to the reward.
 _OTHER_ROUNDINGS = 8
+_FAR_BELOW = 8  # Times the largest value. A backup adds at most twice that to a reward.
 
 
 class Residuals(Record):
@@ -41,6 +42,23 @@ def backup_error(rows: Rows, pair: int, own: float, change: float, spread: float
 
 
 def measure(rows: Rows, planner: Planner) -> Residuals:
+    return _measure(rows, planner, -math.inf)
+
+
+def highest_residuals(rows: Rows, planner: Planner) -> Floats:
+    """For a model of errors, whose rewards are exact, and mostly far below any of its values.
+
+    Half of such a reward is above its advantage, and that is all that a greedy rule needs to know.
+    """
+    largest, values = 0.0, planner.progress.values
+    for state in unordered(0, rows.states):
+        largest = max(largest, abs(values[state]))
+    floor = -_FAR_BELOW * (largest + planner.noise + rows.tiny)
+    is_needed = not planner.is_greedy() or not largest < math.inf
+    return _measure(rows, planner, -math.inf if is_needed else floor).highest
+
+
+def _measure(rows: Rows, planner: Planner, floor: float) -> Residuals:
     states, pairs = rows.states, rows.states * rows.actions
     found = Residuals(
         advantage=floats(pairs),
@@ -50,18 +68,21 @@ def measure(rows: Rows, planner: Planner) -> Residuals:
         highest=floats(states),
         reward_size=floats(states),
     )
-    in_parallel(_measure_pairs, states, rows.work + 4 * pairs, rows, planner, found)
+    in_parallel(_measure_pairs, states, rows.work + 4 * pairs, rows, planner, floor, found)
     in_parallel(_measure_states, states, 2 * pairs + 4 * states, rows, planner, found)
     return found
 
 
-def _measure_pairs(rows: Rows, planner: Planner, found: Residuals, start: int, end: int) -> float:
+def _measure_pairs(
+    rows: Rows, planner: Planner, floor: float, found: Residuals, start: int, end: int
+) -> float:
     values = planner.progress.values
     for state in range(start, end):
         own = values[planner.owner(state)]
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
-            advantage = upper = rows.reward[pair]
-            if advantage > -math.inf:
+            advantage = rows.reward[pair]
+            upper = advantage / 2
+            if advantage > floor:
                 change, spread = rows.change(pair, values, own)
                 advantage += rows.discount * change - (1 - rows.discount) * own
                 noise = backup_error(rows, pair, own, change, spread)

@@ -15,9 +15,9 @@ from jaxrl_tabular.compiler.routines import (
     floats,
     in_parallel,
     scratch,
-    spend,
     unordered,
 )
+from jaxrl_tabular.contract.request import Method
 from jaxrl_tabular.native.chains.long_run import find_bias, gains, inflow, long_run
 from jaxrl_tabular.native.chains.policies import Followed, follow
 from jaxrl_tabular.native.chains.rows import Rows
@@ -49,23 +49,32 @@ def followed_by(rows: Rows, policy: Ints) -> Followed:
 
 
 def improve_gain(rows: Rows, planner: Greedy, enough: float, alike: float) -> Gains:
-    """Sweeps stop at a range of `enough`. Gains that differ by `alike` count as equal."""
+    """Sweeps stop at a range of `enough`. Gains that differ by `alike` count as equal.
+
+    A planner that has turned to policy iteration goes on with that, from its policy.
+    """
     states, progress, experience = rows.states, planner.progress, no_experience()
     found = Gains(gain=floats(states), busy=floats(states), least=0.0, most=0.0)
-    settled = _sweep(rows, planner, found, enough)
-    with scratch():
-        copied(found.busy, states, inflow(followed_by(rows, planner.policy).chain))
+    may_sweep = planner.method != Method.POLICY_ITERATION or progress.iterations >= progress.limit
+    settled = may_sweep and _sweep(rows, planner, found, enough)
+    planner.method = planner.method if settled else Method.POLICY_ITERATION
+    first = progress.iterations
+    if settled or first >= progress.limit:
+        with scratch():
+            copied(found.busy, states, inflow(followed_by(rows, planner.policy).chain))
     last = min(progress.limit, progress.iterations + states + _SPARE_STEPS)
     while not settled and progress.iterations < last:
         with scratch():
             followed = followed_by(rows, planner.policy)
-            run = long_run(followed.chain, found.busy, experience)
+            busy = inflow(followed.chain) if progress.iterations == first else found.busy
+            run = long_run(followed.chain, busy, experience)
             copied(found.busy, states, run.shares)
             copied(found.gain, states, gains(run, followed.reward))
             find_bias(run, followed.reward, found.gain, progress.values)
         _find_range(found, states)
         progress.iterations += 1
-        settled = not _improve(rows, planner, found, found.most - found.least > alike)
+        several = found.most - found.least > alike
+        settled = in_parallel(_improve, states, 2 * rows.work, rows, planner, found, several) == 0
     return found
 
 
@@ -108,11 +117,13 @@ def _sweep(rows: Rows, planner: Greedy, found: Gains, enough: float) -> bool:
     return False
 
 
-def _improve(rows: Rows, planner: Greedy, found: Gains, several: bool) -> bool:
-    """Gives whether any action has changed."""
+def _improve(
+    rows: Rows, planner: Greedy, found: Gains, several: bool, start: int, end: int
+) -> float:
+    """Gives 1 if any action has changed, and otherwise 0."""
     bias, switched = planner.progress.values, False
     level = _GAIN_ROUNDING * max(abs(found.least), abs(found.most))
-    for state in range(rows.states):
+    for state in range(start, end):
         choice = planner.policy[state]
         best, highest = rows.advantage(choice, bias, bias[state]), 0.0
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
@@ -127,8 +138,7 @@ def _improve(rows: Rows, planner: Greedy, found: Gains, several: bool) -> bool:
                 if is_better:
                     choice, best, highest = pair, advantage, rise
         switched, planner.policy[state] = switched or choice != planner.policy[state], choice
-    spend(2 * rows.work)
-    return switched
+    return 1.0 if switched else 0.0
 
 
 def _rise(rows: Rows, pair: int, state: int, found: Gains, level: float) -> float:

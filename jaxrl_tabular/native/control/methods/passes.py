@@ -35,6 +35,9 @@ class Choices(Planner):
     def owner(self, state: int) -> int:
         return self.nodes.root[state]
 
+    def is_greedy(self) -> bool:
+        return True
+
     def best(self, rows: Rows, state: int, per_pair: Floats, stop: float) -> float:
         best, member = stop, self.nodes.first(state)
         while member >= 0:
@@ -65,6 +68,8 @@ class Part(Record):
     schedule: Schedule  # Of a pass in place
     is_divided: bool  # Whether that has been given stretches where it can be
     downward: bool
+    gain_down: float  # What a pass in place in that direction promises, as the sum of its changes
+    gain_up: float
     myopic: bool  # Whether the values are all alike, so that a pass need read no outcome
     seen: Floats  # The values at the start of the last pass
     highest: float  # Of these states' values
@@ -102,6 +107,8 @@ def part_of(rows: Rows, planner: Choices, members: Ints, size: int, place: Ints)
         schedule=in_order(size),
         is_divided=False,
         downward=False,
+        gain_down=math.inf,
+        gain_up=math.inf,
         myopic=False,
         seen=filled(floats(size), size, 0.0),
         highest=0.0,
@@ -259,7 +266,19 @@ def improve(rows: Rows, planner: Choices, part: Part) -> float:
     for turn in range(schedule.stretches):
         first, last = schedule.seam_at(turn, part.downward)
         worst = max(worst, _improve_turns(rows, planner, part, first, last))
+    _note_gain(part)
     return worst
+
+
+def _note_gain(part: Part) -> None:
+    """The other direction's promise grows while it waits, so it gets one pass in five at least."""
+    gain = 0.0
+    for i in unordered(0, part.size):
+        gain += abs(part.x[i] - part.seen[i])
+    if part.downward:
+        part.gain_down, part.gain_up = gain, 2 * max(part.gain_up, gain / 16)
+    else:
+        part.gain_down, part.gain_up = 2 * max(part.gain_down, gain / 16), gain
 
 
 def _improve_stretches(rows: Rows, planner: Choices, part: Part, start: int, end: int) -> float:

@@ -51,6 +51,10 @@ class Planner(Record):
         """The state that chooses among this one's actions."""
         return state
 
+    def is_greedy(self) -> bool:
+        """Whether only the best action counts."""
+        return False
+
     @abstractmethod
     def converge(self, rows: Rows) -> None:
         """Go on until the residuals are allowed, or are mere rounding."""

@@ -36,6 +36,7 @@ from jaxrl_tabular.native.chains.solver import (
     reach,
     solver_of,
 )
+from jaxrl_tabular.native.control.methods.front import follow_front, has_few_goals, no_front
 from jaxrl_tabular.native.control.methods.nodes import STOP, Nodes, available, components_under
 from jaxrl_tabular.native.control.methods.passes import (
     Choices,
@@ -74,12 +75,11 @@ class Greedy(Choices):
             self.adapt(rows)
         if rows.discount < 1 or rows.work > _WELL_CONNECTED * rows.states:
             is_adaptive = self.method == Method.ADAPTIVE
-            most = _PASSES_BEFORE_COMPONENTS if is_adaptive else _PASSES_BEFORE_ADAPTING
-            most = min(most, progress.limit - progress.iterations)
+            patience = _PASSES_BEFORE_COMPONENTS if is_adaptive else _PASSES_BEFORE_ADAPTING
             with scratch():
-                passes = _settle(rows, self, self.order, rows.states, place, most)
+                passes, has_ended = _settle(rows, self, self.order, rows.states, place, patience)
             progress.iterations, self.guessed = progress.iterations + passes, True
-            if passes < most or progress.iterations >= progress.limit or progress.stuck:
+            if has_ended or progress.iterations >= progress.limit or progress.stuck:
                 return
         if self.parts.count == 0:
             self.parts = components_under(rows, self.nodes, available(rows))
@@ -89,8 +89,8 @@ class Greedy(Choices):
             members, size = self.parts.members[first[part] :], first[part + 1] - first[part]
             if size > 1:
                 with scratch():
-                    most = progress.limit - progress.iterations
-                    passes = max(passes, _settle(rows, self, members, size, place, most))
+                    own, _ = _settle(rows, self, members, size, place, progress.limit)
+                passes = max(passes, own)
             else:
                 loop = settle_alone(rows, self, members[0])
                 if loop != STOP:
@@ -148,14 +148,12 @@ def greedy_planner(rows: Rows, nodes: Nodes, policy: Ints, limit: int) -> Greedy
     )
 
 
-def _lowest_value(rows: Rows) -> float:
-    """From below, a pass in place carries good news as far as it can."""
-    loss = in_parallel(_greatest_loss, rows.states, rows.states * rows.actions, rows)
-    return -loss / (1 - rows.discount)
+def _lowest_reward(rows: Rows) -> float:
+    """The least of the states' best rewards, or 0."""
+    return -in_parallel(_greatest_loss, rows.states, rows.states * rows.actions, rows)
 
 
 def _greatest_loss(rows: Rows, start: int, end: int) -> float:
-    """That which a state's best reward can be."""
     lowest = 0.0
     for state in range(start, end):
         best = rows.stop[state]
@@ -165,8 +163,13 @@ def _greatest_loss(rows: Rows, start: int, end: int) -> float:
     return abs(lowest)
 
 
-def _settle(rows: Rows, planner: Greedy, members: Ints, size: int, place: Ints, most: int) -> int:
-    """Gives the number of passes, but for a last one that found nothing left to do."""
+def _settle(
+    rows: Rows, planner: Greedy, members: Ints, size: int, place: Ints, patience: int
+) -> tuple[int, bool]:
+    """Gives the number of passes, but for a last one that found nothing left to do.
+
+    Also whether they came to an end within its `patience`, which a moving front does not use up.
+    """
     progress, part = planner.progress, part_of(rows, planner, members, size, place)
     started = spent()
     tolerance = Tolerance(absolute=floats(size), relative=progress.relative, slack=1.0)
@@ -182,17 +185,22 @@ def _settle(rows: Rows, planner: Greedy, members: Ints, size: int, place: Ints, 
     solves = is_exact or planner.method == Method.ADAPTIVE
     evaluates = has_policy and solves and (rows.discount == 1 or not planner.guessed)
     part.myopic = solves and not (evaluates or planner.guessed)
-    if part.myopic:
-        filled(progress.values, size, _lowest_value(rows))
+    lowest = _lowest_reward(rows) if part.myopic else 0.0
+    if part.myopic:  # From below, a pass in place carries good news as far as it can.
+        filled(progress.values, size, lowest / (1 - rows.discount))
     part.in_place = planner.method == Method.IN_PLACE
     part.keeps_chain = not part.in_place
     work = part.work // rows.actions if has_policy else 2 * size
     in_parallel(set_rows, size, work, rows, planner, part)
 
     passes, careful, tight, tight_passes = 0, is_exact, False, 0
-    loosest = math.inf
+    loosest, front, has_ended = math.inf, no_front(), True
     while True:
-        if evaluates:
+        if front.moves:
+            with scratch():
+                follow_front(part, tolerance)
+            progress.iterated, patience = True, patience + 1
+        elif evaluates:
             # At discount 1 the passes are safe from loops once they start from a policy's values.
             patient = careful or (rows.discount == 1 and passes == 0)
             budget = math.inf if patient else max(least_budget, _BUDGET_SHARE * (spent() - started))
@@ -211,6 +219,7 @@ def _settle(rows: Rows, planner: Greedy, members: Ints, size: int, place: Ints, 
                 continue
             if tight:
                 tight_passes += 1
+        if evaluates:
             if planner.method == Method.ADAPTIVE:
                 _plan_pass(rows, planner, part)
             in_parallel(_adopt, size, size, planner, part, earlier)
@@ -218,19 +227,25 @@ def _settle(rows: Rows, planner: Greedy, members: Ints, size: int, place: Ints, 
         worst = improve(rows, planner, part)
         done = not 1 < worst < math.inf or (tight and not part.switched)
         futile = tight_passes > size + _SPARE_PASSES or part.highest > progress.ceiling
-        if (done and not part.myopic) or passes >= most or futile:
+        has_ended = (done and not part.myopic) or futile
+        if has_ended or passes >= min(patience, progress.limit - progress.iterations):
             # A last switch has not been checked for loops, and gains no more than is allowed.
             if rows.discount == 1:
                 for i in range(size):
                     planner.policy[members[i]] = earlier[i]
             break
+        if part.myopic and planner.method == Method.ADAPTIVE and part.work > _LARGE_PASS:
+            front.moves = has_few_goals(part, lowest)
+        elif front.moves:
+            front.note(worst)
+            started = spent()
         # A residual that stays large shows a front of switches, which only better values speed up.
         loosest = min(worst / max(FORCING, rows.actions * rows.actions), loosest / 2)
         tolerance.slack = max(loosest, 1.0) if part.switched and not careful else 1.0
         passes, evaluates, part.myopic = passes + 1, part.keeps_chain, False
     for i in range(size):
         place[members[i]] = -1
-    return passes
+    return passes, has_ended
 
 
 def _plan_pass(rows: Rows, planner: Greedy, part: Part) -> None:
@@ -241,7 +256,7 @@ def _plan_pass(rows: Rows, planner: Greedy, part: Part) -> None:
         if part.in_place and not part.is_divided:
             divide(rows, planner, part)
         part.in_place = part.in_place and part.schedule.stretches > 1
-    part.downward = part.in_place and not part.downward
+    part.downward = part.in_place and part.gain_down >= part.gain_up
 
 
 def _adopt(planner: Greedy, part: Part, earlier: Ints, start: int, end: int) -> float:
