@@ -51,6 +51,7 @@ from .learners.ucbvi import UCBVI
 from .learners.wrapper import Wrapper
 from .metrics.projection import td_fixed_point
 from .model.alias import Categorical
+from .model.ambiguity import Ambiguity, CVaR, Intervals, KLBall, L1Ball
 from .model.mdp import MDP
 from .model.sampler import Observation, Sampler, Transition
 from .model.targets import (
@@ -112,8 +113,10 @@ __all__ = [
     "UCB",
     "UCBVI",
     "ActorCritic",
+    "Ambiguity",
     "AverageRewardQ",
     "AverageSolution",
+    "CVaR",
     "Categorical",
     "Clock",
     "Constant",
@@ -133,7 +136,10 @@ __all__ = [
     "Harmonic",
     "HorizonPolicy",
     "HorizonSolution",
+    "Intervals",
+    "KLBall",
     "Kronecker",
+    "L1Ball",
     "Learner",
     "LearnerReport",
     "Linear",

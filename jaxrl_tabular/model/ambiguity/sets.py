@@ -1,0 +1,189 @@
+"""The library's own sets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.numerics import float_type, lookup
+from jaxrl_tabular.core.row_sums import sums_to_one
+from jaxrl_tabular.core.structs import static
+from jaxrl_tabular.model.ambiguity.filling import Filling
+from jaxrl_tabular.model.ambiguity.protocol import Bounded
+from jaxrl_tabular.model.ambiguity.tilting import tilted
+from jaxrl_tabular.model.mdp import MDP
+
+_SHAPES = {2: "[states, actions]", 3: "[states, actions, outcomes]"}
+
+
+class L1Ball(Bounded):
+    """The distributions q with sum_k |q_k - p_k| <= radius: nature moves radius / 2 of the mass.
+
+    Attributes:
+        radius: A number, or [S, A].
+        anywhere: Whether mass may go to any state, and not only to the pair's own outcomes.
+            `worst` then takes outcomes of probability 0 as within reach.
+    """
+
+    radius: Any
+    anywhere: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.flag("anywhere", self.anywhere)
+        _keep_checked(self, "radius", 2, lambda x: x >= 0, "at least 0")
+
+    def bounded(
+        self, probability: Array, returns: Array, state: Array, action: Array, rounding: Any
+    ) -> tuple[Array, Array]:
+        budget = _of_pair(self.radius, state, action, returns) / 2
+        reachable = returns if self.anywhere else jnp.where(probability > 0, returns, np.inf)
+        is_worst = jnp.arange(len(returns), dtype=jnp.int32) == lax.argmin(reachable, 0, np.int32)
+        taken = Filling.of(jnp.where(is_worst, 0, probability), budget, -returns)
+        distribution = probability + jnp.where(is_worst, taken.parts.sum(), -taken.parts)
+        error = taken.error(2 * rounding * jnp.minimum(budget, 1), distribution, returns)
+        return jnp.where(budget >= 0, distribution, np.nan), error
+
+    def require_fit(self, mdp: MDP) -> None:
+        _require_shape("radius", self.radius, mdp)
+
+
+class KLBall(Bounded):
+    """The distributions q with sum_k q_k log(q_k / p_k) <= radius.
+
+    Attributes:
+        radius: A number, or [S, A].
+    """
+
+    radius: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _keep_checked(self, "radius", 2, lambda x: x >= 0, "at least 0")
+
+    def bounded(
+        self, probability: Array, returns: Array, state: Array, action: Array, rounding: Any
+    ) -> tuple[Array, Array]:
+        radius = _of_pair(self.radius, state, action, returns)
+        whole = -np.log(np.finfo(returns.dtype).tiny).item() + 1  # No divergence is larger.
+        distribution, error = tilted(probability, returns, jnp.minimum(radius, whole), rounding)
+        return jnp.where(radius >= 0, distribution, np.nan), error
+
+    def require_fit(self, mdp: MDP) -> None:
+        _require_shape("radius", self.radius, mdp)
+
+
+class CVaR(Bounded):
+    """The distributions q with q_k <= p_k / level: each step takes the mean of its worst outcomes.
+
+    This is the nested conditional value at risk, which is not that of the whole return.
+
+    Attributes:
+        level: The share of the outcomes that counts, above 0 and up to 1: a number, or [S, A].
+    """
+
+    level: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _keep_checked(self, "level", 2, lambda x: (x > 0) & (x <= 1), "above 0 and at most 1")
+
+    def bounded(
+        self, probability: Array, returns: Array, state: Array, action: Array, rounding: Any
+    ) -> tuple[Array, Array]:
+        level = _of_pair(self.level, state, action, returns)
+        keeps_most = level > 0.5  # The smaller tail is measured, so that it keeps its digits.
+        size = jnp.where(keeps_most, 1 - level, level)
+        tail = Filling.of(probability, size, jnp.where(keeps_most, -returns, returns))
+        kept = jnp.where(keeps_most, probability - tail.parts, tail.parts)
+        distribution = kept * (1 / level)
+        slack = jnp.where(level < 1, 2 * rounding * level, 0)
+        error = tail.error(slack, distribution, returns) / level
+        return jnp.where((level > 0) & (level <= 1), distribution, np.nan), error
+
+    def require_fit(self, mdp: MDP) -> None:
+        _require_shape("level", self.level, mdp)
+
+
+class Intervals(Bounded):
+    """The distributions q with low_k <= q_k <= high_k over the outcomes that the model allows.
+
+    Attributes:
+        low: [S, A, K] like `mdp.probability`, or a number.
+        high: Likewise.
+    """
+
+    low: Any
+    high: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _keep_checked(self, "low", 3, lambda x: x <= 1, "at most 1")
+        _keep_checked(self, "high", 3, lambda x: x >= 0, "at least 0")
+        if len({np.shape(self.low), np.shape(self.high)} - {()}) > 1:
+            raise ValueError(
+                f"low and high need one shape, not {self.low.shape} and {self.high.shape}"
+            )
+        if not checks.is_traced(self) and (is_empty := np.greater(self.low, self.high)).any():
+            place = checks.first_index(is_empty)
+            low, high = (x[place] for x in np.broadcast_arrays(self.low, self.high))
+            raise ValueError(
+                f"the interval{_at(place)} is empty: low is {low:g}, and high is {high:g}"
+            )
+
+    def bounded(
+        self, probability: Array, returns: Array, state: Array, action: Array, rounding: Any
+    ) -> tuple[Array, Array]:
+        given = (_of_pair(x, state, action, returns) for x in (self.low, self.high))
+        low, high = (_within_reach(x, probability) for x in given)
+        added = Filling.of(high - low, 1 - low.sum(), returns)
+        distribution = low + added.parts
+        is_sound = (low <= high).all() & sums_to_one(distribution.sum(), len(returns))
+        error = added.error(2 * rounding, distribution, returns)
+        return jnp.where(is_sound, distribution, np.nan), error
+
+    def require_fit(self, mdp: MDP) -> None:
+        _require_shape("low", self.low, mdp)
+        _require_shape("high", self.high, mdp)
+
+
+def _within_reach(limit: Array, probability: Array) -> Array:
+    """A row may have been cut short after its last outcome."""
+    limit = limit[: len(probability)] if limit.ndim else limit
+    return jnp.where((probability > 0) & ~(limit < 0), jnp.where(limit > 1, 1, limit), 0)
+
+
+def _of_pair(parameter: Any, state: Array, action: Array, like: Array) -> Array:
+    parameter = jnp.asarray(parameter)
+    return (lookup(parameter, state, action) if parameter.ndim else parameter).astype(like.dtype)
+
+
+def _keep_checked(
+    ambiguity: Bounded, name: str, axes: int, accepts: Callable[[Any], Any], wanted: str
+) -> None:
+    """A number stays Python's, so that it takes the precision of whatever uses it."""
+    numbers = checks.numeric_array(name, getattr(ambiguity, name))
+    if numbers.ndim not in (0, axes):
+        raise ValueError(
+            f"{name} must be one number or {_SHAPES[axes]}, but has shape {numbers.shape}; "
+            "for several, use jax.vmap"
+        )
+    is_traced = checks.is_traced(numbers)
+    if not is_traced and not (is_sound := accepts(numbers)).all():
+        place = checks.first_index(~is_sound)
+        raise ValueError(f"{name}{_at(place)} must be {wanted}, not {numbers[place]:g}")
+    kept = jnp.asarray(numbers, float_type()) if is_traced or numbers.ndim else float(numbers)
+    object.__setattr__(ambiguity, name, kept)
+
+
+def _at(place: tuple[int, ...]) -> str:
+    return f" at {list(place)}" if place else ""
+
+
+def _require_shape(name: str, parameter: Any, mdp: MDP) -> None:
+    shape = np.shape(parameter)
+    if shape != (wanted := mdp.storage.shape[: len(shape)]):
+        raise ValueError(f"{name} must be one number or have shape {wanted}, not {shape}")

@@ -1,0 +1,130 @@
+"""The worst distribution in a KL ball is the model's own, tilted by exp(-rate * return).
+
+Its divergence grows with the rate, so Newton's method finds the rate, within a bracket.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrl_tabular.core.elementary import exp, log
+from jaxrl_tabular.core.numerics import unit_roundoff
+from jaxrl_tabular.core.structs import Struct
+
+_VANISHING = 1000.0  # An exponent that leaves no weight
+# Lanes take the first steps together. They take any later ones alone, and every third bisects.
+_STEPS_TOGETHER, _MOST_STEPS = 4, 200
+
+
+class _Tilt(Struct):
+    distribution: Array
+    divergence: Array
+    variance: Array  # Of the exponents. It is the divergence's slope by the log of the rate.
+    noise: Array  # What the arithmetic may have done to the divergence
+
+
+class _Search(Struct):
+    rate: Array
+    low: Array
+    high: Array
+    steps: Array
+    is_found: Array
+
+
+def tilted(probability: Array, returns: Array, radius: Array, rounding: Any) -> tuple[Array, Array]:
+    """As `Bounded.bounded`."""
+    possible = probability > 0
+    gaps = jnp.where(possible, returns - jnp.where(possible, returns, np.inf).min(), 0)
+    on_worst = jnp.where(gaps == 0, probability, 0)
+    # A ball so large holds the distribution that has only the worst outcomes.
+    farthest = -log(on_worst.sum() / probability.sum())
+    is_inside = radius < farthest
+    aim = jnp.where(is_inside, radius, 0)
+    rate = _rate(probability, gaps, aim, jnp.asarray(rounding, gaps.dtype))
+    tilt = _tilt(probability, gaps, rate)
+    distribution = jnp.where(is_inside, tilt.distribution, on_worst / on_worst.sum())
+
+    # The least mean is convex in the radius, with the slope -1 / rate at the tilt's divergence.
+    divergence = jnp.where(is_inside, tilt.divergence, farthest)
+    doubt = tilt.noise + rounding * (radius + 2 * jnp.sqrt(radius))
+    above, below = jnp.maximum(divergence + doubt - radius, 0), radius + doubt - divergence
+    mean, gentler = (distribution * gaps).sum(), _tilt(probability, gaps, rate / 2)
+    chord = jnp.minimum(above / (radius + above), 1) * abs((probability * gaps).sum() - mean)
+    is_steady = is_inside & (gentler.divergence + doubt < radius)
+    too_low = jnp.where(is_steady, jnp.minimum(2 * above / rate, chord), chord)
+    too_high = jnp.where(is_inside, jnp.minimum(below / rate, mean), 0)
+    return distribution, jnp.where((radius > 0) & (farthest > 0), jnp.maximum(too_low, too_high), 0)
+
+
+def _tilt(probability: Array, gaps: Array, rate: Array) -> _Tilt:
+    exponents = jnp.where(rate * gaps < _VANISHING, rate * gaps, _VANISHING)
+    weights = probability * exp(-exponents)
+    total = weights.sum()
+    distribution = weights * (1 / total)
+    mean, lost = (distribution * exponents).sum(), -log(total)
+    return _Tilt(
+        distribution=distribution,
+        divergence=lost - mean,
+        variance=(distribution * (exponents - mean) ** 2).sum(),
+        noise=(len(gaps) + 8) * unit_roundoff(gaps) * (1 + mean + lost),
+    )
+
+
+@jax.custom_jvp
+def _rate(probability: Array, gaps: Array, radius: Array, rounding: Array) -> Array:
+    info, widest = np.finfo(gaps.dtype), gaps.max()
+    scaled = gaps * (1 / widest)
+    variance = (probability * (scaled - (probability * scaled).sum()) ** 2).sum()
+    low = jnp.maximum(jnp.sqrt(8 * radius) / widest, info.tiny)  # By Hoeffding's lemma
+    high = jnp.minimum(_VANISHING / jnp.where(gaps > 0, gaps, np.inf).min(), info.max)
+    first = _Search(
+        rate=jnp.clip(jnp.sqrt(2 * radius / variance) / widest, low, high),
+        low=low,
+        high=high,
+        steps=jnp.int32(0),
+        is_found=~(radius > 0),
+    )
+    step = functools.partial(_step, probability, gaps, radius, rounding)
+    search = lax.scan(lambda x, _: (step(x), None), first, length=_STEPS_TOGETHER)[0]
+    search = lax.while_loop(lambda x: ~x.is_found & (x.steps < _MOST_STEPS), step, search)
+    return jnp.where(radius > 0, search.rate, 0)
+
+
+def _step(
+    probability: Array, gaps: Array, radius: Array, rounding: Array, last: _Search
+) -> _Search:
+    """Newton's step is for the root of the divergence, which is nearly linear in the rate."""
+    tilt = _tilt(probability, gaps, last.rate)
+    divergence, is_short = jnp.maximum(tilt.divergence, 0), tilt.divergence < radius
+    low, high = jnp.where(is_short, last.rate, last.low), jnp.where(is_short, last.high, last.rate)
+    change = 2 * (jnp.sqrt(radius * divergence) - divergence) / tilt.variance
+    rate = last.rate + last.rate * change
+    must_bisect = (last.steps > 2 * _STEPS_TOGETHER) & (last.steps % 3 == 0)
+    is_newton = (rate > low) & (rate < high) & ~must_bisect
+    rate = jnp.where(is_newton, rate, jnp.sqrt(low) * jnp.sqrt(high))
+    is_there = last.is_found | (abs(divergence - radius) <= tilt.noise)
+    return _Search(
+        rate=jnp.where(is_there, last.rate, rate),
+        low=low,
+        high=high,
+        steps=last.steps + 1,
+        is_found=is_there | is_newton & (change * change < rounding / 4),  # It squares the error.
+    )
+
+
+@_rate.defjvp
+def _differentiate_rate(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The divergence stays equal to the radius. At radius 0 a huge slope stands for infinity."""
+    probability, gaps = primals[:2]
+    rate = _rate(*primals)
+    tilt, moved = jax.jvp(functools.partial(_tilt, rate=rate), (probability, gaps), tangents[:2])
+    is_tilted = tilt.variance > 0
+    slope = rate / jnp.where(is_tilted, tilt.variance, 1)
+    steepest = np.finfo(rate.dtype).max ** 0.5
+    return rate, jnp.where(is_tilted, slope, steepest) * (
+        tangents[2] - jnp.where(is_tilted, moved.divergence, 0)
+    )
