@@ -21,7 +21,7 @@ from jaxrl_tabular.core.wide_product import high_word
 from jaxrl_tabular.model.alias import Categorical
 from jaxrl_tabular.model.storage.lists import BYTES_TO_LIST, COLUMNS, Lists
 from jaxrl_tabular.model.storage.padded import Padded
-from jaxrl_tabular.model.storage.protocol import Draws, Storage, packed
+from jaxrl_tabular.model.storage.protocol import Draws, Row, Storage, packed
 
 _ACTIONS_TOGETHER, _OUTCOMES_IN_A_BLOCK = 16, 2**20
 
@@ -88,6 +88,10 @@ class Computed(Storage):
         """Each column as [actions, events]."""
         each = jax.vmap(jax.vmap(self.outcome, (None, None, 0)), (None, 0, None))
         return each(state, actions, jnp.arange(self.events, dtype=jnp.int32))
+
+    def row(self, state: Array, action: Array, width: int) -> Row:
+        probability, successor, reward, ends = self.outcomes_of(state, action[None])
+        return Row(successor[0], probability[0], reward[0], ends[0])
 
     def listed(self) -> Lists:
         require_memory(

@@ -15,7 +15,7 @@ from jaxrl_tabular.core.structs import Struct, optional, static
 from jaxrl_tabular.model.storage.lists import BYTES_TO_LIST, Lists
 from jaxrl_tabular.model.storage.padded import Padded
 from jaxrl_tabular.model.storage.product import Product, ProductDraws, padded_matrix
-from jaxrl_tabular.model.storage.protocol import Storage, packed
+from jaxrl_tabular.model.storage.protocol import Row, Storage, packed
 
 MOST_LISTED = 2**21  # Outcomes. Up to here, what has no factored form lists them as it goes.
 
@@ -55,6 +55,12 @@ class Factored(Storage):
             f"listing the {math.prod(self.shape):,} outcomes of this model, as this call must,",
         )
         return _listed(self)
+
+    def row(self, state: Array, action: Array, width: int) -> Row:
+        afterstate = jnp.maximum(lookup(self.afterstate, state, action), 0)
+        next_state, probability = self.transition.lists_of(afterstate)
+        reward = jnp.full(probability.shape, lookup(self.reward, state, action))
+        return Row(next_state, probability, reward, jnp.zeros(probability.shape, bool))
 
     def arguments(self) -> dict[str, Any]:
         """Lists that give the same runs describe it as they describe any model."""

@@ -12,6 +12,7 @@ from jaxrl_tabular.core.numerics import along_last, lookup, namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical, alias_columns
 from jaxrl_tabular.model.storage.lists import Lists, Strides
+from jaxrl_tabular.model.storage.protocol import Row
 
 
 class AliasDraws(Struct):
@@ -57,6 +58,10 @@ class Padded(Lists):
     def padded(self, column: str) -> Array:
         array, shape = getattr(self, column), self.probability.shape
         return array if array.shape == shape else namespace(array).broadcast_to(array, shape)
+
+    def row(self, state: Array, action: Array, width: int) -> Row:
+        columns = (lookup(getattr(self, name), state, action) for name in Row._fields)
+        return Row(*(jnp.broadcast_to(x, self.shape[2:]) for x in columns))
 
     def with_reward(self, reward: Any) -> Self:
         xp = jnp if isinstance(reward, Array) else np

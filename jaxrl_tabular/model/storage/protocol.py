@@ -1,7 +1,7 @@
 """What the library needs of a model's outcomes, however they are kept."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from jax import Array
 
@@ -10,6 +10,15 @@ from jaxrl_tabular.core.structs import Struct
 
 if TYPE_CHECKING:
     from jaxrl_tabular.model.storage.lists import Lists
+
+
+class Row(NamedTuple):
+    """The outcomes of one pair. Where the probability is 0, the rest may be anything."""
+
+    next_state: Array
+    probability: Array
+    reward: Array
+    terminated: Array
 
 
 class Draws(Protocol):
@@ -55,6 +64,10 @@ class Storage(Struct, ABC):
     @abstractmethod
     def is_valid(self, available: Array, terminal: Array) -> Array:
         """Whether the `available` pairs are sound, and none goes on in a `terminal` state."""
+
+    def row(self, state: Array, action: Array, width: int) -> Row:
+        """Its columns are [K]. Lists that differ in length are cut or padded to this `width`."""
+        return self.listed().row(state, action, width)
 
     def arguments(self) -> dict[str, Any]:
         """The keywords with which `checked_mdp` makes it again."""

@@ -13,6 +13,7 @@ from jaxrl_tabular.core.numerics import lookup, namespace
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.alias import integer_weights
 from jaxrl_tabular.model.storage.lists import COLUMNS, Lists, Strides
+from jaxrl_tabular.model.storage.protocol import Row
 
 _BLOCK = 256  # A long list is summed in blocks, so that its roundings do not add up.
 
@@ -99,6 +100,13 @@ class Ragged(Lists):
         array = getattr(self, column)
         table = jnp.zeros((states * actions, longest), array.dtype)
         return table.at[self.pair, self._position].set(array).reshape(self.shape)
+
+    def row(self, state: Array, action: Array, width: int) -> Row:
+        pair = state * self.num_actions + action
+        places = lookup(self.offsets, pair) + jnp.arange(width, dtype=jnp.int32)
+        row = Row(*(lookup(getattr(self, name), places) for name in Row._fields))
+        is_own = places < lookup(self.offsets, pair + 1)
+        return row._replace(probability=jnp.where(is_own, row.probability, 0))
 
     def with_reward(self, reward: Any) -> Self:
         if reward.ndim == 2:
