@@ -14,6 +14,7 @@ from .formats.kronecker import Kronecker
 from .formats.matrices import from_dense, from_pairs, from_sparse, to_dense
 from .formats.model_files import load_mdp, save_mdp
 from .formats.outcomes import from_outcomes
+from .formats.payoffs import from_payoffs
 from .formats.simulator import from_simulator
 from .learners.averaging import PolyakAveraging
 from .learners.differential_q import DifferentialQLearning
@@ -52,6 +53,7 @@ from .learners.wrapper import Wrapper
 from .metrics.projection import td_fixed_point
 from .model.alias import Categorical
 from .model.ambiguity import Ambiguity, CVaR, Intervals, KLBall, L1Ball
+from .model.game import Game
 from .model.mdp import MDP
 from .model.sampler import Observation, Sampler, Transition
 from .model.targets import (
@@ -133,6 +135,7 @@ __all__ = [
     "ExpectedSarsa",
     "Exploration",
     "Exponential",
+    "Game",
     "Harmonic",
     "HorizonPolicy",
     "HorizonSolution",
@@ -208,6 +211,7 @@ __all__ = [
     "from_gymnasium",
     "from_outcomes",
     "from_pairs",
+    "from_payoffs",
     "from_simulator",
     "from_sparse",
     "greedy_policy",

@@ -133,8 +133,8 @@ class RunningSum(Struct):
     lost: Array
 
     @classmethod
-    def zero(cls) -> Self:
-        return cls(total=jnp.zeros((), float_type()), lost=jnp.zeros((), float_type()))
+    def zero(cls, shape: tuple[int, ...] = ()) -> Self:
+        return cls(total=jnp.zeros(shape, float_type()), lost=jnp.zeros(shape, float_type()))
 
     def add(self, term: Array) -> Self:
         total, lost = two_sum(self.total, term + self.lost)

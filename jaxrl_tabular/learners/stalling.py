@@ -17,13 +17,16 @@ from jaxrl_tabular.learners.linear import LinearLearner
 from jaxrl_tabular.learners.parts.estimates import least_plain_step
 from jaxrl_tabular.learners.parts.schedules import is_schedule
 from jaxrl_tabular.learners.parts.tabular import TableLearner
+from jaxrl_tabular.learners.players import Players
 from jaxrl_tabular.learners.policy_gradient import ActorCritic, Reinforce
 from jaxrl_tabular.learners.protocol import Learner
 
 
-def may_stall(learner: Learner, discount: Any) -> bool:
+def may_stall(learner: Learner | Players, discount: Any) -> bool:
     """False only if the numbers are known, and a run will find them safe however it rounds."""
     match learner:
+        case Players():
+            return any(may_stall(one, discount) for one in learner.learners)
         case PolyakAveraging():
             return may_stall(learner.inner, discount)
         case DifferentialQLearning():

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jax import Array
 
     from jaxrl_tabular.core.numerics import Counter
+    from jaxrl_tabular.metrics.games import ScoredGame
     from jaxrl_tabular.metrics.scores import ScoredRun
 
 
@@ -28,6 +29,7 @@ class Need(enum.Flag):
     REWARD = enum.auto()
     EPISODE_COUNT = enum.auto()
     BY_EPISODES = enum.auto()  # The run's length is given as `episodes=`.
+    GAME = enum.auto()  # The model is a game.
 
 
 TOTALS = Need.REGRET | Need.REWARD | Need.EPISODE_COUNT
@@ -43,6 +45,7 @@ class Metric:
     higher_is_better: bool | None = None
     is_count: bool = False  # It gives a `Counter`, which results show as an integer.
     is_length: bool = False  # A capped run would have been longest.
+    is_common: bool = False  # In a game it is one number, and not one for each player.
     has_optimum: bool = False  # Results give its best value, and a bound on its numerical error.
 
 
@@ -82,7 +85,9 @@ def reward(run: ScoredRun) -> Array:
     return run.totals.reward
 
 
-@_metric("The number of episodes that have ended", Need.EPISODE_COUNT, is_count=True)
+@_metric(
+    "The number of episodes that have ended", Need.EPISODE_COUNT, is_count=True, is_common=True
+)
 def episodes(run: ScoredRun) -> Counter:
     return run.totals.episodes
 
@@ -102,14 +107,21 @@ def episode_return(run: ScoredRun) -> Array:
     return run.totals.episode_return
 
 
-@_metric("The number of the latest episode's steps", Need.BY_EPISODES, is_length=True)
+@_metric(
+    "The number of the latest episode's steps", Need.BY_EPISODES, is_length=True, is_common=True
+)
 def episode_length(run: ScoredRun) -> Array:
     return run.totals.episode_length
 
 
-@_metric("The number of steps", Need.BY_EPISODES, is_length=True)
+@_metric("The number of steps", Need.BY_EPISODES, is_length=True, is_common=True)
 def steps(run: ScoredRun) -> Array:
     return run.totals.steps
+
+
+@_metric("The most that a player could gain by deviating alone", Need.GAME, higher_is_better=False)
+def best_response_gap(run: ScoredGame) -> Array:
+    return run.best_response_gap
 
 
 # A stored sweep resumes only with the metrics that it began with, so the defaults cannot grow.

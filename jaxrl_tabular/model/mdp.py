@@ -16,6 +16,7 @@ from jaxrl_tabular.model import validation
 from jaxrl_tabular.model.afterstates import factored_fields
 from jaxrl_tabular.model.storage import COLUMNS, Lists, Storage
 from jaxrl_tabular.model.storage.factored import Factored
+from jaxrl_tabular.model.storage.joint import Joint, refuse_game
 from jaxrl_tabular.model.storage.product import Product
 
 _NAMES = "state_names", "action_names"
@@ -202,6 +203,13 @@ def _stays_factored(changes: dict[str, Any], legal: Any) -> bool:
 
 def require_one_mdp(mdp: Any) -> None:
     """Refuse what is not an MDP, and a stack of them outside `jax.vmap`."""
+    require_one_model(mdp)
+    if isinstance(mdp.storage, Joint):
+        refuse_game()
+
+
+def require_one_model(mdp: Any) -> None:
+    """Likewise, but it may be a game."""
     require_own_jax()
     if isinstance(mdp, list | tuple) and mdp and isinstance(mdp[0], MDP):
         raise TypeError(

@@ -19,7 +19,8 @@ from jaxrl_tabular.core.numerics import (
 )
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical, alias_columns
-from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.game import Game
+from jaxrl_tabular.model.mdp import MDP, require_one_model
 from jaxrl_tabular.model.steps import over_steps
 from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.model.storage.simulated import Simulated
@@ -71,10 +72,12 @@ class Sampler(Struct):
     discount: Array
     time_limit: Array | None
     reward_std: Array | None
+    # In a game, each player's legal actions. A step then takes a joint action, and pays [N].
+    players: tuple[Array, ...] = ()
 
     @staticmethod
     def of(mdp: MDP) -> "Sampler":
-        require_one_mdp(mdp)
+        require_one_model(mdp)
         if checks.is_traced(mdp):
             mdp = spoiled_unless(is_valid(mdp), mdp)
         return (_from_arrays if mdp.storage.is_stored else _from_code)(mdp.unnamed())
@@ -113,7 +116,8 @@ class Sampler(Struct):
         state, action = jnp.asarray(observation.state), jnp.asarray(action, jnp.int32)
         outcome = self.outcomes.draw(key, state.astype(jnp.uint32), action.astype(jnp.uint32))
         destination = bitcast_to_int(outcome[..., 0])
-        reward = self._noisy(outcome[..., 1], state, action, key)
+        reward = outcome[..., 1 : 1 + len(self.players)] if self.players else outcome[..., 1]
+        reward = self._noisy(reward, state, action, key)
         return self._led(observation, action, destination >> 1, reward, destination & 1 == 1)
 
     def _noisy(self, reward: Array, state: Array, action: Array, key: Array) -> Array:
@@ -187,6 +191,7 @@ def _prepared(mdp: MDP) -> Sampler:
     # An illegal action must not look like a free way out, unless the state has no other.
     refused = xp.where(mdp.legal.any(axis=1), -xp.inf, 0)
     refused = xp.where(has_choice | is_spoiled, xp.nan, refused).astype(float_type())
+    players = mdp.legal_by_player if isinstance(mdp, Game) else ()
     return Sampler(
         start=Categorical(columns=alias_columns(mdp.start)),
         only_start=xp.where(several, -1, mdp.start.argmax()).astype(jnp.int32),
@@ -195,6 +200,7 @@ def _prepared(mdp: MDP) -> Sampler:
         discount=mdp.discount,
         time_limit=mdp.time_limit,
         reward_std=mdp.reward_std,
+        players=tuple(own | ~has_choice[:, None] for own in players),
     )
 
 

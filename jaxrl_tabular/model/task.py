@@ -11,11 +11,12 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.feasibility import dead_ends
+from jaxrl_tabular.model.game import Game
 from jaxrl_tabular.model.mdp import (
     MDP,
     concrete_if_known,
     require_discount_up_to_one,
-    require_one_mdp,
+    require_one_model,
 )
 from jaxrl_tabular.model.policies import checked_policy
 
@@ -26,6 +27,7 @@ class Task(Struct):
     time_limit: Array | None
     reward_range: Array  # [2], the least and the greatest
     can_terminate: Array
+    players: tuple["Task", ...] = ()  # In a game, what each one knows
     max_outcomes: int = static()  # Of any state and action, or 0 if a simulator has not said
     has_noise: bool = static(default=False)  # If so, `reward_range` is that of the means.
     may_stall: bool = static(default=True)  # See `learners.stalling`.
@@ -34,7 +36,7 @@ class Task(Struct):
 
     @classmethod
     def of(cls, mdp: MDP) -> Self:
-        require_one_mdp(mdp)
+        require_one_model(mdp)
         require_discount_up_to_one(mdp)
         xp: Any = jnp if checks.is_traced(mdp) else np
         legal, storage = xp.asarray(mdp.legal), concrete_if_known(mdp).storage
@@ -49,9 +51,23 @@ class Task(Struct):
             max_outcomes=storage.shape[2],
             has_noise=mdp.reward_std is not None,
         )
+        if isinstance(mdp, Game):
+            return task._with_players(mdp.legal_by_player)
         vars(task)["_model"] = mdp if storage.has_outcomes else None
         vars(task)["_has_dead_end"] = xp is np and dead_ends(legal, np.asarray(available)).any()
         return task
+
+    def _with_players(self, legal: tuple[Any, ...]) -> Self:
+        """From a range of rewards for each. To one, the others' actions are more outcomes."""
+        players = tuple(
+            self.replace(
+                legal=own | ~own.any(axis=1, keepdims=True),
+                reward_range=own_range,
+                max_outcomes=self.max_outcomes * self.num_actions // own.shape[1],
+            )
+            for own, own_range in zip(legal, self.reward_range, strict=True)
+        )
+        return self.replace(players=players)
 
     @property
     def num_states(self) -> int:

@@ -112,7 +112,7 @@ class Batch:
         """
         plan, placement, log_steps = self._plan, self._inputs.placement, settings.log_steps
         cap = np.int32(settings.cap or 0)
-        outputs = (*plan.own_outputs, plan.table) if tables else plan.own_outputs
+        outputs = (*plan.own_outputs, *plan.tables) if tables else plan.own_outputs
         if not (plan.metrics or outputs):
             self.logged = len(log_steps) - 1
         record_bytes = placement.capacity * sum(output.bytes for output in outputs) + 1
@@ -125,7 +125,7 @@ class Batch:
             longest=LARGEST_SLICE,
             metrics=plan.metrics,
             own_metrics=plan.own_metrics,
-            table_name=plan.table.name if tables else None,
+            with_tables=tables,
         )
         stride = stride or Stride()
         steps, points = stride.steps, stride.log_points
@@ -164,7 +164,7 @@ class Batch:
     def tables(self, *, wanted: bool = True) -> tuple[Any, np.ndarray]:
         """The learner's table, if it is wanted off the device, and whether it has diverged."""
         tables, diverged = batch_programs.tables(self._inputs, self._run)
-        return self._own_rows(tables) if wanted else None, self._own_rows(diverged)
+        return jax.tree.map(self._own_rows, tables) if wanted else None, self._own_rows(diverged)
 
     def capped(self) -> np.ndarray | None:
         tally = self._run.tally

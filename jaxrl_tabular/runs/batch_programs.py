@@ -18,6 +18,7 @@ from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.jaxprs import mapped_leaves
 from jaxrl_tabular.core.structs import Struct, row_of, static
 from jaxrl_tabular.engines.constants import constant_leaves
+from jaxrl_tabular.learners.players import each_player
 from jaxrl_tabular.learners.traced import TracedLearner
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.runs import interaction
@@ -53,7 +54,7 @@ class Inputs(Struct):
 
     @property
     def has_users_learner(self) -> bool:
-        return isinstance(self.agent.learner, TracedLearner)
+        return any(isinstance(x, TracedLearner) for (x,) in each_player(self.agent.learner))
 
     def for_xla(self) -> "Inputs":
         """On one device, with a copy of a user's learner for each run.

@@ -50,6 +50,6 @@ def spoiled_unless_learnable(learner: Learner, task: Task, mdp: MDP) -> MDP:
     if not (checks.is_traced(mdp) or (task._has_dead_end and checks.is_traced(learner.target()))):
         return mdp
     valid = is_valid(mdp) & (mdp.discount <= 1)
-    if mdp.storage.has_outcomes:
+    if mdp.storage.has_outcomes and not task.players:  # A game's rewards are finite.
         valid &= ~_endangered_starts(learner, mdp).any()
     return spoiled_unless(valid, mdp)

@@ -16,7 +16,7 @@ from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.sources import source_of
 from jaxrl_tabular.core.structs import form_of, joined, row_of, stacked
-from jaxrl_tabular.model.mdp import MDP, require_one_mdp
+from jaxrl_tabular.model.mdp import MDP, require_one_model
 from jaxrl_tabular.model.validity import is_valid
 
 _AT_ONCE = 64
@@ -30,7 +30,7 @@ def drawn(function: Callable[[Array], MDP], seed: Any) -> MDP:
     except TypeError as error:
         error.add_note("A function in place of an MDP is called with a key, to draw one.")
         raise
-    require_one_mdp(mdp)
+    require_one_model(mdp)
     if not mdp.storage.is_listed:
         raise TypeError("an MDP that is drawn for each seed must be stored; return mdp.listed()")
     return mdp.unnamed()

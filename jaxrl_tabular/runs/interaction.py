@@ -1,4 +1,4 @@
-"""One step of a learner in a sampled MDP. Both engines repeat this very function."""
+"""One step of a learner in an MDP, or of several in a game. Both engines repeat this function."""
 
 from typing import Any, Self
 
@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from jaxrl_tabular.core.numerics import Counter, RunningSum, lookup, strongly_typed
 from jaxrl_tabular.core.randomness import key_from_words, philox
-from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.core.wide_product import high_word
+from jaxrl_tabular.learners.players import Players
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.table import Need, needs_of
 from jaxrl_tabular.model.sampler import Observation, Sampler, Transition
@@ -18,7 +19,8 @@ from jaxrl_tabular.model.storage.padded import AliasDraws
 from jaxrl_tabular.model.task import Task
 
 # The third word of Philox's counter, after the two of the step number. A block of four random
-# words that nothing uses is never computed, so Q-learning pays for one.
+# words that nothing uses is never computed, so Q-learning pays for one. The fourth word keeps
+# the players of a game apart.
 _MAIN, _EXTRA, _FIRST_ACTION, _FIRST_MEMORY, _RESET = range(5)
 _MOST_WIDENED = 2**20  # Bytes of outcomes
 
@@ -54,8 +56,12 @@ class World(Struct):
 class Agent(Struct):
     """What is fixed for one run."""
 
-    learner: Learner
+    learner: Any  # A `Learner`, or a game's `Players`
     seed: Any  # [2] uint32
+    player: int = static(default=0)
+
+    def of_player(self, player: int) -> "Agent":
+        return Agent(learner=self.learner.learners[player], seed=self.seed, player=player)
 
 
 class Tally(Struct):
@@ -89,7 +95,7 @@ class RunState(Struct):
 
     memory: Any
     state: Array
-    action: Array  # Chosen already, so that the table is written before it is read
+    action: Any  # Chosen already, so that the table is written before it is read; in a game, [N]
     time: Array
     strayed: Array  # Whether any action was illegal
     steps: Counter
@@ -103,13 +109,13 @@ class RunState(Struct):
 
 
 def first_memory(task: Task, agent: Agent) -> Any:
-    key = key_from_words(*philox(agent.seed, 0, 0, _FIRST_MEMORY, 0)[:2])
+    key = key_from_words(*philox(agent.seed, 0, 0, _FIRST_MEMORY, agent.player)[:2])
     return strongly_typed(agent.learner.init(task, key))
 
 
 def updated(agent: Agent, memory: Any, transition: Transition, steps: Counter) -> Any:
     """The memory after the transition that follows this many `steps`."""
-    key = key_from_words(*philox(agent.seed, steps.low, steps.high, _EXTRA, 0)[2:])
+    key = key_from_words(*philox(agent.seed, steps.low, steps.high, _EXTRA, agent.player)[2:])
     return agent.learner.update(memory, transition, key)
 
 
@@ -117,28 +123,68 @@ def begin(
     world: World, task: Task, agent: Agent, metrics: tuple[str, ...], by_episodes: bool
 ) -> RunState:
     none, needs = jnp.uint32(0), needs_of(metrics)
-    tally = Tally(ended=none, goal=none, cap=none, reward=RunningSum.zero(), length=jnp.int32(0))
-    learner, memory = agent.learner, first_memory(task, agent)
-    words = philox(agent.seed, 0, 0, _FIRST_ACTION, 0)
-    if world.sampler.simulator:
-        hidden, observation = world.sampler.reset_hidden(key_from_words(*words[:2]))
+    sampler, learner = world.sampler, agent.learner
+    rewards = (len(sampler.players),) if sampler.players else ()
+    tally = Tally(
+        ended=none, goal=none, cap=none, reward=RunningSum.zero(rewards), length=jnp.int32(0)
+    )
+    words = _words(agent, 0, 0, _FIRST_ACTION)
+    if sampler.simulator:
+        hidden, observation = sampler.reset_hidden(key_from_words(*words[:2]))
     else:
-        hidden, observation = None, _reset(world.sampler, learner, words[0])
+        hidden, observation = None, _reset(sampler, learner, words[0])
+    start = _start_players if sampler.players else _start_learner
+    memory, action = start(task, agent, observation, words)
     return RunState(
         memory=memory,
         state=observation.state,
-        action=_act(learner, memory, observation, key_from_words(*words[2:])),
+        action=action,
         time=observation.time,
         strayed=jnp.bool_(False),
         steps=Counter.zero(),
-        words=philox(agent.seed, 0, 0, _MAIN, 0),
-        reward=RunningSum.zero() if Need.REWARD in needs else None,
+        words=_words(agent, 0, 0, _MAIN),
+        reward=RunningSum.zero(rewards) if Need.REWARD in needs else None,
         regret=RunningSum.zero() if Need.REGRET in needs else None,
         episodes=Counter.zero() if Need.EPISODE_COUNT in needs else None,
         hidden=hidden,
         tally=tally if by_episodes else None,
         paused=jnp.bool_(True) if by_episodes else None,
     )
+
+
+def _words(agent: Agent, low: Any, high: Any, purpose: int) -> tuple[Array, ...]:
+    """Two for the model, and then two for each player's action."""
+    players = len(agent.learner.learners) if isinstance(agent.learner, Players) else 1
+    blocks = (philox(agent.seed, low, high, purpose, block) for block in range(1 + players // 2))
+    return tuple(word for block in blocks for word in block)[: 2 + 2 * players]
+
+
+def _own_words(words: tuple[Array, ...], player: int) -> tuple[Array, ...]:
+    return *words[:2], *words[2 + 2 * player : 4 + 2 * player]
+
+
+def _start_learner(
+    task: Task, agent: Agent, observation: Observation, words: tuple[Array, ...]
+) -> tuple[Any, Array]:
+    """The first memory and the first action."""
+    memory = first_memory(task, agent)
+    return memory, _act(agent.learner, memory, observation, key_from_words(*words[2:]))
+
+
+def _start_players(
+    task: Task, agent: Agent, observation: Observation, words: tuple[Array, ...]
+) -> tuple[Any, Array]:
+    starts = (
+        _start_learner(
+            own.replace(may_stall=task.may_stall),
+            agent.of_player(player),
+            observation.replace(legal=lookup(own.legal, observation.state)),
+            _own_words(words, player),
+        )
+        for player, own in enumerate(task.players)
+    )
+    memories, actions = zip(*starts, strict=True)
+    return memories, jnp.stack(actions)
 
 
 def aimed(run: RunState, count: Array, cap: Any) -> tuple[RunState, Array]:
@@ -155,7 +201,7 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
     world, agent = fixed
     sampler, learner = world.sampler, agent.learner
     steps = run.steps.add(1)
-    words = philox(agent.seed, steps.low, steps.high, _MAIN, 0)
+    words = _words(agent, steps.low, steps.high, _MAIN)
     if learner.is_synchronous:
         transitions = sampler.step_everywhere(key_from_words(*run.words[:2]))
         memory = updated(agent, run.memory, transitions, run.steps)
@@ -163,11 +209,13 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
 
     key = key_from_words(*run.words[: 2 if sampler.simulator else 1])
     now = _observe(sampler, run.state, run.time)
-    hidden, transition = sampler.step_hidden(run.hidden, now, run.action, key)
+    taken = _joint_action(sampler, run.action) if sampler.players else run.action
+    hidden, transition = sampler.step_hidden(run.hidden, now, taken, key)
     if horizon := learner.target().criterion.horizon:
         transition = transition.replace(truncated=run.time >= horizon - 1)
     hidden, start = _next_start(sampler, agent, run, hidden, transition.done)
-    memory, observation, action = _learn_and_act(sampler, agent, run, transition, start)
+    learn_and_act = _all_learn_and_act if sampler.players else _learn_and_act
+    memory, observation, action = learn_and_act(sampler, agent, run, transition, start)
 
     tally = run.tally and run.tally.after(transition)
     return RunState(
@@ -175,11 +223,11 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
         state=observation.state,
         action=action,
         time=observation.time,
-        strayed=run.strayed | jnp.isnan(transition.reward),
+        strayed=run.strayed | jnp.isnan(transition.reward).any(),
         steps=steps,
         words=words,
         reward=run.reward and run.reward.add(transition.reward),
-        regret=run.regret and run.regret.add(world.gap_of(now, run.action, key)),
+        regret=run.regret and run.regret.add(world.gap_of(now, taken, key)),
         episodes=run.episodes and run.episodes.add(transition.done),
         hidden=hidden,
         tally=tally,
@@ -218,7 +266,7 @@ def _learn_and_act(
         return _act(learner, memory, observation, key_from_words(*run.words[2:]))
 
     if learner.needs_next_action:
-        extra = philox(agent.seed, run.steps.low, run.steps.high, _EXTRA, 0)
+        extra = philox(agent.seed, run.steps.low, run.steps.high, _EXTRA, agent.player)
         action = _act(learner, run.memory, reached, key_from_words(*extra[:2]))
         memory = updated(agent, run.memory, transition.replace(next_action=action), run.steps)
         unforeseen = done
@@ -232,6 +280,37 @@ def _learn_and_act(
         return memory, restarted(done), act(restarted(done))
     action = lax.cond(unforeseen, lambda: act(_observe(sampler, start, 0)), lambda: action)
     return memory, restarted(done), action
+
+
+def _joint_action(sampler: Sampler, actions: Array) -> Array:
+    """It is -1, and so does not exist, if some player's action does not."""
+    joint, exists = jnp.int32(0), jnp.bool_(True)
+    for action, legal in zip(actions, sampler.players, strict=True):
+        joint = joint * legal.shape[1] + action
+        exists &= action.astype(jnp.uint32) < legal.shape[1]
+    return jnp.where(exists, joint, -1)
+
+
+def _all_learn_and_act(
+    sampler: Sampler, agent: Agent, run: RunState, transition: Transition, start: Array
+) -> tuple[Any, Observation, Array]:
+    """Each player is shown the state, its own action and its own reward."""
+    turns = (
+        _learn_and_act(
+            sampler.replace(legal=legal),
+            agent.of_player(player),
+            run.replace(memory=run.memory[player], words=_own_words(run.words, player)),
+            transition.replace(
+                action=run.action[player],
+                reward=transition.reward[player],
+                next_legal=lookup(legal, transition.next_state),
+            ),
+            start,
+        )
+        for player, legal in enumerate(sampler.players)
+    )
+    memories, observations, actions = zip(*turns, strict=True)
+    return memories, observations[0], jnp.stack(actions)
 
 
 def _observe(sampler: Sampler, state: Array, time: Any) -> Observation:

@@ -1,5 +1,6 @@
 """Metrics that users write."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,30 +10,40 @@ from jax import Array
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.players import Players
+from jaxrl_tabular.learners.traced import Methods
+from jaxrl_tabular.model.game import Game
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.runs.interaction import RunState
 from jaxrl_tabular.runs.selection import OwnMetrics
-from jaxrl_tabular.runs.tables import table_of
+from jaxrl_tabular.runs.tables import named_tables, table_of
 
 
 class Snapshot(Struct):
-    """One run at one log point."""
+    """One run at one log point. In a game, the next three after `mdp` are indexed by player."""
 
     mdp: MDP
-    learner: Learner
+    learner: Any
     memory: Any
-    table: Array  # As in the result
+    table: Any  # As in the result; a tuple if a game's players have tables of several kinds
     step: Array  # A float
+    state: Array  # In which the next action is taken
+
+
+def _snapshot(mdp: MDP, learner: Any, memory: Any, table: Any, step: Any, state: Any) -> Snapshot:
+    if isinstance(learner, Players):
+        stack, *other_kinds = named_tables(learner.target(), table).values()
+        learner, table = learner.learners, table if other_kinds else stack
+    return Snapshot(mdp=mdp, learner=learner, memory=memory, table=table, step=step, state=state)
 
 
 def traced_metrics(
-    metrics: OwnMetrics, mdp: MDP, learner: Learner, memory: Any, table: Any, source: Any
+    metrics: OwnMetrics, mdp: MDP, learner: Any, methods: Sequence[Methods], source: Any
 ) -> Program:
     """For `own_scores`. A metric that returns None does not apply."""
 
-    def scores(snapshot: Snapshot) -> dict[str, Array]:
-        found = {}
+    def scores(*parts: Any) -> dict[str, Array]:
+        snapshot, found = _snapshot(*parts), {}
         for name, function in metrics:
             try:
                 if (value := function(snapshot)) is not None:
@@ -44,11 +55,14 @@ def traced_metrics(
                 raise
         return found
 
-    step: Any = jax.ShapeDtypeStruct((), float_type())
-    example = Snapshot(mdp=mdp, learner=learner, memory=memory, table=table, step=step)
-    return Program(scores, example, source=source)
+    memory, table = zip(*((x.init.result, x.table.result) for x in methods), strict=True)
+    if not isinstance(learner, Players):
+        memory, table = memory[0], table[0]
+    step, state = (jax.ShapeDtypeStruct((), dtype) for dtype in (float_type(), jnp.int32))
+    return Program(scores, mdp, learner, memory, table, step, state, source=source)
 
 
-def own_scores(metrics: Program, mdp: MDP, learner: Learner, run: RunState) -> dict[str, Array]:
-    table, step = table_of(mdp.available, learner, run)[0], run.steps.to_float()
-    return metrics(Snapshot(mdp=mdp, learner=learner, memory=run.memory, table=table, step=step))
+def own_scores(metrics: Program, mdp: MDP, learner: Any, run: RunState) -> dict[str, Array]:
+    available = mdp.legal_by_player if isinstance(mdp, Game) else mdp.available
+    table, _ = table_of(available, learner, run)
+    return metrics(mdp, learner, run.memory, table, run.steps.to_float(), run.state)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxrl_tabular import engines
 from jaxrl_tabular.core import checks, machine
@@ -19,10 +18,13 @@ from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners import stalling
+from jaxrl_tabular.learners.players import Targets
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.metrics.games import require_finite_values
 from jaxrl_tabular.metrics.greedy_value import Layout
 from jaxrl_tabular.metrics.references import Optimum, Reference, optimum, reference
 from jaxrl_tabular.metrics.table import PLANNING, Need, needs_of
+from jaxrl_tabular.model.game import Game, faced_by
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.sampler import Sampler
 from jaxrl_tabular.model.targets import Criterion, Target
@@ -44,9 +46,16 @@ def begin(
     return rounded_as_written(first, world, task, agent)(world, task, agent)
 
 
+def fixed_mdp(mdp: MDP) -> MDP | None:
+    """What a learner faces throughout, or None if rivals change that as they learn."""
+    if not isinstance(mdp, Game):
+        return mdp
+    return faced_by(0, mdp, [None]) if mdp.num_players == 1 else None
+
+
 class Problem(Struct):
     mdp: MDP
-    available: Array  # `mdp.available`, which takes a pass over the outcomes
+    available: Any  # `mdp.available`, which takes a pass over the outcomes; or each player's
     task: Task
     world: World
     optimal: Optimum | None
@@ -63,24 +72,29 @@ class Problem(Struct):
         is_stacked: bool = False,
     ) -> Self:
         """One that `is_stacked` with others lacks what only runs on one model use."""
-        needs = needs_of(metrics.suited_to(mdp).built_in)
+        needs, fixed = needs_of(metrics.suited_to(mdp).built_in), fixed_mdp(mdp)
+        if isinstance(mdp, Game) and needs & (Need.POLICY_VALUE | Need.GAME):
+            require_finite_values(task, criterion)
 
         def solved() -> Optimum | None:
-            return optimum(mdp, criterion) if needs & PLANNING else None
+            return optimum(fixed, criterion) if fixed and needs & PLANNING else None
 
         def laid_out() -> Layout | None:
-            if Need.POLICY_VALUE not in needs or criterion.horizon or not mdp.storage.is_listed:
+            if Need.POLICY_VALUE not in needs or criterion.horizon:
+                return None
+            if fixed is None or not fixed.storage.is_listed:
                 return None
             with_words = not is_stacked and mdp.legal.size <= _MOST_PAIRS_LAID_OUT
-            return Layout.of(mdp, criterion.average, with_words)
+            return Layout.of(fixed, criterion.average, with_words)
 
         # Threads overlap a large model's compiling, and are outside the caller's trace.
         parts: Any = solved, lambda: Sampler.of(mdp.unnamed()), laid_out
         in_turn = checks.is_traced(mdp) or (is_small(mdp) and outside_any_trace())
         optimal, sampler, layout = [f() for f in parts] if in_turn else machine.concurrently(*parts)
+        known = concrete_if_known(mdp)
         return cls(
             mdp=mdp.unnamed(),
-            available=concrete_if_known(mdp).available,
+            available=known.legal_by_player if isinstance(known, Game) else known.available,
             task=task,
             world=World.of(sampler, optimal.gaps if Need.REGRET in needs else None),
             optimal=optimal,
@@ -105,7 +119,10 @@ class Problem(Struct):
 
     @without_debugging()
     def reference(self, target: Target) -> Reference | None:
-        return None if self.optimal is None else reference(self.mdp, self.optimal, target)
+        if self.optimal is None or (fixed := fixed_mdp(self.mdp)) is None:
+            return None
+        own = target.players[0] if isinstance(target, Targets) else target
+        return reference(fixed, self.optimal, own)
 
 
 class Prepared(NamedTuple):
@@ -169,12 +186,13 @@ class RunPlan:
     metrics: tuple[str, ...]
     own_metrics: Program | None
     own_outputs: tuple[Output, ...]
-    table: Output
+    tables: tuple[Output, ...]  # One, unless a game's players have several kinds
     bytes_per_run: int
     scoring_bytes: int  # For each run, while it is scored
     state_bytes: int  # Of all that a run needs to go on
     may_stall: bool
     by_episodes: bool
+    players: int  # 0 on an MDP
 
     @classmethod
     def of(cls, points: Sequence[Point], settings: Settings, may_stall: bool | None = None) -> Self:
@@ -200,9 +218,6 @@ class RunPlan:
         )
         size = state + machine.size_in_bytes((agent, point.each_seed and problem.for_stacking()))
         machine.require_memory(4 * size, f"one run of {name} on this MDP")
-        axes = tuple(point.target.table_axes(*task.legal.shape).items())
-        dtype = point.code.methods.table.result.dtype if point.code.methods else float_type()
-        table = Output(point.target.table_name, axes, dtype)
 
         def shown(dtype: Any) -> np.dtype:  # A run that is capped has NaN.
             return jax.numpy.promote_types(dtype, float_type()) if by_episodes else dtype
@@ -217,12 +232,36 @@ class RunPlan:
         scoring = machine.size_in_bytes(problem.mdp.storage) + 16 * task.legal.size
         state += task.num_states * float_type().itemsize  # What scoring keeps
         return cls(
-            engine, metrics, own, outputs, table, size, scoring, state, may_stall, by_episodes
+            engine=engine,
+            metrics=metrics,
+            own_metrics=own,
+            own_outputs=outputs,
+            tables=_tables_of(point),
+            bytes_per_run=size,
+            scoring_bytes=scoring,
+            state_bytes=state,
+            may_stall=may_stall,
+            by_episodes=by_episodes,
+            players=len(task.players),
         )
 
     def applied_to(self, problem: Problem) -> Problem:
         """With the task that the runs begin with."""
         return problem.replace(task=problem.task.replace(may_stall=self.may_stall))
+
+
+def _tables_of(point: Point) -> tuple[Output, ...]:
+    task, target, methods = point.problem.task, point.target, point.code.methods
+    dtype = np.result_type(*(x.table.result.dtype for x in methods)) if methods else float_type()
+    if not isinstance(target, Targets):
+        axes = tuple(target.table_axes(*task.legal.shape).items())
+        return (Output(target.table_name, axes, dtype),)
+    sizes: dict[str, dict[str, int]] = {}
+    for own, own_task in zip(target.players, task.players, strict=True):
+        largest = sizes.setdefault(own.table_name, {"player": len(task.players)})
+        for axis, size in own.table_axes(*own_task.legal.shape).items():
+            largest[axis] = max(size, largest.get(axis, 0))
+    return tuple(Output(name, tuple(axes.items()), dtype) for name, axes in sizes.items())
 
 
 @functools.partial(cached_by_shapes, static=(3, 4, 5))

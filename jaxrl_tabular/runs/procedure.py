@@ -15,14 +15,16 @@ from jaxrl_tabular.core.compiling import without_debugging
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.engines.scan import Step
+from jaxrl_tabular.learners.players import Players
 from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.metrics.games import ScoredGame
 from jaxrl_tabular.metrics.scores import ScoredRun, Totals
-from jaxrl_tabular.metrics.table import TABLE, Need, needs_of
+from jaxrl_tabular.metrics.table import TABLE, Need, needs_of, not_needing
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.interaction import RunState
 from jaxrl_tabular.runs.own_metrics import own_scores
-from jaxrl_tabular.runs.problem import Problem
-from jaxrl_tabular.runs.tables import own_table, table_of
+from jaxrl_tabular.runs.problem import Problem, fixed_mdp
+from jaxrl_tabular.runs.tables import named_tables, own_table, table_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Procedure:
     longest: int  # A bound on the steps of one call of `learn`
     metrics: tuple[str, ...]
     own_metrics: Program | None
-    table_name: str | None = None  # If the table is recorded too
+    with_tables: bool = False  # Whether those are recorded too
 
     def learn(
         self,
@@ -52,32 +54,70 @@ class Procedure:
         )
 
     def score(
-        self, problem: Problem, reference: Any, learner: Learner, run: RunState, guess: Array
+        self, problem: Problem, reference: Any, learner: Any, run: RunState, guess: Array
     ) -> tuple[dict[str, Any], Array]:
         """The scores, and the `guess` for the next log point."""
+        built_in = _scores_of_players if isinstance(learner, Players) else _scores
         with without_debugging():
-            scored = ScoredRun(
-                mdp=problem.mdp,
-                available=problem.available,
-                target=learner.target(),
-                reference=reference,
-                layout=problem.layout,
-                read_table=functools.partial(own_table, learner, run.memory),
-                totals=_totals(run),
-                strayed=run.strayed,
-                guess=guess,
-            )
-            scores = {name: TABLE[name].compute(scored) for name in self.metrics}
-            if Need.POLICY_VALUE in needs_of(self.metrics):
-                guess = scored.evaluation.guess
+            scores, guess = built_in(self.metrics, problem, reference, learner, run, guess)
         if self.own_metrics:
             scores |= own_scores(self.own_metrics, problem.mdp, learner, run)
-        if self.table_name:
-            scores[self.table_name], _ = table_of(problem.available, learner, run)
+        if self.with_tables:
+            scores |= named_tables(learner.target(), table_of(problem.available, learner, run)[0])
         if run.tally:  # A run has no score for an episode that it did not reach.
             is_capped, nan = run.tally.is_capped, float_type().type("nan")
             scores = jax.tree.map(lambda score: jnp.where(is_capped, nan, score), scores)
         return scores, guess
+
+
+def _scores(
+    metrics: tuple[str, ...],
+    problem: Problem,
+    reference: Any,
+    learner: Learner,
+    run: RunState,
+    guess: Array,
+) -> tuple[dict[str, Any], Array]:
+    scored = ScoredRun(
+        mdp=problem.mdp,
+        available=problem.available,
+        target=learner.target(),
+        reference=reference,
+        layout=problem.layout,
+        read_table=functools.partial(own_table, learner, run.memory),
+        totals=_totals(run),
+        strayed=run.strayed,
+        guess=guess,
+    )
+    scores = {name: TABLE[name].compute(scored) for name in metrics}
+    return scores, scored.evaluation.guess if Need.POLICY_VALUE in needs_of(metrics) else guess
+
+
+def _scores_of_players(
+    metrics: tuple[str, ...],
+    problem: Problem,
+    reference: Any,
+    players: Players,
+    run: RunState,
+    guess: Array,
+) -> tuple[dict[str, Any], Array]:
+    tables, diverged = table_of(problem.available, players, run)
+    scored = ScoredGame(
+        game=problem.mdp,
+        criteria=tuple(target.criterion for target in players.target().players),
+        tables=tables,
+        given=players.policies,
+        totals=_totals(run),
+        failed=diverged,
+        guess=guess,
+    )
+    scores: dict[str, Any] = {}
+    if mdp := fixed_mdp(problem.mdp):  # A lone player has all the scores of its MDP.
+        alone = problem.replace(mdp=mdp, available=problem.available[0])
+        own = players.learners[0], run.replace(memory=run.memory[0])
+        scores, guess = _scores(not_needing(Need.GAME, metrics), alone, reference, *own, guess)
+        scores |= {x: y.reshape(1) for x, y in scores.items() if not TABLE[x].is_common}
+    return scores | {x: TABLE[x].compute(scored) for x in metrics if x not in scores}, guess
 
 
 def _totals(run: RunState) -> Totals:

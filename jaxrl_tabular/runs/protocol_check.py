@@ -12,7 +12,7 @@ from jaxrl_tabular import engines
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.randomness import as_numbers, words_of_seeds
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.batch import Batch
 from jaxrl_tabular.runs.placement import Placement
@@ -52,6 +52,7 @@ def check_learner(mdp: MDP, learner: Learner, *, steps: int = 500) -> LearnerRep
         TypeError: If its memory, action or table has the wrong form, or it is not pure.
         ValueError: If it takes an illegal action, or its table stops being finite.
     """
+    require_one_mdp(mdp)
     name, compiling, stepping = type(learner).__name__, {}, {}
 
     def tried(engine: str) -> _Trial:

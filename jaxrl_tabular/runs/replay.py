@@ -21,7 +21,7 @@ from jaxrl_tabular.core.slicing import Slices
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.stalling import may_stall
 from jaxrl_tabular.metrics.scores import shown_table
-from jaxrl_tabular.model.mdp import MDP, concrete_if_known
+from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp
 from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import interaction, replay_step
@@ -130,6 +130,7 @@ def _task(log: Log, learner: Any, mdp: MDP | None, shape: Any, discount: Any) ->
         legal = available = np.ones((states, actions), bool)
         discount = checks.fraction("discount", discount)
     else:
+        require_one_mdp(mdp)
         whole = Task.of(mdp)
         if isinstance(learner, Learner):  # Or else `checked_learner` will refuse it.
             require_no_dead_end(learner, whole)

@@ -10,8 +10,10 @@ from jax import Array
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.learners.players import Targets
 from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.model.targets import LinearValues, PolicyQ, Target
+from jaxrl_tabular.runs.tables import by_player
 
 _SHOWN = "q", "values", "action_probability", "weights", "diverged"
 _LABELS = "log_steps", "target", "engine"
@@ -31,7 +33,11 @@ class Progress(Struct):
 
 
 class Run(Struct):
-    """A finished run. The tables that its learner does not have are None."""
+    """A finished run. The tables that its learner does not have are None.
+
+    In a game, each table has an axis of players in front, a metric has one behind, and the memory
+    is a tuple.
+    """
 
     q: Array | None  # [S, A], or [H, S, A] for a finite horizon; -inf for illegal actions
     values: Array | None  # The prediction, or the largest Q of each state
@@ -49,16 +55,12 @@ class Run(Struct):
     engine: str = static()
 
     @classmethod
-    def of(cls, table: Array, target: Target, **fields: Any) -> Self:
+    def of(cls, table: Any, target: Target, **fields: Any) -> Self:
         tables: dict[str, Any] = dict.fromkeys(("q", "values", "action_probability"))
-        if isinstance(target, LinearValues):
-            tables["weights"] = getattr(fields["memory"], "weights", None)
-        if isinstance(target, PolicyQ):
-            tables.update(q=table, values=_policy_values(table, target.policy))
-        elif target.table_name in ("q", "horizon_q"):
-            tables.update(q=table, values=_state_values(table))
+        if isinstance(target, Targets):
+            tables |= by_player([*map(_shown, table, target.players, fields["memory"])])
         else:
-            tables[target.table_name] = table
+            tables |= _shown(table, target, fields["memory"])
         return cls(**tables, target=target.name, **fields)
 
     def replace(self, **changes: Any) -> Self:
@@ -84,6 +86,17 @@ class Run(Struct):
         found = {x: _differs(getattr(self, x), y) for x, y in self._progress.shown.items()}
         found |= {name: getattr(self, name) != x for name, x in self._progress.labels}
         return {name: flag for name, flag in found.items() if flag is not False}
+
+
+def _shown(table: Array, target: Target, memory: Any) -> dict[str, Any]:
+    """The fields of a `Run` that one learner's table gives."""
+    if isinstance(target, LinearValues):
+        return {"values": table, "weights": getattr(memory, "weights", None)}
+    if isinstance(target, PolicyQ):
+        return {"q": table, "values": _policy_values(table, target.policy)}
+    if target.table_name in ("q", "horizon_q"):
+        return {"q": table, "values": _state_values(table)}
+    return {target.table_name: table}
 
 
 def _differs(new: Any, old: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.players import each_player
 from jaxrl_tabular.metrics.table import (
     DEFAULTS,
     PLANNING,
@@ -14,12 +14,13 @@ from jaxrl_tabular.metrics.table import (
     needing,
     not_needing,
 )
+from jaxrl_tabular.model.game import Game
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import LinearValues
 
 METRICS = not_needing(Need.BY_EPISODES)
 RESULT_NAMES = (  # Those that any result may have
-    *not_needing(Need.FEATURES | Need.BY_EPISODES, DEFAULTS),
+    *not_needing(Need.FEATURES | Need.BY_EPISODES | Need.GAME, DEFAULTS),
     *("q", "values", "action_probability", "horizon_q"),
     *("diverged", "target", "optimal_value", "policy_value_tolerance"),
     *("point", "seed", "step", "episode_step", "state", "action"),
@@ -64,9 +65,11 @@ class Selection:
         return cls(tuple(name for name in recorded if name in names), tuple(own.items()))
 
     def suited_to(self, mdp: MDP) -> Self:
+        if isinstance(mdp, Game):
+            return self if mdp.num_players == 1 else self._among_rivals()
         if mdp.storage.is_listed:
-            return self
-        if not mdp.storage.has_outcomes:
+            lacking = Need.NOTHING
+        elif not mdp.storage.has_outcomes:
             lacking = PLANNING
             if not self.by_default and (refused := needing(lacking, self.built_in)):
                 raise ValueError(
@@ -77,14 +80,26 @@ class Selection:
             lacking = Need.FEATURES | Need.POLICY_VALUE
         else:
             lacking = Need.FEATURES
+        return replace(self, built_in=not_needing(lacking | Need.GAME, self.built_in))
+
+    def _among_rivals(self) -> Self:
+        lacking = Need.EXACT_TABLE | Need.FEATURES | Need.REGRET
+        if not self.by_default and (refused := needing(lacking, self.built_in)):
+            raise ValueError(
+                f"the metric {refused[0]!r} needs an MDP that stays the same, which a game of "
+                'several players is not; it can have "policy_value", "best_response_gap", '
+                '"reward", "episodes" and metrics of your own'
+            )
         return replace(self, built_in=not_needing(lacking, self.built_in))
 
-    def built_in_for(self, learner: Learner) -> tuple[str, ...]:
-        lacking, target = Need.NOTHING, learner.target()
-        if not target.has_error:
-            lacking |= Need.EXACT_TABLE
-        if not isinstance(target, LinearValues):
-            lacking |= Need.FEATURES
-        if learner.is_synchronous:
-            lacking |= TOTALS
+    def built_in_for(self, learners: Any) -> tuple[str, ...]:
+        """For a learner, or for all of a game's."""
+        lacking = Need.NOTHING
+        for (learner,) in each_player(learners):
+            if not (target := learner.target()).has_error:
+                lacking |= Need.EXACT_TABLE
+            if not isinstance(target, LinearValues):
+                lacking |= Need.FEATURES
+            if learner.is_synchronous:
+                lacking |= TOTALS
         return not_needing(lacking, self.built_in)

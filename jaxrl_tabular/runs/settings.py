@@ -14,6 +14,7 @@ from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.engines import checked_engine
 from jaxrl_tabular.learners.parts.schedules import counts_used
+from jaxrl_tabular.learners.players import Players
 from jaxrl_tabular.learners.protocol import FORWARD_THE_FLAGS, Learner
 from jaxrl_tabular.model.targets import OfPolicy, Target
 from jaxrl_tabular.model.task import Task
@@ -82,12 +83,14 @@ def checked_learner(
     acts: bool = True,
     is_only_task: bool = True,
     kept: Callable[[Any], Any] = lambda x: x,
-) -> Learner:
-    """The learner with arrays for leaves, once it and the task are known to suit each other.
+) -> Any:
+    """The learner with arrays for leaves, or a game's `Players`, once they suit the task.
 
     The arrays are copies, since `setup` may refill its own. `kept` may swap one for its equal.
     Unless this `is_only_task` for its memory, that keeps room for episodes of any length.
     """
+    if task.players:
+        return _checked_players(task, learner, is_only_task=is_only_task, kept=kept)
     if not isinstance(learner, Learner):
         raise TypeError(f"expected a learner such as QLearning(step_size=0.1), not {learner!r}")
     if "needs_next_action" in vars(learner):
@@ -116,6 +119,45 @@ def checked_learner(
 
     number_type = float_type()
     return structure.unflatten(itertools.starmap(as_array, enumerate(leaves)))
+
+
+def _checked_players(task: Task, learners: Any, **options: Any) -> Players:
+    if not isinstance(learners, list | tuple):
+        raise TypeError(
+            f"a game needs a list with a learner for each of its {len(task.players)} players, "
+            f"not {learners!r:.60}"
+        )
+    if len(learners) != len(task.players):
+        raise ValueError(
+            f"this game has {len(task.players)} players, and so needs as many learners, "
+            f"not {len(learners)}"
+        )
+    checked = []
+    for player, (own, learner) in enumerate(zip(task.players, learners, strict=True)):
+        try:
+            checked.append(checked_learner(own, learner, **options))
+            if learner.is_synchronous:
+                raise TypeError(f"{type(learner).__name__} is synchronous, so it plays no game")
+        except Exception as error:
+            error.add_note(f"for player {player}")
+            raise
+    targets = [learner.target() for learner in checked]
+    _require_one_horizon({target.criterion.horizon for target in targets}, task)
+    policies = tuple(x.policy if isinstance(x, OfPolicy) else None for x in targets)
+    return Players(learners=tuple(checked), policies=policies)
+
+
+def _require_one_horizon(horizons: set[int | None], task: Task) -> None:
+    """A learner that has no horizon knows only from the time limit that episodes end."""
+    first, *others = sorted(x for x in horizons if x) or [None]
+    if others:
+        raise ValueError(f"players share their episodes, but have horizons {first} and {others[0]}")
+    limit = task.time_limit
+    if len(horizons) > 1 and not checks.is_traced(limit) and limit != first:
+        raise ValueError(
+            f"players share their episodes, and only some have the horizon {first}; "
+            f"give the game time_limit={first}"
+        )
 
 
 def _require_starts_forwarded(learner: Learner) -> None:

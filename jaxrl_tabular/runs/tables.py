@@ -1,20 +1,65 @@
-"""The table in a run's memory."""
+"""The table in a run's memory. In a game each player has one, which results stack."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.rounding import rounded_as_written
+from jaxrl_tabular.learners.players import Players, Targets, each_player
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.scores import shown_table
+from jaxrl_tabular.model.targets import Target
 from jaxrl_tabular.runs.interaction import RunState
+
+# An action that a player lacks looks like an illegal one.
+_PADDING = {"q": -np.inf, "horizon_q": -np.inf, "action_probability": 0}
 
 
 def own_table(learner: Learner, memory: Any) -> Array:
     return rounded_as_written(type(learner).table, learner, memory)(learner, memory)
 
 
-def table_of(available: Array, learner: Learner, run: RunState) -> tuple[Array, Array]:
-    """As a result shows it, and whether the run has diverged."""
-    table, diverged = shown_table(own_table(learner, run.memory), available, learner.target())
-    return table, diverged | run.strayed
+def table_of(available: Any, learner: Learner | Players, run: RunState) -> tuple[Any, Array]:
+    """As a result shows it, or a tuple of the players'; and whether the run has diverged."""
+    tables, diverged = [], run.strayed
+    for one, memory, legal in each_player(learner, run.memory, available):
+        table, is_lost = shown_table(own_table(one, memory), legal, one.target())
+        tables.append(table)
+        diverged |= is_lost
+    return tuple(tables) if isinstance(learner, Players) else tables[0], diverged
+
+
+def named_tables(target: Target, table: Any, axis: int = 0) -> dict[str, Any]:
+    """What `table_of` gave, by its name in a result. Players go along a new `axis`."""
+    if not isinstance(target, Targets):
+        return {target.table_name: table}
+    pairs = zip(target.players, table, strict=True)
+    return by_player([{own.table_name: x} for own, x in pairs], axis)
+
+
+def by_player(arrays: Sequence[Mapping[str, Any]], axis: int = 0) -> dict[str, Any]:
+    """Each player's arrays stacked by name, with NaN for a player that has none of that name.
+
+    Beside one that has an axis of steps in front, another is the same at each step.
+    """
+    stacks = {}
+    for name in dict.fromkeys(name for own in arrays for name, x in own.items() if x is not None):
+        each = [own.get(name) for own in arrays]
+        present = [x for x in each if x is not None]
+        xp, rank = namespace(present), max(x.ndim for x in present)
+        shape = [max(x.shape[i] for x in present if x.ndim >= -i) for i in range(-rank, 0)]
+        missing = xp.full(shape, np.nan, jnp.result_type(*present))
+        padding = _PADDING.get(name, np.nan)
+        rows = [missing if x is None else _padded(x, shape, padding) for x in each]
+        stacks[name] = xp.stack(rows, axis)
+    return stacks
+
+
+def _padded(array: Any, shape: list[int], padding: float) -> Any:
+    room = [(0, wanted - n) for n, wanted in zip(array.shape, shape[-array.ndim :], strict=True)]
+    xp = namespace(array)
+    return xp.broadcast_to(xp.pad(array, room, constant_values=padding), shape)

@@ -1,7 +1,7 @@
 """`train`: one run."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.numerics import Counter, namespace
 from jaxrl_tabular.core.randomness import as_numbers, seed_words
+from jaxrl_tabular.learners.players import each_player
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.table import TABLE
@@ -38,7 +39,7 @@ from jaxrl_tabular.runs.user_code import CodeReader
 
 
 class _Outcome(NamedTuple):
-    table: Array
+    table: Any
     diverged: Array
     state: RunState
     guess: Array
@@ -47,7 +48,7 @@ class _Outcome(NamedTuple):
 
 def train(
     mdp: MDP | Callable[[Array], MDP],
-    learner: Learner,
+    learner: Learner | Sequence[Learner],
     *,
     seed: Any = None,
     steps: int | None = None,
@@ -63,8 +64,8 @@ def train(
     by what acts through the sampling, such as epsilon or a transition probability, is refused.
 
     Args:
-        mdp: The model to sample from, or a function that draws one from the seed's key.
-        learner: The learning rule.
+        mdp: The model or `Game` to sample from, or a function that draws one from the seed's key.
+        learner: The learning rule; in a game, a list with one for each player.
         seed: An integer or a JAX key; by default 0.
         steps: The number of transitions, over all episodes. With `episodes`, the most.
         episodes: The number of episodes, which log points then count too.
@@ -145,8 +146,9 @@ def _drawn_alike(function: Callable[[Array], MDP], seed: Any) -> MDP:
 def _guarded(seed: Array, point: Point) -> Array:
     if checks.is_traced(point.given):
         task = derivatives.shapes_of(point.problem.task)
-        in_learner = functools.partial(derivatives.sampled_in_learner, task=task)
-        seed = derivatives.guarded(seed, "train", point.given, in_learner)
+        for learner, own in each_player(point.given, task.players or task):
+            in_learner = functools.partial(derivatives.sampled_in_learner, task=own)
+            seed = derivatives.guarded(seed, "train", learner, in_learner)
     return derivatives.guarded(seed, "train", point.problem.mdp, derivatives.sampled_in_model)
 
 
@@ -157,14 +159,14 @@ def _spoiled(outcome: _Outcome, where: Array) -> _Outcome:
         return jnp.where(where, jnp.nan, x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
     return outcome._replace(
-        table=lost(outcome.table),
+        table=jax.tree.map(lost, outcome.table),
         diverged=outcome.diverged | where,
         state=outcome.state.replace(strayed=outcome.state.strayed | where),
         scores=jax.tree.map(lost, outcome.scores),
     )
 
 
-def point_of(mdp: MDP, learner: Learner, settings: Settings, is_only_task: bool = True) -> Point:
+def point_of(mdp: MDP, learner: Any, settings: Settings, is_only_task: bool = True) -> Point:
     task = Task.of(mdp)
     learner = checked_learner(task, learner, is_only_task=is_only_task)
     if settings.cap:
@@ -172,7 +174,7 @@ def point_of(mdp: MDP, learner: Learner, settings: Settings, is_only_task: bool 
     code = CodeReader(settings.metrics.own).read(learner, task, mdp.unnamed())
     target = learner.target()
     if checks.is_eager():  # So that a debugger sees the learner's numbers
-        code = replace(code, methods=None)
+        code = replace(code, methods=())
     mdp = spoiled_unless_learnable(learner, task, mdp)
     problem = Problem.of(mdp, task, settings.metrics, target.criterion)
     return Point(problem, problem.reference(target), learner, code, target)
@@ -189,7 +191,7 @@ def _in_slices(
             if not batch.restore(state, settings.log_steps[logged - 1], logged):
                 raise ValueError(resuming.OTHER_MEMORY)
         records = [advance.records for advance in batch.advance(settings)]
-        table, diverged = (jax.device_put(array[0]) for array in batch.tables())
+        table, diverged = jax.tree.map(lambda rows: jax.device_put(rows[0]), batch.tables())
         curves = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[0], *records)
         return _Outcome(table, diverged, *batch.first_run(), curves)
 

@@ -18,6 +18,7 @@ from jaxrl_tabular.core.jax_internals import trace_key
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.sources import Source, SourceWatch
 from jaxrl_tabular.core.structs import form_of
+from jaxrl_tabular.learners.players import Players, each_player
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.learners.traced import Methods, TracedLearner
 from jaxrl_tabular.model.mdp import MDP
@@ -28,18 +29,23 @@ from jaxrl_tabular.runs.selection import OwnMetrics
 
 @dataclass(frozen=True)
 class Code:
-    methods: Methods | None = None  # None for a learner that is all the library's own
+    # Of each player, or of the one learner. There are none if all the code is the library's own.
+    methods: tuple[Methods, ...] = ()
     metrics: Program | None = None
 
-    def runnable(self, learner: Learner) -> Learner:
-        if self.methods is None:
+    def runnable(self, learner: Any) -> Any:
+        if not self.methods:
             return learner
-        return TracedLearner(leaves=jax.tree.leaves(learner), methods=self.methods)
+        traced = tuple(
+            TracedLearner(leaves=jax.tree.leaves(one), methods=methods)
+            for (one,), methods in zip(each_player(learner), self.methods, strict=True)
+        )
+        return learner.replace(learners=traced) if isinstance(learner, Players) else traced[0]
 
     def description(self) -> list[Any] | None:
-        if self.methods is None and self.metrics is None:
+        if not self.methods:
             return None
-        return [self.methods and self.methods.description(), self.metrics and self.metrics.digest]
+        return [*(x.description() for x in self.methods), self.metrics and self.metrics.digest]
 
 
 _BUILT_IN = Code()
@@ -102,11 +108,11 @@ class CodeReader:
         rules = source.digest if checks.is_transformed(learner, task, mdp) else None
         # JAX keeps its trace of a helper given to `jit`, `cond` or `scan`, whatever its globals do.
         with trace_key(source.digest), jax.disable_jit(False), _explaining_traced_fields(learner):
-            methods = Methods.of(learner, task, rules)
+            players = each_player(learner, task.players or task)
+            methods = tuple(Methods.of(*player, rules) for player in players)
             if not self._metrics:
                 return Code(methods)
-            memory, table = methods.init.result, methods.table.result
-            return Code(methods, traced_metrics(self._metrics, mdp, learner, memory, table, rules))
+            return Code(methods, traced_metrics(self._metrics, mdp, learner, methods, rules))
 
 
 @contextlib.contextmanager

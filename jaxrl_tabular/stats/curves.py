@@ -111,10 +111,11 @@ def per_episode(
     """
     if missing := [name for name in (total, "episodes") if name not in results.variables]:
         raise ValueError(f"this needs the metric {missing[0]!r}, which the sweep did not record")
-    episodes, count = pooled(checked(results["episodes"], "step"), over)
-    whole = results["episodes"].copy(
-        data=results[total].variable.set_dims(results["episodes"].sizes)
-    )
+    counts = results["episodes"]
+    if "player" in results[total].dims and "player" not in counts.dims:  # They share the episodes.
+        counts = counts.expand_dims(player=results["player"].values, axis=-1)
+    episodes, count = pooled(checked(counts, "step"), over)
+    whole = counts.copy(data=results[total].variable.set_dims(counts.sizes))
     axis, totals = episodes.get_axis_num("step"), pooled(whole, over)[0].values
     gained, each = (np.diff(x, axis=axis, prepend=0) for x in (totals, episodes.values))
     gained, ended = unit_means(gained, count), unit_means(each, count)

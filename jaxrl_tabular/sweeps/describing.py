@@ -11,7 +11,7 @@ from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Closure
-from jaxrl_tabular.metrics.table import Need, needing
+from jaxrl_tabular.metrics.table import PLANNING, Need, needing
 from jaxrl_tabular.records.encoding import Encoder, decoded
 from jaxrl_tabular.records.recipe import Recipe
 from jaxrl_tabular.records.states import STATE
@@ -32,7 +32,9 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
         settings.log_steps[-1],
         {x for plan in workload.distinct_plans for x in plan.metrics},
     )
-    unused = set(needing(Need.FEATURES)) - used  # Release 0.2.0 had none of these to list.
+    # Earlier releases had none of these to list. A game would refuse to be asked for the others.
+    is_game = workload.plans[0].players > 0
+    unused = set(needing(PLANNING | Need.GAME if is_game else Need.FEATURES | Need.GAME)) - used
     recipe = Recipe(
         settings={
             **({"episodes": length, "steps": settings.cap} if settings.cap else {"steps": length}),

@@ -15,6 +15,7 @@ from jaxrl_tabular.records.states import STATE, packed
 from jaxrl_tabular.runs.batch import Batch, Stride
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.runs.tables import named_tables
 from jaxrl_tabular.sweeps.results import Results, Runs
 from jaxrl_tabular.sweeps.resuming import Earlier
 from jaxrl_tabular.sweeps.workload import Workload
@@ -127,7 +128,9 @@ class Execution:
         final, diverged = batch.tables(wanted=self.tables is True)
         self.results.record(runs, "diverged", diverged)
         if self.tables is True:
-            self.results.record(runs, plan.table.name, final)
+            target = self.workload.points[runs.points[0]].target
+            for name, table in named_tables(target, final, axis=1).items():
+                self.results.record(runs, name, table)
         if (capped := batch.capped()) is not None:
             self.results.record(
                 runs, "capped", capped | self.results.rows(runs, "capped")["capped"]

@@ -45,16 +45,22 @@ class Schema:
             self.sizes[STATE_AXIS], self.arrays[STATE] = self.state_bytes, ((STATE_AXIS,), np.uint8)
         if taken := {*self.arrays, *self.sizes} & set(dict(settings.metrics.own)):
             raise ValueError(f"the name {taken.pop()!r} is taken; give the metric another")
+        of_players = curve
+        if players := max((plan.players for plan in plans), default=0):
+            if not all(plan.players for plan in plans):
+                raise ValueError("a sweep's points must be all games or all MDPs")
+            self.sizes["player"], of_players = players, (*curve, "player")
         for name in settings.metrics.built_in:
             metric, applies = TABLE[name], [name in plan.metrics for plan in plans]
-            if any(applies) or not (plans or Need.FEATURES in metric.needs):
+            if any(applies) or not (plans or metric.needs & (Need.FEATURES | Need.GAME)):
                 count = np.int64 if all(applies) else np.float64
-                self.arrays[name] = curve, count if metric.is_count else float_type()
+                dimensions = curve if metric.is_common else of_players
+                self.arrays[name] = dimensions, count if metric.is_count else float_type()
         for name, _ in settings.metrics.own:
             outputs = [x for plan in plans for x in plan.own_outputs if x.name == name]
             self._add(outputs, curve, everywhere=len(outputs) == len(plans))
-        for name in dict.fromkeys(plan.table.name for plan in plans if tables):
-            outputs = [plan.table for plan in plans if plan.table.name == name]
+        for name in dict.fromkeys(x.name for plan in plans if tables for x in plan.tables):
+            outputs = [x for plan in plans for x in plan.tables if x.name == name]
             self._add(outputs, curve if tables == "all" else (), everywhere=False)
 
     def _add(self, outputs: list[Output], history: tuple[str, ...], *, everywhere: bool) -> None:
@@ -79,9 +85,9 @@ class Schema:
     def copied_bytes(self) -> int:
         """For each run, those of the metrics of one number, of which the result keeps a copy."""
         return sum(
-            self.sizes[self._axis] * np.dtype(dtype).itemsize
+            math.prod(self.sizes[name] for name in dimensions) * np.dtype(dtype).itemsize
             for dimensions, dtype in self.arrays.values()
-            if dimensions == (self._axis,)
+            if dimensions in ((self._axis,), (self._axis, "player"))
         )
 
 

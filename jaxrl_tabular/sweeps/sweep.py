@@ -42,7 +42,7 @@ _log = logging.getLogger("jaxrl_tabular")
 
 
 def sweep(
-    setup: Callable[..., tuple[MDP | Callable[[Any], MDP], Learner]],
+    setup: Callable[..., tuple[MDP | Callable[[Any], MDP], Learner | Sequence[Learner]]],
     grid: Mapping[str, Any] | Iterable[Mapping[str, Any]],
     *,
     seeds: int | Iterable[int],
@@ -62,8 +62,8 @@ def sweep(
     """Run a learner for every point of `grid` and every seed, on all cores, devices and hosts.
 
     Args:
-        setup: Called with each point's keywords; returns `(mdp, learner)`. In place of the MDP it
-            may give a function that draws one from each seed's key.
+        setup: Called with each point's keywords; returns `(mdp, learner)`, or a game and a list of
+            learners. In place of the model it may give a function that draws one from a seed's key.
         grid: `{name: axis}`, where an axis is a list of values, `{label: object}`, or an array
             with a row for each point; or a list of points, each `{name: value}`.
         seeds: How many, counting from 0, or the seeds themselves.
@@ -185,9 +185,10 @@ def _swept(
         "devices": hosts.total(devices),
         **recipe.attributes(),
     }
-    of_points = _of_points(workload.points, has_optimum=policy_value.name in schema.arrays)
+    has_optimum = policy_value.name in schema.arrays and "player" not in schema.sizes
+    of_points = _of_points(workload.points, has_optimum=has_optimum)
     dataset = results.dataset(points, numbers, settings, of_points, attributes)
-    if earlier and policy_value.name in schema.arrays:
+    if earlier and has_optimum:
         dataset = with_past_optima(dataset, recipe, earlier.optima())
     provenance.vouch_for(dataset, recipe.settings, but=earlier.altered if earlier else ())
     if diverged := np.count_nonzero(dataset.variables["diverged"].values):

@@ -13,7 +13,7 @@ from jaxrl_tabular.core.randomness import words_of_seeds
 from jaxrl_tabular.core.sources import SourceWatch
 from jaxrl_tabular.core.structs import form_of, row_of
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp
+from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_model
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.dead_ends import require_no_dead_end
 from jaxrl_tabular.runs.draws import Draw
@@ -134,7 +134,7 @@ class Workload:
     def _model(self, mdp: Any) -> Model:
         last = self._last
         if last is None or last.mdp is not mdp or mdp._origin:
-            require_one_mdp(mdp)  # It also makes an MDP from a function anew, if that has changed.
+            require_one_model(mdp)  # It also makes an MDP from a function anew if that has changed.
         if last is None or last.mdp is not mdp or last.storage is not mdp.storage:
             plain = concrete_if_known(mdp)
             if (content := fingerprint(plain)) not in self._models:
