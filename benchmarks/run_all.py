@@ -18,6 +18,7 @@ NAMES = (
     "launch",
     "planning",
     "traced_planning",
+    "constrained",
     "functions",
     "estimation",
     "offline",

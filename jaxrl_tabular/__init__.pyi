@@ -71,6 +71,7 @@ from .model.task import Task
 from .offline.empirical import from_experience
 from .offline.importance import off_policy_value
 from .planning.average_reward import AverageSolution, average_reward
+from .planning.constrained.solver import ConstrainedSolution, solve_constrained
 from .planning.distributions import is_proper, occupancy, stationary_distribution
 from .planning.finite_horizon import HorizonSolution, finite_horizon
 from .planning.operators import (
@@ -122,6 +123,7 @@ __all__ = [
     "Categorical",
     "Clock",
     "Constant",
+    "ConstrainedSolution",
     "ConvergenceError",
     "DifferentialQLearning",
     "DoubleQLearning",
@@ -235,6 +237,7 @@ __all__ = [
     "save_results",
     "soft_value_iteration",
     "solve",
+    "solve_constrained",
     "state_values",
     "static",
     "stationary_distribution",

@@ -16,6 +16,7 @@ class Status(enum.IntEnum):
     MULTICHAIN = enum.auto()  # The first culprit cannot earn as much per step as the second.
     REACHES_DEAD_END = enum.auto()
     DISCOUNT_TOO_COARSE = enum.auto()
+    OVER_THE_LIMITS = enum.auto()  # No policy meets those on its costs.
 
 
 class Estimate(Record):

@@ -119,6 +119,28 @@ class Exact:
     def visits(self, weights):
         return solved(self.matrix(weights).T, self.start)
 
+    def constrained(self, cost, limit, frugal):
+        """The best start value within one limit, which the `frugal` weights meet.
+
+        A policy on either side of the limit is replaced by the best at the price where they tie.
+        """
+
+        def totals(weights):
+            visits = self.visits(weights)
+            return mean(visits * (visits > FAINT), mean(weights, self.R)), visits @ mean(
+                weights, cost
+            )
+
+        over, under = totals(self.optimum()[1]), totals(frugal)
+        while over[1] > limit:
+            price = (over[0] - under[0]) / (over[1] - under[1])
+            value, spent = totals(replace(self, R=self.R - price * cost).optimum()[1])
+            tied = under[0] - price * under[1]
+            if value - price * spent <= tied + Decimal("1e-36") * (1 + abs(tied)):
+                return tied + price * limit
+            over, under = ((value, spent), under) if spent > limit else (over, (value, spent))
+        return over[0]
+
     def stationary(self, weights):
         """An episode that ends starts again."""
         ending = 1 - self.P.sum(-1)

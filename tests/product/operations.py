@@ -186,6 +186,41 @@ class Average(Operation):
         assert_close(shown, model.gains(weights), bound + Decimal("1e-10") * scale)
 
 
+class Constrained(Operation):
+    """Any action but the safe one costs. The other option adds limits that do not bind."""
+
+    uses_start = True
+    has_horizon = False
+    cost, limit = np.tile([0, 1, 0.75], (STATES, 1)), 0.25
+
+    def call(self, mdp, option, engine):
+        costs, limits = [self.cost], [self.limit]
+        if option == "other":
+            costs, limits = [*costs, -self.cost, self.cost], [*limits, 1, np.inf]
+        tolerance = TOLERANCE if option == "tolerance" else None
+        found = jt.solve_constrained(mdp, costs, limits, tolerance=tolerance, engine=engine)
+        return fields_of(found) | {"answer": found.value[None]}
+
+    def exact(self, models, option):
+        cost, frugal = decimals(self.cost), models[0].weights(SAFE)
+        return np.array([models[0].constrained(cost, Decimal(self.limit), frugal)])
+
+    def check(self, found, models, option):
+        (model,), bound = models, decimals(found["error_bound"])
+        weights = model.weights(found["policy"])
+        starts, spent = (
+            model.start,
+            model.visits(weights) @ exact.mean(weights, decimals(self.cost)),
+        )
+        scale = max(exact.mean(starts, model.scales(weights)), least_scale(models))
+        assert found["converged"] and spent <= self.limit
+        assert bound <= (TOLERANCE if option == "tolerance" else Decimal("1e-4") * scale)
+        assert_close(found["answer"], self.exact(models, option), bound)
+        assert_close(found["answer"], np.array([exact.mean(starts, model.values(weights))]), bound)
+        signs = [1, -1, 1] if option == "other" else [1]
+        np.testing.assert_allclose(found["costs"], float(spent) * floats(signs), 1e-5, 1e-12)
+
+
 @dataclass(frozen=True)
 class Distribution(Operation):
     """`exact` is None where the policy can reach a dead end."""
@@ -252,6 +287,7 @@ OPERATIONS = {
     "finite_horizon of a policy": Horizon(policy=BOLD),
     "finite_horizon of a policy by step": Horizon(policy=BY_STEP),
     "average_reward": Average(),
+    "solve_constrained": Constrained(),
     "occupancy": Occupancy(jt.occupancy),
     "occupancy by step": HorizonOccupancy(),
     "stationary_distribution": Stationary(jt.stationary_distribution),

@@ -50,6 +50,11 @@ def refusal(case):
         return TypeError, "a list of them, one for each step, serves only finite_horizon"
     if case.transformation == "grad" and not operation.has_derivative:
         return NotImplementedError, "average_reward has no derivative"
+    if (case.operation, case.engine) == (
+        "solve_constrained",
+        "xla",
+    ) and case.transformation != "plain":
+        return NotImplementedError, "solve_constrained calls back to the host"
     return None
 
 
@@ -58,6 +63,8 @@ def refusal_of_model(case, kind, models):
     operation = OPERATIONS[case.operation]
     if kind == "growing" and operation.uses_discount and not operation.has_horizon:
         return ValueError, "a larger one serves only finite_horizon"
+    if (kind, case.operation) == ("undiscounted", "solve_constrained"):
+        return ValueError, "needs a discount below 1"
     if operation.uses_start and operation.exact(models, case.option) is None:
         return ValueError, "can reach a state in which every action pays -inf"
     return None

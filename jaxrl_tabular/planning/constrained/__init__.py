@@ -1,0 +1,1 @@
+"""Limits on costs, by column generation over the other planners (Dantzig and Wolfe, 1960)."""
