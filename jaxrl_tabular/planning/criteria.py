@@ -16,26 +16,39 @@ from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import action_probabilities
-from jaxrl_tabular.planning import gradients
+from jaxrl_tabular.planning import gradients, robust
 from jaxrl_tabular.planning.asking import rule_of
 from jaxrl_tabular.planning.engines import Attempt, chosen
+from jaxrl_tabular.planning.worst_model import Ambiguous
 from jaxrl_tabular.xla.choices import CHOICES
+from jaxrl_tabular.xla.robust.nature import Nature
 from jaxrl_tabular.xla.watching import Watch
 
 _UNWATCHED = Watch()
 
 
 def total_reward(
-    mdp: MDP, rule: Rule, goal: Goal, request: Request, engine: str, watch: Watch = _UNWATCHED
+    mdp: MDP,
+    rule: Rule,
+    goal: Goal,
+    request: Request,
+    engine: str,
+    watch: Watch = _UNWATCHED,
+    ambiguity: Any = None,
 ) -> Attempt[Estimate]:
     """Discounted or not. A soft rule's `advantage` must be kept, and is the log of its policy."""
-    # Lists are better at discount 1, where they cope with loops.
-    prefers_lists = not mdp.storage.is_listed and (
-        checks.is_known(mdp.discount, 1) or request.has_policy or request.method == Method.IN_PLACE
-    )
-    mdp, engines = chosen(engine, mdp, rule, prefers_lists=prefers_lists)
-    attempt = engines.attempt(lambda x: x.total_reward(mdp, rule, goal, request, watch))
-    if not checks.is_traced(mdp, rule):
+    if nature := robust.nature_of(ambiguity, mdp):
+        engines, attempt = robust.total_reward(mdp, nature, rule, goal, request, engine, watch)
+    else:
+        # Lists are better at discount 1, where they cope with loops.
+        prefers_lists = not mdp.storage.is_listed and (
+            checks.is_known(mdp.discount, 1)
+            or request.has_policy
+            or request.method == Method.IN_PLACE
+        )
+        mdp, engines = chosen(engine, mdp, rule, prefers_lists=prefers_lists)
+        attempt = engines.attempt(lambda x: x.total_reward(mdp, rule, goal, request, watch))
+    if not checks.is_traced(mdp, rule, nature):
         return attempt
     found = attempt.answer
     known = gradients.Known(
@@ -45,7 +58,7 @@ def total_reward(
         known = known.replace(log_policy=found.advantage)
         values, q, logs = gradients.of_soft_policy(engines, mdp.unnamed(), rule.temperature, known)
         return _with(attempt, values=values, q=q, advantage=logs)
-    values, q = gradients.of_policy(engines, mdp.unnamed(), _weights(mdp, rule, found), known)
+    values, q = gradients.of_policy(engines, _model(mdp, nature), _weights(mdp, rule, found), known)
     return _with(attempt, values=values, q=q)
 
 
@@ -59,24 +72,27 @@ def over_horizon(
     *,
     keeps_advantage: bool = False,
     watch: Watch = _UNWATCHED,
+    ambiguity: Any = None,
 ) -> Attempt[Estimate]:
     size = 24 * horizon * mdp.num_states * mdp.num_actions
     require_memory(size, f"a horizon of {horizon:,} steps")
     final = np.zeros(mdp.num_states, float_type()) if final is None else final
-    mdp, engines = chosen(engine, mdp, rule, prefers_lists=rule.per_step)
-    attempt = engines.attempt(
-        lambda x: x.finite_horizon(mdp, rule, goal, final, horizon, keeps_advantage, watch)
-    )
-    if not checks.is_traced(mdp, rule, final):
+    question = rule, goal, final, horizon, keeps_advantage, watch
+    if nature := robust.nature_of(ambiguity, mdp):
+        engines, attempt = robust.finite_horizon(mdp, nature, engine, *question)
+    else:
+        mdp, engines = chosen(engine, mdp, rule, prefers_lists=rule.per_step)
+        attempt = engines.attempt(lambda x: x.finite_horizon(mdp, *question))
+    if not checks.is_traced(mdp, rule, final, nature):
         return attempt
-    found, mdp = attempt.answer, mdp.unnamed()
+    found, model = attempt.answer, _model(mdp, nature)
     known = gradients.Known(values=found.values, q=found.q, converged=attempt.converged)
     if rule.is_soft():
         known = known.replace(log_policy=found.advantage)
-        values, q, logs = gradients.of_soft_stages(engines, mdp, rule.temperature, final, known)
+        values, q, logs = gradients.of_soft_stages(engines, model, rule.temperature, final, known)
         return _with(attempt, values=values, q=q, advantage=logs, probabilities=jnp.exp(logs))
     weights = jnp.broadcast_to(_weights(mdp, rule, found), found.q.shape)
-    values, q = gradients.of_stages(engines, mdp, weights, final, known)
+    values, q = gradients.of_stages(engines, model, weights, final, known)
     return _with(attempt, values=values, q=q)
 
 
@@ -84,6 +100,10 @@ def long_run(mdp: MDP, goal: Goal, engine: str, watch: Watch = _UNWATCHED) -> At
     """The average reward, which has no derivative."""
     mdp, engines = chosen(engine, mdp, rule := rule_of())
     return engines.attempt(lambda x: x.average_reward(mdp, rule, goal, watch))
+
+
+def _model(mdp: MDP, nature: Nature | None) -> MDP | Ambiguous:
+    return mdp.unnamed() if nature is None else Ambiguous(mdp=mdp.unnamed(), nature=nature)
 
 
 def _weights(mdp: MDP, rule: Rule, found: Estimate) -> Any:

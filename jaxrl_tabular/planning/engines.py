@@ -124,8 +124,7 @@ def chosen(
     engine: str, mdp: MDP, rule: Rule, *, prefers_lists: bool = False
 ) -> tuple[MDP, Engines]:
     """The engines for what a user has asked for, and the model in the storage that they need."""
-    if engine not in ("auto", *_ENGINES):
-        raise ValueError(f'engine must be "auto", "native" or "xla", not {engine!r}')
+    _require_known(engine)
     able = [name for name, each in _ENGINES.items() if rule.choice in each.choices]
     if engine not in ("auto", *able):
         raise ValueError(f'this planner has no engine "{engine}"; use "{able[0]}"')
@@ -143,3 +142,18 @@ def chosen(
         if not checks.is_transformed(mdp):
             return mdp, _BOTH
     return mdp, Engines(Xla(fuses=True, has_fallback=False))
+
+
+def chosen_for_nature(engine: str) -> tuple[Xla, Engines]:
+    """The engine of robust backups, and those for the stored model that nature's choice makes."""
+    _require_known(engine)
+    if engine == "native":
+        raise ValueError('ambiguity has no engine "native"; use "auto", whose backups are compiled')
+    if engine == "xla":
+        return (plain := Xla(fuses=False, has_fallback=False)), Engines(plain)
+    return Xla(fuses=True, has_fallback=False), _NATIVE if machine.platform() == "cpu" else _BOTH
+
+
+def _require_known(engine: str) -> None:
+    if engine not in ("auto", *_ENGINES):
+        raise ValueError(f'engine must be "auto", "native" or "xla", not {engine!r}')

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device
+from jaxrl_tabular.model.ambiguity import Ambiguity
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.steps import checked_at_each_step, checked_model, checked_steps_policy
 from jaxrl_tabular.planning.asking import goal_of, rule_of
@@ -29,6 +30,7 @@ def finite_horizon(
     mdp: MDP | Sequence[MDP],
     horizon: int | None = None,
     *,
+    ambiguity: Ambiguity | None = None,
     temperature: Any = None,
     policy: Any = None,
     final_values: Any = None,
@@ -41,6 +43,7 @@ def finite_horizon(
         mdp: The model; or a list with one for each step, whose own discount applies to what
             follows. They need the same states, but not the same number of actions.
         horizon: The number of steps, which is static. By default the model's time limit.
+        ambiguity: As for `solve`. Nature picks anew at each step.
         temperature: Adds this times the policy's entropy, as in `soft_value_iteration`.
         policy: To evaluate in place of the optimum: [S] actions or [S, A] probabilities, or either
             with an axis of steps in front.
@@ -65,7 +68,9 @@ def finite_horizon(
         policy, per_step = checked_steps_policy(policy, mdp, horizon)
     rule = rule_of(policy=policy, per_step=per_step, temperature=temperature)
     watch = Watch(shares_devices=True)
-    attempt = over_horizon(mdp, rule, goal, horizon, engine, final_values, watch=watch)
+    attempt = over_horizon(
+        mdp, rule, goal, horizon, engine, final_values, watch=watch, ambiguity=ambiguity
+    )
     if policy is not None and not checks.is_traced(attempt.status) and not attempt.converged:
         checked_at_each_step(policy, per_step, mdp, horizon)
     require(attempt, first, goal)

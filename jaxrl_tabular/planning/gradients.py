@@ -12,6 +12,8 @@ from jax import Array
 
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.sharing import for_any_step
+from jaxrl_tabular.model.steps import at_step
 from jaxrl_tabular.planning.engines import Engines
 from jaxrl_tabular.planning.equations import (
     discounted_ahead,
@@ -20,6 +22,7 @@ from jaxrl_tabular.planning.equations import (
     stage_solution,
 )
 from jaxrl_tabular.planning.operators import Backup
+from jaxrl_tabular.planning.worst_model import Ambiguous, ending_in_terminals
 
 _on_engines = partial(jax.custom_jvp, nondiff_argnums=(0,))
 
@@ -39,7 +42,9 @@ class Known(Struct):
 
 
 @_on_engines
-def _fixed(engines: Engines, mdp: MDP, weights: Array, known: Known) -> tuple[Array, Array]:
+def _fixed(
+    engines: Engines, mdp: MDP | Ambiguous, weights: Array, known: Known
+) -> tuple[Array, Array]:
     return known.values, known.q
 
 
@@ -48,9 +53,11 @@ def _differentiate_fixed(engines: Engines, primals: Any, tangents: Any) -> Any:
     mdp, weights, known = primals
     values, q = _fixed(engines, *primals)  # Through itself, so that higher derivatives are right
     bonus, known = (tangents[1] * _finite(q)).sum(axis=1), known.replace(values=values)
-    change, change_of_q, _ = _propagated(
-        engines, mdp, tangents[0], weights, bonus, known, free=True
-    )
+    moved = tangents[0]
+    if isinstance(mdp, Ambiguous):
+        mdp, moved = mdp.linearised(moved, values)
+        mdp = ending_in_terminals(mdp)
+    change, change_of_q, _ = _propagated(engines, mdp, moved, weights, bonus, known, free=True)
     return (values, q), (change, change_of_q)
 
 
@@ -97,7 +104,7 @@ def _propagated(
 
 @_on_engines
 def of_stages(
-    engines: Engines, mdp: MDP, weights: Array, final: Array, known: Known
+    engines: Engines, mdp: MDP | Ambiguous, weights: Array, final: Array, known: Known
 ) -> tuple[Array, Array]:
     """[H + 1, S] values and [H, S, A] Q of a policy for each step."""
     return known.values, known.q
@@ -114,7 +121,7 @@ def _differentiate_stages(engines: Engines, primals: Any, tangents: Any) -> Any:
 
 @_on_engines
 def of_soft_stages(
-    engines: Engines, mdp: MDP, temperature: Any, final: Array, known: Known
+    engines: Engines, mdp: MDP | Ambiguous, temperature: Any, final: Array, known: Known
 ) -> tuple[Array, Array, Array]:
     """With the log of the policy."""
     return known.values, known.q, known.log_policy
@@ -135,9 +142,11 @@ def _differentiate_soft_stages(engines: Engines, primals: Any, tangents: Any) ->
 
 
 def _by_stages(
-    engines: Engines, mdp: MDP, moved: MDP, weights: Array, bonus: Array, known: Known
+    engines: Engines, mdp: Any, moved: Any, weights: Array, bonus: Array, known: Known
 ) -> tuple[Array, Array]:
     """The changes of V and Q. The last row of the `bonus` is the change of the final values."""
+    if isinstance(mdp, Ambiguous):
+        return _by_natures_stages(mdp, moved, weights, bonus, known)
 
     def backed_up(mdp: MDP) -> Array:
         later = _finite(known.values[1:])
@@ -150,6 +159,29 @@ def _by_stages(
     change = poison * stage_solution(engines, mdp, weights, poison * sides)
     onward = for_each_step(mdp, discounted_ahead, change[1:])
     return change, jnp.where(is_ruled_out, 0, direct + onward)
+
+
+def _by_natures_stages(
+    model: Ambiguous, moved: Ambiguous, weights: Array, bonus: Array, known: Known
+) -> tuple[Array, Array]:
+    """Each step has a model of its own, so they go in turn, and reverse mode keeps none."""
+    stack, moved_stack, poison = for_any_step(model.mdp), for_any_step(moved.mdp), known.poison()
+    bonus = jnp.where(known.values == -jnp.inf, 0, poison * bonus)
+
+    @jax.checkpoint
+    def step_back(later: Array, row: Any) -> tuple[Array, tuple[Array, Array]]:
+        step, values, q, weights, bonus = row
+        own = model.replace(mdp=at_step(stack, step))
+        mdp, tangent = own.linearised(moved.replace(mdp=at_step(moved_stack, step)), values)
+        direct = jax.jvp(lambda x: Backup.of(x).q(_finite(values)), (mdp,), (tangent,))[1]
+        change_of_q = jnp.where(q == -jnp.inf, 0, poison * direct + discounted_ahead(mdp, later))
+        change = bonus + (weights * change_of_q).sum(axis=1)
+        return change, (change, change_of_q)
+
+    weights = jnp.where(known.values[:-1, :, None] == -jnp.inf, 0, weights)
+    rows = jnp.arange(len(weights), dtype=jnp.int32), known.values[1:], known.q, weights, bonus[:-1]
+    change, change_of_q = jax.lax.scan(step_back, bonus[-1], rows, reverse=True)[1]
+    return poison * jnp.vstack([change, bonus[-1]]), poison * change_of_q
 
 
 def _finite(array: Array) -> Array:

@@ -13,10 +13,11 @@ from jaxrl_tabular.contract.request import MAX_ITERATIONS, Method
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.core.numerics import namespace
+from jaxrl_tabular.model.ambiguity import Ambiguity
 from jaxrl_tabular.model.mdp import MDP, require_discount_up_to_one, require_one_mdp
 from jaxrl_tabular.model.policies import checked_policy
 from jaxrl_tabular.planning.asking import goal_of, request_of, rule_of
-from jaxrl_tabular.planning.criteria import total_reward
+from jaxrl_tabular.planning.criteria import over_horizon, total_reward
 from jaxrl_tabular.planning.engines import Attempt
 from jaxrl_tabular.planning.operators import iterates_of
 from jaxrl_tabular.planning.results import UNDECIDED, Result, common_fields, require
@@ -53,6 +54,7 @@ class Solution(Evaluation):
 def solve(
     mdp: MDP,
     *,
+    ambiguity: Ambiguity | None = None,
     tolerance: Any = None,
     initial_values: Any = None,
     max_iterations: int = MAX_ITERATIONS,
@@ -64,6 +66,7 @@ def solve(
 
     Args:
         mdp: The model. Its time limit plays no part.
+        ambiguity: A set from which nature picks each pair's distribution, for a robust answer.
         tolerance: The largest absolute error allowed in the values. Without one, each is right
             to 1e-5 of its state's scale, or to 1e-3 where the inputs' rounding allows no better.
         initial_values: [S], a guess to start from.
@@ -77,12 +80,13 @@ def solve(
             Under `jit` or `vmap`, `converged` is false instead.
     """
     goal = _goal(mdp, tolerance, max_iterations)
-    return _optimum(mdp, goal, engine, initial_values, progress, checkpoint)
+    return _optimum(mdp, goal, engine, initial_values, progress, checkpoint, ambiguity)
 
 
 def value_iteration(
     mdp: MDP,
     *,
+    ambiguity: Ambiguity | None = None,
     tolerance: Any = None,
     initial_values: Any = None,
     in_place: bool = False,
@@ -102,10 +106,20 @@ def value_iteration(
     """
     goal = _goal(mdp, tolerance, max_iterations)
     order = _checked_order(order, mdp.num_states) if in_place or order is not None else None
-    history = _iterates(mdp, initial_values, iterates, order=order)
+    if order is not None and ambiguity is not None:
+        raise ValueError("value iteration with an ambiguity cannot be in_place, or have an order")
+    history = _iterates(mdp, initial_values, iterates, ambiguity, order=order)
     method = Method.VALUE_ITERATION if order is None else Method.IN_PLACE
     found = _optimum(
-        mdp, goal, engine, initial_values, progress, checkpoint, method=method, order=order
+        mdp,
+        goal,
+        engine,
+        initial_values,
+        progress,
+        checkpoint,
+        ambiguity,
+        method=method,
+        order=order,
     )
     return found if history is None else found.replace(iterates=history)
 
@@ -169,6 +183,7 @@ def evaluate(
     mdp: MDP,
     policy: Any,
     *,
+    ambiguity: Ambiguity | None = None,
     tolerance: Any = None,
     initial_values: Any = None,
     iterates: int = 0,
@@ -180,9 +195,9 @@ def evaluate(
     The other arguments, and the errors, are those of `solve` and `value_iteration`.
     """
     goal, policy = _goal(mdp, tolerance, max_iterations), checked_policy(policy, mdp)
-    history = _iterates(mdp, initial_values, iterates, policy=policy)
+    history = _iterates(mdp, initial_values, iterates, ambiguity, policy=policy)
     request = request_of(values=_initial(mdp, initial_values))
-    attempt = total_reward(mdp, rule_of(policy=policy), goal, request, engine, _WATCHED)
+    attempt = total_reward(mdp, rule_of(policy=policy), goal, request, engine, _WATCHED, ambiguity)
     return on_device(Evaluation(**_fields(attempt, mdp, goal), iterates=history))
 
 
@@ -199,6 +214,7 @@ def _optimum(
     initial_values: Any = None,
     progress: bool | None = None,
     checkpoint: Any = None,
+    ambiguity: Ambiguity | None = None,
     **options: Any,
 ) -> Solution:
     """The `options` are those of `request_of`."""
@@ -208,7 +224,13 @@ def _optimum(
         values=_initial(mdp, initial_values if earlier is None else earlier), **options
     )
     attempt = total_reward(
-        mdp, rule_of(), goal, request, engine, Watch(progress, saved, shares_devices=True)
+        mdp,
+        rule_of(),
+        goal,
+        request,
+        engine,
+        Watch(progress, saved, shares_devices=True),
+        ambiguity,
     )
     if saved:
         saved.write(attempt.answer.values)
@@ -243,9 +265,17 @@ def _checked_order(order: Any, count: int) -> Array:
 
 
 def _iterates(
-    mdp: MDP, initial_values: Any, count: Any, order: Any = None, policy: Any = None
+    mdp: MDP,
+    initial_values: Any,
+    count: Any,
+    ambiguity: Ambiguity | None,
+    order: Any = None,
+    policy: Any = None,
 ) -> Array | None:
     if not (count := checks.whole_number("iterates", count, least=0, most=2**31 - 1)):
         return None
     initial = _initial(mdp, np.zeros(mdp.num_states) if initial_values is None else initial_values)
-    return iterates_of(mdp, initial, count, order, policy)
+    if ambiguity is None:
+        return iterates_of(mdp, initial, count, order, policy)
+    question = rule_of(policy=policy), goal_of(), count, "auto", initial
+    return over_horizon(mdp, *question, ambiguity=ambiguity).answer.q[::-1]

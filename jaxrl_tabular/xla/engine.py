@@ -28,11 +28,14 @@ from jaxrl_tabular.xla.factored import Afterstates, request_on_factors
 from jaxrl_tabular.xla.induction import induction
 from jaxrl_tabular.xla.listed import Listed
 from jaxrl_tabular.xla.model import Model
+from jaxrl_tabular.xla.robust.model import Robust, unless_unsound
+from jaxrl_tabular.xla.robust.nature import Nature
 from jaxrl_tabular.xla.total_reward import total_reward
 from jaxrl_tabular.xla.watching import Watch
 
 # In rounds. Backups alone cannot tell a slow chain from one with no answer, but its graph can.
 _PATIENCE, _PATIENCE_BEFORE_A_FALLBACK = np.int32(12), np.int32(2)
+_PATIENCE_WITH_NATURE = np.int32(200)  # Its choices may be changing while the policy is not.
 
 
 class _Call(Struct):
@@ -41,9 +44,14 @@ class _Call(Struct):
     arguments: tuple[Any, ...]
     function: Callable[..., Any] = static()
     settings: tuple[Any, ...] = static()
+    nature: Nature | None
+    fuses: bool = static()
 
-    def on(self, model: Model) -> Any:
-        return self.function(model, *self.arguments, *self.settings)
+    def on(self, model: Model, mdp: MDP) -> Any:
+        if self.nature is None:
+            return self.function(model, *self.arguments, *self.settings)
+        model = Robust.of(model, mdp, self.nature, self.fuses)
+        return unless_unsound(*self.function(model, *self.arguments, *self.settings))
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,13 @@ class Xla:
     has_fallback: bool
 
     def total_reward(
-        self, mdp: MDP, rule: Rule, goal: Goal, request: Request, watch: Watch
+        self,
+        mdp: MDP,
+        rule: Rule,
+        goal: Goal,
+        request: Request,
+        watch: Watch,
+        nature: Nature | None = None,
     ) -> tuple[Any, Estimate]:
         if isinstance(mdp.storage, Factored):
             request = request_on_factors(mdp, request)
@@ -64,7 +78,9 @@ class Xla:
             mdp = with_lists(mdp)
         is_hasty = self.has_fallback and mdp.storage.is_stored  # Listing a model takes long too.
         patience = _PATIENCE_BEFORE_A_FALLBACK if is_hasty else _PATIENCE
-        return self._watched(total_reward, mdp, (rule, goal, request, patience), watch)
+        if nature is not None:
+            patience = _PATIENCE_WITH_NATURE
+        return self._watched(total_reward, mdp, (rule, goal, request, patience), watch, nature)
 
     def average_reward(
         self, mdp: MDP, rule: Rule, goal: Goal, watch: Watch
@@ -81,8 +97,10 @@ class Xla:
         horizon: int,
         keeps_advantage: bool,
         watch: Watch,
+        nature: Nature | None = None,
     ) -> tuple[Any, Estimate]:
-        return self._run(induction, mdp, (rule, goal, final), (horizon, keeps_advantage), watch)
+        settings = horizon, keeps_advantage
+        return self._run(induction, mdp, (rule, goal, final), settings, watch, nature=nature)
 
     def policy_equations(self, mdp: MDP, weights: Any, given: Any, transpose: bool) -> Any:
         return self._run(equations.policy_equations, mdp, (weights, given), (transpose,))
@@ -99,11 +117,13 @@ class Xla:
     def stage_visits(self, mdp: MDP, rule: Rule, start: Any, horizon: int) -> Any:
         return self._run(distributions.stage_visits, mdp, (rule, start), (horizon,))
 
-    def _watched(self, function: Any, mdp: MDP, arguments: Any, watch: Watch) -> Any:
+    def _watched(
+        self, function: Any, mdp: MDP, arguments: Any, watch: Watch, nature: Nature | None = None
+    ) -> Any:
         """For a function that goes in rounds. Those of a stored model are all one computation."""
         if mdp.storage.is_stored:
-            return self._run(function, mdp, arguments, (Watch(),))
-        return self._run(function, mdp, arguments, (watch,), watch, is_whole=False)
+            return self._run(function, mdp, arguments, (Watch(),), nature=nature)
+        return self._run(function, mdp, arguments, (watch,), watch, is_whole=False, nature=nature)
 
     @without_debugging()
     def _run(
@@ -114,15 +134,24 @@ class Xla:
         settings: tuple[Any, ...] = (),
         watch: Watch | None = None,
         is_whole: bool = True,
+        nature: Nature | None = None,
     ) -> Any:
-        call = _Call(function=function, arguments=arguments, settings=settings)
+        call = _Call(
+            function=function,
+            arguments=arguments,
+            settings=settings,
+            nature=nature,
+            fuses=self.fuses,
+        )
         mdp = mdp.unnamed()._changed(start=None, time_limit=None, reward_std=None)
         if mdp.storage.is_stored:
             return in_float64(_on_arrays, mdp, call)
         if checks.is_transformed(mdp, call):
             mdp, call, watch = *lax.stop_gradient((mdp, call)), None
-        model = Unlisted.of(mdp, watch.devices_for(mdp, arguments) if watch else (), self.fuses)
-        found = _jitted(call, model) if is_whole else call.on(model)
+        model = Unlisted.of(
+            mdp, watch.devices_for(mdp, arguments) if watch and not nature else (), self.fuses
+        )
+        found = _jitted(call, model, mdp) if is_whole else call.on(model, mdp)
         # Every device has all of each result, so one copy serves.
         return machine.on_device(jax.tree.map(np.asarray, found)) if model.devices else found
 
@@ -136,7 +165,8 @@ def _undiscounted(mdp: MDP) -> MDP:
 
 def _on_arrays(result: np.dtype, mdp: MDP, call: _Call) -> Any:
     if isinstance(mdp.storage, Factored):
-        return call.on((Afterstates.of_stack if varies(mdp) else Afterstates.of)(mdp, result))
+        return call.on((Afterstates.of_stack if varies(mdp) else Afterstates.of)(mdp, result), mdp)
     if not varies(mdp):
-        return call.on(Listed.of(mdp, result))
-    return call.on(jax.vmap(lambda one, legal: Listed.of(one, result, legal))(mdp, legal_next(mdp)))
+        return call.on(Listed.of(mdp, result), mdp)
+    stack = jax.vmap(lambda one, legal: Listed.of(one, result, legal))(mdp, legal_next(mdp))
+    return call.on(stack, mdp)

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jaxrl_tabular.contract.estimate import Estimate
 from jaxrl_tabular.contract.goal import LENIENT, SLACK, Goal
 from jaxrl_tabular.contract.rule import Choice, Rule
-from jaxrl_tabular.core.numerics import unit_roundoff
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.xla.model import Model, as_pairs, shifted
 from jaxrl_tabular.xla.residuals import Measured, measured_in_full, reported_advantage
@@ -118,9 +117,7 @@ def _centred(model: Model, rule: Rule, later: _Level) -> _Centred:
     Where it proves far off, as after a penalty at the end, the change is taken from 0 instead.
     Both attempts are turns of one loop, so that only one backup is compiled.
     """
-
-    growth = 1 + 2 * model.roundoff + 2 * unit_roundoff(later.errors) * model.longest
-    carried = growth * (model.discount + model.discount_error) * model.ahead(later.errors)
+    model, carried = model.at(later.values).carrying(later.errors)
 
     def attempt(centres: Array, count: Array) -> _Centred:
         last = measured_in_full(model, rule, later.values, centres, carried)

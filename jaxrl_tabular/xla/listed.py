@@ -29,6 +29,21 @@ def first_largest(table: Array) -> Array:
     return along_last(jnp.minimum, jnp.where(is_largest, columns, table.shape[1] - 1))
 
 
+def best_of(advantage: Array, noise: Array, actions: Array | None, kept: tuple[str, ...]) -> Backed:
+    """From [S, A] arrays, as in `Model.backed_up`."""
+    action = first_largest(advantage) if actions is None else actions
+    best, best_noise = (lookup(x, jnp.arange(len(action)), action) for x in (advantage, noise))
+    upper = along_last(jnp.maximum, advantage + noise) if actions is None else best + best_noise
+    return Backed(
+        action=action,
+        best=best,
+        best_noise=best_noise,
+        upper=upper,
+        advantage=advantage,
+        noise=noise if "noise" in kept else None,
+    )
+
+
 def closure(step: Product, marks: Array, is_needed: Any = True) -> Array:
     """The marks, and all the states to which repeating `step` takes them."""
 
@@ -125,18 +140,7 @@ class Listed(Model):
         (advantage, noise), usable = self.advantages(values, centres), self.usable()
         noise += np.finfo(self.result).tiny
         advantage, noise = jnp.where(usable, advantage, -np.inf), jnp.where(usable, noise, 0)
-
-        action = first_largest(advantage) if actions is None else actions
-        best, best_noise = (lookup(x, jnp.arange(self.states), action) for x in (advantage, noise))
-        upper = along_last(jnp.maximum, advantage + noise) if actions is None else best + best_noise
-        return Backed(
-            action=action,
-            best=best,
-            best_noise=best_noise,
-            upper=upper,
-            advantage=advantage,
-            noise=noise if "noise" in kept else None,
-        )
+        return best_of(advantage, noise, actions, kept)
 
     def ahead(self, values: Array) -> Array:
         return self.moves.ahead(values)

@@ -18,7 +18,7 @@ from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import LEAST_ENTROPY, UNDISCOUNTED_LEAK, Goal
 from jaxrl_tabular.contract.request import Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
-from jaxrl_tabular.core.numerics import two_sum
+from jaxrl_tabular.core.numerics import two_sum, unit_roundoff
 from jaxrl_tabular.core.structs import Struct, row_of, static
 from jaxrl_tabular.model.feasibility import spread_back
 from jaxrl_tabular.model.policies import action_probabilities, is_valid_choice
@@ -98,6 +98,20 @@ class Model(Struct, ABC):
     def at_step(self, step: Array) -> Self:
         """It may be a stack, with one model for each step."""
         return row_of(self, step) if self.available.ndim == 3 else self
+
+    def at(self, values: Array) -> Self:
+        """Where the probabilities depend on the values, its products are then for these."""
+        return self
+
+    def carrying(self, errors: Array) -> tuple[Self, Any]:
+        """For values with these [S] errors: the model, and the [S, A] errors beyond its noise."""
+        growth = 1 + 2 * self.roundoff + 2 * unit_roundoff(errors) * self.longest
+        return self, growth * (self.discount + self.discount_error) * self.ahead(errors)
+
+    @property
+    def is_contested(self) -> bool:
+        """Whether the probabilities are chosen against the policy."""
+        return False
 
     def chain(self, policy: Array, most: int) -> tuple[Array, Array] | None:
         """The [S, S] chances of moving, and those of ending; if it has at `most` so many states."""

@@ -29,6 +29,7 @@ _FORCING, _MOST_FORCING = 16, 1e4  # In float32, one cannot gain more than the l
 _WORK_FOR_A_ROUND, _MOST_PRODUCTS = 2**32, 2**14  # Outcomes. Ctrl-C waits for the round.
 _MOST_PLAIN_ROUNDS = 1000
 _PATIENCE, _PATIENCE_AT_THE_FLOOR = 1000, 2  # In rounds with no progress
+_PATIENCE_WITH_NATURE, _MOST_REPLIES = 4, 32
 _FAINT_LEAK = 2.0**-36  # It gives a policy that never ends a finite correction.
 _ROOM = 1.5
 
@@ -134,10 +135,11 @@ def _residuals(stopping: Stopping, values: Array, last: Measured) -> tuple[Array
 
 @cached_jit
 def _next_iterate(model: Model, rule: Rule, stopping: Stopping, now: Iterate) -> Iterate:
-    is_plain, nothing = now.is_plain(stopping), (jnp.zeros_like(stopping.bonus), jnp.bool_(False))
-    correct = functools.partial(_correction, model, stopping, now)
-    change, fell_short = lax.cond(now.rounds > 0, correct, lambda: nothing)
-    values = shifted(now.values, change)
+    is_plain, unchanged = now.is_plain(stopping), (now.values, jnp.bool_(False))
+    correct = functools.partial(_corrected, model, stopping, now)
+    if model.is_contested and rule.choice == Choice.GREEDY:
+        correct = functools.partial(_corrected_against_nature, model, rule, stopping, now)
+    values, fell_short = lax.cond(now.rounds > 0, correct, lambda: unchanged)
     if stopping.is_average:  # Measured from a ruinous state's bias, the others would lose digits.
         values = shifted(values, -model.unless_stopped(values[:, 0], -np.inf).max())
     last = residuals_at(model, rule, values, stopping.is_average)
@@ -172,8 +174,40 @@ def _next_iterate(model: Model, rule: Rule, stopping: Stopping, now: Iterate) ->
     )
 
 
-def _correction(model: Model, stopping: Stopping, now: Iterate) -> tuple[Array, Array]:
-    """What the residuals add to the values under the last policy; and if that is unfinished."""
+def _corrected_against_nature(
+    model: Model, rule: Rule, stopping: Stopping, now: Iterate
+) -> tuple[Array, Array]:
+    """If both players change their choices at once, they may go round in circles.
+
+    So once progress stalls, the policy waits for nature's best reply (Hoffman and Karp, 1966).
+    """
+    held = dataclasses.replace(rule, choice=Choice.ACTIONS, actions=now.last.policy)
+    waits = (
+        (now.stale >= _PATIENCE_WITH_NATURE)
+        & now.switched
+        & jnp.logical_not(now.is_plain(stopping))
+    )
+
+    def replied(last: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
+        reply = last[0]
+        values, fell_short = _corrected(model, stopping, reply)
+        found = lax.cond(
+            waits, lambda: residuals_at(model, held, values, False), lambda: reply.last
+        )
+        residual, allowed, _ = _residuals(stopping, values, found)
+        is_far = abs(residual / allowed).max() > jnp.maximum(now.excess / _MOST_FORCING, 1)
+        goes_on = waits & is_far & (reply.rounds < now.rounds + _MOST_REPLIES)
+        reply = reply.replace(values=values, last=found, rounds=reply.rounds + 1, goes_on=goes_on)
+        return reply, fell_short
+
+    first = now.replace(last=now.last.replace(advantage=None), goes_on=jnp.bool_(True))
+    reply, fell_short = lax.while_loop(lambda x: x[0].goes_on, replied, (first, jnp.bool_(False)))
+    return reply.values, fell_short
+
+
+def _corrected(model: Model, stopping: Stopping, now: Iterate) -> tuple[Array, Array]:
+    """The values with what the residuals add under the last policy; and if that is unfinished."""
+    model = model.at(now.values)
     residual, allowed, _ = _residuals(stopping, now.values, now.last)
     onward = model.onward(now.last.policy)
     pin = model.unless_stopped(now.values[:, 0] + residual, -np.inf).argmax()
@@ -204,7 +238,8 @@ def _correction(model: Model, stopping: Stopping, now: Iterate) -> tuple[Array, 
         x, fell_short = by_solving()
     else:
         x, fell_short = lax.cond(now.is_plain(stopping), by_sweeps, by_solving)
-    return model.unless_stopped(x - x[pin] if stopping.is_average else x), fell_short
+    change = model.unless_stopped(x - x[pin] if stopping.is_average else x)
+    return shifted(now.values, change), fell_short
 
 
 def _matrix(model: Model, moving: Array, ending: Array) -> Array:

@@ -24,6 +24,7 @@ from jaxrl_tabular.xla.backups import backed_up_repeatedly
 from jaxrl_tabular.xla.listed import Listed
 from jaxrl_tabular.xla.model import Model, as_pairs
 from jaxrl_tabular.xla.residuals import Measured, reported_advantage
+from jaxrl_tabular.xla.robust.model import Robust
 from jaxrl_tabular.xla.rounds import (
     MOST_FACTORED,
     Iterate,
@@ -70,7 +71,8 @@ def total_reward(
 
 @cached_jit
 def _started(model: Model, rule: Rule, goal: Goal, request: Request, patience: Any) -> _Start:
-    model, rule = model.replace(valid=model.valid & (model.discount <= 1)).checked(rule)
+    is_in_range = model.discount < 1 if isinstance(model, Robust) else model.discount <= 1
+    model, rule = model.replace(valid=model.valid & is_in_range).checked(rule)
     model = model.without_infeasible(rule).without_endless(rule)
     zeros = jnp.zeros(model.states, model.discount.dtype)
     # A residual counts once for each step to come. A soft policy needs all the digits there are.
@@ -166,6 +168,7 @@ def _second_bounds(
 def _is_met(model: Model, rule: Rule, goal: Goal, found: Iterate, errors: Array) -> Array:
     """Where rewards cancel, a state's scale is far above its value. Sweeps show that."""
     least, policy = model.least_scale(rule, 1 / model.leak()), found.last.policy
+    model = model.at(found.values)
     leniency = jnp.where(found.finished, LENIENT, STRICT)
     may_help = (goal.tolerance == 0) & (errors < np.inf).all()
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl_tabular.core import checks
@@ -53,9 +54,12 @@ class Bounded(Ambiguity):
         what it does to the mean that each entry of the distribution is off by such a share.
         """
 
-    @abstractmethod
     def require_fit(self, mdp: MDP) -> None:
-        """Raise an error that names the cause, if the set does not suit the model."""
+        """Raise an error if a parameter's shape does not suit the model."""
+
+    def fault(self, probability: np.ndarray, state: int, action: int) -> str | None:
+        """Why `bounded` gives NaN for this pair, if the set is the cause."""
+        return None
 
     def worst(self, probability: Any, returns: Any, state: Any, action: Any) -> Array:
         probability, returns = (jnp.asarray(x, float) for x in (probability, returns))

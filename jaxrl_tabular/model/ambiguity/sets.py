@@ -137,17 +137,29 @@ class Intervals(Bounded):
     def bounded(
         self, probability: Array, returns: Array, state: Array, action: Array, rounding: Any
     ) -> tuple[Array, Array]:
-        given = (_of_pair(x, state, action, returns) for x in (self.low, self.high))
+        given = [_of_pair(x, state, action, returns) for x in (self.low, self.high)]
         low, high = (_within_reach(x, probability) for x in given)
         added = Filling.of(high - low, 1 - low.sum(), returns)
         distribution = low + added.parts
         is_sound = (low <= high).all() & sums_to_one(distribution.sum(), len(returns))
+        if given[0].ndim:
+            is_sound &= (given[0] > 0).sum(dtype=np.int32) == (low > 0).sum(dtype=np.int32)
         error = added.error(2 * rounding, distribution, returns)
         return jnp.where(is_sound, distribution, np.nan), error
 
     def require_fit(self, mdp: MDP) -> None:
         _require_shape("low", self.low, mdp)
         _require_shape("high", self.high, mdp)
+
+    def fault(self, probability: np.ndarray, state: int, action: int) -> str | None:
+        given = [_of_pair(x, state, action, probability) for x in (self.low, self.high)]
+        least, most = (float(_within_reach(x, probability).sum()) for x in given)
+        if given[0].ndim and (is_needed := (given[0] > 0) & ~(probability > 0)).any():
+            return f"low is above 0 for outcome {is_needed.argmax()}, whose probability is 0"
+        if sums_to_one(np.clip(1, least, most), len(probability)):
+            return None
+        side = f"low sums to {least:g}" if least > 1 else f"high sums to {most:g}"
+        return f"the intervals are empty, since {side} over the outcomes that can happen"
 
 
 def _within_reach(limit: Array, probability: Array) -> Array:
@@ -186,4 +198,7 @@ def _at(place: tuple[int, ...]) -> str:
 def _require_shape(name: str, parameter: Any, mdp: MDP) -> None:
     shape = np.shape(parameter)
     if shape != (wanted := mdp.storage.shape[: len(shape)]):
-        raise ValueError(f"{name} must be one number or have shape {wanted}, not {shape}")
+        message = f"{name} must be one number or have shape {wanted}, not {shape}"
+        if shape == (*wanted[:2], mdp.num_states):
+            message += f"; from next states, take np.take_along_axis({name}, mdp.next_state, 2)"
+        raise ValueError(message)

@@ -106,7 +106,7 @@ def _step(
     must_bisect = (last.steps > 2 * _STEPS_TOGETHER) & (last.steps % 3 == 0)
     is_newton = (rate > low) & (rate < high) & ~must_bisect
     rate = jnp.where(is_newton, rate, jnp.sqrt(low) * jnp.sqrt(high))
-    is_there = last.is_found | (abs(divergence - radius) <= tilt.noise)
+    is_there = last.is_found | ~(abs(divergence - radius) > tilt.noise)
     return _Search(
         rate=jnp.where(is_there, last.rate, rate),
         low=low,

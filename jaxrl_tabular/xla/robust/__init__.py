@@ -1,0 +1,1 @@
+"""Backups in which nature picks each pair's distribution from a set."""

@@ -1,0 +1,207 @@
+"""The robust backup of any storage, as a `Model`, so that the usual methods and bounds serve it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_tabular.contract.estimate import Estimate, Status
+from jaxrl_tabular.core.numerics import along_last, lookup
+from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.engines.mapping import for_each
+from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.policies import action_probabilities
+from jaxrl_tabular.model.sharing import for_any_step
+from jaxrl_tabular.model.steps import at_step, varies
+from jaxrl_tabular.model.storage.computed import Computed
+from jaxrl_tabular.model.storage.protocol import Row
+from jaxrl_tabular.xla.choices import weighted
+from jaxrl_tabular.xla.listed import best_of
+from jaxrl_tabular.xla.model import Backed, Model, Product, as_pairs
+from jaxrl_tabular.xla.robust import pairs
+from jaxrl_tabular.xla.robust.nature import Nature
+from jaxrl_tabular.xla.robust.pairs import Job
+
+_MOST_IN_LANES = 32  # Outcomes of a pair. Each lane would need memory of its own for more.
+_MOST_KEPT = 2**25  # Outcomes. With more, nature chooses again for each product.
+
+
+class Robust(Model):
+    nominal: Model
+    mdp: MDP
+    nature: Nature
+    values: Any = None  # Those at which nature chooses, for all but a backup
+    errors: Array | None = None  # [S]: those of the values that it backs up
+    fuses: bool = static()  # Whether our compiler may run the pairs in lanes
+
+    @staticmethod
+    def of(nominal: Model, mdp: MDP, nature: Nature, fuses: bool) -> "Robust":
+        common = {x.name: getattr(nominal, x.name) for x in dataclasses.fields(Model)}
+        if isinstance(mdp.storage, Computed):
+            mdp = mdp._changed(storage=mdp.storage.replace(survey=None))
+        return Robust(**common, nominal=nominal, mdp=for_any_step(mdp), nature=nature, fuses=fuses)
+
+    def at_step(self, step: Array) -> Self:
+        if not varies(self.mdp):
+            return self
+        own = self.nominal.at_step(step), at_step(self.mdp, step)
+        return Robust.of(*own, self.nature, self.fuses)  # type: ignore[return-value]
+
+    def at(self, values: Array) -> Self:
+        return self.replace(values=values)
+
+    def carrying(self, errors: Array) -> tuple[Self, Any]:
+        return self.replace(errors=errors), 0
+
+    @property
+    def is_contested(self) -> bool:
+        return not self.nature.is_optimistic
+
+    @property
+    def longest(self) -> int:
+        return self.mdp.storage.shape[2]
+
+    @property
+    def backup_cost(self) -> float:
+        return 8 * self.actions
+
+    def backed_up(
+        self, values: Array, centres: Array, actions: Array | None, kept: tuple[str, ...]
+    ) -> Backed:
+        only = actions if self.nature.is_whole and not kept else None
+        parts = [self.mapped(pairs.advantage, job) for job in self.jobs(values, centres, only)]
+        advantage, noise = (self._joined([*x]) for x in zip(*parts, strict=True))
+        available = self.available
+        if only is not None:
+            available = lookup(available, jnp.arange(self.states), only)[:, None]
+        advantage = jnp.where(available, advantage, -np.inf)
+        noise = jnp.where(advantage > -np.inf, noise + np.finfo(self.result).tiny, 0)
+        if only is None:
+            return best_of(advantage, noise, actions, kept)
+        found = best_of(advantage, noise, jnp.zeros_like(only), kept)
+        return found.replace(action=only, advantage=None)
+
+    def jobs(self, values: Array, centres: Array | None, actions: Array | None) -> list[Job]:
+        known: Any = {"lost": self.lost, "centres": centres, "errors": self.errors}
+        outlook = self.nature.outlook(values, self.discount, self.discount_error, **known)
+        return self.nature.jobs(self.mdp.storage, outlook, self.roundoff, actions)
+
+    def mapped(self, function: Callable[[Any, Array], Any], job: Job, *more: Array) -> Any:
+        fuses = self.fuses and job.width <= _MOST_IN_LANES
+        return for_each(
+            function, (job, *more) if more else job, len(job.pairs), job.width, fuses=fuses
+        )
+
+    def _joined(self, parts: list[Array]) -> Array:
+        return self.nature.joined(parts, self.available.shape)
+
+    def _taken(self, policy: Array) -> tuple[list[Job], Array]:
+        """The jobs for a policy's pairs, and their weights as `_joined` has them."""
+        if policy.ndim == 1 and self.nature.is_whole:
+            acts = lookup(self.available, jnp.arange(self.states), policy)
+            return self.jobs(self.values, None, policy), acts[:, None].astype(self.discount.dtype)
+        weights = jnp.where(self.available, action_probabilities(policy, self.actions), 0)
+        return self.jobs(self.values, None, None), weights
+
+    def _rows(self, job: Job) -> Row:
+        """The job's outcomes, with nature's probabilities."""
+        rows = jax.vmap(pairs.outcomes, (None, 0))(job, jnp.arange(len(job.pairs), dtype=jnp.int32))
+        return rows._replace(probability=self.mapped(pairs.distribution, job))
+
+    def ahead(self, values: Array) -> Array:
+        jobs = self.jobs(self.values, None, None)
+        return self._joined([self.mapped(_mean_ahead, job, values) for job in jobs])
+
+    def following(self, policy: Array) -> Product:
+        jobs, weights = self._taken(policy)
+
+        def means(job: Job) -> Product:
+            if len(job.pairs) * job.width > _MOST_KEPT:
+                return lambda x: self.mapped(_mean_ahead, job, x)
+            rows = self._rows(job)
+            chances = jnp.where(rows.terminated, 0, rows.probability)
+            return lambda x: along_last(jnp.add, chances * lookup(x, rows.next_state))
+
+        products = [*map(means, jobs)]
+        return lambda x: weighted(weights, self._joined([product(x) for product in products]))
+
+    def pushing(self, policy: Array) -> Product:
+        raise NotImplementedError(
+            "visits are found in the ordinary model that nature's choice makes"
+        )
+
+    def reward_size(self, policy: Array) -> Array:
+        jobs, weights = self._taken(policy)
+        return weighted(weights, self._joined([self.mapped(_reward_size, job) for job in jobs]))
+
+    def chain(self, policy: Array, most: int) -> tuple[Array, Array] | None:
+        if self.states > most:
+            return None
+        jobs, weights = self._taken(policy)
+        moving, endings = jnp.zeros((self.states, self.states), self.discount.dtype), []
+        for job in jobs:
+            rows, (state, action) = self._rows(job), jnp.divmod(job.pairs[:, None], self.actions)
+            own = lookup(weights, state, action)
+            chances = jnp.where((own > 0) & ~rows.terminated, own * rows.probability, 0)
+            moving = moving.at[state, rows.next_state].add(chances, mode="drop")
+            endings.append(jnp.where(rows.terminated, rows.probability, 0).sum(axis=1))
+        return moving, jnp.where(weights.any(axis=1), weighted(weights, self._joined(endings)), 1)
+
+    def dead_ends(self) -> Array | None:
+        return self.nominal.dead_ends()
+
+    @property
+    def outcomes(self) -> Any:
+        return _Risks(model=self)
+
+    def without_choice(self, weights: Array) -> Array | None:
+        return self.nominal.without_choice(weights)
+
+
+class _Risks(Struct):
+    """As much of a `Storage` as finding the infeasible states needs."""
+
+    model: Robust
+
+    def onward(self, used: Array) -> Self:
+        return self
+
+    def risks(self, lost: Array) -> Array:
+        """Nature may reach a state that the model cannot, or be able to avoid one."""
+        zeros = as_pairs(jnp.zeros(len(lost), self.model.discount.dtype))
+        found = self.model.replace(lost=lost).backed_up(zeros, zeros, None, ("advantage",))
+        return found.advantage == -np.inf
+
+
+def _mean_ahead(given: tuple[Job, Array], place: Array) -> Array:
+    job, values = given
+    row = pairs.outcomes(job, place)
+    reached = jnp.where(row.terminated, 0, lookup(values, row.next_state))
+    return (pairs.distribution(job, place) * reached).sum()
+
+
+def _reward_size(job: Job, place: Array) -> Array:
+    return (pairs.distribution(job, place) * abs(pairs.outcomes(job, place).reward)).sum()
+
+
+def unless_unsound(status: Array, found: Estimate) -> tuple[Array, Estimate]:
+    """A set that makes no sense for some pair shows as a NaN in Q. That pair is the culprit.
+
+    Over a horizon it is the last step's first, from which the others have spread.
+    """
+    is_unsound, (states, actions) = jnp.isnan(found.q), found.q.shape[-2:]
+    is_invalid = is_unsound.any()
+    first = is_unsound.reshape(-1, states * actions)[::-1].argmax().astype(jnp.int32)
+    culprits = jnp.stack([first // actions % states, first % actions])
+    numbers = ("values", "q", "advantage", "probabilities")
+    shown = {
+        name: jnp.where(is_invalid, np.nan if name in numbers else np.inf, x)
+        for name in (*numbers, "error_bound", "state_bounds")
+        if (x := getattr(found, name)) is not None
+    }
+    status = jnp.where(is_invalid, Status.INVALID, status).astype(jnp.int32)
+    return status, dataclasses.replace(found, culprits=culprits, **shown)
