@@ -89,12 +89,13 @@ def _most_change(planner: Planner, rule: Rule, values: Floats, sign: float) -> f
 
 
 def _signed_rise(planner: Planner, values: Floats, sign: float) -> float:
-    backup, rise = planner.backup, -math.inf
+    """Every rise below 0 is as good as another, so -1 stands for none."""
+    backup, rise = planner.backup, -1.0
     for state in unordered(0, planner.model.states):
         change = sign * (backup.value[state] - values[state])
         own = change + backup.error[state] + 2 * ROUNDOFF * abs(change)
         own = own if abs(change) < math.inf else math.inf
-        rise = max(rise, -math.inf if planner.lost[state] else own)
+        rise = max(rise, -1.0 if planner.lost[state] else own)
     return rise
 
 

@@ -120,9 +120,10 @@ def evaluate_once(planner: Planner, rule: Rule, now: Iterate) -> None:
 def _measure(planner: Planner, now: Iterate, floor: float) -> float:
     """Gives the largest residual, over what its state is allowed."""
     backup, worst, relative = planner.backup, 0.0, now.relative + floor
+    bonus = now.bonus
     for state in unordered(0, planner.model.states):
         own, value, size = now.values[state], backup.value[state], backup.size[state]
-        residual = value - own + now.bonus[state] if value != -math.inf else 0.0
+        residual = value - own + bonus[state] if value != -math.inf else 0.0
         terms = max(abs(own), abs(own + residual))
         allowed = now.absolute[state] + relative * terms + floor * size
         planner.residual[state], planner.allowed[state] = residual, allowed

@@ -132,18 +132,19 @@ def survey(model: Model) -> None:
 
 def _survey_states(model: Model, start: int, end: int) -> float:
     """Gives one over their `least`."""
-    least, actions = math.inf, model.actions
+    least, actions, largest = math.inf, model.actions, model.largest
     for state in range(start, end):
         reward, top = model.reward[state * actions :], -math.inf
         for action in unordered(0, actions):
             size = abs(reward[action])
-            top, least = max(top, reward[action]), min(least, size if size > 0 else math.inf)
+            top = max(top, reward[action])
+            least = min(least, size if size > 0 else largest)  # With inf, LLVM makes no vectors.
         model.dead_end[state] = top == -math.inf
         if top == -math.inf:
             model.has_dead_end = True
         if not top < math.inf:
             model.valid = False
-    return 1 / least
+    return 1 / least if least < largest else 0.0
 
 
 def find_groups(model: Model) -> None:

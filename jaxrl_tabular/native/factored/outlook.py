@@ -112,6 +112,6 @@ def _look_up(model: Model, by_afterstate: Floats, into: Floats, start: int, end:
     actions, last = model.actions, model.transition.afterstates - 1
     for group in range(start, end):
         afterstate, row = model.afterstate[model.leader[group] * actions :], into[group * actions :]
-        for action in unordered(0, actions):
+        for action in range(actions):
             row[action] = by_afterstate[min(max(afterstate[action], 0), last)]
     return 0.0
