@@ -19,11 +19,12 @@ _MEMORY_FILES = (
 _QUOTA_FILES = ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")
 
 
-def _folders(controller: str) -> list[Path]:
+@functools.cache
+def _folders(process: Path, controller: str) -> list[Path]:
     """Those of this process's group and of the groups above it, since each one's limit holds."""
     try:
-        groups = [line.split(":", 2) for line in (_PROCESS / "cgroup").read_text().splitlines()]
-        mounts = [line.split() for line in (_PROCESS / "mountinfo").read_text().splitlines()]
+        groups = [line.split(":", 2) for line in (process / "cgroup").read_text().splitlines()]
+        mounts = [line.split() for line in (process / "mountinfo").read_text().splitlines()]
     except OSError:
         return []
     folders = []
@@ -42,7 +43,7 @@ def _folders(controller: str) -> list[Path]:
 def free_memory() -> float:
     """The bytes that the tightest group has left. Other processes of a group use its share too."""
     free = math.inf
-    for folder in _folders("memory"):
+    for folder in _folders(_PROCESS, "memory"):
         for limit_file, usage_file, caches in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):  # A file is absent, or says "max".
                 limit, usage = (int((folder / x).read_text()) for x in (limit_file, usage_file))
@@ -55,7 +56,7 @@ def free_memory() -> float:
 def cpu_quota() -> float:
     """How many cores' worth of time the tightest group may use."""
     cores = math.inf
-    for folder in _folders("cpu"):
+    for folder in _folders(_PROCESS, "cpu"):
         for files in _QUOTA_FILES:
             with contextlib.suppress(OSError, ValueError):  # A file is absent, or says "max".
                 quota, period = map(int, " ".join((folder / x).read_text() for x in files).split())

@@ -25,8 +25,9 @@ class Shared(Struct):
     def of(cls, trees: Sequence[Any]) -> Self:
         """Steps share an item if they have the very same arrays."""
         numbers: dict[tuple[int, ...], int] = {}
-        keys = [(jax.tree.structure(x), *map(id, jax.tree.leaves(x))) for x in trees]
-        which = tuple(numbers.setdefault(key, len(numbers)) for key in keys)
+        distinct = {id(x): x for x in trees}
+        keys = {number: _identity(x) for number, x in distinct.items()}
+        which = tuple(numbers.setdefault(keys[id(x)], len(numbers)) for x in trees)
         return cls(items=tuple(dict(zip(which, trees, strict=True)).values()), which=which)
 
     def each(self, change: Callable[[Any], Any]) -> Self:
@@ -43,6 +44,11 @@ class Shared(Struct):
             row = lookup(np.array(self.which, np.int32), step)
             return jax.tree.map(lambda x: lookup(x, row), self.items[0])
         return self.items[0] if len(self.items) == 1 else self.items[self.which[step]]
+
+
+def _identity(tree: Any) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *map(id, leaves)
 
 
 def _is_shared(node: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Floats, Ints, Record, floats, ints, unordered
+from jaxrl_tabular.compiler.routines import Floats, Ints, Record, filled, floats, ints, unordered
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.native.chains.rows import ROUNDOFF
 from jaxrl_tabular.native.control.methods.softmax import QUICK_EXP_ROUNDINGS, Softmax, softmax_for
@@ -34,7 +34,7 @@ def empty_backup(model: Model, rule: Rule, policy: Policy) -> Backup:
         value=floats(states),
         error=floats(states),
         size=floats(states),
-        action=ints(states),
+        action=filled(ints(states), states, 0),
         q=floats(soft_states * model.actions),
         softmax=softmax_for(soft_states, model.actions, rule.temperature, is_quick),
     )
@@ -47,16 +47,34 @@ def backup_work(model: Model, rule: Rule) -> int:
 
 def find_best(model: Model, backup: Backup, state: int) -> float:
     """Gives the best Q, which is NaN if a reward is."""
-    actions, top = model.actions, -math.inf
-    reward, ahead = (
-        model.reward[state * actions :],
-        backup.outlook.ahead[model.group[state] * actions :],
-    )
+    first, end = _contenders(model, backup, state, 0.0)
+    return _best_among(model, backup, state, first, end)
+
+
+def _contenders(model: Model, backup: Backup, state: int, margin: float) -> tuple[int, int]:
+    """A range with all the actions whose Q comes within the `margin` of the last best one's.
+
+    Comparing costs less than ranking, and the range is mostly short.
+    """
+    actions, known = model.actions, backup.action[state]
+    reward = model.reward[state * actions :]
+    ahead = backup.outlook.ahead[model.group[state] * actions :]
+    level, first, last = reward[known] + ahead[known], known, known
+    level -= margin + 2 * model.rounding.reward * abs(level)
     for action in unordered(0, actions):
+        is_beaten = reward[action] + ahead[action] < level
+        first = min(first, actions if is_beaten else action)
+        last = max(last, 0 if is_beaten else action)
+    return first, last + 1
+
+
+def _best_among(model: Model, backup: Backup, state: int, first: int, end: int) -> float:
+    reward, top, best = model.reward[state * model.actions :], -math.inf, end - 1
+    ahead = backup.outlook.ahead[model.group[state] * model.actions :]
+    for action in unordered(first, end):
         top = max(top, reward[action] + ahead[action])
-    best = actions - 1
-    for action in unordered(0, actions):
-        best = min(best, action if reward[action] + ahead[action] == top else actions)
+    for action in unordered(first, end - 1):
+        best = min(best, action if reward[action] + ahead[action] == top else end)
     backup.action[state] = best if top > -math.inf else model.first_available(state)
     return top
 
@@ -81,13 +99,27 @@ def back_up(model: Model, rule: Rule, backup: Backup, start: int, end: int) -> f
         if not top > -math.inf:
             continue
         if rule.choice == Choice.GREEDY:
-            policy.add(model, state, backup.action[state], 1.0)
-            backup.size[state] = abs(model.reward[state * model.actions + backup.action[state]])
+            _take_best(model, backup, state)
         elif rule.is_soft():
             _soften(model, backup, state)
         else:
             _explore(model, backup, state, rule.epsilon)
     return 0.0
+
+
+def back_up_greedily(model: Model, backup: Backup, state: int, margin: float) -> None:
+    """`back_up` and `bound_backups` in one pass over the actions, given the `harmless_margin`."""
+    first, end = _contenders(model, backup, state, margin)
+    top = backup.value[state] = _best_among(model, backup, state, first, end)
+    backup.policy.count[state], backup.size[state], backup.error[state] = 0, 0.0, 0.0
+    if top > -math.inf:
+        _take_best(model, backup, state)
+        backup.error[state] = _error_of_best(model, backup, state, top, first, end)
+
+
+def _take_best(model: Model, backup: Backup, state: int) -> None:
+    backup.policy.add(model, state, backup.action[state], 1.0)
+    backup.size[state] = abs(model.reward[state * model.actions + backup.action[state]])
 
 
 def _follow(model: Model, backup: Backup, state: int) -> None:
@@ -133,7 +165,8 @@ def bound_backups(model: Model, rule: Rule, backup: Backup, start: int, end: int
             backup.error[state] = 0.0
             continue
         if rule.is_soft():
-            error = _error_of_best(model, backup, state, value - _NEGLIGIBLE_LOG * rule.temperature)
+            floor = value - _NEGLIGIBLE_LOG * rule.temperature
+            error = _error_of_best(model, backup, state, floor, 0, model.actions)
             # The temperature's own rounding, the exponentials, their sum, and its log
             exponential = QUICK_EXP_ROUNDINGS if backup.softmax.is_quick else 4
             arithmetic = (exponential + model.actions + 8) * ROUNDOFF
@@ -142,19 +175,21 @@ def bound_backups(model: Model, rule: Rule, backup: Backup, start: int, end: int
         elif not rule.is_given():
             pair = state * model.actions + backup.action[state]
             top = model.reward[pair] + backup.outlook.worth[model.after(pair)]
-            error = _error_of_best(model, backup, state, top)
+            error = _error_of_best(model, backup, state, top, 0, model.actions)
         if rule.is_given() or rule.choice == Choice.EXPLORING:
             error += _error_of_mean(model, backup, state, rule.choice != Choice.ACTIONS)
         backup.error[state] = error
     return 0.0
 
 
-def _error_of_best(model: Model, backup: Backup, state: int, floor: float) -> float:
+def _error_of_best(
+    model: Model, backup: Backup, state: int, floor: float, first: int, end: int
+) -> float:
     """An action passes on only as much of its error as could lift it above the `floor`."""
-    first, share, error = model.group[state] * model.actions, model.rounding.reward, 0.0
+    row, share, error = model.group[state] * model.actions, model.rounding.reward, 0.0
     reward = model.reward[state * model.actions :]
-    ahead, doubt = backup.outlook.ahead[first:], backup.outlook.doubt[first:]
-    for action in unordered(0, model.actions):
+    ahead, doubt = backup.outlook.ahead[row:], backup.outlook.doubt[row:]
+    for action in unordered(first, end):
         lead = reward[action] + ahead[action] - floor
         own = doubt[action] + share * abs(reward[action]) + (lead if lead < 0 else 0.0)
         error = max(error, own if lead > -math.inf else 0.0)

@@ -14,12 +14,13 @@ from jaxrl_tabular.compiler.routines import (
 )
 from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import LEAST_ENTROPY, LENIENT, SLACK, Goal
-from jaxrl_tabular.contract.rule import Rule
+from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.native.control.bounds.accuracy import least_scale
 from jaxrl_tabular.native.control.induction import refuse
 from jaxrl_tabular.native.factored.backups import (
     Backup,
     back_up,
+    back_up_greedily,
     backup_work,
     bound_backups,
     empty_backup,
@@ -28,9 +29,16 @@ from jaxrl_tabular.native.factored.backups import (
     write_q,
 )
 from jaxrl_tabular.native.factored.model import Model, enter, survey, unread_model
-from jaxrl_tabular.native.factored.outlook import bound_ahead, look_ahead, note_risks
+from jaxrl_tabular.native.factored.outlook import (
+    bound_ahead,
+    harmless_margin,
+    look_ahead,
+    note_risks,
+)
 from jaxrl_tabular.native.factored.policies import room_for, take_rule
 from jaxrl_tabular.native.factored.table import FactoredTable
+
+_PAGE = 1024  # Floats
 
 
 class _Level(Record):
@@ -46,6 +54,7 @@ class _Stage(Record):
     row: int  # Of this step's first state, in the results
     keeps_advantage: bool
     least_scale: float
+    margin: float  # An action that is further behind the best adds no error.
     level: _Level  # The later one, which each state replaces by its own
     scales_ahead: Floats  # Of each afterstate
     shortfalls: Floats  # Of each state: its largest error that its own scale does not excuse
@@ -67,6 +76,8 @@ def induct(
     level, outlook = stage.level, backup.outlook
     for state in range(states):
         bound = max(bound, level.errors[state])
+    pages = horizon * states * model.actions // _PAGE
+    in_parallel(_touch_pages, pages, pages * _PAGE // 4, answer.q)
     for step in range(horizon - 1, -1, -1):
         enter(model, table, step)
         if not model.valid:
@@ -75,7 +86,7 @@ def induct(
         look_ahead(model, outlook, level.values)
         bound_ahead(model, outlook, level.values, level.errors, True)
         model.transition.means(level.scales, stage.scales_ahead)
-        stage.row = step * states
+        stage.row, stage.margin = step * states, harmless_margin(model, outlook)
         stage.least_scale = LEAST_ENTROPY * rule.temperature * (horizon - step)
         work = 2 * backup_work(model, rule)
         error = in_parallel(_step_back, states, work, model, goal, rule, backup, stage, answer)
@@ -86,6 +97,13 @@ def induct(
     copied(answer.values[horizon * states :], states, final)
     answer.error_bound[0] = bound if bound < math.inf else math.inf
     return Status.CONVERGED if _is_met(model, table, goal, stage) else Status.FELL_SHORT
+
+
+def _touch_pages(array: Floats, start: int, end: int) -> float:
+    """The system clears a huge page at its first use. Within a step, the others would wait."""
+    for page in range(start, end):
+        array[page * _PAGE] = 0.0
+    return 0.0
 
 
 def _last_stage(model: Model, final: Floats, keeps_advantage: bool) -> _Stage:
@@ -104,6 +122,7 @@ def _last_stage(model: Model, final: Floats, keeps_advantage: bool) -> _Stage:
         row=0,
         keeps_advantage=keeps_advantage,
         least_scale=0.0,
+        margin=0.0,
         level=level,
         scales_ahead=floats(model.transition.afterstates),
         shortfalls=shortfalls,
@@ -140,8 +159,11 @@ def _step_back(
             row = stage.row + state if rule.per_step else state
             take_rule(model, backup.policy, state, rule, row)
             find_best(model, backup, state)
-        back_up(model, rule, backup, state, state + 1)
-        bound_backups(model, rule, backup, state, state + 1)
+        if rule.choice == Choice.GREEDY:
+            back_up_greedily(model, backup, state, stage.margin)
+        else:
+            back_up(model, rule, backup, state, state + 1)
+            bound_backups(model, rule, backup, state, state + 1)
         write_q(model, backup, state, answer.q[written:])
         if rule.is_given() or not backup.value[state] < math.inf:
             _check_rewards(model, state)

@@ -102,6 +102,14 @@ def bound_ahead(
     _by_group(model, error, outlook.doubt)
 
 
+def harmless_margin(model: Model, outlook: Outlook) -> float:
+    """After `bound_ahead`. No error lifts a Q by so much, beside the rounding of its own size."""
+    most, share = 0.0, model.rounding.reward * model.discount
+    for i in unordered(0, model.transition.afterstates):
+        most = max(most, outlook.error[i] + share * abs(outlook.mean[i]))
+    return 2 * most
+
+
 def _by_group(model: Model, by_afterstate: Floats, into: Floats) -> None:
     if model.groups == 0:
         find_groups(model)
