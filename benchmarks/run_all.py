@@ -20,6 +20,7 @@ NAMES = (
     "traced_planning",
     "constrained",
     "functions",
+    "afterstates",
     "estimation",
     "offline",
     "studies",

@@ -12,7 +12,7 @@ from jaxrl_tabular.compiler.routines.runtime import TEAM, WORK, field
 
 _MOST_THREADS = 64
 _WORK_TO_START = 2**19  # For each thread, in all so far. Starting one can take 0.05 ms.
-_WORK_TO_SHARE = 2**14
+_WORK_TO_SHARE = 2**12
 _WORK_TO_DIVIDE = 2**17  # Below it each thread has one range.
 # About half a millisecond. A thread that yielded its core instead might lose it for several.
 _LOOKS_BEFORE_NAPPING, _NAP_MICROSECONDS = 2**17, 50

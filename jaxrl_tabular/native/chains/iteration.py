@@ -1,6 +1,7 @@
 """Sweeps over a chain. Only each state's true residual tells them that they are done."""
 
 import math
+from abc import abstractmethod
 
 from jaxrl_tabular.compiler.routines import (
     Floats,
@@ -32,27 +33,26 @@ class Tolerance(Record):
     slack: float
 
 
-class System(Record):
-    """Threads take whole blocks of states, so that a sum does not depend on how many there are."""
+class Sweeper(Record):
+    """Linear equations, whose solution is the fixed point of a sweep.
 
-    chain: Chain
-    b: Floats
-    tolerance: Tolerance
-    work: int  # Of a sweep
-    moves: Geometry
-    schedule: Schedule
-    residual: Floats
+    Threads take whole blocks of states, so that a sum does not depend on how many there are.
+    """
+
+    size: int
     blocks: int
     sums: Floats  # Two for each block
 
-    def first(self, block: int) -> int:
-        return block * self.chain.size // self.blocks
+    @abstractmethod
+    def sweep(self, b: Floats, x: Floats, downward: bool) -> None:
+        """In place."""
 
-    def goes_down(self, turn: int) -> bool:
-        """Sweeps alternate where about as many moves go up as down."""
-        if 0.2 < self.moves.upward < 0.8 and not self.moves.is_scattered:
-            return turn % 2 == 0
-        return self.moves.upward > 0.5
+    @abstractmethod
+    def is_short(self, state: int, x: float, change: float) -> bool:
+        """Whether a value that a sweep would change by so much seems short of its tolerance."""
+
+    def first(self, block: int) -> int:
+        return block * self.size // self.blocks
 
     def keep_sums(self, block: int, one: float, other: float) -> None:
         self.sums[2 * block], self.sums[2 * block + 1] = one, other
@@ -65,9 +65,43 @@ class System(Record):
         return one, other
 
 
+class System(Sweeper):
+    chain: Chain
+    b: Floats
+    tolerance: Tolerance
+    work: int  # Of a sweep
+    moves: Geometry
+    schedule: Schedule
+    residual: Floats
+
+    def sweep(self, b: Floats, x: Floats, downward: bool) -> None:
+        """Gauss-Seidel. It carries values furthest if it meets a state after its successors."""
+        schedule = self.schedule
+        in_parallel(_sweep_stretches, schedule.stretches, self.work, self, b, x, downward)
+        for turn in range(schedule.stretches):
+            first, last = schedule.seam_at(turn, downward)
+            _sweep_turns(self, b, x, downward, first, last)
+
+    def is_short(self, state: int, x: float, change: float) -> bool:
+        tolerance = self.tolerance
+        share = tolerance.slack * tolerance.relative + ROUNDING_FLOOR
+        left = (2 * abs(change) - share * abs(x)) * self.chain.diagonal[state]
+        return left > tolerance.slack * tolerance.absolute[state]
+
+    def goes_down(self, turn: int) -> bool:
+        """Sweeps alternate where about as many moves go up as down."""
+        if 0.2 < self.moves.upward < 0.8 and not self.moves.is_scattered:
+            return turn % 2 == 0
+        return self.moves.upward > 0.5
+
+
+def blocks_for(work: int) -> int:
+    return min(2 * (work // _BLOCK_WORK) + 1, _MOST_BLOCKS)
+
+
 def system_of(chain: Chain, b: Floats, tolerance: Tolerance) -> System:
     work, moves, schedule = chain.sweep_work(), geometry(chain), in_order(0)
-    blocks = min(2 * (work // _BLOCK_WORK) + 1, _MOST_BLOCKS)
+    blocks = blocks_for(work)
     if chain.size >= _LONG_CHAIN and not moves.is_scattered:
         schedule = unarranged(chain.size)
         in_parallel(_mark_seams, schedule.stretches, work // 4, chain, schedule)
@@ -75,6 +109,7 @@ def system_of(chain: Chain, b: Floats, tolerance: Tolerance) -> System:
     else:
         schedule = in_order(chain.size)
     return System(
+        size=chain.size,
         chain=chain,
         b=b,
         tolerance=tolerance,
@@ -99,15 +134,6 @@ def _mark_seams(chain: Chain, schedule: Schedule, start: int, end: int) -> float
                 if not first <= target[edge] < last:
                     in_seam[target[edge]] = True
     return 0.0
-
-
-def sweep(system: System, b: Floats, x: Floats, downward: bool) -> None:
-    """Gauss-Seidel. It carries values furthest if it meets a state after its successors."""
-    schedule = system.schedule
-    in_parallel(_sweep_stretches, schedule.stretches, system.work, system, b, x, downward)
-    for turn in range(schedule.stretches):
-        first, last = schedule.seam_at(turn, downward)
-        _sweep_turns(system, b, x, downward, first, last)
 
 
 def _sweep_stretches(
@@ -245,7 +271,7 @@ def relax(system: System, x: Floats, transpose: bool, budget: float, alternative
         if leak == 0:
             for turn in range(min(rounds, _SWEEPS_BETWEEN_CHECKS)):
                 if turn == 0 or spent() < deadline:
-                    sweep(system, system.b, x, system.goes_down(rounds + turn))
+                    system.sweep(system.b, x, system.goes_down(rounds + turn))
         worst = relative_residual(system, x)
         if leak > 0:
             _step_and_level(system, x, leak, transpose)

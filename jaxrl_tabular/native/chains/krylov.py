@@ -12,7 +12,7 @@ from jaxrl_tabular.compiler.routines import (
     spent,
     unordered,
 )
-from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR, System, relative_residual, sweep
+from jaxrl_tabular.native.chains.iteration import Sweeper, System, relative_residual
 
 _KRYLOV_STEPS, _SWEEPS_AFTER_BREAKDOWN = 256, 32
 
@@ -21,20 +21,22 @@ def accelerate(system: System, x: Floats, budget: float) -> bool:
     """Gives whether the tolerance is met. BiCGSTAB may break down, and the sweeps cannot."""
     size, deadline, b = system.chain.size, spent() + budget, system.b
     downward, kept = system.moves.upward > 0.5, floats(size)
-    sweep(system, b, x, downward)
+    system.sweep(b, x, downward)
     worst = relative_residual(system, x)
     while worst > 1 and spent() < deadline:
         before, total = worst, system.totals()[1]
         copied(kept, size, x)
         with scratch():
-            _bicgstab(system, x, downward, deadline)
-        sweep(system, b, x, downward)
+            swept = copied(floats(size), size, x)
+            system.sweep(b, swept, downward)
+            bicgstab(system, x, swept, total, downward, deadline)
+        system.sweep(b, x, downward)
         worst = relative_residual(system, x)
         if not (worst < before / 2 or system.totals()[1] < total / 2):
             if not worst < before:
                 copied(x, size, kept)
             for turn in range(_SWEEPS_AFTER_BREAKDOWN):
-                sweep(system, b, x, turn % 2 == 0)
+                system.sweep(b, x, turn % 2 == 0)
             worst = relative_residual(system, x)
     return not worst > 1
 
@@ -42,7 +44,7 @@ def accelerate(system: System, x: Floats, budget: float) -> bool:
 class _Krylov(Record):
     """An image is under the preconditioned matrix: what a sweep with no `b` takes from a vector."""
 
-    system: System
+    system: Sweeper
     x: Floats
     unit: float  # Of the other vectors, which are scaled so that their products stay in range
     zeros: Floats
@@ -56,15 +58,21 @@ class _Krylov(Record):
     omega: float
 
 
-def _bicgstab(system: System, x: Floats, downward: bool, deadline: float) -> None:
-    size, blocks = system.chain.size, system.blocks
+def bicgstab(
+    system: Sweeper, x: Floats, swept: Floats, unit: float, downward: bool, deadline: float
+) -> bool:
+    """Gives whether the tolerance seems to be met.
+
+    `swept` is x after a sweep, and is overwritten. `unit` is about the size of that change.
+    """
+    size, blocks = system.size, system.blocks
     krylov = _Krylov(
         system=system,
         x=x,
-        unit=system.totals()[1],
+        unit=unit,
         zeros=floats(size),
         shadow=floats(size),
-        residual=copied(floats(size), size, x),
+        residual=swept,
         residual_image=floats(size),
         direction=floats(size),
         direction_image=floats(size),
@@ -73,26 +81,26 @@ def _bicgstab(system: System, x: Floats, downward: bool, deadline: float) -> Non
         omega=0.0,
     )
     work = size // 2
-    sweep(system, system.b, krylov.residual, downward)
     in_parallel(_begin, blocks, size, krylov)
     rho = system.totals()[0]
     for _ in range(_KRYLOV_STEPS):
-        sweep(system, krylov.zeros, krylov.direction_image, downward)
+        system.sweep(krylov.zeros, krylov.direction_image, downward)
         in_parallel(_project_direction, blocks, work, krylov)
         krylov.alpha = rho / system.totals()[0]
         in_parallel(_take_half_step, size, work, krylov)
-        sweep(system, krylov.zeros, krylov.residual_image, downward)
+        system.sweep(krylov.zeros, krylov.residual_image, downward)
         in_parallel(_project_residual, blocks, work, krylov)
         product, length = system.totals()
         krylov.omega = product / length if length > 0 else 0.0
         if not abs(krylov.alpha) + abs(krylov.omega) < math.inf:
-            return
+            break
         in_parallel(_take_step, blocks, size, krylov)
         last, (rho, unmet) = rho, system.totals()
         if unmet == 0 or krylov.omega == 0 or spent() > deadline:
-            return
+            return unmet == 0
         krylov.beta = rho / last * krylov.alpha / krylov.omega
         in_parallel(_turn_direction, size, work, krylov)
+    return False
 
 
 def _begin(krylov: _Krylov, start: int, end: int) -> float:
@@ -145,16 +153,13 @@ def _project_residual(krylov: _Krylov, start: int, end: int) -> float:
 def _take_step(krylov: _Krylov, start: int, end: int) -> float:
     """It also counts the states that seem to be short of their tolerance."""
     system, unit, alpha, omega = krylov.system, krylov.unit, krylov.alpha, krylov.omega
-    tolerance = system.tolerance
-    share = tolerance.slack * tolerance.relative + ROUNDING_FLOOR
     for block in range(start, end):
         rho = unmet = 0.0
         for i in unordered(system.first(block), system.first(block + 1)):
             x = krylov.x[i] + unit * (alpha * krylov.direction[i] + omega * krylov.residual[i])
             residual = krylov.residual[i] - omega * krylov.residual_image[i]
-            left = (2 * unit * abs(residual) - share * abs(x)) * system.chain.diagonal[i]
             rho += krylov.shadow[i] * residual
-            unmet += 1.0 if left > tolerance.slack * tolerance.absolute[i] else 0.0
+            unmet += 1.0 if system.is_short(i, x, unit * residual) else 0.0
             krylov.x[i], krylov.residual[i] = x, residual
         system.keep_sums(block, rho, unmet)
     return 0.0

@@ -133,6 +133,11 @@ def step(model: Model, policy: Policy, x: Floats, into: Floats, transpose: bool)
 
 
 def _follow(policy: Policy, discount: float, into: Floats, start: int, end: int) -> float:
-    for state in range(start, end):
-        into[state] = discount * policy.mean(state, policy.between)
+    count, afterstate, between = policy.count, policy.afterstate, policy.between
+    if policy.width == 1:  # A lone action has a weight of 1.
+        for state in range(start, end):
+            into[state] = discount * between[afterstate[state]] if count[state] > 0 else 0.0
+    else:
+        for state in range(start, end):
+            into[state] = discount * policy.mean(state, between)
     return 0.0

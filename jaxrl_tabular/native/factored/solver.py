@@ -12,12 +12,14 @@ from jaxrl_tabular.compiler.routines import (
     copied,
     filled,
     floats,
+    in_parallel,
     scratch,
-    spend,
+    spent,
     unordered,
 )
 from jaxrl_tabular.native.chains import solver
-from jaxrl_tabular.native.chains.iteration import Tolerance
+from jaxrl_tabular.native.chains.iteration import Sweeper, Tolerance, blocks_for
+from jaxrl_tabular.native.chains.krylov import bicgstab
 from jaxrl_tabular.native.chains.solver import NEGLIGIBLE, Experience, no_experience, solver_of
 from jaxrl_tabular.native.factored.chains import by_node, chain_of
 from jaxrl_tabular.native.factored.model import Model
@@ -36,21 +38,24 @@ class Equations(Record):
 
     model: Model
     policy: Policy
-    products: int  # How many are left for this solve
+    deadline: float  # For the products of this solve, on the clock of `spent`
     needs_graph: bool  # Whether products have fallen short
     experience: Experience
     exact: bool  # Whether the last solution took no iteration
 
     def allow_products(self) -> None:
-        most = max(_LEAST_PRODUCTS, _PRODUCTS_FOR_A_TERM * self.model.transition.terms)
-        self.products = 0 if self.needs_graph else most
+        model, transition = self.model, self.model.transition
+        products = max(_LEAST_PRODUCTS, _PRODUCTS_FOR_A_TERM * transition.terms)
+        self.deadline = spent() + products * (
+            transition.work + model.states * (self.policy.width + 4)
+        )
 
 
 def equations_of(model: Model, policy: Policy) -> Equations:
     return Equations(
         model=model,
         policy=policy,
-        products=0,
+        deadline=0.0,
         needs_graph=model.states <= _FEW_STATES,
         experience=no_experience(),
         exact=False,
@@ -63,7 +68,7 @@ def approach(equations: Equations, b: Floats, x: Floats, allowed: Floats) -> Non
     equations.allow_products()
     with scratch():
         if not equations.needs_graph:
-            equations.needs_graph = not _bicgstab(equations, b, x, allowed, False)
+            equations.needs_graph = not _by_products(equations, b, x, allowed, False)
         if equations.needs_graph:
             chain, least = chain_of(equations.model, equations.policy), math.inf
             for state in unordered(0, states):
@@ -127,79 +132,77 @@ def _refine(
             terms[state] += abs(b[state]) + abs(x[state])
             largest = max(largest, terms[state])
             unmet += 0 if abs(residual[state]) <= share * terms[state] + NEGLIGIBLE else 1
-        equations.products -= 2
-        if unmet == 0 or equations.products <= 0:
+        if unmet == 0 or spent() > equations.deadline:
             return unmet == 0
         depth *= max(_DEPTH_OF_A_ROUND, share)
         for state in unordered(0, states):
             allowed[state] = (share * terms[state] + depth * largest + NEGLIGIBLE) / 2
         with scratch():
-            _bicgstab(equations, residual, change, allowed, transpose)
+            _by_products(equations, residual, change, allowed, transpose)
         for state in unordered(0, states):
             x[state] += change[state]
 
 
-class _Krylov(Record):
+class _Products(Sweeper):
     """Each state is in units of what it is allowed, so that no large one drowns the others."""
 
     equations: Equations
     transpose: bool
-    unit: Floats
+    allowed: Floats
     inverse: Floats
     plain: Floats  # Room for a vector in the model's own units
 
-    def image(self, x: Floats, into: Floats, other: Floats) -> tuple[float, float]:
-        """x less its step. Gives the products of that with `other`, and with itself."""
-        model, unit, inverse, plain = self.equations.model, self.unit, self.inverse, self.plain
-        for i in unordered(0, model.states):
-            plain[i] = unit[i] * x[i]
-        step(model, self.equations.policy, plain, into, self.transpose)
-        product = square = 0.0
-        for i in unordered(0, model.states):
-            into[i] = own = x[i] - inverse[i] * into[i]
-            product += own * other[i]
-            square += own * own
-        self.equations.products -= 1
-        spend(model.states)
-        return product, square
+    def sweep(self, b: Floats, x: Floats, downward: bool) -> None:
+        """All states at once, so it has no direction."""
+        in_parallel(_to_plain, self.size, self.size // 2, self, x)
+        step(self.equations.model, self.equations.policy, self.plain, x, self.transpose)
+        in_parallel(_from_plain, self.size, self.size // 2, self, b, x)
+
+    def is_short(self, state: int, x: float, change: float) -> bool:
+        return not abs(change) <= 1
 
 
-def _bicgstab(equations: Equations, b: Floats, x: Floats, allowed: Floats, transpose: bool) -> bool:
-    """From x = 0 (van der Vorst, 1992). Gives whether the residuals have become `allowed`."""
-    size, excess, rho = equations.model.states, 0.0, 0.0
+def _to_plain(products: _Products, x: Floats, start: int, end: int) -> float:
+    for i in unordered(start, end):
+        products.plain[i] = products.allowed[i] * x[i]
+    return 0.0
+
+
+def _from_plain(products: _Products, b: Floats, x: Floats, start: int, end: int) -> float:
+    for i in unordered(start, end):
+        x[i] = b[i] + products.inverse[i] * x[i]
+    return 0.0
+
+
+def _by_products(
+    equations: Equations, b: Floats, x: Floats, allowed: Floats, transpose: bool
+) -> bool:
+    """From x = 0. Gives whether the residuals have become `allowed`."""
+    size, excess = equations.model.states, 0.0
+    inverse, swept, blocks = floats(size), floats(size), blocks_for(8 * size)
     for i in unordered(0, size):
-        x[i] = 0.0
-        excess = max(excess, abs(b[i]) / allowed[i])
+        x[i], inverse[i] = 0.0, 1 / allowed[i]
+        swept[i] = b[i] / allowed[i]
+        excess = max(excess, abs(b[i] / allowed[i]))
     if excess <= 1:
         return True
-    unit, inverse, shadow = floats(size), floats(size), floats(size)
-    residual, direction = floats(size), floats(size)
-    direction_image, residual_image = floats(size), floats(size)
-    for i in unordered(0, size):
-        unit[i] = excess * allowed[i]
-        inverse[i] = 1 / unit[i]
-        direction[i] = residual[i] = inverse[i] * b[i]
-        # Any vector serves that is not orthogonal to what matters, so take one without a pattern.
-        shadow[i] = (i * 40503 % 65536 + 1) / 65536
-        rho += shadow[i] * residual[i]
-    krylov = _Krylov(
-        equations=equations, transpose=transpose, unit=unit, inverse=inverse, plain=floats(size)
+    products = _Products(
+        size=size,
+        blocks=blocks,
+        sums=floats(2 * blocks),
+        equations=equations,
+        transpose=transpose,
+        allowed=allowed,
+        inverse=inverse,
+        plain=floats(size),
     )
-    left = excess
-    while 1 < left < math.inf and equations.products > 0:
-        alpha = rho / krylov.image(direction, direction_image, shadow)[0]
-        for i in unordered(0, size):
-            residual[i] -= alpha * direction_image[i]
-        product, square = krylov.image(residual, residual_image, residual)
-        omega, last, rho, left = product / square if square > 0 else 0.0, rho, 0.0, 0.0
-        if not abs(alpha) + abs(omega) < math.inf:
-            return False
-        for i in unordered(0, size):
-            x[i] += unit[i] * (alpha * direction[i] + omega * residual[i])
-            residual[i] = own = residual[i] - omega * residual_image[i]
-            rho += shadow[i] * own
-            left = max(left, excess * abs(own))
-        beta = rho / last * alpha / omega
-        for i in unordered(0, size):
-            direction[i] = residual[i] + beta * (direction[i] - omega * direction_image[i])
-    return left <= 1
+    paid = copied(floats(size), size, swept)
+    while True:
+        with scratch():
+            is_met = bicgstab(products, x, swept, excess, False, equations.deadline)
+        if is_met or spent() > equations.deadline:
+            break
+        products.sweep(paid, copied(swept, size, x), False)
+    for i in unordered(0, size):
+        x[i] *= allowed[i]
+    return is_met

@@ -9,7 +9,7 @@ import math
 
 from jaxrl_tabular.compiler.routines import Record, unordered
 from jaxrl_tabular.native.chains.chain import geometry
-from jaxrl_tabular.native.chains.iteration import Tolerance, relative_residual, sweep, system_of
+from jaxrl_tabular.native.chains.iteration import Tolerance, relative_residual, system_of
 from jaxrl_tabular.native.control.methods.passes import Part
 
 _FEW = 8  # One in so many of the states that move
@@ -49,5 +49,5 @@ def follow_front(part: Part, tolerance: Tolerance) -> None:
     tolerance.slack = 1.0
     system = system_of(part.chain, part.b, tolerance)
     for turn in range(_SWEEPS):
-        sweep(system, part.b, part.x, system.goes_down(turn))
+        system.sweep(part.b, part.x, system.goes_down(turn))
     part.slack = relative_residual(system, part.x)
