@@ -70,13 +70,15 @@ class _Search:
                 costs = self.pricing.costs(policy)
                 if not self._may_be_within(mixture, costs):
                     return Found(Status.OVER_THE_LIMITS, policy, np.nan, costs.value, aims, np.inf)
-            mixture = self._best(mixture, np.maximum(aims, mixture.totals[1:]))
+                aims = np.maximum(aims, mixture.totals[1:])
+            mixture = self._best(mixture, aims)
             policy = self._policy(mixture)
             costs = self.pricing.costs(policy)
-            if (costs.value + costs.error <= limits).all() or not has_room:
+            errors = np.where(mixture.sizes[1:] > 0, costs.error, 0)  # Never paid is exactly 0.
+            if (costs.value + errors <= limits).all() or not has_room:
                 break
-            unforeseen = np.maximum(costs.value - mixture.totals[1:], 0)
-            aims = np.minimum(aims, limits - _ROOM * (costs.error + unforeseen))
+            unforeseen = np.maximum(costs.value - aims, 0)
+            aims = np.minimum(aims, limits - _ROOM * (errors + unforeseen))
         return self._reported(mixture, policy, costs)
 
     def _reported(self, mixture: Mixture, policy: np.ndarray, costs: Bounded) -> Found:
@@ -95,7 +97,9 @@ class _Search:
         return master.units_of(mixture.sizes, self.limits, self.pricing.least_sizes)
 
     def _is_within(self, mixture: Mixture, aims: np.ndarray) -> bool:
-        return bool((mixture.totals[1:] - aims <= _NEGLIGIBLE * self._units(mixture)[1:]).all())
+        """To within what HiGHS overlooks."""
+        room = master.PRECISION / 10 * self._units(mixture)[1:]
+        return bool((mixture.totals[1:] - aims <= room).all())
 
     def _may_be_within(self, mixture: Mixture, costs: Bounded) -> bool:
         """Whether rounding could explain all that is above the limits."""
