@@ -181,15 +181,18 @@ class Expressions:
         if test.type == MASK:
             return self._chosen_by_lane(test, first, second, is_harmless)
         code = self._code
-        otherwise, first_end, end = code.label(), code.label(), code.label()
+        otherwise, end = code.label(), code.label()
         code.branch(test, otherwise)
         one = first()
-        code.jump(first_end, then=otherwise)
+        code.store(result := code.slot(one.type), one)
+        code.jump(end, then=otherwise)
         other = second()
-        result = code.slot(lanes_of(one.type) if has_lanes(other.type) else one.type)
+        if has_lanes(other.type) and not has_lanes(one.type):
+            narrow, result, widened = result, code.slot(lanes_of(one.type)), code.label()
+            code.store(result, other)
+            code.jump(widened, then=end)
+            other, end = code.load(narrow), widened
         code.store(result, other)
-        code.jump(end, then=first_end)
-        code.store(result, one)
         code.jump(end, then=end)
         return code.load(result)
 

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from jaxrl_tabular.compiler.routines.module import Module
 
 _MOST_INLINED_LINES = 150  # Of IR. A longer function gains nothing, and compiles once.
+_MOST_INLINED_IN_LANES = 400  # Masks take lines, and a call loses every vector register.
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,8 @@ class Function(Expressions):
             if self._kept:
                 self._leave([*map(code.load, self._kept)])
         name = f"{syntax.name}{next(self._module.numbers)}"
-        if len(code.lines) - self._lines_of_blocks > _MOST_INLINED_LINES:
+        most = _MOST_INLINED_IN_LANES if code.mode.is_batch else _MOST_INLINED_LINES
+        if len(code.lines) - self._lines_of_blocks > most:
             hint = "noinline"
         elif code.has_blocks:  # LLVM would count them, and find the function too long.
             hint = "alwaysinline"
