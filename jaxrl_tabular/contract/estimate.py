@@ -37,5 +37,6 @@ class Estimate(Record):
     endless: Any = None  # Where the policy idles for ever or stops, or the value is -inf
     advantage: Any = None  # Q - V, from unrounded values; or the log of a soft policy
     probabilities: Any = None  # Of a soft policy over a horizon
+    factors: Any = None  # Of the policy's equations, if the engine keeps them for a derivative
     gain: Any = None
     bias_error_bound: Any = None

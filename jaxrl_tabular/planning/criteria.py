@@ -52,7 +52,11 @@ def total_reward(
         return attempt
     found = attempt.answer
     known = gradients.Known(
-        values=found.values, q=found.q, endless=found.endless, converged=attempt.converged
+        values=found.values,
+        q=found.q,
+        endless=found.endless,
+        converged=attempt.converged,
+        factors=found.factors,
     )
     if rule.is_soft():
         known = known.replace(log_policy=found.advantage)

@@ -116,7 +116,8 @@ def _in_any_member(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
 
 
 _ENGINES: dict[str, type[Engine]] = {"native": Native, "xla": Xla}
-_NATIVE, _BOTH = Engines(Native()), Engines(Xla(fuses=True, has_fallback=True), Native())
+_NATIVE = Engines(Native(keeps_factors=True))
+_BOTH = Engines(Xla(fuses=True, has_fallback=True), Native())
 _ON_FACTORS = Engines(OnFactors(Engines(Discounted(), Ordinary()).attempt))  # type: ignore[arg-type]
 
 

@@ -23,17 +23,26 @@ from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.steps import varies
 from jaxrl_tabular.planning.engines import Attempt, Engines
+from jaxrl_tabular.planning.on_native import transposed_again
 
 Sides = tuple[Array, Array]  # [S] and [S, A]
 _OUTCOMES_AT_ONCE = 2**22
 
 
 def solution(
-    engines: Engines, mdp: MDP, weights: Array, bonus: Array, reward: Array, *, free: bool
+    engines: Engines,
+    mdp: MDP,
+    weights: Array,
+    bonus: Array,
+    reward: Array,
+    *,
+    free: bool,
+    factors: Any = None,
 ) -> Sides:
     """V and the advantages, or NaN. A row of [S, A] `weights` sums to 1, or is 0 and stops.
 
     If the weights are not `free`, a derivative takes it as known that their sums stay at 1.
+    `factors` are those of an `Estimate` for the same weights.
     """
     available, total = mdp.available, weights.sum(axis=1)
     storage = mdp.storage.onward(available)
@@ -48,11 +57,16 @@ def solution(
         by_state = missing * values - (weights * advantage).sum(axis=1)
         return jnp.append(by_state, advantage - jnp.where(available, change, 0))
 
+    def transposed(_: Any, given: Array) -> Array:
+        if factors is None:
+            return _solved(engines, mdp, weights, given, transpose=True)
+        return _or_nan(engines.attempt(lambda _: transposed_again(mdp, weights, factors, given)))
+
     unknown = lax.custom_linear_solve(
         sides,
         jnp.append(bonus, reward),
         lambda _, given: _solved(engines, mdp, weights, given, transpose=False),
-        lambda _, given: _solved(engines, mdp, weights, given, transpose=True),
+        transposed,
     )
     return _parts(unknown, weights)
 

@@ -35,6 +35,7 @@ class Known(Struct):
     converged: Array
     endless: Any = None
     log_policy: Any = None
+    factors: Any = None
 
     def poison(self) -> Array:
         """A factor of 1 or NaN. On both sides of a solve, it shows in forward and reverse mode."""
@@ -97,7 +98,8 @@ def _propagated(
     backup, counts, poison = Backup.of(mdp), ~known.endless, known.poison()
     weights = jnp.where(counts[:, None] & backup.available, weights, 0)
     sides = poison * jnp.where(counts, bonus, 0), poison * direct
-    change, advantage = (poison * x for x in solution(engines, mdp, weights, *sides, free=free))
+    found = solution(engines, mdp, weights, *sides, free=free, factors=known.factors)
+    change, advantage = (poison * x for x in found)
     change_of_q = direct + mdp.discount * backup.storage.ahead(change)
     return change, jnp.where(known.q == -jnp.inf, 0, change_of_q), advantage
 

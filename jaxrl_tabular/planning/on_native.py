@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxrl_tabular.compiler.launch.routine import run, to_fill
+from jaxrl_tabular.compiler.routines import ForDerivative
 from jaxrl_tabular.contract.estimate import Estimate
 from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.contract.request import Method, Request
@@ -35,12 +36,16 @@ class Native:
         Choice.ACTIONS,
         Choice.PROBABILITIES,
     }
+    keeps_factors: bool = False  # An estimate that may stand in for another engine's cannot.
 
     def total_reward(
         self, mdp: MDP, rule: Rule, goal: Goal, request: Request, watch: Watch
     ) -> tuple[Any, Estimate]:
         answer = total_estimate(mdp, request)
         table = table_of(mdp)
+        keeps = (
+            self.keeps_factors and table.states <= batch.LARGEST_MATRIX and _fits_in_lanes(table)
+        )
         if rule.choice == Choice.GREEDY:
             in_lanes = _eliminates_in_lanes(table) and request.method == Method.ADAPTIVE
             status, found = filled(
@@ -48,10 +53,14 @@ class Native:
             )
         else:
             routine = total_reward.evaluate if rule.is_given() else total_reward.mix
+            if rule.is_given():
+                room = to_fill((table.states * (table.states + 1) if keeps else 1,), float_type())
+                answer.factors = ForDerivative(room=room)
             status, found = filled(
                 routine, table, goal, rule, request, answer, in_lanes=_eliminates_in_lanes(table)
             )
         found.advantage = found.advantage if request.keeps_advantage else None
+        found.factors = found.factors if keeps else None
         return status, found
 
     def average_reward(
@@ -122,6 +131,13 @@ class Native:
         like = to_fill((horizon, *mdp.legal.shape[-2:]), float_type())
         status, (visits,) = _on_stages(stages.visit, mdp, horizon, rule, start, like)
         return status, visits
+
+
+def transposed_again(mdp: MDP, weights: Any, factors: Any, given: Any) -> tuple[Any, Any]:
+    """`Native.policy_equations`, transposed, with the factors of an estimate for these weights."""
+    arguments = *weights.shape, weights, factors, given, to_fill(given.shape, given.dtype)
+    status, (answer,) = _on_chain(equations.solve_transposed_again, mdp, *arguments)
+    return status, answer
 
 
 def _fits_in_lanes(table: Table, horizon: int = 1) -> bool:

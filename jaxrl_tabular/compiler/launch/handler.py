@@ -20,6 +20,7 @@ from jaxrl_tabular.compiler.snippets import item, loop
 UNLIMITED = 2**62  # As an allowance
 _SLOTS = 4096  # Of the table of kernels. Each begins a linked list.
 _MOST_CLAIMED = 16  # Blocks at a time. Threads that write to neighbouring ones slow each other.
+_PARTS_FOR_A_THREAD = 2  # Of the blocks that are left, so that the threads finish together
 
 
 def _field(name: str, type: str, record: str, base: str, *path: int) -> str:
@@ -88,8 +89,17 @@ _ADD_AXIS = f"""
 {item("length", "i64", "lengths", "%axis")}
 {item("stride", "i64", "strides", "%axis")}
 %rest = load i64, ptr %left
-%index = urem i64 %rest, %length
-%outer = udiv i64 %rest, %length
+br label %compare
+compare:
+%wraps = icmp uge i64 %rest, %length
+br i1 %wraps, label %divide, label %divided
+divide:
+%remainder = urem i64 %rest, %length
+%quotient = udiv i64 %rest, %length
+br label %divided
+divided:
+%index = phi i64 [%rest, %compare], [%remainder, %divide]
+%outer = phi i64 [0, %compare], [%quotient, %divide]
 store i64 %outer, ptr %left
 %along = mul i64 %index, %stride
 %so.far = load i64, ptr %offset
@@ -184,11 +194,16 @@ define void @work(ptr %job) {{
 {_field("blocks", "i64", "Job", "job", 7)}
 %unfinished = getelementptr %Job, ptr %job, i32 0, i32 1
 %holders = getelementptr %Job, ptr %job, i32 0, i32 2
-%sixty.fourth = udiv i64 %blocks, 64
-%share = add i64 %sixty.fourth, 1
-%most = call i64 @llvm.smin.i64(i64 %share, i64 {_MOST_CLAIMED})
+{_field("layout", "ptr", "Job", "job", 6)}
+{_field("threads", "i64", "Layout", "layout", 1)}
+%parts = mul i64 %threads, {_PARTS_FOR_A_THREAD}
 br label %claim
 claim:
+%taken = load atomic i64, ptr %job monotonic, align 8
+%free = sub i64 %blocks, %taken
+%share = sdiv i64 %free, %parts
+%some = call i64 @llvm.smax.i64(i64 %share, i64 1)
+%most = call i64 @llvm.smin.i64(i64 %some, i64 {_MOST_CLAIMED})
 %first = atomicrmw add ptr %job, i64 %most seq_cst
 %exists = icmp slt i64 %first, %blocks
 br i1 %exists, label %run, label %leave

@@ -9,7 +9,7 @@ import ctypes
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -24,7 +25,7 @@ from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.launch import direct, ffi, host_trip, tiers
 from jaxrl_tabular.compiler.launch.kernel import batch_in_front, strides_in
 from jaxrl_tabular.compiler.loop import LARGEST_ARRAY, PARAMETERS
-from jaxrl_tabular.compiler.routines import LANES, Record, checked, runtime, team
+from jaxrl_tabular.compiler.routines import LANES, ForDerivative, Record, checked, runtime, team
 from jaxrl_tabular.compiler.routines.arguments import (
     LEFT_THE_BATCH,
     OUT_OF_MEMORY,
@@ -60,6 +61,7 @@ class _Call(NamedTuple):
     is_checked: bool
     types: tuple[Any, ...]  # Of the results
     in_lanes: bool
+    numbers: tuple[int, ...]
 
     def alone(self) -> Main:
         return main_of(self.function, self.forms, self.is_checked)
@@ -71,6 +73,14 @@ class _Call(NamedTuple):
             return None
         differ = tuple(math.prod(x.shape[: len(batch)]) > 1 for x in operands[1:])
         return main_of(self.function, self.forms, self.is_checked, differ)
+
+
+class _Spare(NamedTuple):
+    """Where a `ForDerivative` is among the numbers, and among the results."""
+
+    flag: int
+    result: int
+    room: Any
 
 
 def run(
@@ -89,9 +99,13 @@ def run(
             Under a transformation it is logged, and JAX raises an error with the same message.
     """
     numbers, given, wanted, is_checked = list[int](), list[Any](), list[Any](), checked.is_on()
+    spare = list[_Spare]()
 
     def form(x: Any) -> Form:
         if isinstance(x, Record):
+            if isinstance(x, ForDerivative):
+                spare.append(_Spare(flag=len(numbers), result=len(wanted), room=x.room))
+                x = replace(x, room=to_fill((1,), x.room.dtype))
             fields = {name: field for name, field in vars(x).items() if field is not None}
             return Form("record", type(x), tuple(fields), tuple(map(form, fields.values())))
         if isinstance(x, int):
@@ -105,21 +119,42 @@ def run(
 
     forms, is_transformed = tuple(map(form, arguments)), checks.is_transformed(given)
     types = (*wanted, _REPORT, _STATUS) if is_checked else (*wanted, _STATUS)
-    if is_checked or (is_transformed and in_lanes):
-        numbers += [x.size for x in (*given, *wanted)]
     loop = main_of(function, forms, is_checked)
     if is_transformed:
-        integers = np.array([_least_work([*given, *wanted]), *numbers], np.int32)
-        given = [lax.stop_gradient(x) if checks.is_traced(x) else x for x in given]
-        call = _Call(function, forms, is_checked, types, in_lanes)
-        *results, status = _routine_p.bind(integers, *given, call=call, batch=())
+        call = _Call(function, forms, is_checked, types, in_lanes, tuple(numbers))
+        *results, status = _sparing(call, *spare, *given) if spare else _bound(call, given)
         return status, results[: len(wanted)]
+    if is_checked:
+        numbers += [x.size for x in (*given, *wanted)]
     code = _code(loop, cpu.host_processor().name)
     work = _least_work([*given, *wanted]) if code.is_quick else 0  # Only quick code reads it.
     *results, status = _called(loop, code, types, np.array([work, *numbers], np.int32), *given)
     if status == OUT_OF_MEMORY:
         raise MemoryError("planning needs more memory than is free")
     return int(status), results[: len(wanted)]
+
+
+def _bound(call: _Call, given: Sequence[Any]) -> list[Any]:
+    arrays = [*given, *call.types]
+    integers = np.array([_least_work(arrays), *call.numbers, *(x.size for x in arrays)], np.int32)
+    given = [lax.stop_gradient(x) if checks.is_traced(x) else x for x in given]
+    return _routine_p.bind(integers, *given, call=call, batch=())
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _sparing(call: _Call, spare: _Spare, *given: Any) -> list[Any]:
+    """Zeros stand for the room. Nothing reads them, so XLA never makes them."""
+    results = _bound(call, given)
+    results[spare.result] = jnp.zeros(spare.room.shape, spare.room.dtype)
+    return results
+
+
+@functools.partial(_sparing.defjvp, symbolic_zeros=True)
+def _with_room(call: _Call, spare: _Spare, given: Any, _: Any) -> Any:
+    numbers, types = list(call.numbers), list(call.types)
+    numbers[spare.flag], types[spare.result] = True, spare.room
+    results = _bound(call._replace(numbers=tuple(numbers), types=tuple(types)), given)
+    return results, [zero_from_primal(x, symbolic_zeros=True) for x in results]
 
 
 def _least_work(arrays: Any) -> int:

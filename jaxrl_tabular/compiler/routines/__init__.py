@@ -69,6 +69,13 @@ class Record:
         dataclasses.dataclass(kw_only=True, eq=False)(cls)
 
 
+class ForDerivative(Record):
+    """Room in an argument of `run` that is there only if the call is being differentiated."""
+
+    room: Any
+    is_there: bool = False
+
+
 def floats(count: int) -> Floats:
     """Room for float64s, which hold anything at first."""
     return np.full(count, np.nan)

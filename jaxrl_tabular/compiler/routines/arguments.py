@@ -11,6 +11,7 @@ from jaxrl_tabular.compiler.loop import Loop
 from jaxrl_tabular.compiler.routines import LANES, runtime
 from jaxrl_tabular.compiler.routines.checked import CheckedEmitter, Site
 from jaxrl_tabular.compiler.routines.emitter import Emitter, Mode
+from jaxrl_tabular.compiler.routines.expressions import bound
 from jaxrl_tabular.compiler.routines.module import Module
 from jaxrl_tabular.compiler.routines.transposing import transposers
 from jaxrl_tabular.compiler.routines.values import (
@@ -69,7 +70,13 @@ def main_of(
         code = module.emitter()
         code.source, code.mode = f"run({function.__qualname__})", Mode(is_batch=differ is not None)
         unpacking = _Unpacking(module, code, dtypes, len(given), numbers, differ)
-        arguments = [*map(unpacking.argument, forms)]
+        arguments = [
+            unpacking.argument(form, is_read=(function, i) not in module.findings)
+            for i, form in enumerate(forms)
+        ]
+        if differ is not None:
+            for i in module.translated(function, bound(function, arguments, {}), code.mode).unread:
+                module.findings.note((function, i))
         result, _ = module.call(code, function, arguments, {}, code.mode)
         if not (isinstance(result, Value) and kind_of(result.type) in (INT, BOOL)):
             raise TypeError(f"{function.__qualname__} must return a whole number to be run")
@@ -140,13 +147,14 @@ class _Unpacking:
         arguments = f"{self._address(number)}, {origins}, {room}, {length}"
         self._code.lines.append(f"call void @{direction}_lanes{size}({arguments})")
 
-    def _given(self, length: Value | None) -> Value:
+    def _given(self, length: Value | None, is_read: bool) -> Value:
         code, number = self._code, next(self._inputs)
         element, length = element_type(self._dtypes[number]), length or self._length(number)
         if self._differ is None or not self._differ[number - 1]:
             return code.read_only(code.array(element, self._address(number), length))
         room = code.allocated(code.bytes_of(lanes_of(element), length))
-        self._transpose("into", number, room, length)
+        if is_read:
+            self._transpose("into", number, room, length)
         return code.read_only(code.array(lanes_of(element), room, length))
 
     def _wanted(self) -> Value:
@@ -158,17 +166,18 @@ class _Unpacking:
         self._filled.append((number, room, length))
         return code.unset_array(lanes_of(element), room, length)
 
-    def argument(self, form: Form) -> Value:
+    def argument(self, form: Form, *, is_read: bool) -> Value:
         code = self._code
         if form.kind == "record":
-            fields = zip(form.names, map(self.argument, form.fields), strict=True)
+            values = (self.argument(x, is_read=is_read) for x in form.fields)
+            fields = zip(form.names, values, strict=True)
             return self._module.record(code, form.type, dict(fields))
         if form.kind == "number":
             number = self._integer(next(self._numbers))
             return code.truth(number) if form.type is bool else number
         if form.kind == "scalar":
-            return code.load(code.element(self._given(constant(1)), constant(0)))
-        return self._given(None) if form.kind == "array" else self._wanted()
+            return code.load(code.element(self._given(constant(1), is_read), constant(0)))
+        return self._given(None, is_read) if form.kind == "array" else self._wanted()
 
     def _report_status(self, status: Value) -> None:
         code = self._code

@@ -195,9 +195,9 @@ class Emitter:
         """`operation` is add, sub or mul."""
         return self.emit(INT, f"{operation} nsw {x}, {y.name}")
 
-    def _read(self, place: Place) -> Value:
+    def _read(self, place: Place, kind: str = "") -> Value:
         if not place.parts:
-            return self.emit(place.type, f"load {place.type}, ptr {place.address}{place.tag}")
+            return self.emit(place.type, f"load {kind}{place.type}, ptr {place.address}{place.tag}")
         found = Value(place.type, "zeroinitializer")
         for lane, part in enumerate(place.parts):
             found = self.emit(place.type, f"insertelement {found}, {self._read(part)}, i32 {lane}")
@@ -218,7 +218,8 @@ class Emitter:
             value = self.emit(place.type, f"{_NARROWED[kind]} {wide} to {place.type}")
         value = self.converted(value, place.type)
         if mask is not None:
-            value = self.selected(mask, value, self._read(place))
+            # If LLVM made a masked store of this, a load that follows would have to wait for it.
+            value = self.selected(mask, value, self._read(place, "volatile " if place.tag else ""))
         if not place.parts:
             self.lines.append(f"store {value}, ptr {place.address}{place.tag}")
         for lane, part in enumerate(place.parts):

@@ -80,6 +80,7 @@ class Expressions:
         self._module, self._function, self._code = module, function, module.emitter()
         self._code.mode, self._end = mode, self._code.label()
         self._masks = Masks(self._code, self._end)
+        self._read = set[str]()  # The variables
         self._variables: dict[str, Any] = {}  # A `Place`, or a function that was passed in
 
     def _of(self, node: ast.expr | ast.stmt) -> Any:
@@ -119,6 +120,7 @@ class Expressions:
     def _Name(self, node: ast.Name) -> Any:
         if node.id in self._variables:
             found = self._variables[node.id]
+            self._read.add(node.id)
             return self._code.load(found) if isinstance(found, Place) else found
         if node.id in self._function.__code__.co_varnames:
             raise Refused(f"{node.id} is read before it is set")

@@ -30,10 +30,10 @@ class Module:
     def __init__(self, is_checked: bool) -> None:
         self.functions, self.sites, self._hints = dict[str, str](), list[Site](), list[str]()
         self.numbers = itertools.count(100)  # Of functions and of LLVM's metadata
-        self.fields = Findings()  # The classes and names of those that have lanes
+        self.findings = Findings()  # Fields that have lanes, and a batch's unread arguments
         self._is_checked = is_checked
         self._compiled: dict[Any, Compiled | None] = {}  # None until it is translated whole
-        self._findings = defaultdict[Any, Findings](Findings)
+        self._of_functions = defaultdict[Any, Findings](Findings)
 
     def text(self, main: Callable[[], str]) -> str:
         """The definition that `main` gives, and those of all that it calls."""
@@ -42,7 +42,7 @@ class Module:
             self._compiled.clear()
             return main()
 
-        texts = [self.fields.settled(anew)]
+        texts = [self.findings.settled(anew)]
         for text in texts:
             names = (x for x in _FUNCTION.findall(text) if x in self.functions)
             texts.extend(map(self.functions.pop, names))
@@ -59,19 +59,19 @@ class Module:
 
     def record(self, code: Emitter, cls: type, fields: dict[str, Any]) -> Value:
         def widened(name: str, value: Value) -> Value:
-            if (cls, name) in self.fields or (code.mode.is_batch and value.type == FLOAT):
+            if (cls, name) in self.findings or (code.mode.is_batch and value.type == FLOAT):
                 return code.converted(value, lanes_of(value.type))
             return value
 
         return code.record(cls, {name: widened(name, as_value(x)) for name, x in fields.items()})
 
-    def _translated(self, function: FunctionType, given: dict[str, Any], mode: Mode) -> Compiled:
+    def translated(self, function: FunctionType, given: dict[str, Any], mode: Mode) -> Compiled:
         types = [x if callable(x) else as_value(x).type for x in given.values()]
         key = function, mode, *types
         if key not in self._compiled:
             # What was found holds for the next pass too, in which more fields have lanes.
             classes = (x.cls if isinstance(x, RecordType) else x for x in types)
-            findings, self._compiled[key] = self._findings[function, mode, *classes], None
+            findings, self._compiled[key] = self._of_functions[function, mode, *classes], None
             try:
                 self._compiled[key] = findings.settled(
                     lambda: Function(self, function, mode, findings).compiled(given)
@@ -96,7 +96,7 @@ class Module:
             raise Refused(f"a routine cannot call {getattr(function, '__name__', 'that')}")
         syntax_of(function)  # Its own faults are clearer than those that they cause in the call.
         given = bound(function, arguments, named)
-        callee = self._translated(function, given, mode)
+        callee = self.translated(function, given, mode)
         values = [x for x in given.values() if isinstance(x, Value)]
         if mode.has_mask():
             values.append(code.active())

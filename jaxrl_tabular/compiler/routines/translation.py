@@ -46,6 +46,7 @@ _MOST_INLINED_IN_LANES = 400  # Masks take lines, and a call loses every vector 
 class Compiled:
     name: str
     result: Any  # A type, a tuple of them, or None
+    unread: frozenset[int]  # The numbers of such parameters
     may_fail: bool
     may_leave: bool  # Whether lanes can leave the batch in it
     brings_blocks: bool  # Whether it is inlined, with the blocks of an unordered loop
@@ -121,6 +122,7 @@ class Function(Expressions):
         return Compiled(
             name=name,
             result=self._result,
+            unread=frozenset(i for i, x in enumerate(arguments) if x not in self._read),
             may_fail=code.may_fail,
             may_leave=self._masks.may_leave,
             brings_blocks=hint == "alwaysinline",
@@ -140,7 +142,9 @@ class Function(Expressions):
         if isinstance(node, ast.Attribute):
             record = self._value(node.value)
             place = self._code.field(record, node.attr)
-            return place, functools.partial(self._module.fields.note, (record.type.cls, node.attr))
+            return place, functools.partial(
+                self._module.findings.note, (record.type.cls, node.attr)
+            )
         if isinstance(node, ast.Subscript):
             return self._element(self._value(node.value), node.slice, to_set=True), refuse_sharing
         if not isinstance(node, ast.Name):

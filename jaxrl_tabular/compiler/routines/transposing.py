@@ -11,6 +11,7 @@ from jaxrl_tabular.compiler.routines import LANES
 from jaxrl_tabular.compiler.snippets import item, loop
 
 _LANES = range(LANES)
+_READ, _WRITE = 0, 1  # As LLVM numbers them
 _BYTES_AHEAD = 384  # The processor does not foresee so many short streams.
 
 
@@ -29,7 +30,7 @@ def _turned_over(vector: str, rows: Sequence[str]) -> tuple[list[str], Sequence[
 
 def _transposer(name: str, size: int, source: str, target: str) -> str:
     """It reads the `source`, which is "own" or "laid", and writes the other."""
-    element = f"i{8 * size}"
+    element, access = f"i{8 * size}", _WRITE if target == "own" else _READ
     vector, starts = f"<{LANES} x {element}>", list[str]()
     block, rest = [f"%first = mul i64 %block, {LANES}"], ["%index = add i64 %done, %extra"]
     block.append(f"%square = getelementptr {vector}, ptr %lanes, i64 %first")
@@ -42,7 +43,7 @@ def _transposer(name: str, size: int, source: str, target: str) -> str:
             f"%own.{i} = getelementptr {element}, ptr %start.{i}, i64 %first",
             f"%laid.{i} = getelementptr {vector}, ptr %square, i64 {i}",
             f"%ahead.{i} = getelementptr i8, ptr %own.{i}, i64 {_BYTES_AHEAD}",
-            f"call void @llvm.prefetch(ptr %ahead.{i}, i32 0, i32 3, i32 1)",
+            f"call void @llvm.prefetch(ptr %ahead.{i}, i32 {access}, i32 3, i32 1)",
             f"%row.{i} = load {vector}, ptr %{source}.{i}, align {size}",
         ]
         rest += [

@@ -12,6 +12,7 @@ from jaxrl_tabular.compiler.routines import (
     Lanes,
     Record,
     anywhere,
+    copied,
     filled,
     ints,
     lanes,
@@ -25,6 +26,7 @@ from jaxrl_tabular.native.chains.elimination import (
     as_numbered,
     eliminate,
     eliminate_matrix,
+    matrix_factors,
     room_for_factors,
     substitute,
 )
@@ -32,7 +34,7 @@ from jaxrl_tabular.native.chains.ordering import Ordering, dense_work, ordered
 from jaxrl_tabular.native.chains.rows import Rows
 
 MOST_STATES = 256  # A row is searched for its edges, so the work grows with their square.
-_LARGEST_MATRIX = (
+LARGEST_MATRIX = (
     64  # Up to so many states, listing and ordering the edges costs more than it saves.
 )
 _LARGEST_BLOCK = 128  # With more fill-in than so many states have, iterating alone is quicker.
@@ -44,12 +46,12 @@ def union_chain(rows: Rows, weights: Floats) -> Chain:
     size, end = rows.states, 0
     chain, sums = together(_room, size)
     for state in range(size):
-        row = chain.weight[state * size :] if size <= _LARGEST_MATRIX else sums
+        row = chain.weight[state * size :] if size <= LARGEST_MATRIX else sums
         together(filled, row, size, 0.0)  # An ending goes one beyond, and is never read.
         for pair in range(state * rows.actions, (state + 1) * rows.actions):
             if weights[pair] > 0:
                 rows.push(pair, rows.discount * weights[pair] / rows.total(pair), row)
-        if size > _LARGEST_MATRIX:
+        if size > LARGEST_MATRIX:
             end = together(_list_edges, chain, state, end, sums)
     spend(rows.work + size * size)
     return chain
@@ -83,7 +85,7 @@ class Eliminated(Record):
 
 def eliminated(chain: Chain) -> Eliminated:
     """It uses the chain up. One with a closed class, which has a pivot of 0, leaves the batch."""
-    if chain.size <= _LARGEST_MATRIX:
+    if chain.size <= LARGEST_MATRIX:
         factors = together(eliminate_matrix, chain)
     else:
         ordering = together(_ordered, chain)
@@ -105,3 +107,14 @@ def _ordered(chain: Chain) -> Ordering:
 def solve_in_lanes(solver: Any, b: Floats, x: Floats, transpose: bool) -> bool:
     substitute(solver.factors, b, x, transpose)
     return True
+
+
+def keep(solver: Any, kept: Floats) -> None:
+    """The inverse pivots of a chain that was a matrix, and then that matrix."""
+    size = solver.factors.size
+    copied(kept, size, solver.factors.inverse)
+    copied(kept[size:], size * size, solver.factors.block)
+
+
+def from_kept(size: int, kept: Floats) -> Eliminated:
+    return Eliminated(factors=together(matrix_factors, size, kept, kept[size:]), exact=True)

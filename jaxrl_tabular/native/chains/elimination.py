@@ -5,7 +5,6 @@ is accurate, however long episodes last and however rare a route is. With lanes 
 it solves several chains that have the same edges.
 """
 
-from dataclasses import replace
 
 from jaxrl_tabular.compiler.routines import (
     Floats,
@@ -162,11 +161,30 @@ def as_numbered(size: int) -> Ordering:
     return Ordering(sparse=0, order=order, first=filled(ints(1), 1, 0), neighbour=ints(0))
 
 
+def matrix_factors(size: int, inverse: Floats, block: Floats) -> Factors:
+    """Those in which every state is in the block."""
+    none = Triangle(
+        first=filled(ints(size + 1), size + 1, 0), column=ints(0), value=like(block[0], 0)
+    )
+    order = as_numbered(size).order
+    return Factors(
+        size=size,
+        sparse=0,
+        order=order,
+        place=order,
+        alike=order,
+        inverse=inverse,
+        lower=none,
+        upper=none,
+        block=block,
+    )
+
+
 def eliminate_matrix(chain: Chain) -> Factors:
     """For a chain whose `weight` is a square matrix. That and the leaks are used up."""
-    factors = replace(room_for_factors(chain, as_numbered(chain.size)), block=chain.weight)
-    eliminate_block(chain.weight, chain.size, chain.leak, factors.inverse)
-    return factors
+    inverse = like(chain.leak[0], chain.size)
+    eliminate_block(chain.weight, chain.size, chain.leak, inverse)
+    return matrix_factors(chain.size, inverse, chain.weight)
 
 
 def _shares(

@@ -2,8 +2,18 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Floats, copied, filled, floats, in_parallel, unusual
+from jaxrl_tabular.compiler.routines import (
+    Floats,
+    copied,
+    filled,
+    floats,
+    in_batch,
+    in_parallel,
+    unusual,
+    usual,
+)
 from jaxrl_tabular.contract.estimate import Status
+from jaxrl_tabular.native.chains.batch import from_kept, solve_in_lanes
 from jaxrl_tabular.native.chains.policies import follow, mean_under
 from jaxrl_tabular.native.chains.rows import Rows, Table, read_endless
 from jaxrl_tabular.native.chains.solver import no_experience, solve, solver_of
@@ -43,6 +53,34 @@ def solve_equations(
                 pair_answer[pair] = reward[pair] + weights[pair] * x[state]
     else:
         in_parallel(_write_advantages, states, rows.work, rows, reward, x, pair_answer)
+    return Status.CONVERGED
+
+
+def solve_transposed_again(
+    table: Table,
+    states: int,
+    actions: int,
+    given: Floats,
+    factors: Floats,
+    by_state: Floats,
+    answer: Floats,
+) -> int:
+    """A batch takes the `factors` that `evaluate` has kept, and reads no model."""
+    if not in_batch():
+        return solve_equations(table, given, True, by_state, answer)
+    by_pair, is_by_state = by_state[states:], True
+    for pair in range(states * actions):
+        is_by_state = is_by_state and by_pair[pair] == 0
+    usual(factors[0] > 0 and is_by_state)
+    x = copied(floats(states), states, by_state)
+    solve_in_lanes(from_kept(states, factors), x, x, True)
+    for state in range(states):
+        answer[state], total = x[state], 0.0
+        for pair in range(state * actions, (state + 1) * actions):
+            total += given[pair]
+        share = x[state] / total if total > 0 else 0.0
+        for pair in range(state * actions, (state + 1) * actions):
+            answer[states + pair] = given[pair] * share
     return Status.CONVERGED
 
 

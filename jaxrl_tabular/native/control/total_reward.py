@@ -17,6 +17,7 @@ from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import LEAST_ENTROPY, Goal
 from jaxrl_tabular.contract.request import Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
+from jaxrl_tabular.native.chains.batch import keep
 from jaxrl_tabular.native.chains.policies import read_policy
 from jaxrl_tabular.native.chains.rows import Rows, Table, read_endless
 from jaxrl_tabular.native.control.bounds.accuracy import LAST_ATTEMPT, Proof, refine
@@ -113,7 +114,7 @@ def _prove(rows: Rows, planner: Greedy, goal: Goal) -> Proof:
 
 
 def evaluate(table: Table, goal: Goal, rule: Rule, request: Request, answer: Estimate) -> int:
-    rows = read_endless(table)
+    rows, answer.factors.room[0] = read_endless(table), 0.0  # Only a batch keeps its factors.
     weights, progress = read_policy(rows, rule), no_progress(rows.states, goal.limit)
     if unusual(not rows.valid):
         return refuse(rows, request, answer)
@@ -123,6 +124,8 @@ def evaluate(table: Table, goal: Goal, rule: Rule, request: Request, answer: Est
     rounding = 2 * rows.rounding.stored if rule.choice == Choice.PROBABILITIES else 0.0
     planner = fixed_planner(rows, weights, progress, rounding)
     proof = refine(rows, planner, goal, 1, LAST_ATTEMPT)
+    if in_batch() and answer.factors.is_there:
+        keep(planner.solver, answer.factors.room)
     method = Method.ITERATION if progress.iterated else Method.ELIMINATION
     return _report(rows, request, planner, proof, hopeless, method, answer)
 
