@@ -47,7 +47,8 @@ class Native:
             self.keeps_factors and table.states <= batch.LARGEST_MATRIX and _fits_in_lanes(table)
         )
         if rule.choice == Choice.GREEDY:
-            in_lanes = _eliminates_in_lanes(table) and request.method == Method.ADAPTIVE
+            is_batched = request.method in (Method.ADAPTIVE, Method.VALUE_ITERATION)
+            in_lanes = is_batched and _eliminates_in_lanes(table)
             status, found = filled(
                 total_reward.optimise, table, goal, request, answer, in_lanes=in_lanes
             )

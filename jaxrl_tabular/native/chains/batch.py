@@ -38,6 +38,7 @@ LARGEST_MATRIX = (
     64  # Up to so many states, listing and ordering the edges costs more than it saves.
 )
 _LARGEST_BLOCK = 128  # With more fill-in than so many states have, iterating alone is quicker.
+_MOST_EDGES = 16  # For each state of a larger chain. With more, it is sure to fill in.
 _DENSE_SHARE = 8  # One edge in so many leaves an ordering nothing to gain.
 
 
@@ -53,6 +54,7 @@ def union_chain(rows: Rows, weights: Floats) -> Chain:
                 rows.push(pair, rows.discount * weights[pair] / rows.total(pair), row)
         if size > LARGEST_MATRIX:
             end = together(_list_edges, chain, state, end, sums)
+            usual(size <= _LARGEST_BLOCK or end <= size + _MOST_EDGES * state)
     spend(rows.work + size * size)
     return chain
 

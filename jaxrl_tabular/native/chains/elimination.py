@@ -5,7 +5,6 @@ is accurate, however long episodes last and however rare a route is. With lanes 
 it solves several chains that have the same edges.
 """
 
-
 from jaxrl_tabular.compiler.routines import (
     Floats,
     Ints,

@@ -1,6 +1,7 @@
 """The routines behind the planners of total reward: from a model's arrays to a proved answer."""
 
 import math
+from dataclasses import replace
 
 from jaxrl_tabular.compiler.routines import (
     Flags,
@@ -15,7 +16,7 @@ from jaxrl_tabular.compiler.routines import (
 )
 from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import LEAST_ENTROPY, Goal
-from jaxrl_tabular.contract.request import Method, Request
+from jaxrl_tabular.contract.request import MOST_BACKUPS, Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.native.chains.batch import keep
 from jaxrl_tabular.native.chains.policies import read_policy
@@ -36,6 +37,8 @@ from jaxrl_tabular.native.control.methods.planner import Planner, Progress, leak
 from jaxrl_tabular.native.control.methods.policy_iteration import Greedy, greedy_planner
 from jaxrl_tabular.native.control.methods.softmax import uniform_logs
 
+_FEWEST_BACKUPS = 32  # Before a batch tries policy iteration. A model that mixes fast needs fewer.
+
 
 def optimise(table: Table, goal: Goal, request: Request, answer: Estimate) -> int:
     rows, states = read_endless(table), table.states
@@ -43,7 +46,7 @@ def optimise(table: Table, goal: Goal, request: Request, answer: Estimate) -> in
         return refuse(rows, request, answer)
     hopeless = rule_out_infeasible(rows)
     if in_batch():
-        return _iterate_policies(rows, goal, request, hopeless, answer)
+        return _optimise_in_lanes(rows, goal, request, hopeless, answer)
     policy, reduction = filled(ints(states), states, STOP), unreduced(rows)
     if request.has_policy:
         for state in range(states):
@@ -85,13 +88,19 @@ def optimise(table: Table, goal: Goal, request: Request, answer: Estimate) -> in
     return _report(rows, request, planner, proof, hopeless, method, answer)
 
 
-def _iterate_policies(
+def _optimise_in_lanes(
     rows: Rows, goal: Goal, request: Request, hopeless: Flags, answer: Estimate
 ) -> int:
-    """Greedy passes keep one model's graph. Lanes take the mixing planner, and never explore."""
+    """Greedy passes keep one model's graph, so lanes take backups, and then policy iteration.
+
+    That is the mixing planner with no chance of exploring.
+    """
     usual(rows.discount < 1)
     planner = mixing_planner(rows, 0.0, 0.0, no_progress(rows.states, goal.limit))
-    _begin(rows, request, planner.progress)
+    progress, is_adaptive = planner.progress, request.method == Method.ADAPTIVE
+    _begin(rows, request, progress)
+    most = max(rows.states, _FEWEST_BACKUPS) if is_adaptive else MOST_BACKUPS
+    is_settled = back_up(rows, replace(goal, relative=goal.relative / 4), progress, most)
     proof = refine(rows, planner, goal, 1, LAST_ATTEMPT)
     usual(proof.converged)
     for state in range(rows.states):
@@ -99,7 +108,8 @@ def _iterate_policies(
         for action in range(rows.actions):
             if planner.weights[state * rows.actions + action] > 0:
                 answer.policy[state] = action
-    return _report(rows, request, planner, proof, hopeless, Method.POLICY_ITERATION, answer)
+    method = Method.VALUE_ITERATION if is_settled else Method.POLICY_ITERATION
+    return _report(rows, request, planner, proof, hopeless, method, answer)
 
 
 def _prove(rows: Rows, planner: Greedy, goal: Goal) -> Proof:

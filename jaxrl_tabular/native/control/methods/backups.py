@@ -9,11 +9,11 @@ from jaxrl_tabular.native.chains.rows import Rows, inverse_totals
 from jaxrl_tabular.native.control.methods.planner import Progress
 
 
-def back_up(rows: Rows, goal: Goal, progress: Progress) -> bool:
+def back_up(rows: Rows, goal: Goal, progress: Progress, most: int = MOST_BACKUPS) -> bool:
     """Until the range of the changes is small (MacQueen, 1966). Gives whether it became so."""
     states, inverse, before = rows.states, inverse_totals(rows), math.inf
     values, later = progress.values, filled(floats(rows.states + 1), rows.states + 1, 0.0)
-    while progress.iterations < min(goal.limit, MOST_BACKUPS):
+    for _ in range(min(goal.limit, most)):
         in_parallel(_back_up_states, states, rows.work, rows, inverse, values, later)
         values, later = later, values
         progress.iterations += 1
