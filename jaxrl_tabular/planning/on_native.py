@@ -43,12 +43,11 @@ class Native:
     ) -> tuple[Any, Estimate]:
         answer = total_estimate(mdp, request)
         table = table_of(mdp)
-        keeps = (
-            self.keeps_factors and table.states <= batch.LARGEST_MATRIX and _fits_in_lanes(table)
-        )
+        is_matrix = table.states <= batch.LARGEST_MATRIX and _fits_in_lanes(table)
+        keeps = self.keeps_factors and is_matrix
         if rule.choice == Choice.GREEDY:
-            is_batched = request.method in (Method.ADAPTIVE, Method.VALUE_ITERATION)
-            in_lanes = is_batched and _eliminates_in_lanes(table)
+            # Passes over one larger model's graph are as quick as lanes.
+            in_lanes = is_matrix and request.method in (Method.ADAPTIVE, Method.VALUE_ITERATION)
             status, found = filled(
                 total_reward.optimise, table, goal, request, answer, in_lanes=in_lanes
             )

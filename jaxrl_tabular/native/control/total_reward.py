@@ -37,7 +37,8 @@ from jaxrl_tabular.native.control.methods.planner import Planner, Progress, leak
 from jaxrl_tabular.native.control.methods.policy_iteration import Greedy, greedy_planner
 from jaxrl_tabular.native.control.methods.softmax import uniform_logs
 
-_FEWEST_BACKUPS = 32  # Before a batch tries policy iteration. A model that mixes fast needs fewer.
+_FEWEST_BACKUPS = 4  # Before a batch tries policy iteration
+_STEPS_IN_A_LOOK_UP = 8  # Of elimination, in the time that lanes take to look up an outcome
 
 
 def optimise(table: Table, goal: Goal, request: Request, answer: Estimate) -> int:
@@ -99,8 +100,9 @@ def _optimise_in_lanes(
     planner = mixing_planner(rows, 0.0, 0.0, no_progress(rows.states, goal.limit))
     progress, is_adaptive = planner.progress, request.method == Method.ADAPTIVE
     _begin(rows, request, progress)
-    most = max(rows.states, _FEWEST_BACKUPS) if is_adaptive else MOST_BACKUPS
-    is_settled = back_up(rows, replace(goal, relative=goal.relative / 4), progress, most)
+    affordable = rows.states * (rows.states * rows.states // _STEPS_IN_A_LOOK_UP) // rows.work
+    enough = _FEWEST_BACKUPS + min(affordable, rows.states) if is_adaptive else MOST_BACKUPS
+    is_settled = back_up(rows, replace(goal, relative=goal.relative / 4), progress, enough)
     proof = refine(rows, planner, goal, 1, LAST_ATTEMPT)
     usual(proof.converged)
     for state in range(rows.states):

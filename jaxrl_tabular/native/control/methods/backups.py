@@ -8,12 +8,17 @@ from jaxrl_tabular.contract.request import MOST_BACKUPS
 from jaxrl_tabular.native.chains.rows import Rows, inverse_totals
 from jaxrl_tabular.native.control.methods.planner import Progress
 
+_QUICK = 0.25  # A backup that leaves no more of the range does better than elimination would.
 
-def back_up(rows: Rows, goal: Goal, progress: Progress, most: int = MOST_BACKUPS) -> bool:
-    """Until the range of the changes is small (MacQueen, 1966). Gives whether it became so."""
+
+def back_up(rows: Rows, goal: Goal, progress: Progress, enough: int = MOST_BACKUPS) -> bool:
+    """Until the range of the changes is small (MacQueen, 1966). Gives whether it became so.
+
+    After `enough` backups, it goes on only while they converge quickly.
+    """
     states, inverse, before = rows.states, inverse_totals(rows), math.inf
     values, later = progress.values, filled(floats(rows.states + 1), rows.states + 1, 0.0)
-    for _ in range(min(goal.limit, most)):
+    for _ in range(min(goal.limit, MOST_BACKUPS)):
         in_parallel(_back_up_states, states, rows.work, rows, inverse, values, later)
         values, later = later, values
         progress.iterations += 1
@@ -31,6 +36,8 @@ def back_up(rows: Rows, goal: Goal, progress: Progress, most: int = MOST_BACKUPS
             for state in range(states):
                 progress.values[state] = values[state] + to_come
             return True
+        if progress.iterations >= enough and high - low > _QUICK * before:
+            break
         before = high - low
     copied(progress.values, states, values)
     return False
