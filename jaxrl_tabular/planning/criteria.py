@@ -92,9 +92,11 @@ def over_horizon(
     found, model = attempt.answer, _model(mdp, nature)
     known = gradients.Known(values=found.values, q=found.q, converged=attempt.converged)
     if rule.is_soft():
-        known = known.replace(log_policy=found.advantage)
-        values, q, logs = gradients.of_soft_stages(engines, model, rule.temperature, final, known)
-        return _with(attempt, values=values, q=q, advantage=logs, probabilities=jnp.exp(logs))
+        known = known.replace(log_policy=found.advantage, policy=found.probabilities)
+        values, q, logs, policy = gradients.of_soft_stages(
+            engines, model, rule.temperature, final, known
+        )
+        return _with(attempt, values=values, q=q, advantage=logs, probabilities=policy)
     weights = jnp.broadcast_to(_weights(mdp, rule, found), found.q.shape)
     values, q = gradients.of_stages(engines, model, weights, final, known)
     return _with(attempt, values=values, q=q)

@@ -35,6 +35,7 @@ class Known(Struct):
     converged: Array
     endless: Any = None
     log_policy: Any = None
+    policy: Any = None  # A soft one, over a horizon
     factors: Any = None
 
     def poison(self) -> Array:
@@ -124,23 +125,23 @@ def _differentiate_stages(engines: Engines, primals: Any, tangents: Any) -> Any:
 @_on_engines
 def of_soft_stages(
     engines: Engines, mdp: MDP | Ambiguous, temperature: Any, final: Array, known: Known
-) -> tuple[Array, Array, Array]:
-    """With the log of the policy."""
-    return known.values, known.q, known.log_policy
+) -> tuple[Array, ...]:
+    """With the log of the policy, and the policy."""
+    return known.values, known.q, known.log_policy, known.policy
 
 
 @of_soft_stages.defjvp
 def _differentiate_soft_stages(engines: Engines, primals: Any, tangents: Any) -> Any:
     mdp, temperature, _, known = primals
-    values, q, log_policy = of_soft_stages(engines, *primals)
-    weights, logs = jnp.where(q == -jnp.inf, 0, jnp.exp(log_policy)), _finite(log_policy)
+    values, q, log_policy, policy = found = of_soft_stages(engines, *primals)
+    weights, logs = jnp.where(q == -jnp.inf, 0, policy), _finite(log_policy)
     bonus = jnp.vstack([-tangents[1] * (weights * logs).sum(axis=2), tangents[2]])
     change, change_of_q = _by_stages(
         engines, mdp, tangents[0], weights, bonus, known.replace(values=values)
     )
     advantage = change_of_q - change[:-1, :, None] - tangents[1] * logs
     change_of_logs = jnp.where(q == -jnp.inf, 0, advantage) / temperature
-    return (values, q, log_policy), (change, change_of_q, change_of_logs)
+    return found, (change, change_of_q, change_of_logs, policy * change_of_logs)
 
 
 def _by_stages(

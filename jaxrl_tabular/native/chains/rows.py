@@ -95,6 +95,10 @@ class Rows(Record):
     def successors(self, pair: int) -> Ints:
         return self.successor[0 if self.is_shared else self.begin[pair] :]
 
+    def goes_on(self, outcome: int) -> bool:
+        """Whether it is possible, and no ending. The successors must not be shared."""
+        return self.probability[outcome] > 0 and self.successor[outcome] < self.states
+
     def count_available(self, state: int) -> int:
         count = 0
         for pair in range(state * self.actions, (state + 1) * self.actions):

@@ -5,8 +5,9 @@ import math
 from jaxrl_tabular.compiler.routines import Floats, Record, copied, filled, floats, spend, unusual
 from jaxrl_tabular.contract.estimate import Status
 from jaxrl_tabular.contract.rule import Rule
-from jaxrl_tabular.native.chains.policies import read_choice
-from jaxrl_tabular.native.chains.rows import Rows, Table, inverse_totals, read, read_model
+from jaxrl_tabular.native.chains.flows import flow_of
+from jaxrl_tabular.native.chains.rows import Rows, Table, read, read_model
+from jaxrl_tabular.native.chains.shares import sharing_of
 
 
 class Steps(Record):
@@ -32,21 +33,24 @@ def add_up(
     """Values from the last step back, or visits from the first on."""
     rows, states, actions, size = read(table), steps.states, table.actions, table.states + 1
     last, sums = filled(floats(size), size, 0.0), filled(floats(size), size, 0.0)
-    inverse = inverse_totals(rows)
+    flow = flow_of(rows, states)
     for turn in range(steps.horizon + 1):
         step = turn if transpose else steps.horizon - turn
         copied(sums, states, given[step * states :])
         if turn > 0:
             acting = step - 1 if transpose else step
-            first, taken = steps.enter(rows, acting) * actions, weights[acting * states * actions :]
+            first, taken = steps.enter(rows, acting), weights[acting * states * actions :]
             for state in range(states):
                 for own in range(state * actions, (state + 1) * actions):
-                    if taken[own] > 0 and rows.reward[first + own] > -math.inf:
-                        share = taken[own] * rows.discount * inverse[first + own]
-                        if transpose:
-                            rows.push(first + own, share * last[state], sums)
-                        else:
-                            sums[state] += share * rows.weighted_sum(first + own, last)
+                    pair = first * actions + own
+                    is_taken = taken[own] > 0 and rows.reward[pair] > -math.inf
+                    if transpose:
+                        flow.shares[own] = taken[own] * last[state] if is_taken else 0.0
+                    elif is_taken:
+                        share = taken[own] * rows.discount * flow.inverse[pair]
+                        sums[state] += share * rows.weighted_sum(pair, last)
+            if transpose:
+                flow.carry(rows, first, sums)
         copied(answer[step * states :], states, sums)
         last, sums = sums, last
         spend(rows.work * states // rows.states)
@@ -58,21 +62,17 @@ def visit(table: Table, steps: Steps, rule: Rule, start: Floats, visits: Floats)
     size = table.states + 1
     now, later = filled(floats(size), size, 0.0), filled(floats(size), size, 0.0)
     copied(now, states, start)
-    weights, valid, inverse = floats(actions), rows.valid, inverse_totals(rows)
-    is_stranded = False
+    flow, valid, is_stranded = flow_of(rows, states), rows.valid, False
+    sharing = sharing_of(states, actions, flow.shares)
     for step in range(steps.horizon):
         first = steps.enter(rows, step)
-        filled(later, states, 0.0)
-        for state in range(states):
-            row = step * states + state
-            is_stranded = is_stranded or (now[state] > 0 and rows.dead_end[first + state])
-            if not read_choice(rows, first + state, rule, row if rule.per_step else state, weights):
-                valid = False
-            for action in range(actions):
-                visits[row * actions + action] = share = now[state] * weights[action]
-                if share > 0:
-                    pair = (first + state) * actions + action
-                    rows.push(pair, share * rows.discount * inverse[pair], later)
+        if rows.has_dead_end:
+            for state in range(states):
+                is_stranded = is_stranded or (now[state] > 0 and rows.dead_end[first + state])
+        if not sharing.share(rows, first, rule, step * states if rule.per_step else 0, now):
+            valid = False
+        copied(visits[step * states * actions :], states * actions, flow.shares)
+        flow.carry(rows, first, filled(later, states, 0.0))
         now, later = later, now
         spend(rows.work * states // rows.states)
     if unusual(not valid):

@@ -25,8 +25,9 @@ from jaxrl_tabular.native.control.bounds.stages import (
     common_bound,
     separate_bounds,
 )
+from jaxrl_tabular.native.control.methods.blocks import blocks_of, step_all
 from jaxrl_tabular.native.control.methods.softmax import softmax_for
-from jaxrl_tabular.native.control.methods.stage import Level, Stage, step_back
+from jaxrl_tabular.native.control.methods.stage import Level, Stage
 
 
 def induct(
@@ -68,10 +69,11 @@ def _attempt(
     separate, bound = separate_bounds(rows, stage.later.values, states), common.error
     work = rows.work + 8 * rows.states * rows.actions if rule.is_soft() else rows.work
     work = work // rows.states * states
+    blocks = blocks_of(rows, steps, rule, stage, is_separate)
     for step in range(steps.horizon - 1, -1, -1):
         stage.first, stage.row = steps.enter(rows, step), step * states
         stage.now.has_infeasible = False
-        inverse_size = in_parallel(step_back, states, work, rows, rule, stage, answer)
+        inverse_size = step_all(rows, rule, stage, blocks, answer, states, work)
         least = max(least_scale(rows), LEAST_ENTROPY * rule.temperature * (steps.horizon - step))
         if is_separate:
             separate.least_scale = least

@@ -2,7 +2,7 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Floats, Record, floats, unordered
+from jaxrl_tabular.compiler.routines import Floats, Lanes, Record, like, unordered
 from jaxrl_tabular.contract.rule import LOWEST_LOG
 from jaxrl_tabular.native.chains.rows import Rows
 
@@ -13,7 +13,7 @@ _UNDERFLOW = -700.0
 class Softmax(Record):
     actions: int
     temperature: float
-    is_quick: bool  # Whether exponentials give up some digits to go in vectors
+    is_quick: bool  # Whether exponentials and logs give up some digits to go in vectors
     probabilities: Floats  # Of each pair
     exponents: Floats  # Of each pair: room to work in
     top: Floats  # Of each state: its best Q,
@@ -25,7 +25,8 @@ class Softmax(Record):
         for state in range(start, end):
             top = -math.inf
             for pair in range(state * actions, (state + 1) * actions):
-                top = q[pair] if q[pair] > top else top
+                own = q[pair]
+                top = own if own > top else top
             for pair in range(state * actions, (state + 1) * actions):
                 exponents[pair] = q[pair] - top
             self.top[state] = top
@@ -42,23 +43,38 @@ class Softmax(Record):
             total = 0.0
             for pair in range(state * actions, (state + 1) * actions):
                 total += probabilities[pair]
-            share, log_total = 1 / total, math.log(total)
+            share, self.bonus[state] = 1 / total, total
             for pair in range(state * actions, (state + 1) * actions):
-                log = exponents[pair] - log_total
-                logs[pair] = LOWEST_LOG if log < LOWEST_LOG and q[pair] > -math.inf else log
                 probabilities[pair] *= share
+        self._take_logs(self.bonus, start, end)
+        for state in range(start, end):
+            log_total = self.bonus[state]
+            for pair in range(state * actions, (state + 1) * actions):
+                log, is_available = exponents[pair] - log_total, q[pair] > -math.inf
+                logs[pair] = LOWEST_LOG if log < LOWEST_LOG and is_available else log
             self.bonus[state] = self.temperature * log_total
 
+    def _take_logs(self, totals: Floats, start: int, end: int) -> None:
+        if self.is_quick:
+            for state in unordered(start, end):
+                totals[state] = _quick_log(totals[state])
+        else:
+            for state in range(start, end):
+                totals[state] = math.log(totals[state])
 
-def softmax_for(states: int, actions: int, temperature: float, is_quick: bool) -> Softmax:
+
+def softmax_for(
+    states: int, actions: int, temperature: float, is_quick: bool, example: Lanes = 0.0
+) -> Softmax:
+    """If the `example` has lanes, so has each state."""
     return Softmax(
         actions=actions,
         temperature=temperature,
         is_quick=is_quick,
-        probabilities=floats(states * actions),
-        exponents=floats(states * actions),
-        top=floats(states),
-        bonus=floats(states),
+        probabilities=like(example, states * actions),
+        exponents=like(example, states * actions),
+        top=like(example, states),
+        bonus=like(example, states),
     )
 
 
@@ -86,3 +102,16 @@ def _quick_exp(x: float) -> float:
 
 def _fourth(x: float) -> float:
     return (x * x) * (x * x)
+
+
+def _quick_log(x: float) -> float:
+    """For x from 1 to the number of actions. It is off by some hundred roundings of 1."""
+    root = _fourth_root(_fourth_root(_fourth_root(x)))
+    s = (root - 1) / (root + 1)  # log(root) = 2 (s + s^3 / 3 + s^5 / 5 + ...)
+    y = s * s
+    tail = 1 / 9 + y * (1 / 11 + y * (1 / 13 + y * (1 / 15)))
+    return 128 * s * (1 + y * (1 / 3 + y * (1 / 5 + y * (1 / 7 + y * tail))))
+
+
+def _fourth_root(x: float) -> float:
+    return math.sqrt(math.sqrt(x))
