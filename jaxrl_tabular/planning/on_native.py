@@ -55,7 +55,7 @@ class Native:
             routine = total_reward.evaluate if rule.is_given() else total_reward.mix
             if rule.is_given():
                 room = to_fill((table.states * (table.states + 1) if keeps else 1,), float_type())
-                answer.factors = ForDerivative(room=room)
+                answer.factors = ForDerivative(is_there=keeps, room=room)
             status, found = filled(
                 routine, table, goal, rule, request, answer, in_lanes=_eliminates_in_lanes(table)
             )

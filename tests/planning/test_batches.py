@@ -143,6 +143,26 @@ def test_lanes_share_a_model_that_differs_only_in_its_discount(none_is_run_alone
     assert found.converged.all() and (np.abs(found.values - right) <= found.state_bounds).all()
 
 
+@pytest.mark.thorough
+def test_kept_factors_serve_a_second_derivative(none_is_run_alone):
+    """With N the inverse of I - d P, the second derivative of V = N r by d is 2 (N P)^2 N r."""
+    models = [Model.random(seed) for seed in range(COUNT)]
+    policies = [random_policy(model, seed) for seed, model in enumerate(models)]
+
+    def total(discount, mdp, policy):
+        return jt.evaluate(mdp.replace(discount=discount), policy).values.sum()
+
+    def exact(model, policy):
+        onward, reward = model.chain(policy)
+        inverse = np.linalg.inv(np.eye(len(policy)) - 0.8 * onward)
+        return 2 * (inverse @ onward @ inverse @ onward @ inverse @ reward).sum()
+
+    arguments = 0.8, stacked([x.mdp() for x in models]), np.float32(policies)
+    for outer in (jax.grad, jax.jacfwd):
+        found = jax.jit(jax.vmap(outer(jax.grad(total)), (None, 0, 0)))(*arguments)
+        np.testing.assert_allclose(found, [*map(exact, models, policies)], rtol=1e-4, atol=1e-3)
+
+
 def test_a_model_that_leaves_its_lane_changes_no_other():
     """One is invalid, one has no discount, and one has a dead end."""
     models = [Model.random(seed, ending=0.3) for seed in range(COUNT)]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checking import checking
 from oracles import Model
 from scipy import special
 
@@ -49,6 +50,81 @@ def test_soft_induction_and_its_visits_match_numpy(temperature, varies):
     np.testing.assert_allclose(
         jt.occupancy(mdp, found.policy, horizon=12), right, rtol=1e-5, atol=1e-30
     )
+
+
+def with_states_for_lanes(terminal=()):
+    """Two blocks of states, and five more."""
+    model = Model.random(3, 0.95, (21, 3, 4))
+    for state in terminal:
+        model.legal[state], model.probability[state], model.start[state] = False, 0, 0
+        model.terminated |= model.next_state == state
+    model.start /= model.start.sum()
+    return model
+
+
+def assert_long_horizon_is_right(model, temperature, final):
+    found = jt.finite_horizon(model.mdp(), 12, temperature=temperature, final_values=final)
+    values, acts = final, model.legal.any(axis=1)
+    for step in range(11, -1, -1):
+        is_lost = (values == -np.inf)[model.next_state] & ~model.terminated
+        q = model.q_of(np.where(values == -np.inf, 0, values))
+        q[(is_lost & (model.probability > 0)).any(axis=2)] = -np.inf
+        best = temperature * special.logsumexp(q / temperature, 1) if temperature else q.max(1)
+        values, chooses = np.where(acts, best, 0), acts & (best > -np.inf)
+        np.testing.assert_allclose(found.values[step], values, rtol=0, atol=found.error_bound)
+        np.testing.assert_allclose(found.q[step], q, rtol=1e-5, atol=1e-6)
+        if temperature:
+            logs = (q[chooses] - best[chooses, None]) / temperature
+            np.testing.assert_allclose(found.log_policy[step][chooses], logs, atol=1e-5)
+            np.testing.assert_allclose(found.policy[step][chooses], np.exp(logs), atol=1e-6)
+        else:
+            np.testing.assert_array_equal(found.policy[step][chooses], q[chooses].argmax(axis=1))
+    assert found.error_bound < 1e-4
+
+
+def assert_states_in_lanes_are_right():
+    forbidden = np.where(np.arange(21) == 2, -np.inf, 1.0)
+    for temperature in (None, 0.7):
+        assert_long_horizon_is_right(with_states_for_lanes(), temperature, np.arange(21.0))
+        assert_long_horizon_is_right(with_states_for_lanes([3, 20]), temperature, np.zeros(21))
+        assert_long_horizon_is_right(with_states_for_lanes(), temperature, forbidden)
+    model = with_states_for_lanes([3])
+    weights = np.random.default_rng(0).random((12, 21, 3)) * model.legal
+    policies = weights / np.maximum(weights.sum(axis=2, keepdims=True), 1e-9)
+    right = visits_of([model] * 12, policies)
+    np.testing.assert_allclose(jt.occupancy(model.mdp(), policies, 12), right, rtol=1e-5)
+
+
+def test_states_in_lanes_match_numpy():
+    assert_states_in_lanes_are_right()
+
+
+@pytest.mark.thorough
+def test_states_in_lanes_stay_within_their_arrays():
+    with checking():
+        assert_states_in_lanes_are_right()
+
+
+@pytest.mark.parametrize("row", [(0.5, 0.4, 0), (1.5, -0.5, 0), (0.5, 0, 0.5), (np.nan, 1, 0)])
+def test_one_bad_row_among_lanes_is_named(row):
+    model = with_states_for_lanes()
+    model.legal[9], model.probability[9, :2], model.probability[9, 2] = (True, True, False), 0.25, 0
+    policies = np.array([model.uniform_policy()] * 12)
+    policies[7, 9] = row
+    with pytest.raises(ValueError, match="at step 7"):
+        jt.occupancy(model.mdp(), policies, 12)
+
+
+def test_the_gradient_over_a_long_horizon_is_the_visits():
+    model = with_states_for_lanes()
+    mdp = model.mdp()
+
+    def start_value(added):
+        changed = mdp.replace(reward=mdp.reward + added[..., None])
+        return jt.finite_horizon(changed, 12, temperature=0.7).values[0] @ mdp.start
+
+    right = visits_of([model] * 12, np.exp(soft_rows([model] * 12, 0.7)[1])).sum(axis=0)
+    np.testing.assert_allclose(jax.jit(jax.grad(start_value))(jnp.zeros((21, 3))), right, rtol=1e-4)
 
 
 def test_a_policy_for_each_step_earns_the_optimum_of_a_changing_model():

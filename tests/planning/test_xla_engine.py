@@ -156,9 +156,9 @@ def accelerator(monkeypatch):
     """`auto` chooses as it would with one. Gives a list that grows when a routine runs."""
     calls, on_cpu = [], routine.run
 
-    def counted(*arguments):
+    def counted(*arguments, **options):
         jax.debug.callback(lambda: calls.append(1))
-        return on_cpu(*arguments)
+        return on_cpu(*arguments, **options)
 
     monkeypatch.setattr(engines, "machine", type("Card", (), {"platform": lambda: "gpu"}))
     monkeypatch.setattr("jaxrl_tabular.planning.on_native.run", counted)

@@ -103,9 +103,9 @@ def run(
 
     def form(x: Any) -> Form:
         if isinstance(x, Record):
-            if isinstance(x, ForDerivative):
+            if isinstance(x, ForDerivative) and x.is_there:
                 spare.append(_Spare(flag=len(numbers), result=len(wanted), room=x.room))
-                x = replace(x, room=to_fill((1,), x.room.dtype))
+                x = replace(x, is_there=False, room=to_fill((1,), x.room.dtype))
             fields = {name: field for name, field in vars(x).items() if field is not None}
             return Form("record", type(x), tuple(fields), tuple(map(form, fields.values())))
         if isinstance(x, int):

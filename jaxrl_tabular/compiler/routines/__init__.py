@@ -72,8 +72,8 @@ class Record:
 class ForDerivative(Record):
     """Room in an argument of `run` that is there only if the call is being differentiated."""
 
+    is_there: bool  # As given, whether it is wanted at all
     room: Any
-    is_there: bool = False
 
 
 def floats(count: int) -> Floats:

@@ -37,7 +37,8 @@ def back_up(rows: Rows, goal: Goal, progress: Progress, enough: int = MOST_BACKU
                 progress.values[state] = values[state] + to_come
             return True
         if progress.iterations >= enough and high - low > _QUICK * before:
-            break
+            copied(progress.values, states, values)
+            return False
         before = high - low
     copied(progress.values, states, values)
     return False

@@ -47,7 +47,7 @@ class Blocks(Record):
 
 
 def blocks_of(rows: Rows, steps: Steps, rule: Rule, stage: Stage, needs_q: bool) -> Any:
-    """There are none if they would not pay, or a bound `needs_q`. A batch has other use for its lanes."""
+    """There are none where they would not pay, where a bound `needs_q`, or in a batch."""
     if in_batch():
         return 0
     is_plain = not (steps.varies or rows.contiguous or rows.has_dead_end or rule.is_given())
