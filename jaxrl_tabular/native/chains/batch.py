@@ -34,9 +34,7 @@ from jaxrl_tabular.native.chains.ordering import Ordering, dense_work, ordered
 from jaxrl_tabular.native.chains.rows import Rows
 
 MOST_STATES = 256  # A row is searched for its edges, so the work grows with their square.
-LARGEST_MATRIX = (
-    64  # Up to so many states, listing and ordering the edges costs more than it saves.
-)
+LARGEST_MATRIX = 64  # In states. Up to it, ordering the edges costs more than it saves.
 _LARGEST_BLOCK = 128  # With more fill-in than so many states have, iterating alone is quicker.
 _MOST_EDGES = 16  # For each state of a larger chain. With more, it is sure to fill in.
 _DENSE_SHARE = 8  # One edge in so many leaves an ordering nothing to gain.
