@@ -1,9 +1,18 @@
 """What differs among lanes may show only after its code is made, so translation is repeated."""
 
+import enum
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 Result = TypeVar("Result")
+
+
+class Apart(enum.Enum):
+    """What some lanes may do while others do not: a finding about a function or a loop."""
+
+    RETURN = enum.auto()
+    BREAK = enum.auto()  # Or find the loop's test false
+    CONTINUE = enum.auto()
 
 
 class Findings:
