@@ -5,7 +5,7 @@ import math
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -66,7 +66,19 @@ def device_memory(device: Any) -> int:
     return (device.memory_stats() or {}).get("bytes_limit", 2**33)
 
 
+@contextlib.contextmanager
+def on_one_core() -> Iterator[None]:
+    """For a job beside which others fill the cores. What it compiles hands no work to a helper."""
+    _worker.has_one_core = True
+    try:
+        yield
+    finally:
+        _worker.has_one_core = False
+
+
 def thread_count() -> int:
+    if getattr(_worker, "has_one_core", False):
+        return 1
     if setting := os.environ.get(_THREADS_VARIABLE):
         if not setting.isdecimal() or int(setting) < 1:
             raise ValueError(f"{_THREADS_VARIABLE} must be a positive integer, not {setting!r}")

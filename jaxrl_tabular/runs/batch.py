@@ -148,9 +148,10 @@ class Batch:
         lengths[: len(ends)] = np.diff(ends, prepend=self.steps)
         stretches = Stretches(lengths, np.int32(len(ends)), np.int32(scored), cap)
         guess = self._guess if Need.POLICY_VALUE in needs_of(procedure.metrics) else None
-        self._run, guess, records = batch_programs.advanced(
-            self._inputs, self._run, guess, procedure, stretches
-        )
+        with self._inputs.placement.cores():
+            self._run, guess, records = batch_programs.advanced(
+                self._inputs, self._run, guess, procedure, stretches
+            )
         jax.copy_to_host_async(records)
         jax.block_until_ready(self._run)  # With no records, nothing else waits for the slice.
         self._guess = self._guess if guess is None else guess

@@ -1,5 +1,6 @@
 """How many runs go at once, and on which devices."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -58,6 +59,11 @@ class Placement:
         """Runs are dealt to the devices in turn."""
         slot, device = np.divmod(np.arange(runs), len(self.devices))
         return device * self.width + slot
+
+    def cores(self) -> contextlib.AbstractContextManager[None]:
+        """Many runs on a CPU make a batch for each core. A few large ones share the cores."""
+        is_one_of_many = self.width >= _CPU_BATCH[0] and machine.platform() == "cpu"
+        return machine.on_one_core() if is_one_of_many else contextlib.nullcontext()
 
     def put(self, tree: Any, spec: PartitionSpec) -> Any:
         if len(self.devices) == 1:
