@@ -22,14 +22,17 @@ def stacked(trees: Sequence[Any], rows: np.ndarray) -> Any:
     """One tree of their form, in which row i of each array is from `trees[rows[i]]`."""
 
     def stack(*leaves: Any) -> Any:
-        is_key = jax.dtypes.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
-        return (jax.numpy.stack(leaves) if is_key else np.array([*map(np.asarray, leaves)]))[rows]
+        if not isinstance(leaves[0].dtype, np.dtype):  # Keys
+            return jax.numpy.stack(leaves)[rows]
+        return np.array([*map(np.asarray, leaves)])[rows]
 
     return jax.tree.map(stack, *trees)
 
 
 def gathered(stacks: Sequence[Any], which: np.ndarray, rows: np.ndarray) -> Any:
     """One stack, whose row i is row `rows[i]` of `stacks[which[i]]`."""
+    if len(stacks) == 1:
+        return rows_of(stacks[0], rows)
     order = np.argsort(np.argsort(which, kind="stable"))
     own = [rows[which == number] for number in range(len(stacks))]
     return jax.tree.map(
@@ -38,9 +41,10 @@ def gathered(stacks: Sequence[Any], which: np.ndarray, rows: np.ndarray) -> Any:
     )
 
 
-def joined(stacks: Sequence[Any], count: int) -> Any:
-    """The first `count` rows of the stacks laid end to end, in NumPy's arrays."""
-    return jax.tree.map(lambda *leaves: np.concatenate([*map(np.asarray, leaves)])[:count], *stacks)
+def rows_of(stack: Any, rows: np.ndarray) -> Any:
+    """Consecutive rows are views, and no copies."""
+    is_range = (np.diff(rows) == 1).all()
+    return row_of(stack, slice(rows[0], rows[-1] + 1) if is_range else rows)
 
 
 def row_of(stack: Any, row: Any) -> Any:

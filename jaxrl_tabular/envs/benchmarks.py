@@ -16,6 +16,7 @@ from jaxrl_tabular.envs.building import Listed, numbered, size
 from jaxrl_tabular.model.mdp import MDP
 
 Chances = tuple[float, float, float]  # Of going left, staying and going right
+_LONGEST_EXCHANGED = 8
 
 
 def _riverswim(
@@ -124,6 +125,18 @@ def garnet(key: Any, states: int, actions: int, branching: int, *, discount: Any
     return MDP(next_state=next_state, probability=probability, reward=reward, discount=discount)
 
 
+def _sorted(rows: Array) -> Array:
+    """XLA's sort calls a function for each comparison, so short rows are sorted by exchanges."""
+    if not 1 < rows.shape[-1] <= _LONGEST_EXCHANGED:
+        return jnp.sort(rows)
+    columns = list(jnp.moveaxis(rows, -1, 0))
+    for turn in range(len(columns)):
+        for i in range(turn % 2, len(columns) - 1, 2):
+            pair = columns[i : i + 2]
+            columns[i : i + 2] = jnp.minimum(*pair), jnp.maximum(*pair)
+    return jnp.stack(columns, axis=-1)
+
+
 @functools.partial(cached_jit, static=(1,))
 def _draw_garnet(words: Array, shape: tuple[int, int, int]) -> tuple[Array, Array, Array]:
     states, _, branching = shape
@@ -137,6 +150,6 @@ def _draw_garnet(words: Array, shape: tuple[int, int, int]) -> tuple[Array, Arra
         return taken.at[number].set(jnp.where((taken == drawn[None]).any(axis=0), top, drawn))
 
     next_state = lax.fori_loop(0, branching, pick, jnp.full((branching, *shape[:2]), -1, jnp.int32))
-    edges = jnp.sort(jax.random.uniform(cuts, (*shape[:2], branching - 1)))
+    edges = _sorted(jax.random.uniform(cuts, (*shape[:2], branching - 1)))
     reward = jnp.broadcast_to(jax.random.uniform(pay, (*shape[:2], 1)), shape)
     return jnp.moveaxis(next_state, 0, -1), jnp.diff(edges, prepend=0.0, append=1.0), reward

@@ -1,6 +1,7 @@
 """An MDP for each seed, from a user's function of a key."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +13,12 @@ from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.compiling import cached_jit, is_small, without_debugging
 from jaxrl_tabular.core.hashing import fingerprint
 from jaxrl_tabular.core.jax_internals import trace_key
+from jaxrl_tabular.core.jaxprs import with_substitutes
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.sources import source_of
-from jaxrl_tabular.core.structs import form_of, joined, row_of, stacked
+from jaxrl_tabular.core.structs import form_of, row_of, stacked
+from jaxrl_tabular.core.threefry import unrolled_bits
 from jaxrl_tabular.model.mdp import MDP, require_one_model
 from jaxrl_tabular.model.validity import is_valid
 
@@ -36,21 +39,33 @@ def drawn(function: Callable[[Array], MDP], seed: Any) -> MDP:
     return mdp.unnamed()
 
 
-def in_blocks(function: Callable[[np.ndarray], Any], count: int, example: MDP) -> list[Any]:
-    """`function` of `count` indices, a block at a time on each thread.
+def in_blocks(function: Callable[[np.ndarray], Any], count: int, example: MDP) -> Any:
+    """A stack of NumPy's arrays, from `function` of `count` indices, a block on each thread.
 
     XLA rounds by the width of a block, so that depends on the model alone. The last is padded.
     """
     width = _AT_ONCE if is_small(example) else 1
-    blocks = np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
-    parts = [None] * len(blocks)
+    stacks, allocating = list[Any](), threading.Lock()
 
-    def work(number: int) -> None:
+    def room_for_all(part: np.ndarray) -> np.ndarray:
+        return machine.aligned_empty((count, *part.shape[1:]), part.dtype)
+
+    def work(first: int) -> None:
         with without_debugging():
-            parts[number] = jax.block_until_ready(function(blocks[number]))
+            block = function(np.minimum(np.arange(first, first + width), count - 1))
+            block = jax.tree.map(np.asarray, block)
+        with allocating:
+            if not stacks:
+                stacks.append(jax.tree.map(room_for_all, block))
+        for whole, part in zip(*map(jax.tree.leaves, (stacks[0], block)), strict=True):
+            whole[first : first + width] = part[: count - first]
 
-    machine.run_in_parallel(work, range(len(blocks)))
-    return parts
+    def work_on_one_core(first: int) -> None:
+        with machine.on_one_core():
+            work(first)
+
+    machine.run_in_parallel(work_on_one_core if width > 1 else work, range(0, count, width))
+    return stacks[0]
 
 
 class Draw:
@@ -86,8 +101,7 @@ class Draw:
         if (program := self.program) is None:
             mdps = [self._checked(seed) for seed in seeds]
             return stacked(mdps, np.arange(len(seeds)))
-        parts = in_blocks(lambda rows: _batch(program, seeds[rows]), len(seeds), self.example)
-        stack, valid = joined(parts, len(seeds))
+        stack, valid = in_blocks(lambda x: _batch(program, seeds[x]), len(seeds), self.example)
         if not valid.all():
             self._checked(seed := seeds[valid.argmin()])  # Its error names the entry.
             raise ValueError(f"the MDP of seed {_number(seed)} is not valid")
@@ -115,7 +129,8 @@ def _number(seed: np.ndarray) -> int:
 @functools.partial(cached_jit, static=(0,))
 def _batch(program: Program, seeds: Array) -> tuple[MDP, Array]:
     def one(seed: Array) -> tuple[MDP, Array]:
-        mdp = rounded_as_written(lambda seed: program(seed), seed)(seed)
+        draw = with_substitutes(lambda seed: program(seed), unrolled_bits, seed)
+        mdp = rounded_as_written(draw, seed)(seed)
         return mdp, is_valid(mdp) & (mdp.discount <= 1)
 
     return jax.vmap(one)(seeds)

@@ -14,7 +14,7 @@ from jaxrl_tabular.core.compiling import cached_jit, is_small
 from jaxrl_tabular.core.hashing import fingerprint
 from jaxrl_tabular.core.memoising import Memo
 from jaxrl_tabular.core.numerics import float_type
-from jaxrl_tabular.core.structs import form_of, joined, row_of, stacked, unstacked
+from jaxrl_tabular.core.structs import form_of, row_of, rows_of, stacked, unstacked
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import Criterion, Target
@@ -101,7 +101,8 @@ def _is_kept(model: Model) -> bool:
 
 def _problem(model: Model, metrics: Selection, criterion: Criterion) -> Problem:
     def make() -> Problem:
-        return machine.on_device(Problem.of(model.mdp, model.task, metrics, criterion))
+        mdp = machine.on_device(model.mdp) if model.mdp.storage.is_listed else model.mdp
+        return machine.on_device(Problem.of(mdp, model.task, metrics, criterion))
 
     if not _is_kept(model):
         return make()
@@ -121,9 +122,9 @@ def prepared_for_each_seed(request: Request, metrics: Selection, seeds: np.ndarr
     mdps, target, metrics = request.model.each_seed, request.target, replace(metrics, own=())
 
     def prepare(rows: np.ndarray) -> Any:
-        return _prepared_batch(row_of(mdps, rows), stacked([target], 0 * rows), metrics)
+        return _prepared_batch(rows_of(mdps, rows), stacked([target], 0 * rows), metrics)
 
-    problems, references = joined(in_blocks(prepare, len(seeds), request.model.mdp), len(seeds))
+    problems, references = in_blocks(prepare, len(seeds), request.model.mdp)
     if references is not None:
         for row in np.flatnonzero(np.isnan(references.table).reshape(len(seeds), -1).any(axis=1)):
             mdp = machine.on_device(row_of(mdps, row))
@@ -143,13 +144,12 @@ def _in_bulk(requests: Sequence[Request], metrics: Selection) -> dict[Request, P
         mdps, targets = stacked(pairs, np.arange(len(rows)))
         return _prepared_batch(mdps, targets, metrics)
 
-    blocks = in_blocks(prepare, len(requests), requests[0].model.mdp)
-    results = (ready for block in blocks for ready in unstacked(block))
+    results = unstacked(in_blocks(prepare, len(requests), requests[0].model.mdp))
     return {
         request: Prepared(
             problem.replace(mdp=request.model.mdp, task=request.model.task), reference
         )
-        for request, (problem, reference) in zip(requests, results, strict=False)
+        for request, (problem, reference) in zip(requests, results, strict=True)
         if reference is None or not np.isnan(reference.table).any()
     }
 
