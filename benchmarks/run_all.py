@@ -24,6 +24,7 @@ NAMES = (
     "estimation",
     "offline",
     "studies",
+    "evolution",
     "learners",
     "cliffs",
     "long_sweeps",

@@ -14,7 +14,7 @@ from jaxrl_tabular.core.memoising import Memo, fetched, fetched_value
 from jaxrl_tabular.core.structs import Struct
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_SMALL_BYTES = 2**18
+SMALL_BYTES = 2**18
 
 # JAX 0.10 still has XLA's older CPU code generator, which takes half as long.
 _OPTIONS: Any = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
@@ -138,7 +138,7 @@ def cached_on_disk(function: Function) -> Function:
 
 
 def is_small(tree: Any) -> bool:
-    return machine.size_in_bytes(tree) <= _SMALL_BYTES
+    return machine.size_in_bytes(tree) <= SMALL_BYTES
 
 
 def numpy_if_small(function: Function) -> Function:

@@ -68,7 +68,7 @@ class Batch:
         self._rows[self._positions] = np.arange(len(numbers))
         used, which = np.unique(numbers[self._rows], return_inverse=True)
         points = [points[i] for i in used]
-        learner, one_field = _with_shared_fields([x.learner for x in points], which)
+        learner, one_field = _with_shared_fields(points, which)
         if points[0].each_seed:
             problem, references = gathered([x.each_seed for x in points], which, draws[self._rows])
             one_problem = one_reference = False
@@ -199,10 +199,11 @@ def named(state: Any, rows: Callable[[Any], Any] = lambda x: x) -> dict[str, Any
     return {jax.tree_util.keystr(path): rows(x) for path, x in jax.tree.leaves_with_path(state)}
 
 
-def _with_shared_fields(learners: Sequence[Any], rows: np.ndarray) -> tuple[Any, tuple[bool, ...]]:
+def _with_shared_fields(points: Sequence[Point], rows: np.ndarray) -> tuple[Any, tuple[bool, ...]]:
     """The learners stacked, but for the large arrays that all have; and which leaves those are."""
-    structure = jax.tree.structure(learners[0])
-    fields = list(zip(*map(jax.tree.leaves, learners), strict=True))
+    structure = jax.tree.structure(points[0].learner)
+    every, count = jax.tree.leaves([x.given for x in points]), structure.num_leaves
+    fields = [every[number::count] for number in range(count)]
     shared = tuple(
         len(rows) * first.nbytes > _MOST_COPIED and all(x is first for x in others)
         for first, *others in fields

@@ -14,6 +14,7 @@ from jaxrl_tabular.runs.problem import RunPlan
 
 _CPU_BATCH = 64, 2**26  # The most runs, and the most bytes
 _WIDE_BATCH, _SMALL_RUN = 256, 2**13  # For many small runs, whose time would go into Python
+_WIDEST_BATCH, _TINY_RUN = 1024, 2**12
 _LARGE_RUN = 2**15  # Bytes. Padding a few of these would cost more than compiling for their number.
 _ACCELERATOR_BATCH = 4096, 2**30
 _FEWEST_THREADS, _FEWEST_FOR_SMALL_RUNS, _MOST_THREADS = 128, 1024, 2**18
@@ -33,9 +34,9 @@ class Placement:
     model_bytes: int  # The most that a batch's copies of MDPs may take
 
     @classmethod
-    def of(cls, plan: RunPlan, devices: Sequence[Any], runs: int) -> Self:
+    def of(cls, plan: RunPlan, devices: Sequence[Any], runs: int, models: int = 1) -> Self:
         """XLA rounds differently at different widths. So wherever it does the learning, the
-        width depends on nothing about the sweep."""
+        width depends on nothing about the sweep. The `runs` are on so many distinct `models`."""
         on_cpu = machine.platform() == "cpu"
         most, most_bytes = _CPU_BATCH if on_cpu else _ACCELERATOR_BATCH
         spare = _CPU_SCORING_BYTES if on_cpu else machine.device_memory(devices[0]) // 8
@@ -44,7 +45,12 @@ class Placement:
             most = min(max(2 * (-(-runs // len(devices))) - 1, fewest), _MOST_THREADS)
             most_bytes = spare
         elif plan.engine.name == "fused" and plan.bytes_per_run <= _SMALL_RUN:
-            most = _WIDE_BATCH if runs >= _WIDE_BATCH * max(machine.thread_count(), 4) else most
+            batches = max(machine.thread_count(), 4)
+            is_tiny = plan.bytes_per_run <= _TINY_RUN
+            if is_tiny and runs >= _WIDEST_BATCH * max(batches, models):
+                most = _WIDEST_BATCH
+            elif runs >= _WIDE_BATCH * batches:
+                most = _WIDE_BATCH
         elif plan.engine.name == "fused" and plan.bytes_per_run > _LARGE_RUN:
             most = min(most, 2 * runs - 1)
         width = _power_of_two(min(most, most_bytes // plan.bytes_per_run))

@@ -114,7 +114,7 @@ class Problem(Struct):
         values, start = np.asarray(self.optimal.values, float), np.asarray(self.mdp.start, float)
         if values.ndim >= start.ndim:
             first = values[..., 0, :] if values.ndim > start.ndim else values
-            values = np.average(np.where(start > 0, first, 0), axis=-1, weights=start)
+            values = (np.where(start > 0, first, 0) * start).sum(axis=-1) / start.sum(axis=-1)
         return np.where(self.optimal.converged, values, math.nan)
 
     @without_debugging()

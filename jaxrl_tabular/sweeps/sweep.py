@@ -220,11 +220,15 @@ def _of_points(points: Sequence[Point], *, has_optimum: bool) -> dict[str, list[
 def _placed(workload: Workload, mine: np.ndarray) -> tuple[dict[RunPlan, Placement], int, int]:
     """The placement of each plan, the batches to run at once, and the number of devices used."""
     runs = dict.fromkeys(workload.distinct_plans, 0)
+    models = runs.copy()
     for group in workload.groups:
         runs[group.plan] = max(runs[group.plan], int(mine[group.points].sum()))
+        models[group.plan] = max(models[group.plan], len(group.points_by_mdp))
     devices = machine.local_devices()[: max(runs.values())]
     placements = {
-        plan: Placement.of(plan, devices[:count] or machine.local_devices()[:1], count)
+        plan: Placement.of(
+            plan, devices[:count] or machine.local_devices()[:1], count, models[plan]
+        )
         for plan, count in runs.items()
     }
     on_cpu = machine.platform() == "cpu"

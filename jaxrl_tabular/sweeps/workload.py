@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxrl_tabular.core import machine
+from jaxrl_tabular.core.compiling import SMALL_BYTES
 from jaxrl_tabular.core.hashing import digest, fingerprint
 from jaxrl_tabular.core.randomness import words_of_seeds
 from jaxrl_tabular.core.sources import SourceWatch
@@ -57,6 +58,10 @@ class Group:
         ):
             lists = [self.points]
         size = min(width, max(-(-runs // threads), len(placement.devices)))
+        if len(lists) == 1 and runs > threads * width:
+            # Each thread gets as many batches, of whole vectors, so none is left alone at the end.
+            vectors = -(-runs // (threads * -(-runs // (threads * width)) * _LANES))
+            size = min(width, vectors * _LANES)
         for points in map(np.array, lists):
             places = np.flatnonzero(wanted[points])
             for first in range(0, len(places), size):
@@ -140,8 +145,9 @@ class Workload:
             if (content := fingerprint(plain)) not in self._models:
                 size = machine.size_in_bytes(plain)
                 machine.require_memory(8 * size, "preparing one more distinct MDP")
-                task = Task.of(plain if mdp.storage.is_listed else mdp)
-                self._models[content] = Model(mdp.unnamed(), task, content)
+                # A small one is read several times more, which is quicker from NumPy's arrays.
+                kept = plain if mdp.storage.is_listed and size <= SMALL_BYTES else mdp
+                self._models[content] = Model(kept.unnamed(), Task.of(kept), content)
             self._last = last = _Seen(mdp, mdp.storage, self._models[content])
         return last.model
 
