@@ -98,6 +98,7 @@ from .runs.rollout import Rollout, rollout
 from .runs.run import Run
 from .runs.selection import METRICS
 from .runs.training import train
+from .runs.until import StablePolicy
 from .sweeps.describing import sweep_arguments
 from .sweeps.halving import Search, successive_halving
 from .sweeps.merging import merge
@@ -182,6 +183,7 @@ __all__ = [
     "Softmax",
     "Solution",
     "SpeedyQLearning",
+    "StablePolicy",
     "Struct",
     "SynchronousLearner",
     "SynchronousQLearning",

@@ -59,11 +59,13 @@ def _sweep(options: Namespace) -> None:
         chosen("recorded metric", options.metric, metrics or known)
     with jax.enable_x64(options.float64):
         grid, mdp = studies.grid_of(options), problems.load(options)
+        patience = options.until_stable
         names = "seeds", "episodes", "log_points", "tables", "engine", "checkpoint"
         results = jt.sweep(
             lambda **settings: (mdp, studies.learner_of(mdp, **settings)),
             grid,
             steps=100_000 if options.steps is options.episodes is None else options.steps,
+            until=None if patience is None else jt.StablePolicy(steps=patience),
             metrics=metrics,
             progress=not options.quiet,
             **{name: getattr(options, name) for name in names},

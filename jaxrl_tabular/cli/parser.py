@@ -101,6 +101,12 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     add("--seeds", type=_count, default=32, help="how many; by default 32")
     add("--steps", type=_count, help="in each run; by default 100,000")
     add("--episodes", type=_count, help="in each run; --steps is then the most that they may take")
+    add(
+        "--until-stable",
+        type=_count,
+        metavar="STEPS",
+        help="stop a run once no greedy action has changed for so many steps",
+    )
     add("--log-points", type=_count, default=25, metavar="COUNT", help="by default 25")
     add("--metrics", type=_words, metavar="NAMES", help="to record; by default all that apply")
     add("--tables", action="store_true", help="save the final tables too")

@@ -67,7 +67,7 @@ def require_axis(summary: xr.Dataset, name: str) -> None:
 def failures(summary: xr.Dataset) -> str:
     """In words, the most runs that failed at any one place."""
     counts = {"diverged": summary["diverged"], "at -inf": summary["minus_infinity"]}
-    counts |= {name: summary[name] for name in ["capped"] if name in summary.data_vars}
+    counts |= {name: summary[name] for name in ("capped", "unstopped") if name in summary.data_vars}
     return ", ".join(
         f"{'up to ' * int(x.min() < x.max())}{int(x.max())} {kind}"
         for kind, x in counts.items()

@@ -23,6 +23,7 @@ from jaxrl_tabular.runs.placement import EACH_RUN, Placement
 from jaxrl_tabular.runs.problem import Point, RunPlan
 from jaxrl_tabular.runs.procedure import Procedure
 from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.runs.stopping import Limits, is_capped
 
 _FIRST_STEPS = 64
 _MOST_COPIED = 2**18  # Bytes
@@ -48,6 +49,16 @@ class Stride:
 
     steps: Slices = field(default_factory=lambda: Slices(_FIRST_STEPS))
     log_points: Slices = field(default_factory=lambda: Slices(1))
+
+
+@dataclass(frozen=True)
+class _LastScores:
+    are_known: np.ndarray  # For each run
+    records: dict[str, np.ndarray] = field(default_factory=dict)  # [runs, 1, ...]
+
+    def fill_in(self, records: dict[str, np.ndarray]) -> None:
+        for name, rows in self.records.items():
+            records[name][self.are_known] = rows[self.are_known]
 
 
 class Batch:
@@ -84,23 +95,26 @@ class Batch:
                 problem = stacked([x.problem.for_stacking() for x in points], which)
             if not one_reference:
                 references = stacked([x.reference for x in points], which)
+        active: Any = np.bincount(self._positions, minlength=placement.capacity) > 0
         inputs = Inputs(
             problem=plan.applied_to(problem),
             agent=Agent(learner=learner, seed=seeds[self._rows]),
             references=references,
-            active=np.bincount(self._positions, minlength=placement.capacity) > 0,  # type: ignore[arg-type]
+            active=active,
+            needs_scores=active,
             alike=np.concatenate([*map(_first_alike, problems.reshape(-1, placement.width))]),  # type: ignore[arg-type]
             shares_problem=one_problem,
             shares_reference=one_reference,
             shared_fields=one_field,
             metrics=plan.metrics,
             by_episodes=plan.by_episodes,
+            until=plan.until,
             placement=placement,
         )
         self._inputs = inputs.on_devices()
         self._run = batch_programs.first_state(self._inputs)
         self._guess: Any = np.zeros((placement.capacity, problem.mdp.num_states), float_type())
-        self._plan = plan
+        self._plan, self._last_scores = plan, _LastScores(np.zeros(len(numbers), bool))
         self.steps = self.logged = 0
 
     def advance(
@@ -111,9 +125,9 @@ class Batch:
         Where episodes are counted, they stand for steps throughout.
         """
         plan, placement, log_steps = self._plan, self._inputs.placement, settings.log_steps
-        cap = np.int32(settings.cap or 0)
+        limits = Limits(np.int32(settings.cap or 0), np.uint32(settings.limits.patience or 0))
         outputs = (*plan.own_outputs, *plan.tables) if tables else plan.own_outputs
-        if not (plan.metrics or outputs):
+        if not (outputs or plan.uses_log_points):
             self.logged = len(log_steps) - 1
         record_bytes = placement.capacity * sum(output.bytes for output in outputs) + 1
         most = _MOST_STRETCHES if placement.width <= _WIDE else _MOST_WIDE_STRETCHES
@@ -125,28 +139,50 @@ class Batch:
             longest=LARGEST_SLICE,
             metrics=plan.metrics,
             own_metrics=plan.own_metrics,
+            until=plan.until,
             with_tables=tables,
         )
-        stride = stride or Stride()
+        if stride is None or plan.until:  # A batch whose runs have stopped would mislead the next.
+            stride = Stride()
         steps, points = stride.steps, stride.log_points
         while self.logged < len(log_steps):
             machine.require_not_cancelled()
+            if plan.until and self._has_stopped().all():
+                yield self._to_the_end(procedure, limits, rows, log_steps)
+                return
             ahead = log_steps[self.logged : self.logged + min(points.size, rows)]
             ends = [end for end in ahead if end <= self.steps + steps.size]
             started, first_step, first_point = time.perf_counter(), self.steps, self.logged
-            records = self._take(procedure, cap, rows, ends or [self.steps + steps.size], len(ends))
+            records = self._take(
+                procedure, limits, rows, ends or [self.steps + steps.size], len(ends)
+            )
             seconds = time.perf_counter() - started
             steps.adapt(self.steps - first_step, seconds)
             points.adapt(self.logged - first_point, seconds)
             yield Advance(self.steps - first_step, slice(first_point, self.logged), records)
 
+    def _to_the_end(
+        self, procedure: Procedure, limits: Limits, rows: int, log_steps: Sequence[int]
+    ) -> Advance:
+        """For runs that have all stopped."""
+        steps, points = log_steps[-1] - self.steps, slice(self.logged, len(log_steps))
+        scores, count = (
+            self._take(procedure, limits, rows, [self.steps], 1),
+            points.stop - points.start,
+        )
+        self.steps, self.logged = log_steps[-1], len(log_steps)
+        records = {
+            name: np.broadcast_to(x, (len(x), count, *x.shape[2:])) for name, x in scores.items()
+        }
+        return Advance(steps, points, records)
+
     def _take(
-        self, procedure: Procedure, cap: Any, rows: int, ends: list[int], scored: int
+        self, procedure: Procedure, limits: Limits, rows: int, ends: list[int], scored: int
     ) -> dict[str, Any]:
         """Go to each of `ends`, and score at the first `scored`."""
         lengths = np.zeros(rows, np.int32)
         lengths[: len(ends)] = np.diff(ends, prepend=self.steps)
-        stretches = Stretches(lengths, np.int32(len(ends)), np.int32(scored), cap)
+        stretches = Stretches(lengths, np.int32(len(ends)), np.int32(scored), limits)
         guess = self._guess if Need.POLICY_VALUE in needs_of(procedure.metrics) else None
         with self._inputs.placement.cores():
             self._run, guess, records = batch_programs.advanced(
@@ -156,7 +192,22 @@ class Batch:
         jax.block_until_ready(self._run)  # With no records, nothing else waits for the slice.
         self._guess = self._guess if guess is None else guess
         self.steps, self.logged = ends[-1], self.logged + scored
-        return {name: self._own_rows(x)[:, :scored] for name, x in records.items()}
+        records = {name: self._own_rows(x)[:, :scored] for name, x in records.items()}
+        if self._plan.until and scored:
+            self._last_scores.fill_in(records)
+            self._keep_last_scores(records)
+        return records
+
+    def _keep_last_scores(self, records: dict[str, np.ndarray]) -> None:
+        """At a log point. The runs that have stopped by then are not scored again."""
+        has_stopped, placement = self._has_stopped(), self._inputs.placement
+        self._last_scores = _LastScores(has_stopped, {k: x[:, -1:] for k, x in records.items()})
+        needs_scores = np.zeros(placement.capacity, bool)
+        needs_scores[self._positions] = ~has_stopped
+        self._inputs = self._inputs.replace(needs_scores=placement.put(needs_scores, EACH_RUN))
+
+    def _has_stopped(self) -> np.ndarray:
+        return self._own_rows(self._run.stopping.has_stopped)
 
     def _own_rows(self, array: Any) -> np.ndarray:
         rows = array.to_numpy() if isinstance(array, Counter) else np.asarray(as_numbers(array))
@@ -168,8 +219,10 @@ class Batch:
         return jax.tree.map(self._own_rows, tables) if wanted else None, self._own_rows(diverged)
 
     def capped(self) -> np.ndarray | None:
-        tally = self._run.tally
-        return None if tally is None else jax.tree.map(self._own_rows, tally).is_capped
+        return is_capped(*jax.tree.map(self._own_rows, (self._run.tally, self._run.stopping)))
+
+    def stopped_at(self) -> np.ndarray:
+        return np.where(self._has_stopped(), self._own_rows(self._run.steps), np.nan)
 
     def first_run(self) -> tuple[RunState, Array]:
         """With what scoring keeps."""

@@ -21,12 +21,13 @@ from jaxrl_tabular.engines.constants import constant_leaves
 from jaxrl_tabular.learners.players import each_player
 from jaxrl_tabular.learners.traced import TracedLearner
 from jaxrl_tabular.metrics.references import Reference
-from jaxrl_tabular.runs import interaction
+from jaxrl_tabular.runs import interaction, stopping
 from jaxrl_tabular.runs.interaction import Agent, RunState
-from jaxrl_tabular.runs.log_points import over_log_points
+from jaxrl_tabular.runs.log_points import Scored, over_log_points
 from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
 from jaxrl_tabular.runs.problem import Problem, begin
 from jaxrl_tabular.runs.procedure import Procedure
+from jaxrl_tabular.runs.stopping import Limits, Rule
 from jaxrl_tabular.runs.tables import table_of
 
 
@@ -35,12 +36,14 @@ class Inputs(Struct):
     agent: Agent
     references: Reference | None  # One for each run, unless all share one
     active: Array
+    needs_scores: Array  # Not padding, nor a run whose last scores are known
     alike: Array  # The first run on its device that has its problem
     shares_problem: bool = static()
     shares_reference: bool = static()
     shared_fields: tuple[bool, ...] = static()  # Each of the learner's leaves
     metrics: tuple[str, ...] = static()
     by_episodes: bool = static()
+    until: Rule | None = static()
     placement: Placement = static()
 
     def _marked(self, each_run: Any, shared: Any) -> Any:
@@ -49,7 +52,12 @@ class Inputs(Struct):
         fields = (shared if flag else each_run for flag in self.shared_fields)
         agent = jax.tree.unflatten(jax.tree.structure(self.agent), [*fields, each_run])
         return self.replace(
-            problem=problem, agent=agent, references=references, active=each_run, alike=each_run
+            problem=problem,
+            agent=agent,
+            references=references,
+            active=each_run,
+            needs_scores=each_run,
+            alike=each_run,
         )
 
     @property
@@ -118,7 +126,7 @@ class Stretches(NamedTuple):
     lengths: Any
     used: Any
     scored: Any
-    cap: Any  # The most steps in all, if episodes are counted
+    limits: Limits
 
 
 @cached_jit
@@ -128,8 +136,8 @@ def first_state(inputs: Inputs) -> RunState:
 
         def one(inputs: Inputs) -> RunState:
             world, task, agent = inputs.problem.world, inputs.problem.task, inputs.agent
-            run = begin(world, task, agent, inputs.metrics, inputs.by_episodes)
-            constant = constant_leaves(interaction.step, (world, agent), run)
+            run = begin(world, task, agent, inputs.metrics, inputs.by_episodes, inputs.until)
+            constant = constant_leaves(_step_without_rule, (world, agent), run)
             if any(constant) and not inputs.has_users_learner:  # See `for_xla`.
                 mapped = mapped_leaves(run, agent.seed)
                 common.extend(x and not y for x, y in zip(constant, mapped, strict=True))
@@ -163,19 +171,21 @@ def _advanced_on_device(
     def learn_all(run: RunState, count: Array) -> RunState:
         def one(inputs: Inputs, run: RunState) -> RunState:
             fixed: Any = inputs.problem.world, inputs.agent
-            step: Any = interaction.step
+            step: Any = stopping.step
             if has_copies:
-                fixed, step = (fixed, copies, inputs.alike), _step_in_first_copy
-            return procedure.learn(fixed, run, count, stretches.cap, inputs.active, step)
+                fixed, step = (*fixed, copies, inputs.alike), _step_in_first_copy
+            return procedure.learn(fixed, run, count, stretches.limits, inputs.active, step)
 
         after = (given if procedure.engine.backend else inputs).for_each_run(one, run)
         return jax.tree.map(lambda new, old: new if len(new) == len(old) else old, after, run)
 
-    def score_one(inputs: Inputs, run: RunState, guess: Array) -> Any:
-        """A run that is only padding counts as having strayed, so that its policy is not solved."""
-        run, learner = run.replace(strayed=run.strayed | ~inputs.active), inputs.agent.learner
-        scores, guess = procedure.score(inputs.problem, inputs.references, learner, run, guess)
-        return jax.tree.map(lambda x: jnp.where(inputs.active, x, jnp.zeros_like(x)), scores), guess
+    def score_one(inputs: Inputs, run: RunState, guess: Array) -> Scored:
+        """A run that needs no scores counts as having strayed, so that its policy is not solved."""
+        wanted, learner = inputs.needs_scores, inputs.agent.learner
+        run = run.replace(strayed=run.strayed | ~wanted)
+        found = procedure.score(inputs.problem, inputs.references, learner, run, guess)
+        scores = jax.tree.map(lambda x: jnp.where(wanted, x, jnp.zeros_like(x)), found.scores)
+        return found._replace(scores=scores)
 
     score_all = functools.partial(
         inputs.for_each_run, score_one, chunk=inputs.placement.scored_together
@@ -188,10 +198,15 @@ def _advanced_on_device(
 
 def _step_in_first_copy(fixed: Any, run: RunState) -> RunState:
     """Runs on one MDP draw from one copy of its outcomes, so that fewer crowd the cache."""
-    (world, agent), copies, first = fixed
+    world, agent, copies, first = fixed
     own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, first, keepdims=False), copies)
     world = world.replace(sampler=world.sampler.replace(outcomes=own))
-    return interaction.step((world, agent), run)
+    return stopping.step((world, agent), run)
+
+
+def _step_without_rule(fixed: Any, run: RunState) -> RunState:
+    """A rule changes no table, and a step under one needs a run that has been aimed."""
+    return interaction.step(fixed, run).replace(stopping=run.stopping, paused=run.paused)
 
 
 def _table(inputs: Inputs, run: RunState) -> tuple[Array, Array]:

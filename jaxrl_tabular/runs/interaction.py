@@ -105,6 +105,7 @@ class RunState(Struct):
     episodes: Counter | None
     hidden: Any  # A simulator's state
     tally: Tally | None
+    stopping: Any = None  # A `Stopping`, if the run has a rule
     paused: Array | None  # The engines look for it here, at the end.
 
 

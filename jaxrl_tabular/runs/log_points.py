@@ -1,7 +1,7 @@
 """The one loop over log points: learn for a stretch of steps, score, record, and go on."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,17 @@ from jax import Array, lax
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.structs import Struct
+from jaxrl_tabular.runs.stopping import stopped
+
+
+class Scored(NamedTuple):
+    scores: dict[str, Any]
+    guess: Any  # For the next log point
+    stops: Array | None  # What a function given as `until` says
+
 
 Learn = Callable[[Any, Array], Any]  # From the run and a number of steps
-Score = Callable[[Any, Any], tuple[Any, Any]]  # From the run and a guess, to scores and the next
+Score = Callable[[Any, Any], Scored]  # From the run and a guess
 
 
 class Logged(Struct):
@@ -36,20 +44,22 @@ def over_log_points(
     mode can pass through it.
     """
     score, stretches = jax.jit(score), jnp.asarray(stretches)
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(score, run, guess)[0])
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(score, run, guess))
 
     def stretch(number: Array, loop: Logged) -> Logged:
         run = learn(loop.run, stretches[number])
         if scored is None:
-            scores, guess = score(run, loop.guess)
+            scores, guess, stops = score(run, loop.guess)
         else:
-            scores, guess = lax.cond(
-                number < scored, score, lambda _, x: (nothing, x), run, loop.guess
+            scores, guess, stops = lax.cond(
+                number < scored, score, lambda _, x: nothing._replace(guess=x), run, loop.guess
             )
         records = jax.tree.map(lambda rows, row: rows.at[number].set(row), loop.records, scores)
-        return Logged(run=run, guess=guess, records=records)
+        return Logged(run=stopped(run, stops), guess=guess, records=records)
 
-    records = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(stretches), *x.shape)), nothing)
+    records = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (len(stretches), *x.shape)), nothing.scores
+    )
     first = Logged(run=run, guess=guess, records=records)
     if used is None and len(stretches) == 1:
         return stretch(jnp.int32(0), first)

@@ -44,6 +44,8 @@ class Placement:
             fewest = _FEWEST_FOR_SMALL_RUNS if plan.bytes_per_run <= _SMALL_RUN else _FEWEST_THREADS
             most = min(max(2 * (-(-runs // len(devices))) - 1, fewest), _MOST_THREADS)
             most_bytes = spare
+        elif plan.engine.name == "fused" and plan.until and runs > most * machine.thread_count():
+            most = _WIDE_BATCH  # So that some wait for the lanes of those that stop
         elif plan.engine.name == "fused" and plan.bytes_per_run <= _SMALL_RUN:
             batches = max(machine.thread_count(), 4)
             is_tiny = plan.bytes_per_run <= _TINY_RUN

@@ -29,21 +29,28 @@ from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.sampler import Sampler
 from jaxrl_tabular.model.targets import Criterion, Target
 from jaxrl_tabular.model.task import Task
-from jaxrl_tabular.runs import interaction
+from jaxrl_tabular.runs import interaction, stopping
 from jaxrl_tabular.runs.interaction import Agent, RunState, World
 from jaxrl_tabular.runs.selection import Selection
 from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.runs.stopping import Limits, Rule
 from jaxrl_tabular.runs.user_code import Code
 
 _MOST_PAIRS_LAID_OUT = 2**22  # Runs on a larger model mostly go one at a time, and read their own.
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def begin(
-    world: World, task: Task, agent: Agent, metrics: tuple[str, ...], by_episodes: bool
+    world: World,
+    task: Task,
+    agent: Agent,
+    metrics: tuple[str, ...],
+    by_episodes: bool,
+    until: Rule | None,
 ) -> RunState:
     first = functools.partial(interaction.begin, metrics=metrics, by_episodes=by_episodes)
-    return rounded_as_written(first, world, task, agent)(world, task, agent)
+    run = rounded_as_written(first, world, task, agent)(world, task, agent)
+    return stopping.begun(world, agent, run, until)
 
 
 def fixed_mdp(mdp: MDP) -> MDP | None:
@@ -192,6 +199,7 @@ class RunPlan:
     state_bytes: int  # Of all that a run needs to go on
     may_stall: bool
     by_episodes: bool
+    until: Rule | None
     players: int  # 0 on an MDP
 
     @classmethod
@@ -213,8 +221,9 @@ class RunPlan:
         agent = Agent(learner=learner, seed=np.zeros(2, np.uint32))
         task = problem.task.replace(may_stall=may_stall)
         by_episodes = settings.cap is not None
+        until = None if settings.until is None else _rule_of(points)
         state, obstacle = _inspected(
-            problem.world, task, agent, metrics, settings.engine, by_episodes
+            problem.world, task, agent, metrics, settings.engine, by_episodes, until
         )
         size = state + machine.size_in_bytes((agent, point.each_seed and problem.for_stacking()))
         machine.require_memory(4 * size, f"one run of {name} on this MDP")
@@ -242,12 +251,25 @@ class RunPlan:
             state_bytes=state,
             may_stall=may_stall,
             by_episodes=by_episodes,
+            until=until,
             players=len(task.players),
         )
+
+    @property
+    def uses_log_points(self) -> bool:
+        """Whether anything is scored or asked at them."""
+        return bool(self.metrics or self.own_metrics or (self.until and self.until.function))
 
     def applied_to(self, problem: Problem) -> Problem:
         """With the task that the runs begin with."""
         return problem.replace(task=problem.task.replace(may_stall=self.may_stall))
+
+
+def _rule_of(points: Sequence[Point]) -> Rule:
+    if function := points[0].code.until:
+        return Rule(function=function)
+    legal = {id(x.problem): x.prepared.problem.task.legal for x in points}.values()
+    return Rule(has_illegal=any(checks.is_traced(x) or not np.asarray(x).all() for x in legal))
 
 
 def _tables_of(point: Point) -> tuple[Output, ...]:
@@ -264,11 +286,20 @@ def _tables_of(point: Point) -> tuple[Output, ...]:
     return tuple(Output(name, tuple(axes.items()), dtype) for name, axes in sizes.items())
 
 
-@functools.partial(cached_by_shapes, static=(3, 4, 5))
+@functools.partial(cached_by_shapes, static=(3, 4, 5, 6))
 def _inspected(
-    world: World, task: Task, agent: Agent, metrics: tuple[str, ...], engine: str, by_episodes: bool
+    world: World,
+    task: Task,
+    agent: Agent,
+    metrics: tuple[str, ...],
+    engine: str,
+    by_episodes: bool,
+    until: Rule | None,
 ) -> tuple[int, str | None]:
     """The bytes of one run, and what keeps it from being fused."""
-    run = begin.eval_shape(world, task, agent, metrics, by_episodes)
-    obstacle = engines.obstacle(interaction.step, (world, agent), run, engine)
+    run = begin.eval_shape(world, task, agent, metrics, by_episodes, until)
+    aimed = run
+    if until:
+        aimed, _ = jax.eval_shape(stopping.aimed, world, agent, run, np.int32(1), Limits(1, 1))
+    obstacle = engines.obstacle(stopping.step, (world, agent), aimed, engine)
     return machine.size_in_bytes(run), obstacle

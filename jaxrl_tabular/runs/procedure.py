@@ -20,10 +20,12 @@ from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.games import ScoredGame
 from jaxrl_tabular.metrics.scores import ScoredRun, Totals
 from jaxrl_tabular.metrics.table import TABLE, Need, needs_of, not_needing
-from jaxrl_tabular.runs import interaction
+from jaxrl_tabular.runs import stopping
 from jaxrl_tabular.runs.interaction import RunState
+from jaxrl_tabular.runs.log_points import Scored
 from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.problem import Problem, fixed_mdp
+from jaxrl_tabular.runs.stopping import Limits, Rule
 from jaxrl_tabular.runs.tables import named_tables, own_table, table_of
 
 
@@ -36,6 +38,7 @@ class Procedure:
     longest: int  # A bound on the steps of one call of `learn`
     metrics: tuple[str, ...]
     own_metrics: Program | None
+    until: Rule | None
     with_tables: bool = False  # Whether those are recorded too
 
     def learn(
@@ -43,31 +46,39 @@ class Procedure:
         fixed: Any,
         run: RunState,
         count: Array,
-        cap: Any,
+        limits: Limits,
         active: Any = np.True_,
-        step: Step = interaction.step,
+        step: Step = stopping.step,
     ) -> RunState:
-        """Take `count` steps; or make `count` episodes, within `cap` steps in all."""
-        run, steps = interaction.aimed(run, count, cap)
-        return engines.repeat(
-            self.engine, step, self.longest, self.share, fixed, run, steps, active
-        )
+        """Take `count` steps or make `count` episodes, within the limits.
+
+        `fixed` begins with the world and the agent.
+        """
+        run, steps = stopping.aimed(fixed[0], fixed[1], run, count, limits)
+        run = engines.repeat(self.engine, step, self.longest, self.share, fixed, run, steps, active)
+        return stopping.at_rest(run)
 
     def score(
         self, problem: Problem, reference: Any, learner: Any, run: RunState, guess: Array
-    ) -> tuple[dict[str, Any], Array]:
-        """The scores, and the `guess` for the next log point."""
+    ) -> Scored:
         built_in = _scores_of_players if isinstance(learner, Players) else _scores
         with without_debugging():
-            scores, guess = built_in(self.metrics, problem, reference, learner, run, guess)
+            scores, next_guess = built_in(self.metrics, problem, reference, learner, run, guess)
         if self.own_metrics:
             scores |= own_scores(self.own_metrics, problem.mdp, learner, run)
         if self.with_tables:
             scores |= named_tables(learner.target(), table_of(problem.available, learner, run)[0])
+        is_capped, stops = stopping.is_capped(run.tally, run.stopping), None
         if run.tally:  # A run has no score for an episode that it did not reach.
-            is_capped, nan = run.tally.is_capped, float_type().type("nan")
+            nan = float_type().type("nan")
             scores = jax.tree.map(lambda score: jnp.where(is_capped, nan, score), scores)
-        return scores, guess
+        if self.until and self.until.function:
+            (stops,) = own_scores(self.until.function, problem.mdp, learner, run).values()
+            stops = stops & ~is_capped if run.tally else stops
+        if run.stopping and guess is not None:  # From the same guess, its scores keep their bits.
+            has_stopped = stopping.stopped(run, stops).stopping.has_stopped
+            next_guess = jnp.where(has_stopped, guess, next_guess)
+        return Scored(scores, next_guess, stops)
 
 
 def _scores(

@@ -29,6 +29,7 @@ class Progress(Struct):
     shown: dict[str, Any]  # Copies of the run's arrays that follow from its memory
     labels: tuple[tuple[str, Any], ...] = static()  # Its static fields, likewise
     may_stall: bool = static()  # It decided the memory's form.
+    until: int | str | None = static(default=None)  # As a result describes it
     replaced: tuple[str, ...] = static(default=())  # Those of both kinds that `replace` has changed
 
 
@@ -47,6 +48,7 @@ class Run(Struct):
     diverged: Array  # The table holds a NaN or an infinity, or an action was illegal.
     weights: Array | None = None  # [d], of a linear learner
     capped: Array | None = None  # With `episodes`, whether it ran out of steps
+    stopped_at: Any = None  # With `until`, the step at which it stopped, or else NaN
     log_likelihood: Array | None = None  # [T], from `replay`, if the learner has probabilities
     recorded: Any = None  # From `replay`: what `record` gave, with [T] in front
     _progress: Progress | None = None

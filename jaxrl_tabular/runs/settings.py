@@ -20,6 +20,8 @@ from jaxrl_tabular.model.targets import OfPolicy, Target
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.dead_ends import require_no_dead_end
 from jaxrl_tabular.runs.selection import Selection
+from jaxrl_tabular.runs.stopping import Limits
+from jaxrl_tabular.runs.until import StablePolicy, Until, checked_until
 
 MOST_LOG_POINTS = 10_000_000
 _HOLD_NO_LEARNER = {float, int, type(None), np.ndarray}
@@ -32,10 +34,17 @@ class Settings:
     metrics: Selection
     engine: str
     cap: int | None  # The most steps, if episodes are counted
+    until: Until
 
     @classmethod
     def checked(
-        cls, steps: Any, log_points: Any, metrics: Any, engine: str, episodes: Any = None
+        cls,
+        steps: Any,
+        log_points: Any,
+        metrics: Any,
+        engine: str,
+        episodes: Any = None,
+        until: Any = None,
     ) -> Self:
         if steps is None and episodes is None:
             raise TypeError("give the length of a run, as steps= or episodes=")
@@ -47,7 +56,12 @@ class Settings:
             cap = usual if steps is None else steps
             cap = checks.whole_number("with episodes, steps", cap, least=1, most=_LARGEST_CAP)
         metrics = Selection.checked(metrics, by_episodes=cap is not None)
-        return cls(_log_steps(length, log_points), metrics, checked_engine(engine), cap)
+        log_steps = _log_steps(length, log_points)
+        return cls(log_steps, metrics, checked_engine(engine), cap, checked_until(until))
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.cap, self.until.steps if isinstance(self.until, StablePolicy) else None)
 
     @property
     def axis(self) -> str:

@@ -21,7 +21,7 @@ from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.table import TABLE
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
-from jaxrl_tabular.runs import derivatives, resuming
+from jaxrl_tabular.runs import derivatives, resuming, stopping
 from jaxrl_tabular.runs.batch import Batch, named
 from jaxrl_tabular.runs.dead_ends import spoiled_unless_learnable
 from jaxrl_tabular.runs.draws import Draw, drawn
@@ -34,7 +34,9 @@ from jaxrl_tabular.runs.procedure import Procedure
 from jaxrl_tabular.runs.run import Run
 from jaxrl_tabular.runs.selection import Metrics
 from jaxrl_tabular.runs.settings import Settings, checked_learner, require_countable_episodes
+from jaxrl_tabular.runs.stopping import Limits
 from jaxrl_tabular.runs.tables import table_of
+from jaxrl_tabular.runs.until import Until, described, require_same_rule
 from jaxrl_tabular.runs.user_code import CodeReader
 
 
@@ -53,6 +55,7 @@ def train(
     seed: Any = None,
     steps: int | None = None,
     episodes: int | None = None,
+    until: Until = None,
     engine: str = "auto",
     metrics: Metrics = None,
     log_points: int | Iterable[int] = 25,
@@ -69,13 +72,15 @@ def train(
         seed: An integer or a JAX key; by default 0.
         steps: The number of transitions, over all episodes. With `episodes`, the most.
         episodes: The number of episodes, which log points then count too.
+        until: A rule that stops the run early: `StablePolicy`, or a function from a `Snapshot` to
+            a bool, which is asked at the log points. A stopped run keeps its last scores.
         engine: "fused", "scan", or "auto" for fused where it can run.
         metrics: Names, and functions of a `Snapshot`; by default all built-in ones that apply.
         log_points: How many evenly spaced steps to record at, or the steps themselves.
         resume: A run of this learner, to go on with until `steps` or `episodes` in all. It
             goes on from its `memory`, so one whose table was edited is refused.
     """
-    settings = Settings.checked(steps, log_points, metrics, engine, episodes)
+    settings = Settings.checked(steps, log_points, metrics, engine, episodes, until)
     given = None if seed is None else seed_words(seed)
     earlier = None if resume is None else resuming.progress_of(resume)
     words = earlier.seed if earlier else seed_words(0) if given is None else given
@@ -90,6 +95,7 @@ def train(
     start, logged, is_edited = None, 0, None
     if resume and earlier:
         is_edited = resuming.require_unedited(resume)
+        require_same_rule(earlier.until, described(until))
         axis, logged = "step" if resume.capped is None else "episode", len(resume.log_steps)
         settings = settings.after(resume.log_steps, axis)
         recorded = [*plan.metrics, *(output.name for output in plan.own_outputs)]
@@ -98,18 +104,18 @@ def train(
 
     ends = (0, *settings.log_steps)[logged:]
     arguments = point.problem, agent, point.reference, start
-    if point.code.metrics and point.code.metrics.has_tracers:  # `jit` must not keep them.
-        end = _in_one_computation(plan, ends, settings.cap, *arguments)
+    if point.code.has_tracers:  # `jit` must not keep them.
+        end = _in_one_computation(plan, ends, settings.limits, *arguments)
     elif checks.is_eager() or checks.is_transformed(point.problem, agent, start):
         end = engines.differentiated(
-            _Computation(plan, ends, settings.cap), plan.engine, *arguments
+            _Computation(plan, ends, settings.limits), plan.engine, *arguments
         )
     else:
         end = _in_slices(plan, settings, point, words, start, logged)
     if is_edited is not None:
         end = _spoiled(end, is_edited)
     scores: Any = end.scores
-    capped: Any = end.state.tally and end.state.tally.is_capped
+    capped: Any = stopping.is_capped(end.state.tally, end.state.stopping)
     if resume:
         scores = {x: namespace(y).concatenate([resume.metrics[x], y]) for x, y in scores.items()}
     if resume and capped is not None:  # Its curve keeps the gap.
@@ -125,6 +131,7 @@ def train(
         memory=end.state.memory,
         diverged=end.diverged,
         capped=capped,
+        stopped_at=None if until is None else _stopped_at(end.state),
         log_steps=settings.log_steps,
         engine=plan.engine.name,
     )
@@ -134,7 +141,15 @@ def train(
         seed=agent.seed,
         marks=jax.device_put(resuming.marks_of(point)),
         may_stall=plan.may_stall,
+        until=described(until),
     )
+
+
+def _stopped_at(run: RunState) -> Any:
+    """Unless it is traced it is a float64, which holds any step exactly."""
+    if checks.is_traced(run):
+        return jnp.where(run.stopping.has_stopped, run.steps.to_float(), jnp.nan)
+    return np.float64(run.steps.to_numpy() if run.stopping.has_stopped else np.nan)
 
 
 def _drawn_alike(function: Callable[[Array], MDP], seed: Any) -> MDP:
@@ -171,7 +186,7 @@ def point_of(mdp: MDP, learner: Any, settings: Settings, is_only_task: bool = Tr
     learner = checked_learner(task, learner, is_only_task=is_only_task)
     if settings.cap:
         require_countable_episodes(learner, task)
-    code = CodeReader(settings.metrics.own).read(learner, task, mdp.unnamed())
+    code = CodeReader(settings.metrics.own, settings.until).read(learner, task, mdp.unnamed())
     target = learner.target()
     if checks.is_eager():  # So that a debugger sees the learner's numbers
         code = replace(code, methods=())
@@ -201,7 +216,7 @@ def _in_slices(
 def _in_one_computation(
     plan: RunPlan,
     ends: tuple[int, ...],
-    cap: int | None,
+    limits: Limits,
     problem: Problem,
     agent: Agent,
     reference: Reference | None,
@@ -209,18 +224,20 @@ def _in_one_computation(
 ) -> _Outcome:
     """`ends` has where it starts, and then the log points."""
     stretches = np.diff(ends)
-    if not (plan.metrics or plan.own_metrics) and stretches.sum() < 2**31:
+    if not plan.uses_log_points and stretches.sum() < 2**31:
         stretches = stretches.sum(keepdims=True)  # Nothing is recorded at the log points.
-    if (longest := cap or int(stretches.max())) >= 2**31:
+    if (longest := limits.cap or int(stretches.max())) >= 2**31:
         raise ValueError("under a JAX transformation, log points must be under 2^31 steps apart")
 
-    procedure = Procedure(plan.engine, CpuShare(), longest, plan.metrics, plan.own_metrics)
-    learn = functools.partial(procedure.learn, (problem.world, agent), cap=cap)
+    procedure = Procedure(
+        plan.engine, CpuShare(), longest, plan.metrics, plan.own_metrics, plan.until
+    )
+    learn = functools.partial(procedure.learn, (problem.world, agent), limits=limits)
     score = functools.partial(procedure.score, problem, reference, agent.learner)
 
     task = plan.applied_to(problem).task
     first = (
-        begin(problem.world, task, agent, plan.metrics, plan.by_episodes),
+        begin(problem.world, task, agent, plan.metrics, plan.by_episodes, plan.until),
         jnp.zeros(task.num_states),
     )
     run, guess = _restored(first, start) if start else first
@@ -246,7 +263,7 @@ def _restored(first: Any, start: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(first), [arrays[name] for name in wanted])
 
 
-_jitted = jax.jit(_in_one_computation, static_argnames=("plan", "ends", "cap"))
+_jitted = jax.jit(_in_one_computation, static_argnames=("plan", "ends", "limits"))
 
 
 @dataclass(frozen=True)
@@ -255,7 +272,7 @@ class _Computation:
 
     plan: RunPlan
     ends: tuple[int, ...]
-    cap: int | None
+    limits: Limits
 
     def __call__(self, engine: engines.Engine, *arguments: Any) -> _Outcome:
-        return _jitted(replace(self.plan, engine=engine), self.ends, self.cap, *arguments)
+        return _jitted(replace(self.plan, engine=engine), self.ends, self.limits, *arguments)

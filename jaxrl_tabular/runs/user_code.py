@@ -4,6 +4,7 @@ Runs use only the programs, so all that is compiled belongs to them, and to no c
 """
 
 import contextlib
+import functools
 import pickle
 import random
 from collections.abc import Hashable, Iterator
@@ -25,6 +26,7 @@ from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.own_metrics import traced_metrics
 from jaxrl_tabular.runs.selection import OwnMetrics
+from jaxrl_tabular.runs.until import Until, verdict
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Code:
     # Of each player, or of the one learner. There are none if all the code is the library's own.
     methods: tuple[Methods, ...] = ()
     metrics: Program | None = None
+    until: Program | None = None
 
     def runnable(self, learner: Any) -> Any:
         if not self.methods:
@@ -42,10 +45,16 @@ class Code:
         )
         return learner.replace(learners=traced) if isinstance(learner, Players) else traced[0]
 
+    @property
+    def has_tracers(self) -> bool:
+        """Whether a function of a `Snapshot` closes over a traced value."""
+        return any(x.has_tracers for x in (self.metrics, self.until) if x)
+
     def description(self) -> list[Any] | None:
         if not self.methods:
             return None
-        return [*(x.description() for x in self.methods), self.metrics and self.metrics.digest]
+        parts = [*(x.description() for x in self.methods), self.metrics and self.metrics.digest]
+        return [*parts, self.until.digest] if self.until else parts
 
 
 _BUILT_IN = Code()
@@ -54,8 +63,9 @@ _BUILT_IN = Code()
 class CodeReader:
     """For one call. A later point reuses a trace only if all that the code reads is unchanged."""
 
-    def __init__(self, metrics: OwnMetrics = ()) -> None:
+    def __init__(self, metrics: OwnMetrics = (), until: Until = None) -> None:
         self._metrics = metrics
+        self._until = (("until", functools.partial(verdict, until)),) if callable(until) else ()
         self._built_in: set[Hashable] = set()
         self._watch = SourceWatch()
         self._traced: dict[Hashable, Code] = {}
@@ -70,8 +80,8 @@ class CodeReader:
         if structure in self._built_in:
             return _BUILT_IN
         without_leaves = structure.unflatten([None] * structure.num_leaves)
-        source = self._watch.source_of(without_leaves, self._metrics)
-        if source.is_built_in and not self._metrics:
+        source = self._watch.source_of(without_leaves, self._metrics, self._until)
+        if source.is_built_in and not (self._metrics or self._until):
             self._built_in.add(structure)
             return _BUILT_IN
         form = structure, shapes, model_form or form_of((task, mdp))
@@ -88,7 +98,7 @@ class CodeReader:
                     "the key with jax.random"
                 )
         # Tracing may itself change what the code reads, as by counting its calls.
-        afterward = self._watch.source_of(without_leaves, self._metrics)
+        afterward = self._watch.source_of(without_leaves, self._metrics, self._until)
         self._traced[form, source] = self._traced[form, afterward] = code
         return code
 
@@ -110,9 +120,11 @@ class CodeReader:
         with trace_key(source.digest), jax.disable_jit(False), _explaining_traced_fields(learner):
             players = each_player(learner, task.players or task)
             methods = tuple(Methods.of(*player, rules) for player in players)
-            if not self._metrics:
-                return Code(methods)
-            return Code(methods, traced_metrics(self._metrics, mdp, learner, methods, rules))
+            metrics, until = (
+                traced_metrics(functions, mdp, learner, methods, rules) if functions else None
+                for functions in (self._metrics, self._until)
+            )
+            return Code(methods, metrics, until)
 
 
 @contextlib.contextmanager

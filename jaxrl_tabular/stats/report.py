@@ -1,11 +1,12 @@
 """One table of a sweep's outcome."""
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from jaxrl_tabular.stats.location import mean, median
 from jaxrl_tabular.stats.recording import resolved
-from jaxrl_tabular.stats.samples import NOT_LABELS, Over, checked, final
+from jaxrl_tabular.stats.samples import NOT_LABELS, Over, checked, final, pooled, stopping_steps
 
 
 def summary(
@@ -25,9 +26,11 @@ def summary(
         columns[f"{name}_high"] = statistic["high"]
     columns |= {
         name: table[name]
-        for name in ("runs", "diverged", "capped", "minus_infinity")
+        for name in ("runs", "diverged", "capped", "unstopped", "minus_infinity")
         if name in table.data_vars
     }
+    if (stops := stopping_steps(pooled(values, over)[0])) is not None:
+        columns["median_stopped_at"] = table["runs"].copy(data=np.median(stops, axis=-1))
     labels = {str(name): x for name, x in table.coords.items() if x.dims and name not in NOT_LABELS}
     if clash := set(labels) & set(columns):
         raise ValueError(f"the axis {clash.pop()!r} has the name of a column; rename it")

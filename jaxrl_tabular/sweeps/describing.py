@@ -18,6 +18,7 @@ from jaxrl_tabular.records.states import STATE
 from jaxrl_tabular.runs.draws import Draw
 from jaxrl_tabular.runs.problem import Point, Problem, RunPlan
 from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.runs.until import StablePolicy, described
 from jaxrl_tabular.sweeps import populations
 from jaxrl_tabular.sweeps.grid import Grid, plain_labels
 from jaxrl_tabular.sweeps.optima import has_changed_model
@@ -38,6 +39,7 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
     recipe = Recipe(
         settings={
             **({"episodes": length, "steps": settings.cap} if settings.cap else {"steps": length}),
+            **({} if settings.until is None else {"until": described(settings.until)}),
             "log_points": list(settings.log_steps),
             "metrics": [x for x in settings.metrics.built_in if x not in unused],
             "own_metrics": [name for name, _ in settings.metrics.own],
@@ -92,8 +94,9 @@ def _code_of(point: Point, draw: Draw | None, release: str) -> dict[str, Any] | 
 
 
 def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
-    """The keywords with which `sweep` makes these results again, but for metrics of your own.
+    """The keywords with which `sweep` makes these results again, but for your own functions.
 
+    Give those of `metrics` and `until` again.
     The classes of your own learners must be defined. JAX's precision must be as it was.
     """
     import xarray
@@ -128,11 +131,17 @@ def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
         listed = (dict(points[number,]["labels"]) for number in grid["point"])
         grid = [{"_place": (labels.pop("point"),), **labels} for labels in listed]
     engines = {point["engine"].split()[0] for point in recipe.points}
+    until = settings.get("until")
     return {
         "setup": setup,
         "grid": grid,
         "seeds": named("seed"),
         "engine": engines.pop() if len(engines) == 1 else "auto",
-        **{name: x for name, x in settings.items() if name not in ("own_metrics", "precision")},
+        **{
+            name: x
+            for name, x in settings.items()
+            if name not in ("own_metrics", "precision", "until")
+        },
+        **({"until": StablePolicy(steps=until)} if isinstance(until, int) else {}),
         **({"resumable": True} if STATE in results else {}),
     }

@@ -16,6 +16,7 @@ from jaxrl_tabular.runs.batch import Batch, Stride
 from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.runs.tables import named_tables
+from jaxrl_tabular.runs.until import STOPPED_AT
 from jaxrl_tabular.sweeps.results import Results, Runs
 from jaxrl_tabular.sweeps.resuming import Earlier
 from jaxrl_tabular.sweeps.workload import Workload
@@ -135,6 +136,8 @@ class Execution:
             self.results.record(
                 runs, "capped", capped | self.results.rows(runs, "capped")["capped"]
             )
+        if plan.until:
+            self.results.record(runs, STOPPED_AT, batch.stopped_at())
         schema, last = self.results.schema, {}
         all_states = len(self.workload.points) * len(self.seeds) * schema.state_bytes
         if STATE in schema.arrays or (checkpoint and all_states <= _MOST_STATE_BYTES):

@@ -11,6 +11,7 @@ import numpy as np
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.records.states import STATE
 from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.runs.until import Until
 from jaxrl_tabular.sweeps.grid import Grid, checked_seeds
 from jaxrl_tabular.sweeps.provenance import meaning_of_metric
 from jaxrl_tabular.sweeps.sweep import sweep
@@ -39,6 +40,7 @@ def successive_halving(
     seeds: int | Iterable[int],
     steps: int | None = None,
     episodes: int | None = None,
+    until: Until = None,
     metric: Any = "policy_value",
     factor: int = 2,
     rounds: int | None = None,
@@ -94,6 +96,7 @@ def successive_halving(
             lambda **own: setup(**keywords[own[_NUMBER]]),
             [labels[number] for number in numbers],
             seeds=seeds,
+            until=until,
             metrics=metric,
             engine=engine,
             progress=progress,

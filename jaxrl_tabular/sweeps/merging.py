@@ -11,6 +11,7 @@ import numpy as np
 from jaxrl_tabular.metrics.table import TOTALS, Need, needing
 from jaxrl_tabular.records.encoding import difference
 from jaxrl_tabular.records.recipe import Recipe, joined_versions, warn_if_mixed
+from jaxrl_tabular.runs.until import STOPPED_AT
 from jaxrl_tabular.sweeps import populations, provenance
 from jaxrl_tabular.sweeps.grid import label_array, plain_labels
 from jaxrl_tabular.sweeps.optima import OF_THE_MODEL, without_false_optima, without_needless_seeds
@@ -110,6 +111,7 @@ def whole(part: "xarray.Dataset", recipe: Recipe, axes: list[str]) -> "xarray.Da
     spans = {
         "diverged": lost,
         **({"capped": lost} if recipe.axis == "episode" else {}),
+        **({STOPPED_AT: lost} if "until" in recipe.settings else {}),
         "target": [x for x in lost if x != "seed"],
     }
     spans |= dict.fromkeys(OF_THE_MODEL, lost)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrl_tabular.metrics.table import TABLE
+from jaxrl_tabular.runs.until import STOPPED_AT
 
 if TYPE_CHECKING:
     import xarray
@@ -71,11 +72,14 @@ def give_meanings(
     results: "xarray.Dataset", settings: Mapping[str, Any], *, but: Collection[str]
 ) -> None:
     from jaxrl_tabular.stats import recording
+    from jaxrl_tabular.stats.meanings import Meaning
 
     known: dict[Any, Any] = {
         name: meaning_of_metric(name, is_built_in=name not in settings["own_metrics"])
         for name in _curves(results, settings)
     }
+    if "until" in settings and STOPPED_AT in results.coords:
+        known[STOPPED_AT] = Meaning(STOPPED_AT, is_length=True)
     recording.record(results, known | dict.fromkeys(known.keys() & but))
 
 

@@ -11,6 +11,7 @@ from jaxrl_tabular.metrics.table import TABLE, Need
 from jaxrl_tabular.records.states import HEADER_BYTES, STATE, STATE_AXIS
 from jaxrl_tabular.runs.problem import Output, RunPlan
 from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.runs.until import STOPPED_AT
 from jaxrl_tabular.sweeps import populations
 from jaxrl_tabular.sweeps.grid import Grid
 
@@ -36,10 +37,17 @@ class Schema:
         resumable: bool = False,
     ):
         """With no `plans`, it counts on all the built-in metrics that were asked for."""
-        self.flags = ("diverged", "capped") if settings.cap else ("diverged",)
+        # How each run has ended. These become coordinates.
+        self.endings: dict[str, Any] = {"diverged": bool}
+        if settings.cap:
+            self.endings["capped"] = bool
+        if settings.until is not None:
+            self.endings[STOPPED_AT] = np.float64
         curve = (settings.axis,)
         self._axis, self.sizes = settings.axis, {settings.axis: len(settings.log_steps)}
-        self.arrays: dict[str, tuple[tuple[str, ...], Any]] = dict.fromkeys(self.flags, ((), bool))
+        self.arrays: dict[str, tuple[tuple[str, ...], Any]] = {
+            name: ((), dtype) for name, dtype in self.endings.items()
+        }
         self.state_bytes = HEADER_BYTES + max((plan.state_bytes for plan in plans), default=0)
         if resumable:
             self.sizes[STATE_AXIS], self.arrays[STATE] = self.state_bytes, ((STATE_AXIS,), np.uint8)
@@ -147,7 +155,7 @@ class Results:
                 if name != STATE_AXIS
             },
             settings.axis: np.array(settings.log_steps),
-            **{name: variables.pop(name) for name in self.schema.flags},
+            **{name: variables.pop(name) for name in self.schema.endings},
         }
         for name, values in of_points.items():
             dimensions = axes

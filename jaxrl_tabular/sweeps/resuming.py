@@ -12,6 +12,7 @@ from jaxrl_tabular.records import states
 from jaxrl_tabular.records.recipe import Recipe, joined_versions, learner_difference
 from jaxrl_tabular.runs import resuming
 from jaxrl_tabular.runs.batch import Batch
+from jaxrl_tabular.runs.until import require_same_rule
 from jaxrl_tabular.sweeps import populations, provenance
 from jaxrl_tabular.sweeps.grid import Grid, label_array, plain_labels
 from jaxrl_tabular.sweeps.merging import whole
@@ -93,6 +94,7 @@ class Earlier:
         """Check the new sweep, and note in its recipe where the model changes."""
         if (precision := self._recipe.settings["precision"]) != recipe.settings["precision"]:
             raise ValueError(f"the results to resume are in {precision}")
+        require_same_rule(self._recipe.settings.get("until"), recipe.settings.get("until"))
 
         def difference(old: Any, new: Any) -> str | None:
             versions = self._recipe.versions, recipe.versions

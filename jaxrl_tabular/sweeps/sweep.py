@@ -26,6 +26,7 @@ from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Point, RunPlan
 from jaxrl_tabular.runs.selection import Metrics
 from jaxrl_tabular.runs.settings import Settings
+from jaxrl_tabular.runs.until import STOPPED_AT, Until
 from jaxrl_tabular.sweeps import describing, hosts, provenance
 from jaxrl_tabular.sweeps.execution import Execution
 from jaxrl_tabular.sweeps.grid import Grid, checked_seeds
@@ -48,6 +49,7 @@ def sweep(
     seeds: int | Iterable[int],
     steps: int | None = None,
     episodes: int | None = None,
+    until: Until = None,
     engine: str = "auto",
     metrics: Metrics = None,
     log_points: int | Iterable[int] = 25,
@@ -69,6 +71,8 @@ def sweep(
         seeds: How many, counting from 0, or the seeds themselves.
         steps: The number of transitions in each run. With `episodes`, the most.
         episodes: The number of episodes in each run, which log points then count too.
+        until: A rule that stops each run early: `StablePolicy`, or a function from a `Snapshot` to
+            a bool, which is asked at the log points. A stopped run keeps its last scores.
         engine: "fused", "scan", or "auto" for fused where it can run.
         metrics: Names, and functions of a `Snapshot`; by default all built-in ones that apply.
         log_points: How many evenly spaced steps to record at, or the steps themselves.
@@ -85,7 +89,7 @@ def sweep(
         A variable for each metric, with dimensions (*axes, seed, step), or episode for step.
     """
     require_own_jax()
-    settings = Settings.checked(steps, log_points, metrics, engine, episodes)
+    settings = Settings.checked(steps, log_points, metrics, engine, episodes, until)
     points, seeds = Grid.of(grid), checked_seeds(seeds)
     if tables not in (False, True, "all"):
         raise ValueError(f'tables must be False, True or "all", not {tables!r}')
@@ -191,18 +195,29 @@ def _swept(
     if earlier and has_optimum:
         dataset = with_past_optima(dataset, recipe, earlier.optima())
     provenance.vouch_for(dataset, recipe.settings, but=earlier.altered if earlier else ())
+    _warn_of_failures(dataset, settings)
+    return dataset
+
+
+def _warn_of_failures(dataset: "xarray.Dataset", settings: Settings) -> None:
+    runs = dataset.variables["diverged"].size
     if diverged := np.count_nonzero(dataset.variables["diverged"].values):
         _log.warning(
             '%d of %d runs diverged or took an illegal action; see results["diverged"]',
-            diverged,
-            count * len(seeds),
+            *(diverged, runs),
         )
     if capped := settings.cap and np.count_nonzero(dataset.variables["capped"].values):
         _log.warning(
             '%d of %d runs did not finish their episodes in %d steps; see results["capped"]',
-            *(capped, count * len(seeds), settings.cap),
+            *(capped, runs, settings.cap),
         )
-    return dataset
+    if settings.until is not None and (
+        unstopped := int(dataset.variables[STOPPED_AT].isnull().sum())
+    ):
+        _log.warning(
+            '%d of %d runs reached the end before their rule stopped them; see results["%s"]',
+            *(unstopped, runs, STOPPED_AT),
+        )
 
 
 def _of_points(points: Sequence[Point], *, has_optimum: bool) -> dict[str, list[Any]]:

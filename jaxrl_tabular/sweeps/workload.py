@@ -89,7 +89,7 @@ class Workload:
         self.points: list[Point] = []  # These three are filled once all points have been added.
         self.plans: list[RunPlan] = []
         self.groups: list[Group] = []
-        self._settings, self._reader = settings, CodeReader(settings.metrics.own)
+        self._settings, self._reader = settings, CodeReader(settings.metrics.own, settings.until)
         self._models: dict[Hashable, Model] = {}
         self._requests: dict[Hashable, Request] = {}
         self._arrays: dict[Hashable, np.ndarray] = {}
