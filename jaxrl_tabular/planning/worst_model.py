@@ -40,8 +40,10 @@ def _worst_model(mdp: MDP, nature: Nature, seen: MDP, values: Array) -> MDP:
     require_memory(4 * BYTES_TO_LIST * count, f"a derivative over {count:,} outcomes")
 
     def chosen(job: pairs.Job, other: pairs.Job, place: Array) -> Row:
-        row, is_used = pairs.outcomes(job, place), available[job.pair(place)]
-        probability = pairs.distribution_for(job, place, pairs.outcomes(other, place).reward)
+        state, action = job.pair(place)
+        row, is_used = pairs.outcomes(job, state, action), available[state, action]
+        returns = pairs.returns_of(other, state, pairs.outcomes(other, state, action))
+        probability = pairs.choice(job, state, action, row.probability, returns).distribution
         # A pair stays ruled out. An outcome that gets no mass must still lead somewhere.
         return Row(
             next_state=jnp.clip(row.next_state, 0, mdp.num_states - 1),

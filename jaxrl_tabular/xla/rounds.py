@@ -257,14 +257,22 @@ def tightened(bound: Array, is_enough: Array, tighten: Callable[[], Array]) -> A
 
 
 def bracket(
-    model: Model, rule: Rule, stopping: Stopping, found: Iterate, watch: Watch
+    model: Model,
+    rule: Rule,
+    stopping: Stopping,
+    found: Iterate,
+    watch: Watch,
+    head_start: Callable[[Model, Rule, Stopping, Iterate], Iterate] | None = None,
 ) -> tuple[Array, Measured, Measured]:
     """A gap e, and the residuals at V + e and at V - e. For the latter, a greedy policy is fixed.
 
     V + e are the values if each state is paid its own noise besides. So the noise counts only as
     often as its state is visited, and only for the states that can come there.
     """
-    above = settled(model, rule, *_with_bonus(model, stopping, found), watch)
+    stopping, start = _with_bonus(model, stopping, found)
+    if head_start is not None:
+        start = head_start(model, rule, stopping, start)
+    above = settled(model, rule, stopping, start, watch)
     return _both_sides(model, rule, found, above, stopping.is_average)
 
 

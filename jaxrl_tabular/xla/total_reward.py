@@ -24,6 +24,7 @@ from jaxrl_tabular.xla.backups import backed_up_repeatedly
 from jaxrl_tabular.xla.listed import Listed
 from jaxrl_tabular.xla.model import Model, as_pairs
 from jaxrl_tabular.xla.residuals import Measured, reported_advantage
+from jaxrl_tabular.xla.robust import sweeps
 from jaxrl_tabular.xla.robust.model import Robust
 from jaxrl_tabular.xla.rounds import (
     MOST_FACTORED,
@@ -62,7 +63,8 @@ def total_reward(
     errors, is_enough = _first_bounds(model, rule, goal, found)
 
     def tighten() -> Array:
-        sides = bracket(model, rule, start.stopping, found, Watch(watch.progress))
+        head_start = sweeps.with_bonus if sweeps.serves(model, rule, request) else None
+        sides = bracket(model, rule, start.stopping, found, Watch(watch.progress), head_start)
         return _second_bounds(model, found, errors, *sides)
 
     errors = tightened(errors, is_enough, tighten)
@@ -95,6 +97,8 @@ def _started(model: Model, rule: Rule, goal: Goal, request: Request, patience: A
         stopping = stopping.replace(sweeps=jnp.int32(request.sweeps))
     elif isinstance(model, Listed) and rule.choice == Choice.GREEDY:
         values, backups = _after_backups(model, request, stopping, values)
+    elif sweeps.serves(model, rule, request):
+        values, backups = sweeps.swept(model, rule, request, stopping, values)
     elif request.method == Method.VALUE_ITERATION:
         stopping = stopping.replace(sweeps=jnp.int32(0))
     first = first_iterate(model, rule, as_pairs(values))
@@ -184,11 +188,15 @@ def _is_met(model: Model, rule: Rule, goal: Goal, found: Iterate, errors: Array)
         backed_up = model.unless_stopped(model.reward_size(policy)) + model.onward(policy)(scales)
         return jnp.maximum(scales, backed_up), count + 1
 
-    return is_met(lax.while_loop(goes_on, swept, (abs(found.values[:, 0]), jnp.int32(0)))[0])
+    # XLA would prepare the policy's outcomes for a loop that makes no pass.
+    first = abs(found.values[:, 0]), jnp.int32(0)
+    return is_met(
+        lax.cond(goes_on(first), lambda: lax.while_loop(goes_on, swept, first), lambda: first)[0]
+    )
 
 
 def _method(model: Model, rule: Rule, request: Request, stopping: Stopping, found: Iterate) -> Any:
-    is_factored = isinstance(model, Listed) and model.states <= MOST_FACTORED
+    is_factored = isinstance(model, Listed | Robust) and model.states <= MOST_FACTORED
     if rule.is_soft():
         return Method.NEWTON
     if rule.is_given():
@@ -197,7 +205,11 @@ def _method(model: Model, rule: Rule, request: Request, stopping: Stopping, foun
     if stopping.sweeps is not None:
         return jnp.where(found.is_plain(stopping), request.method, solving)
     is_all_backups = is_factored or request.method != Method.ADAPTIVE
-    if isinstance(model, Listed) and request.method != Method.POLICY_ITERATION and is_all_backups:
+    if (
+        isinstance(model, Listed | Robust)
+        and request.method != Method.POLICY_ITERATION
+        and is_all_backups
+    ):
         return jnp.where(found.rounds == 1, Method.VALUE_ITERATION, solving)
     return solving
 

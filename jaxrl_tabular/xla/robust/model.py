@@ -1,10 +1,10 @@
 """The robust backup of any storage, as a `Model`, so that the usual methods and bounds serve it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,7 +18,6 @@ from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.model.sharing import for_any_step
 from jaxrl_tabular.model.steps import at_step, varies
 from jaxrl_tabular.model.storage.computed import Computed
-from jaxrl_tabular.model.storage.protocol import Row
 from jaxrl_tabular.xla.choices import weighted
 from jaxrl_tabular.xla.listed import best_of
 from jaxrl_tabular.xla.model import Backed, Model, Product, as_pairs
@@ -27,7 +26,7 @@ from jaxrl_tabular.xla.robust.nature import Nature
 from jaxrl_tabular.xla.robust.pairs import Job
 
 _MOST_IN_LANES = 32  # Outcomes of a pair. Each lane would need memory of its own for more.
-_MOST_KEPT = 2**25  # Outcomes. With more, nature chooses again for each product.
+MOST_KEPT = 2**25  # Outcomes. With more, nature chooses again for each product.
 
 
 class Robust(Model):
@@ -90,11 +89,13 @@ class Robust(Model):
         outlook = self.nature.outlook(values, self.discount, self.discount_error, **known)
         return self.nature.jobs(self.mdp.storage, outlook, self.roundoff, actions)
 
-    def mapped(self, function: Callable[[Any, Array], Any], job: Job, *more: Array) -> Any:
-        fuses = self.fuses and job.width <= _MOST_IN_LANES
-        return for_each(
-            function, (job, *more) if more else job, len(job.pairs), job.width, fuses=fuses
-        )
+    def fuses_for(self, job: Job) -> bool:
+        return self.fuses and job.width <= _MOST_IN_LANES
+
+    def mapped(self, function: Callable[..., Any], job: Job, *more: Array) -> Any:
+        """`function(job, state, action, *more)` for each of the job's pairs."""
+        count, fuses = len(job.pairs), self.fuses_for(job)
+        return for_each(_at_place(function), (job, more), count, job.width, fuses=fuses)
 
     def _joined(self, parts: list[Array]) -> Array:
         return self.nature.joined(parts, self.available.shape)
@@ -107,11 +108,6 @@ class Robust(Model):
         weights = jnp.where(self.available, action_probabilities(policy, self.actions), 0)
         return self.jobs(self.values, None, None), weights
 
-    def _rows(self, job: Job) -> Row:
-        """The job's outcomes, with nature's probabilities."""
-        rows = jax.vmap(pairs.outcomes, (None, 0))(job, jnp.arange(len(job.pairs), dtype=jnp.int32))
-        return rows._replace(probability=self.mapped(pairs.distribution, job))
-
     def ahead(self, values: Array) -> Array:
         jobs = self.jobs(self.values, None, None)
         return self._joined([self.mapped(_mean_ahead, job, values) for job in jobs])
@@ -120,9 +116,9 @@ class Robust(Model):
         jobs, weights = self._taken(policy)
 
         def means(job: Job) -> Product:
-            if len(job.pairs) * job.width > _MOST_KEPT:
+            if len(job.pairs) * job.width > MOST_KEPT:
                 return lambda x: self.mapped(_mean_ahead, job, x)
-            rows = self._rows(job)
+            rows = self.mapped(pairs.chosen_outcomes, job)
             chances = jnp.where(rows.terminated, 0, rows.probability)
             return lambda x: along_last(jnp.add, chances * lookup(x, rows.next_state))
 
@@ -144,7 +140,10 @@ class Robust(Model):
         jobs, weights = self._taken(policy)
         moving, endings = jnp.zeros((self.states, self.states), self.discount.dtype), []
         for job in jobs:
-            rows, (state, action) = self._rows(job), jnp.divmod(job.pairs[:, None], self.actions)
+            rows, (state, action) = (
+                self.mapped(pairs.chosen_outcomes, job),
+                jnp.divmod(job.pairs[:, None], self.actions),
+            )
             own = lookup(weights, state, action)
             chances = jnp.where((own > 0) & ~rows.terminated, own * rows.probability, 0)
             moving = moving.at[state, rows.next_state].add(chances, mode="drop")
@@ -177,15 +176,19 @@ class _Risks(Struct):
         return found.advantage == -np.inf
 
 
-def _mean_ahead(given: tuple[Job, Array], place: Array) -> Array:
-    job, values = given
-    row = pairs.outcomes(job, place)
-    reached = jnp.where(row.terminated, 0, lookup(values, row.next_state))
-    return (pairs.distribution(job, place) * reached).sum()
+@functools.cache  # Kernels are kept by their function.
+def _at_place(function: Callable[..., Any]) -> Callable[[Any, Array], Any]:
+    return lambda given, place: function(given[0], *given[0].pair(place), *given[1])
 
 
-def _reward_size(job: Job, place: Array) -> Array:
-    return (pairs.distribution(job, place) * abs(pairs.outcomes(job, place).reward)).sum()
+def _mean_ahead(job: Job, state: Array, action: Array, values: Array) -> Array:
+    row = pairs.chosen_outcomes(job, state, action)
+    return (row.probability * jnp.where(row.terminated, 0, lookup(values, row.next_state))).sum()
+
+
+def _reward_size(job: Job, state: Array, action: Array) -> Array:
+    row = pairs.chosen_outcomes(job, state, action)
+    return (row.probability * abs(row.reward)).sum()
 
 
 def unless_unsound(status: Array, found: Estimate) -> tuple[Array, Estimate]:

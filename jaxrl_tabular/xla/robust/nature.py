@@ -79,7 +79,7 @@ class Nature(Struct):
         return Outlook(
             table=jnp.stack([first, values[:, 1], *([] if errors is None else [errors])], axis=1),
             centres=values if centres is None else centres,
-            discount=discount,
+            discount=discount.astype(values.dtype),
             discount_error=jnp.asarray(discount_error, values.dtype),
             target=target,
         )

@@ -1,5 +1,7 @@
 """Nature's choice for one pair, and the backup that follows. Each is written once, in plain JAX."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -26,7 +28,7 @@ class Outlook(Struct):
 
 
 class Job(Struct):
-    """For some pairs whose lists have at most `width` outcomes. Each function takes a place."""
+    """For some pairs whose lists have at most `width` outcomes."""
 
     storage: Storage
     ambiguity: Bounded
@@ -39,21 +41,37 @@ class Job(Struct):
         pair, actions = lookup(self.pairs, place), np.int32(self.storage.shape[1])
         return lax.div(pair, actions), lax.rem(pair, actions)
 
+    @property
+    def arithmetic(self) -> float:
+        """The share by which a sum over the outcomes may be off."""
+        return (self.width + _OTHER_ROUNDINGS) * unit_roundoff(self.outlook.table)
 
-class _Choice(Struct):
-    distribution: Array
-    returns: Array  # Less the discounted centre, and 0 for a lost state
-    errors: Array  # Of each return
-    error: Array  # Of the choice
-    is_risky: Array
+    @property
+    def rounding(self) -> float:
+        """Likewise for a probability."""
+        return 2 * SLACK * self.roundoff + self.arithmetic
 
 
-def outcomes(job: Job, place: Array) -> Row:
+class Returns(Struct):
+    """Of each outcome: its reward and discounted next value, less the discounted centre."""
+
+    numbers: Array  # Finite, even where the next state is lost
+    errors: Any
+    is_lost: Array
+
+
+class Choice(Struct):
+    distribution: Array  # NaN if the set makes no sense
+    mean: Array  # Of the returns, or -inf if it risks a lost state
+    error: Array  # What another choice might have changed, had nothing been rounded
+
+
+def outcomes(job: Job, state: Array, action: Array) -> Row:
     """In the arithmetic's floats, with tame numbers for padding. A target comes last.
 
     Its reward is the pair's, or NaN if that depends on the outcome.
     """
-    row, floats = job.storage.row(*job.pair(place), job.width), job.outlook.table.dtype
+    row, floats = job.storage.row(state, action, job.width), job.outlook.table.dtype
     possible = row.probability > 0
     weights = jnp.where(possible, row.probability, 0).astype(floats)
     total = weights.sum()
@@ -68,66 +86,48 @@ def outcomes(job: Job, place: Array) -> Row:
     return Row(*(jnp.append(column, x) for column, x in zip(row, added, strict=True)))
 
 
-def _rounding(job: Job) -> tuple[float, float]:
-    """As shares: of a sum over the outcomes, and of a probability."""
-    arithmetic = (job.width + _OTHER_ROUNDINGS) * unit_roundoff(job.outlook.table)
-    return arithmetic, 2 * SLACK * job.roundoff + arithmetic
-
-
-def _choice(job: Job, place: Array, row: Row, reward: Array) -> _Choice:
-    """Nature sees each return at the end of its error that it likes, so no other choice is better.
-
-    It sees these rewards in place of the row's own.
-    """
-    outlook, (state, action), (arithmetic, rounding) = job.outlook, job.pair(place), _rounding(job)
-    own = lookup(outlook.centres, state)
+def returns_of(job: Job, state: Array, row: Row) -> Returns:
+    outlook, arithmetic, own = job.outlook, job.arithmetic, lookup(job.outlook.centres, state)
     reached = jnp.where(row.terminated[:, None], 0, lookup(outlook.table, row.next_state))
     is_lost = reached[:, 0] == -np.inf
     value = jnp.where(is_lost, own[0], reached[:, 0])
     change = (value - own[0]) + (reached[:, 1] - own[1])
-    returns = reward + outlook.discount * change
-    errors = (SLACK * job.roundoff + arithmetic) * abs(reward) + arithmetic * abs(change)
+    errors = (SLACK * job.roundoff + arithmetic) * abs(row.reward) + arithmetic * abs(change)
     errors += (SLACK * outlook.discount_error + arithmetic * arithmetic) * abs(value)
     if reached.shape[1] > 2:
         errors += (1 + arithmetic) * (outlook.discount + outlook.discount_error) * reached[:, 2]
+    numbers = row.reward + outlook.discount * change
+    return Returns(numbers=numbers, errors=lax.stop_gradient(errors), is_lost=is_lost)
 
-    far = float(np.finfo(returns.dtype).max) / 4
-    costs = jnp.where(is_lost, -far, returns)
-    costs = (-costs if job.ambiguity.optimistic else costs) - lax.stop_gradient(errors)
+
+def choice(job: Job, state: Array, action: Array, probability: Array, returns: Returns) -> Choice:
+    """Nature sees each return at the end of its error that it likes, so no choice can be better."""
+    far = float(np.finfo(probability.dtype).max) / 4
+    costs = jnp.where(returns.is_lost, -far, returns.numbers)
+    costs = (-costs if job.ambiguity.optimistic else costs) - returns.errors
     is_target = jnp.arange(len(costs), dtype=jnp.int32) == job.width
-    costs = jnp.where((row.probability > 0) | is_target, costs, far)
-    weights, error = job.ambiguity.bounded(row.probability, costs, state, action, rounding)
-    total = weights.sum()
-    return _Choice(
-        distribution=weights * (1 / total),
-        returns=returns,
-        errors=errors,
-        error=error,
-        is_risky=(is_lost & (weights > 0)).any() & (total > 0),
+    costs = jnp.where((probability > 0) | is_target, costs, far)
+    weights, error = job.ambiguity.bounded(probability, costs, state, action, job.rounding)
+    distribution = weights * (1 / weights.sum())
+    mean = (distribution * returns.numbers).sum()
+    is_risky = (returns.is_lost & (distribution > 0)).any()
+    return Choice(
+        distribution=distribution, mean=mean - jnp.where(is_risky, np.inf, 0), error=error
     )
 
 
-def distribution(job: Job, place: Array) -> Array:
-    """Nature's, over the `outcomes`."""
-    row = outcomes(job, place)
-    return _choice(job, place, row, row.reward).distribution
+def chosen_outcomes(job: Job, state: Array, action: Array) -> Row:
+    """With nature's probabilities."""
+    row = outcomes(job, state, action)
+    found = choice(job, state, action, row.probability, returns_of(job, state, row))
+    return row._replace(probability=found.distribution)
 
 
-def distribution_for(job: Job, place: Array, reward: Array) -> Array:
-    """The same if nature saw these rewards."""
-    return _choice(job, place, outcomes(job, place), reward).distribution
-
-
-def advantage(job: Job, place: Array) -> tuple[Array, Array]:
-    """With its noise. It is -inf if the pair risks a lost state, and NaN if the set is unsound."""
-    row, (arithmetic, rounding) = outcomes(job, place), _rounding(job)
-    choice, own = (
-        _choice(job, place, row, row.reward),
-        lookup(job.outlook.centres, job.pair(place)[0]),
-    )
-    mean, leak = (choice.distribution * choice.returns).sum(), (1 - job.outlook.discount) * own[0]
-    terms = choice.errors + rounding * abs(choice.returns - mean)
-    noise = (choice.distribution * terms).sum() + choice.error + arithmetic * abs(leak)
-    noise = SLACK * noise + 4 * job.width * float(np.finfo(mean.dtype).tiny)
-    is_risky = choice.is_risky & ~jnp.isnan(mean)
-    return jnp.where(is_risky, -np.inf, mean - leak), jnp.where(is_risky, 0, noise)
+def advantage(job: Job, state: Array, action: Array) -> tuple[Array, Array]:
+    """With its noise, which means nothing unless it is finite."""
+    returns = returns_of(job, state, row := outcomes(job, state, action))
+    found = choice(job, state, action, row.probability, returns)
+    leak = (1 - job.outlook.discount) * lookup(job.outlook.centres, state)[0]
+    terms = returns.errors + job.rounding * abs(returns.numbers - found.mean)
+    noise = (found.distribution * terms).sum() + found.error + job.arithmetic * abs(leak)
+    return found.mean - leak, SLACK * noise + 4 * job.width * float(np.finfo(leak.dtype).tiny)
