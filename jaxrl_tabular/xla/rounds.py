@@ -245,7 +245,7 @@ def _corrected(model: Model, stopping: Stopping, now: Iterate) -> tuple[Array, A
 def _matrix(model: Model, moving: Array, ending: Array) -> Array:
     """That of `x - onward(x)`, in which staying in place has cancelled from both sides."""
     own = jnp.eye(model.states, dtype=bool)
-    moving = jnp.where(own, 0, model.unless_stopped(model.discount)[..., None] * moving)
+    moving = jnp.where(own, 0, model.unless_stopped(model.discount).reshape(-1, 1) * moving)
     leak = model.unless_stopped(1 - model.discount + model.discount * ending, 1)
     return jnp.where(own, (jnp.maximum(leak, _FAINT_LEAK) + moving.sum(axis=1))[None], -moving)
 

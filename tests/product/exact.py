@@ -43,6 +43,27 @@ def soft_maxima(q, temperature):
     return top + temperature * np.array([x.ln() for x in totals]), weights / totals[:, None]
 
 
+def worst_in_l1(radius, probability, returns):
+    order = sorted(np.flatnonzero(probability > 0), key=returns.__getitem__)
+    chosen, left = probability.copy(), radius / 2
+    for outcome in order[:0:-1]:
+        moved = min(left, chosen[outcome])
+        chosen[outcome], chosen[order[0]], left = (
+            chosen[outcome] - moved,
+            chosen[order[0]] + moved,
+            left - moved,
+        )
+    return chosen
+
+
+def best_tail(level, probability, returns):
+    chosen, left = probability.copy(), level
+    for outcome in sorted(range(len(returns)), key=returns.__getitem__, reverse=True):
+        chosen[outcome] = min(left, probability[outcome])
+        left -= chosen[outcome]
+    return chosen / level
+
+
 @dataclass
 class Exact:
     P: np.ndarray  # [S, A, S]: the chance of going on in each state
@@ -50,6 +71,7 @@ class Exact:
     sizes: np.ndarray  # [S, A]: the mean magnitudes of the rewards
     start: np.ndarray
     discount: Decimal
+    outcomes: tuple = ()  # The four [S, A, K] columns
 
     @classmethod
     def of(cls, next_state, probability, reward, terminated, start, discount):
@@ -62,7 +84,32 @@ class Exact:
         np.add.at(P, place, np.where(terminated, ZERO, probability))
         R = mean(probability, reward)
         sizes = np.where(R > LOST, mean(probability, abs(reward)), ZERO)
-        return cls(P, R, sizes, start / start.sum(), decimals(discount)[()])
+        outcomes = next_state, probability, reward, terminated
+        return cls(P, R, sizes, start / start.sum(), decimals(discount)[()], outcomes)
+
+    def against(self, choose, values):
+        """The model in which `choose(probability, returns)` has reweighted each available pair."""
+        next_state, probability, reward, terminated = self.outcomes
+        onward = np.where(terminated | (self.discount == 0), ZERO, values[next_state])
+        returns, chosen = reward + self.discount * onward, probability.copy()
+        for pair in zip(*np.nonzero(self.R > LOST), strict=True):
+            chosen[pair] = choose(probability[pair], returns[pair])
+        return Exact.of(next_state, chosen, reward, terminated, self.start, self.discount)
+
+    def worst(self, choose, weights=None):
+        """The model that nature settles on, if the policy always makes its best reply."""
+        values = np.where((self.R == LOST).all(1), LOST, ZERO)
+        for _ in values:
+            q = self.against(choose, values).q(values)
+            values = np.where(
+                (q.max(1) if weights is None else mean(weights, q)) > LOST, ZERO, LOST
+            )
+        for _ in range(100):
+            model, before = self.against(choose, values), values[values > LOST]
+            values = model.optimum()[0] if weights is None else model.values(weights)
+            if (abs(values[values > LOST] - before) <= Decimal("1e-38") * (1 + abs(before))).all():
+                return self.against(choose, values)
+        raise AssertionError("nature did not settle")
 
     def q(self, values):
         return self.R + mean(self.discount * self.P, np.broadcast_to(values, self.P.shape))

@@ -4,6 +4,7 @@
 that answer in decimals, and `check` holds the rest to its promises.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
@@ -16,6 +17,7 @@ import jaxrl_tabular as jt
 
 OPTIONS = "default", "tolerance", "other"
 TEMPERATURE, TOLERANCE = 0.5, 1e-2
+RADIUS, LEVEL = 0.3, 0.6
 GUESS = np.array([40.0, -3, 0, 1e4, -np.inf, 2])
 FINAL = np.array([1.5, -1e9, -np.inf, 0, 2, -1])
 SAFE = np.zeros(STATES, np.int32)
@@ -85,11 +87,13 @@ class Total(Operation):
     temperature: object = None
     has_horizon = False
 
-    def call(self, mdp, option, engine):
+    def call(self, mdp, option, engine, **more):
         keywords = {"tolerance": {"tolerance": TOLERANCE}, "other": dict([self.other])}
         given = () if self.policy is None else (self.policy,)
         soft = {} if self.temperature is None else {"temperature": self.temperature}
-        found = self.function(mdp, *given, engine=engine, **soft, **keywords.get(option, {}))
+        found = self.function(
+            mdp, *given, engine=engine, **soft, **more, **keywords.get(option, {})
+        )
         return fields_of(found) | {"answer": found.values}
 
     def solution(self, model):
@@ -128,9 +132,9 @@ class Horizon(Operation):
     temperature: object = None
     takes_list = True
 
-    def call(self, mdp, option, engine):
+    def call(self, mdp, option, engine, **more):
         keywords = {"tolerance": {"tolerance": TOLERANCE}, "other": {"final_values": FINAL}}
-        rule = {"policy": self.policy, "temperature": self.temperature}
+        rule = {"policy": self.policy, "temperature": self.temperature, **more}
         found = jt.finite_horizon(mdp, HORIZON, engine=engine, **rule, **keywords.get(option, {}))
         return fields_of(found) | {"answer": found.values}
 
@@ -158,6 +162,44 @@ class Horizon(Operation):
                 assert_is_softmax(rows, q[step], allowed)
         if self.policy is None and self.temperature is None:
             assert_close(found["values"], self.solution(models, option, found["policy"])[0], errors)
+
+
+class Robust:
+    """Nature's choices make ordinary models, whose answer the robust one must be.
+
+    It is pessimistic in an L1 ball, or with the "other" option takes the best outcomes' mean.
+    """
+
+    def call(self, mdp, option, engine):
+        is_other = option == "other"
+        ambiguity = jt.CVaR(level=LEVEL, optimistic=True) if is_other else jt.L1Ball(radius=RADIUS)
+        return super().call(mdp, option, engine, ambiguity=ambiguity)
+
+    def choice(self, option):
+        if option == "other":
+            return functools.partial(exact.best_tail, Decimal(LEVEL))
+        return functools.partial(exact.worst_in_l1, Decimal(RADIUS))
+
+    def exact(self, models, option):
+        return super().exact(self.ordinary(models, option), option)
+
+    def check(self, found, models, option):
+        super().check(found, self.ordinary(models, option), option)
+
+
+class RobustTotal(Robust, Total):
+    def ordinary(self, models, option):
+        weights = None if self.policy is None else models[0].weights(self.policy)
+        return [models[0].worst(self.choice(option), weights)]
+
+
+class RobustHorizon(Robust, Horizon):
+    def ordinary(self, models, option):
+        steps = models * (HORIZON // len(models))
+        for step in reversed(range(HORIZON)):
+            later = self.solution(steps, option)[0][step + 1]
+            steps[step] = steps[step].against(self.choice(option), later)
+        return steps
 
 
 class Average(Operation):
@@ -291,4 +333,13 @@ OPERATIONS = {
     "occupancy": Occupancy(jt.occupancy),
     "occupancy by step": HorizonOccupancy(),
     "stationary_distribution": Stationary(jt.stationary_distribution),
+}
+ROBUST_OPERATIONS = {
+    "robust solve": RobustTotal(jt.solve),
+    "robust value_iteration": RobustTotal(jt.value_iteration),
+    "robust evaluate actions": RobustTotal(jt.evaluate, policy=BOLD),
+    "robust evaluate probabilities": RobustTotal(jt.evaluate, policy=MIXED),
+    "robust finite_horizon": RobustHorizon(),
+    "robust soft finite_horizon": RobustHorizon(temperature=TEMPERATURE),
+    "robust finite_horizon of a policy by step": RobustHorizon(policy=BY_STEP),
 }

@@ -20,10 +20,12 @@ import numpy as np
 import pytest
 from checking import checking
 from instances import FAULTS, HORIZON, KINDS, STORAGES
-from operations import OPERATIONS, OPTIONS, floats
+from operations import OPERATIONS as PAIRED
+from operations import OPTIONS, ROBUST_OPERATIONS, floats
 
+OPERATIONS = PAIRED | ROBUST_OPERATIONS
 FACTORS = {
-    "operation": list(OPERATIONS),
+    "operation": list(PAIRED),
     "storage": list(STORAGES),
     "option": OPTIONS,
     "models": ("one", "list"),
@@ -74,6 +76,8 @@ def is_posed(case, kind):
     """Whether the kind of model gives this case a question that has an answer in its floats."""
     if kind in ("penalised", "huge") and case.option == "tolerance":
         return False
+    if kind == "undiscounted" and case.operation in ROBUST_OPERATIONS:
+        return OPERATIONS[case.operation].has_horizon
     if kind == "undiscounted" and case.operation == "soft_value_iteration":
         return False  # Entropy pays for ever in the state that idles.
     if kind != "undiscounted" or OPERATIONS[case.operation].has_horizon:
@@ -224,6 +228,50 @@ def test_every_pair_of_choices(case):
 def test_no_routine_leaves_its_arrays(case):
     with checking():
         assert_is_right(case, EVERY_CASE.index(case) + 2)
+
+
+@pytest.mark.thorough
+@parametrized(
+    [
+        Case("robust solve", "ragged", "default", "one", "grad", "auto", "float32"),
+        Case("robust solve", "function", "other", "one", "plain", "auto", "float32"),
+        Case("robust value_iteration", "dense", "tolerance", "one", "jit", "xla", "float64"),
+        Case(
+            "robust evaluate actions", "stored function", "other", "one", "vmap", "auto", "float32"
+        ),
+        Case(
+            "robust evaluate probabilities",
+            "afterstates",
+            "default",
+            "one",
+            "plain",
+            "xla",
+            "float32",
+        ),
+        Case(
+            "robust finite_horizon",
+            "afterstates in layers",
+            "other",
+            "list",
+            "grad",
+            "xla",
+            "float64",
+        ),
+        Case("robust soft finite_horizon", "padded", "default", "list", "jit", "auto", "float32"),
+        Case(
+            "robust finite_horizon of a policy by step",
+            "ragged",
+            "other",
+            "one",
+            "plain",
+            "xla",
+            "float32",
+        ),
+    ]
+)
+def test_ambiguity_with_every_other_choice(case):
+    """These are slow to compile, so each choice is made at least once, but not each pair."""
+    assert_is_right(case, len(case.operation))
 
 
 @parametrized({(x.operation, refusal(x)): x for x in EVERY_CASE[::-1] if refusal(x)}.values())

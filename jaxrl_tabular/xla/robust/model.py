@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular.contract.estimate import Estimate, Status
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.numerics import along_last, lookup
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.engines.mapping import for_each
@@ -191,6 +192,7 @@ def _reward_size(job: Job, state: Array, action: Array) -> Array:
     return (row.probability * abs(row.reward)).sum()
 
 
+@cached_jit
 def unless_unsound(status: Array, found: Estimate) -> tuple[Array, Estimate]:
     """A set that makes no sense for some pair shows as a NaN in Q. That pair is the culprit.
 
