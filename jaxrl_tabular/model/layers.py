@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import require_memory
@@ -39,34 +40,36 @@ def in_layers(mdp: MDP) -> MDP:
     require_memory(
         bytes_in_layers(storage), "searching the graph of this model, as this call must,"
     )
-    xp: Any = jnp if checks.is_traced(mdp) else np
+    xp: Any = np
+    if checks.is_transformed(mdp):  # XLA would take minutes to fold constants of this size.
+        xp, storage = jnp, lax.optimization_barrier(storage)
     states, actions, _ = storage.shape
-    reached, chances, lengths, before, first = (
-        [],
-        [],
-        [np.ones((states, actions), np.int32)],
-        0,
-        states,
-    )
-    for layer in storage.transition.layers():
-        own = [xp.pad(x, [(0, 0), (0, actions - 1)]).ravel() for x in _lists(layer, before, xp)]
-        reached, chances = [*reached, own[0]], [*chances, own[1]]
-        lengths.append(np.ones((layer.outer * layer.rows * layer.inner, actions), np.int32))
-        lengths[-1][:, 0] = layer.matrix.shape[2]
-        before, first = first, first + len(lengths[-1])
-    counts = np.concatenate(lengths).ravel()
+    sizes = [x.outer * x.rows * x.inner for x in storage.transition.layers()]
+    pairs = xp.arange((states + sum(sizes)) * actions + 1, dtype=np.int32)
+    reached, chances, owners, offsets = [], [], [], pairs
+    before, first = 0, states
+    for layer, size in zip(storage.transition.layers(), sizes, strict=True):
+        # The first action has the matrix's row, and each other has one outcome that is never used.
+        padding, spare = [(0, 0), (0, actions - 1)], layer.matrix.shape[2] - 1
+        next_state, probability = _lists(layer, before, xp)
+        reached.append(xp.pad(next_state, padding).ravel())
+        chances.append(xp.pad(probability, padding).ravel())
+        own = pairs[first * actions : (first + size) * actions].reshape(size, actions)
+        owners.append(xp.pad(own, [(0, 0), (spare, 0)], mode="edge").ravel())
+        offsets = offsets + spare * xp.clip((pairs + actions - 1) // actions - first, 0, size)
+        before, first = first, first + size
     probability = xp.concatenate([xp.ones(states * actions, storage.reward.dtype), *chances])
     lists = Ragged(
         next_state=xp.concatenate([before + xp.maximum(storage.afterstate, 0).ravel(), *reached]),
         probability=probability,
         reward=xp.pad(storage.reward.ravel(), (0, len(probability) - states * actions)),
         terminated=xp.zeros(len(probability), bool),
-        offsets=xp.pad(xp.cumsum(counts, dtype=np.int32), (1, 0)),
-        pair=np.repeat(np.arange(len(counts), dtype=np.int32), counts),
+        offsets=offsets,
+        pair=xp.concatenate([pairs[: states * actions], *owners]),
         num_actions=actions,
-        longest=int(counts.max()),
+        longest=max(matrix.shape[2] for matrix in storage.transition.matrices),
     )
-    legal = xp.concatenate([mdp.legal, xp.tile(np.arange(actions) == 0, (first - states, 1))])
+    legal = xp.concatenate([mdp.legal, xp.tile(xp.arange(actions) == 0, (first - states, 1))])
     return mdp._changed(storage=lists, legal=legal, start=None, **_root_of_discount(mdp, xp))
 
 
