@@ -21,7 +21,7 @@ from jax import Array, lax
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.model.steps import varies
+from jaxrl_tabular.model.steps import over_steps, varies
 from jaxrl_tabular.planning.engines import Attempt, Engines
 from jaxrl_tabular.planning.on_native import transposed_again
 
@@ -103,7 +103,7 @@ def _or_nan(attempt: Attempt[Any]) -> Any:
 def for_each_step(mdp: MDP, function: Callable[[MDP, Array], Array], values: Array) -> Array:
     """Many steps go at once. In reverse mode, adding their shares in turn would lose digits."""
     if varies(mdp):
-        return jax.vmap(function)(mdp, values)
+        return over_steps(function, mdp, values)
     count = max(_OUTCOMES_AT_ONCE // math.prod(mdp.storage.shape), 1)
     return lax.map(partial(function, mdp), values, batch_size=count)
 

@@ -1,7 +1,7 @@
 """Episodes of a given policy."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxrl_tabular.core.randomness import key_from_words, philox, seed_words
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.model.alias import Categorical
 from jaxrl_tabular.model.mdp import MDP, require_one_mdp
-from jaxrl_tabular.model.policies import action_probabilities, is_valid_choice
+from jaxrl_tabular.model.policies import is_valid_choice
 from jaxrl_tabular.model.sampler import Sampler, Transition
 from jaxrl_tabular.model.sharing import of_step
 from jaxrl_tabular.model.steps import checked_at_each_step, checked_steps_policy, stack_of, varies
@@ -98,13 +98,22 @@ def _checked_policies(policy: Any, model: MDP, horizon: int) -> Any:
     return np.stack(checked_at_each_step(policy, per_step, model, horizon))
 
 
+def _behaviour(policies: Array, actions: int) -> tuple[Callable[..., Array], Array]:
+    """A function from a key, a time and a state to an action; and where the policy is sound.
+
+    A state whose row of a traced policy is no distribution pays NaN, as an illegal action does.
+    """
+    if policies.ndim == 3:
+        is_sound = is_valid_choice(policies, jnp.ones(policies.shape, bool))
+        return Categorical.of(policies).sample, is_sound
+    chosen = policies.clip(0, actions - 1)
+    return lambda _, time, state: lookup(chosen, time, state), chosen == policies
+
+
 @functools.partial(cached_jit, static=(3, 4))
 def _rollout(sampler: Sampler, policies: Array, seed: Array, episodes: int, steps: int) -> Rollout:
     is_stack = sampler.legal.ndim == 3
-    weights = action_probabilities(policies, sampler.legal.shape[-1])
-    behaviour = Categorical.of(weights)
-    # A state whose row of a traced policy is no distribution pays NaN, as an illegal action does.
-    is_sound = is_valid_choice(weights, jnp.ones(weights.shape, bool))
+    act, is_sound = _behaviour(policies, sampler.legal.shape[-1])
 
     def sampler_at(time: Any) -> Sampler:
         return of_step(sampler, time) if is_stack else sampler
@@ -116,7 +125,7 @@ def _rollout(sampler: Sampler, policies: Array, seed: Array, episodes: int, step
     def begin(number: Array) -> Any:
         start_key, action_key = keys(number, 0)
         hidden, first = sampler_at(0).reset_hidden(start_key)
-        return hidden, first, behaviour.sample(action_key, 0, first.state), jnp.bool_(True)
+        return hidden, first, act(action_key, 0, first.state), jnp.bool_(True)
 
     def step(number: Array, carry: Any, time: Array) -> Any:
         hidden, observation, action, alive = carry
@@ -126,7 +135,7 @@ def _rollout(sampler: Sampler, policies: Array, seed: Array, episodes: int, step
             reward=jnp.where(lookup(is_sound, time, observation.state), transition.reward, jnp.nan),
             truncated=transition.truncated | (time == steps - 1),
             next_legal=lookup(sampler_at(time + 1).legal, transition.next_state),
-            next_action=behaviour.sample(action_key, time + 1, transition.next_state),
+            next_action=act(action_key, time + 1, transition.next_state),
         )
         shown = jax.tree.map(lambda x: jnp.where(alive, x, jnp.zeros_like(x)), transition)
         carry = hidden, transition.next_observation, transition.next_action

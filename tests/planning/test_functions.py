@@ -118,7 +118,7 @@ def test_a_model_that_is_not_stored_converts_to_lists(unlisted, tmp_path):
     for mdp, model in both_forms(0):
         jt.save_mdp(mdp, tmp_path / "m.npz")
         for listed in mdp.listed(), jt.load_mdp(tmp_path / "m.npz"):
-            assert listed.storage.is_listed
+            assert listed.storage.is_stored
             assert_bounded(jt.solve(listed), model.optimal_values())
         visits = (jt.occupancy(x, model.uniform_policy()) for x in (mdp, model.mdp()))
         np.testing.assert_allclose(*visits, rtol=1e-4, atol=1e-7)
