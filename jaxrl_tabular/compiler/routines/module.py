@@ -134,7 +134,7 @@ class Module:
             f"fcmp uge {result}, 0.0", ValueError, f"{function.__name__} gave less than 0"
         )
         inner.leave(result)
-        name = f"range{next(self.numbers)}"
+        name = f"{function.__name__}{next(self.numbers)}"
         self.functions[name] = inner.definition(name, ["ptr %arguments", *ends], FLOAT)
         code.spend(work)
         largest = code.emit(

@@ -171,10 +171,16 @@ def _check_blocks(system: System, x: Floats, start: int, end: int) -> float:
     chain, tolerance, worst = system.chain, system.tolerance, 0.0
     begins, ends, weight, target = chain.begin, chain.end, chain.weight, chain.target
     slack, share = tolerance.slack, tolerance.slack * tolerance.relative / 2 + ROUNDING_FLOOR
+    is_first_of_a_thread = (start == 0) != (end == system.blocks)
+    if is_first_of_a_thread and system.moves.is_scattered and not _is_finite(x, chain.size):
+        worst = math.nan
     for block in range(start, end):
         total = magnitude = 0.0
         for state in range(system.first(block), system.first(block + 1)):
-            ahead, size = _ahead(weight, target, begins[state], ends[state], x)
+            if ends[state] - begins[state] == chain.size - 1 >= _LONG_ROW:
+                ahead, size = _ahead_of_all(chain, state, x)
+            else:
+                ahead, size = _ahead(weight, target, begins[state], ends[state], x)
             own, b = chain.diagonal[state] * x[state], system.b[state]
             residual = b + ahead - own
             allowed = slack * tolerance.absolute[state] + share * (abs(b) + size + abs(own))
@@ -187,6 +193,14 @@ def _check_blocks(system: System, x: Floats, start: int, end: int) -> float:
     return worst
 
 
+def _is_finite(x: Floats, size: int) -> bool:
+    """Read in order, what other cores have written reaches this one's cache much sooner."""
+    faults = 0
+    for i in unordered(0, size):
+        faults += 0 if abs(x[i]) < math.inf else 1
+    return faults == 0
+
+
 def _ahead(weight: Floats, target: Ints, edge: int, end: int, x: Floats) -> tuple[float, float]:
     """The weighted sums of x and of |x|."""
     if end - edge >= _LONG_ROW:
@@ -196,6 +210,21 @@ def _ahead(weight: Floats, target: Ints, edge: int, end: int, x: Floats) -> tupl
         term = weight[k] * x[target[k]]
         total += term
         size += abs(term)
+    return total, size
+
+
+def _ahead_of_all(chain: Chain, state: int, x: Floats) -> tuple[float, float]:
+    """An edge to every other state needs no look-up, if they turn out to be in order."""
+    weight, target = chain.weight[chain.begin[state] :], chain.target[chain.begin[state] :]
+    total, size, strays = 0.0, 0.0, 0
+    for k in unordered(0, chain.size - 1):
+        below, above = x[k], x[k + 1]
+        term = weight[k] * (below if k < state else above)
+        total += term
+        size += abs(term)
+        strays += 0 if target[k] == (k if k < state else k + 1) else 1
+    if strays > 0:
+        return _ahead_by_fours(weight, target, chain.size - 1, x)
     return total, size
 
 

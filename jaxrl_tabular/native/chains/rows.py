@@ -29,6 +29,7 @@ ROUNDOFF = 2.0**-53  # Of the arithmetic
 _TINY = 1e-150  # In float64 the errors need room below them too.
 _PROBABILITY, _REWARD, _DISCOUNT = range(3)  # The entries of `Table.rounded`
 LONG_ROW = 16  # With fewer outcomes, a sum is quicker without vectors.
+_LONG_FULL_ROW = 64
 _CANCELLED = 2.0**-30  # A mean below this share of its terms is summed again, with more care.
 
 
@@ -230,10 +231,19 @@ def _offset(table: Table, pair: int) -> int:
 def _end(table: Table, pair: int) -> int:
     """Without the padding. In a batch it is that of the longest list."""
     begin, end = _offset(table, pair), _offset(table, pair + 1)
+    if table.shares_successors and end - begin > _LONG_FULL_ROW:
+        return _end_of_vectors(table, begin, end)
     while end > begin + LONG_ROW and not anywhere(_has_any(table.probability[end - LONG_ROW :])):
         end -= LONG_ROW
     while end > begin + 1 and not anywhere(table.probability[end - 1] != 0):
         end -= 1
+    return end
+
+
+def _end_of_vectors(table: Table, begin: int, end: int) -> int:
+    """A matrix's row keeps its zeros up to a whole vector, which is quicker than a tail."""
+    while end > begin + LONG_ROW and not anywhere(_has_any(table.probability[end - LONG_ROW :])):
+        end = begin + (end - begin - 1) // LONG_ROW * LONG_ROW
     return end
 
 

@@ -23,6 +23,7 @@ from jaxrl_tabular.native.control.methods.planner import Planner
 _CLEAR_GAIN = 2.0**-30  # Of the values. A smaller one is compared with what rounding can do.
 _GAIN_ROUNDINGS = 8
 _CERTAIN_GROUP = 32
+_WORTH_PRUNING = 64  # The work of one state
 _WORK_FOR_A_PAIR = 4  # Besides its outcomes
 
 
@@ -297,6 +298,8 @@ def _improve_turns(rows: Rows, planner: Choices, part: Part, start: int, end: in
     """
     progress, values, worst = planner.progress, planner.progress.values, 0.0
     rise, onward = part.rise + _CLEAR_GAIN * abs(part.rise), rows.discount * part.top
+    # Among a few short rows, a branch that is hard to predict costs more than it saves.
+    prunes = part.top < math.inf and part.work > _WORTH_PRUNING * part.size
     for turn in range(start, end):
         i = part.schedule.order[start + end - 1 - turn if part.downward else turn]
         state = part.members[i]
@@ -308,7 +311,7 @@ def _improve_turns(rows: Rows, planner: Choices, part: Part, start: int, end: in
             continue
         choice, member, second = STOP, planner.nodes.first(state), -math.inf
         residual = best = rows.stop[state] - own
-        cutoff = assured - onward if part.top < math.inf else -math.inf
+        cutoff = assured - onward if prunes else -math.inf
         if part.group > 0 and not part.myopic and planner.nodes.is_alone(state):
             choice, residual, best, second = _rank_groups(rows, planner, part, i, assured, cutoff)
             member = -1
