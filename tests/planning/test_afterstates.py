@@ -2,7 +2,10 @@
 
 import functools
 import gc
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -214,6 +217,26 @@ def test_what_needs_a_graph_gets_one_in_layers(large):
     for solve in jt.solve, jax.jit(jt.solve):
         found = solve(model.mdp())
         assert found.converged and (abs(found.values - optimal) <= found.state_bounds).all()
+
+
+def test_a_traced_planner_holds_no_constant_for_each_pair(large):
+    """XLA takes minutes to fold those of a large model."""
+    program = jax.make_jaxpr(jt.solve)(Instance("identity first").mdp())
+    assert max(np.size(x) for x in program.consts) < 90 * ACTIONS
+
+
+@pytest.mark.thorough
+def test_optimising_the_routines_prints_nothing(tmp_path):
+    """LLVM warns of each `unordered` loop that it cannot put in vectors."""
+    script = """
+import jaxrl_tabular as jt
+mdp = jt.from_afterstates([[0], [1]], [[1], [2]], jt.Kronecker(2), discount=0.5)
+jt.stationary_distribution(mdp, jt.solve(mdp).policy), jt.finite_horizon(mdp, 2)
+"""
+    settings = {"JAXRL_TABULAR_CACHE": str(tmp_path), "JAXRL_TABULAR_TIER": "optimised"}
+    environment = os.environ | settings | {"JAXRL_TABULAR_CHECKED": "0"}
+    ran = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert ran.returncode == 0 and b"vectorized" not in ran.stderr, ran.stderr
 
 
 LISTS = {

@@ -345,3 +345,31 @@ def test_the_chance_of_reaching_a_goal_is_found_where_a_policy_could_dawdle(side
     assert found.error_bound < 1e-5
     assert (below <= found.values + found.state_bounds).all()
     np.testing.assert_allclose(found.values, below, atol=1e-4)
+
+
+def test_values_that_spread_from_one_goal_reach_the_far_corner():
+    """A move on an 80 x 80 grid fails one time in five, so each discounts by the same factor."""
+    row, column = np.divmod(np.arange(6400), 80)
+    moves = (0, 1), (1, 0), (0, -1), (-1, 0)
+    moved = [(row + i).clip(0, 79) * 80 + (column + j).clip(0, 79) for i, j in moves]
+    next_state = np.stack(np.broadcast_arrays(np.transpose(moved), np.arange(6400)[:, None]), -1)
+    next_state[0] = 0
+    mdp = jt.MDP(
+        next_state=next_state,
+        probability=np.broadcast_to([0.8, 0.2], next_state.shape),
+        reward=np.broadcast_to((row + column == 0)[:, None], (6400, 4)) * 1.0,
+        discount=0.99,
+    )
+    found, exact = jt.solve(mdp), 100 * (0.8 * 0.99 / (1 - 0.2 * 0.99)) ** (row + column)
+    assert (abs(found.values - exact) <= found.state_bounds).all() and found.error_bound < 1e-3
+
+
+@pytest.mark.parametrize("order", [np.arange, lambda size: np.arange(size)[::-1]])
+def test_rows_with_every_state_are_swept_in_any_order(order):
+    rng, states = np.random.default_rng(0), order(300)
+    P, reward = rng.dirichlet(np.ones(300), 300), rng.random((300, 1))
+    next_state = np.broadcast_to(states, (300, 1, 300))
+    mdp = jt.MDP(next_state=next_state, probability=P[:, None, states], reward=reward, discount=0.9)
+    found, exact = jt.solve(mdp), np.linalg.solve(np.eye(300) - 0.9 * P, reward[:, 0])
+    assert found.method == "modified policy iteration" and found.iterations < 5
+    assert (abs(found.values - exact) <= found.state_bounds).all()
