@@ -156,7 +156,7 @@ class Game(MDP):
             None if policy is None else checked_policy(policy, legal=legal)
             for policy, legal in zip(policies, self.legal_by_player, strict=True)
         ]
-        return faced_by(free[0], self, checked).listed()
+        return faced_by(free[0], self, checked, self.legal_by_player[free[0]]).listed()
 
     def replace(self, **changes: Any) -> "Game":
         """A copy with some arguments changed, checked like a new one."""
@@ -193,8 +193,8 @@ def assembled_game(storage: Joint, legal: Any, *, start: Any = None, **settings:
     return game
 
 
-def faced_by(player: int, game: Game, policies: Sequence[Any]) -> MDP:
-    """The MDP that pays this player, from checked policies.
+def faced_by(player: int, game: Game, policies: Sequence[Any], legal: Any) -> MDP:
+    """The MDP that pays this player, from checked policies and its [S, Ai] legal actions.
 
     Its own may be None, and then it chooses. Otherwise the MDP has one action. A policy of
     probabilities multiplies the length of the lists by its player's number of actions.
@@ -220,7 +220,6 @@ def faced_by(player: int, game: Game, policies: Sequence[Any]) -> MDP:
     is_taken = chance[..., None] > 0
     columns["probability"] = xp.where(is_taken, chance[..., None] * columns["probability"], 0)
     columns["reward"] = xp.where(columns["probability"] > 0, columns["reward"], 0)
-    legal = game.legal_by_player[player]
     return object.__new__(MDP)._changed(
         **_settings_of(game),
         storage=Padded(**{name: x.reshape(*x.shape[:2], -1) for name, x in columns.items()}),

@@ -11,7 +11,7 @@ from jaxrl_tabular.core.numerics import Counter, RunningSum, lookup, strongly_ty
 from jaxrl_tabular.core.randomness import key_from_words, philox
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.core.wide_product import high_word
-from jaxrl_tabular.learners.players import Players
+from jaxrl_tabular.learners.players import each_player
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.table import Need, needs_of
 from jaxrl_tabular.model.sampler import Observation, Sampler, Transition
@@ -19,9 +19,10 @@ from jaxrl_tabular.model.storage.padded import AliasDraws
 from jaxrl_tabular.model.task import Task
 
 # The third word of Philox's counter, after the two of the step number. A block of four random
-# words that nothing uses is never computed, so Q-learning pays for one. The fourth word keeps
-# the players of a game apart.
+# words that nothing uses is never computed, so Q-learning pays for one. The fourth word numbers
+# the further blocks that a game needs.
 _MAIN, _EXTRA, _FIRST_ACTION, _FIRST_MEMORY, _RESET = range(5)
+_MODELS_BLOCK = np.uint32(2**32 - 1)
 _MOST_WIDENED = 2**20  # Bytes of outcomes
 
 
@@ -99,7 +100,7 @@ class RunState(Struct):
     time: Array
     strayed: Array  # Whether any action was illegal
     steps: Counter
-    words: tuple[Array, ...]  # The next step's main block, which has no input to wait for
+    words: tuple[Array, ...]  # The next step's main blocks, which have no input to wait for
     reward: RunningSum | None
     regret: RunningSum | None
     episodes: Counter | None
@@ -129,11 +130,13 @@ def begin(
     tally = Tally(
         ended=none, goal=none, cap=none, reward=RunningSum.zero(rewards), length=jnp.int32(0)
     )
-    words = _words(agent, 0, 0, _FIRST_ACTION)
+    steps = Counter.zero()
+    words = _words(agent, steps, _FIRST_ACTION)
+    of_model = _of_model(agent, steps, _FIRST_ACTION, words)
     if sampler.simulator:
-        hidden, observation = sampler.reset_hidden(key_from_words(*words[:2]))
+        hidden, observation = sampler.reset_hidden(key_from_words(*of_model))
     else:
-        hidden, observation = None, _reset(sampler, learner, words[0])
+        hidden, observation = None, _reset(sampler, learner, of_model[0])
     start = _start_players if sampler.players else _start_learner
     memory, action = start(task, agent, observation, words)
     return RunState(
@@ -142,8 +145,8 @@ def begin(
         action=action,
         time=observation.time,
         strayed=jnp.bool_(False),
-        steps=Counter.zero(),
-        words=_words(agent, 0, 0, _MAIN),
+        steps=steps,
+        words=_words(agent, steps, _MAIN),
         reward=RunningSum.zero(rewards) if Need.REWARD in needs else None,
         regret=RunningSum.zero() if Need.REGRET in needs else None,
         episodes=Counter.zero() if Need.EPISODE_COUNT in needs else None,
@@ -153,15 +156,24 @@ def begin(
     )
 
 
-def _words(agent: Agent, low: Any, high: Any, purpose: int) -> tuple[Array, ...]:
-    """Two for the model, and then two for each player's action."""
-    players = len(agent.learner.learners) if isinstance(agent.learner, Players) else 1
-    blocks = (philox(agent.seed, low, high, purpose, block) for block in range(1 + players // 2))
-    return tuple(word for block in blocks for word in block)[: 2 + 2 * players]
+def _words(agent: Agent, steps: Counter, purpose: int) -> tuple[Array, ...]:
+    """A block for every two players."""
+    blocks = range((len(each_player(agent.learner)) + 1) // 2)
+    return tuple(x for i in blocks for x in philox(agent.seed, steps.low, steps.high, purpose, i))
 
 
-def _own_words(words: tuple[Array, ...], player: int) -> tuple[Array, ...]:
-    return *words[:2], *words[2 + 2 * player : 4 + 2 * player]
+def _action_key(agent: Agent, words: tuple[Array, ...]) -> Array:
+    """The first player of a block has its second half."""
+    block, is_second = divmod(agent.player, 2)
+    first = 4 * block if is_second else 4 * block + 2
+    return key_from_words(*words[first : first + 2])
+
+
+def _of_model(agent: Agent, steps: Counter, purpose: int, words: tuple[Array, ...]) -> Any:
+    """Two words: those that a lone learner leaves over, or else of a block that may go unused."""
+    if len(each_player(agent.learner)) == 1:
+        return words[:2]
+    return philox(agent.seed, steps.low, steps.high, purpose, _MODELS_BLOCK)[:2]
 
 
 def _start_learner(
@@ -169,7 +181,7 @@ def _start_learner(
 ) -> tuple[Any, Array]:
     """The first memory and the first action."""
     memory = first_memory(task, agent)
-    return memory, _act(agent.learner, memory, observation, key_from_words(*words[2:]))
+    return memory, _act(agent.learner, memory, observation, _action_key(agent, words))
 
 
 def _start_players(
@@ -180,7 +192,7 @@ def _start_players(
             own.replace(may_stall=task.may_stall),
             agent.of_player(player),
             observation.replace(legal=lookup(own.legal, observation.state)),
-            _own_words(words, player),
+            words,
         )
         for player, own in enumerate(task.players)
     )
@@ -202,13 +214,14 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
     world, agent = fixed
     sampler, learner = world.sampler, agent.learner
     steps = run.steps.add(1)
-    words = _words(agent, steps.low, steps.high, _MAIN)
+    words = _words(agent, steps, _MAIN)
     if learner.is_synchronous:
         transitions = sampler.step_everywhere(key_from_words(*run.words[:2]))
         memory = updated(agent, run.memory, transitions, run.steps)
         return run.replace(memory=memory, steps=steps, words=words)
 
-    key = key_from_words(*run.words[: 2 if sampler.simulator else 1])
+    of_model = _of_model(agent, run.steps, _MAIN, run.words)
+    key = key_from_words(*of_model[: 2 if sampler.simulator else 1])
     now = _observe(sampler, run.state, run.time)
     taken = _joint_action(sampler, run.action) if sampler.players else run.action
     hidden, transition = sampler.step_hidden(run.hidden, now, taken, key)
@@ -244,11 +257,15 @@ def _next_start(sampler: Sampler, agent: Agent, run: RunState, hidden: Any, done
         fresh, observation = sampler.reset_hidden(key_from_words(*words[:2]))
         return fresh, observation.state
 
+    def drawn() -> Array:
+        word = _of_model(agent, run.steps, _MAIN, run.words)[1]
+        return _reset(sampler, agent.learner, word).state
+
     if sampler.simulator:
         return lax.cond(done, simulated, lambda: (hidden, run.state))
     return None, lax.cond(
         done & ((sampler.only_start < 0) | agent.learner.exploring_starts),
-        lambda: _reset(sampler, agent.learner, run.words[1]).state,
+        drawn,
         lambda: sampler.only_start,
     )
 
@@ -264,7 +281,7 @@ def _learn_and_act(
         return _observe(sampler, state, time)
 
     def act(observation: Observation) -> Array:
-        return _act(learner, memory, observation, key_from_words(*run.words[2:]))
+        return _act(learner, memory, observation, _action_key(agent, run.words))
 
     if learner.needs_next_action:
         extra = philox(agent.seed, run.steps.low, run.steps.high, _EXTRA, agent.player)
@@ -300,7 +317,7 @@ def _all_learn_and_act(
         _learn_and_act(
             sampler.replace(legal=legal),
             agent.of_player(player),
-            run.replace(memory=run.memory[player], words=_own_words(run.words, player)),
+            run.replace(memory=run.memory[player]),
             transition.replace(
                 action=run.action[player],
                 reward=transition.reward[player],

@@ -57,7 +57,7 @@ def fixed_mdp(mdp: MDP) -> MDP | None:
     """What a learner faces throughout, or None if rivals change that as they learn."""
     if not isinstance(mdp, Game):
         return mdp
-    return faced_by(0, mdp, [None]) if mdp.num_players == 1 else None
+    return faced_by(0, mdp, [None], mdp.legal) if mdp.num_players == 1 else None
 
 
 class Problem(Struct):

@@ -17,7 +17,7 @@ from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.engines.scan import Step
 from jaxrl_tabular.learners.players import Players
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.metrics.games import ScoredGame
+from jaxrl_tabular.metrics.games import Profile, ScoredGame, scored_policy
 from jaxrl_tabular.metrics.scores import ScoredRun, Totals
 from jaxrl_tabular.metrics.table import TABLE, Need, needs_of, not_needing
 from jaxrl_tabular.runs import stopping
@@ -113,17 +113,16 @@ def _scores_of_players(
     guess: Array,
 ) -> tuple[dict[str, Any], Array]:
     tables, diverged = table_of(problem.available, players, run)
-    scored = ScoredGame(
-        game=problem.mdp,
+    game: Any = problem.mdp
+    profile = Profile(
+        game=game,
+        legal=problem.available,
+        policies=[*map(scored_policy, tables, players.policies, game.action_counts)],
         criteria=tuple(target.criterion for target in players.target().players),
-        tables=tables,
-        given=players.policies,
-        totals=_totals(run),
-        failed=diverged,
-        guess=guess,
     )
+    scored = ScoredGame(profile, _totals(run), diverged, guess)
     scores: dict[str, Any] = {}
-    if mdp := fixed_mdp(problem.mdp):  # A lone player has all the scores of its MDP.
+    if mdp := fixed_mdp(game):  # A lone player has all the scores of its MDP.
         alone = problem.replace(mdp=mdp, available=problem.available[0])
         own = players.learners[0], run.replace(memory=run.memory[0])
         scores, guess = _scores(not_needing(Need.GAME, metrics), alone, reference, *own, guess)
