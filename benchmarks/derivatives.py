@@ -35,6 +35,7 @@ def q_learning(name):
     """Our error and the peer's, as functions of a step size, a first table and a seed."""
     mdp = jt.from_gymnasium(name, discount=DISCOUNT).replace(time_limit=None)
     exact, draw, starts = jt.solve(mdp).q, outcome_drawer(mdp), mdp.start.cumsum()
+    has_several_starts = mdp.start.max() < 1
 
     def ours(size, first, seed):
         rule = jt.EpsilonGreedy(epsilon=EPSILON)
@@ -49,7 +50,7 @@ def q_learning(name):
             return (q.at[state, action].add(size * error), jnp.where(ends, start, reached)), None
 
         u = jax.random.uniform(jax.random.key(seed), (STEPS, 4))
-        restarts = jnp.searchsorted(starts, u[:, 3]) if mdp.start.max() < 1 else starts.argmax()
+        restarts = jnp.searchsorted(starts, u[:, 3]) if has_several_starts else starts.argmax()
         restarts = jnp.broadcast_to(restarts, STEPS)
         q = lax.scan(step, (first, restarts[0]), (u, restarts))[0][0]
         return jnp.sqrt(jnp.mean((q - exact) ** 2))
