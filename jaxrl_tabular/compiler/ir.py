@@ -253,7 +253,7 @@ class Builder:
         return self.emit(dtype, f"insertelement {if_false.type} poison, {chosen}, i32 0")
 
     def cast(self, operation: str, x: Value, dtype: np.dtype) -> Value:
-        return self.emit(dtype, f"{operation} {x} to {self.vector_type(dtype)}")
+        return self._derived(self.emit(dtype, f"{operation} {x} to {self.vector_type(dtype)}"), x)
 
     def intrinsic(self, name: str, x: Value, *others: Any, flags: str = "") -> Value:
         operands = [x, *(self._like(x, other) for other in others)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_tabular.compiler import memory, tables
+from jaxrl_tabular.compiler import hints, memory, tables
 from jaxrl_tabular.compiler.arrays import (
     FEW,
     Operand,
@@ -63,8 +63,11 @@ def loop_function(
     state = range(len(avals) - len(jaxpr.outvars), len(avals))
 
     # State that is only indexed stays in memory. What is small and computed whole belongs in
-    # registers, which shows only once the jaxpr has been lowered.
-    in_registers, preserved = {i for i in state if not avals[i].shape}, set[Any]()
+    # registers, which shows only once the jaxpr has been lowered. A `while` in step keeps it there.
+    tests = (x.params["cond_jaxpr"] for x in jaxpr.eqns if x.primitive.name == "while")
+    is_whole = any(map(hints.gives_alike, tests))
+    in_registers = {i for i in state if not avals[i].shape or (is_whole and size(avals[i]) <= FEW)}
+    preserved = set[Any]()
     while True:
         b = Builder(width)
         b.program.preserved = preserved

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxrl_tabular.compiler import tables
+from jaxrl_tabular.compiler import hints, tables
 from jaxrl_tabular.compiler.arrays import (
     DEEPEST,
     FEW,
@@ -168,6 +168,8 @@ RULES: dict[str, Callable[..., Any]] = {
     **indexing.RULES,
     **reductions.RULES,
     **shapes.RULES,
+    hints.alike_p.name: _on_each_element(lambda b, x: b.spread(x)),
+    hints.blank_p.name: tables.blank,
     "optimization_barrier": tables.settled,
     "random_unwrap": _unwrap_keys,
     "random_wrap": _wrap_keys,

@@ -38,6 +38,7 @@ class Buffer:
     origin: Value
     owner: Builder | None  # The loop that may write to it, if any may
     version: Version = field(default_factory=Version)
+    spacing: int = 1  # From element to element. If more, the lanes' arrays are interleaved.
 
     @property
     def stored_dtype(self) -> np.dtype:
@@ -62,6 +63,21 @@ def argument(b: Builder, dtype: np.dtype, size: int, owner: Builder | None) -> B
     return b.program.buffers[-1]
 
 
+def interleave(b: Builder, buffer: Buffer) -> None:
+    """Rearranges scratch that is still unused, within the room that the lanes have together."""
+    while b.parent:
+        b = b.parent
+    buffer.origin, buffer.spacing = add(b, b.spread(buffer.origin), b.lane_numbers()), b.width
+
+
+def _spaced(b: Builder, buffer: Buffer, index: Value) -> Value:
+    return index if buffer.spacing == 1 else b.binary("mul", index, buffer.spacing)
+
+
+def _is_one_vector(b: Builder, buffer: Buffer, index: Value) -> bool:
+    return buffer.spacing > 1 and b.view.parent is None and b.is_uniform(index)
+
+
 def embedded(b: Builder, array: np.ndarray) -> Buffer:
     """A constant that is stored in the machine code, and shared by all lanes."""
     name, content = b.label("@constant"), array.tobytes()
@@ -78,6 +94,12 @@ def load(b: Builder, buffer: Buffer, start: Value, offset: int, row: range) -> V
         type, at = f"<1 x {scalar_type(buffer.stored_dtype)}>", _place(b, buffer, start, offset)
         single = b.emit(buffer.stored_dtype, f"load {type}, {at}", type=type)
         return convert(b, b.spread(single), buffer.dtype)
+    if _is_one_vector(b, buffer, start):
+        dtype, at = buffer.stored_dtype, _place(b, buffer, start, offset)
+        whole = f"load {b.vector_type(dtype)}, {at}, align {dtype.itemsize}"
+        return convert(b, b.emit(dtype, whole, reads=buffer.state), buffer.dtype)
+    if buffer.spacing > 1:
+        return convert(b, _gather(b, buffer, add(b, start, offset)), buffer.dtype)
     first, count = row.start, min(_ROW_BYTES // buffer.stored_dtype.itemsize, b.width)
     while not (offset < first + count <= row.stop):
         first, count = (first + count, count) if first + count <= offset else (first, count // 2)
@@ -113,6 +135,8 @@ def store(b: Builder, buffer: Buffer, index: Value, value: Value) -> None:
     wanted = b.compare("ge", index, 0)
     if b.width == 1:
         return store_run(b, buffer, index, wanted, value)
+    if _is_one_vector(b, buffer, index):
+        return _store_vector(b, buffer, index, wanted, value)
     each_lane = _scatter if b.program.has_scatter else _store_lanes
     if not optional:
         return each_lane(b, buffer, index, wanted, value)
@@ -131,23 +155,34 @@ def _scatter(b: Builder, buffer: Buffer, index: Value, wanted: Value, value: Val
 
 def load_run(b: Builder, buffer: Buffer, start: Value, mask: Value) -> Value:
     """Neighbouring elements, from the first lane's `start` on."""
+    if buffer.spacing > 1:
+        index = b.select(mask, add(b, start, b.lane_numbers()), start)
+        return convert(b, _gather(b, buffer, index), buffer.dtype)
     type, address = b.vector_type(buffer.stored_dtype), _first_address(b, buffer, start)
     call = f"call {type} @llvm.masked.load({address}, {mask}, {type} zeroinitializer)"
     return convert(b, b.emit(buffer.stored_dtype, call, reads=buffer.state), buffer.dtype)
 
 
 def store_run(b: Builder, buffer: Buffer, start: Value, mask: Value, value: Value) -> None:
-    value, address = convert(b, value, buffer.stored_dtype), _first_address(b, buffer, start)
+    value = convert(b, value, buffer.stored_dtype)
+    if buffer.spacing == 1 or b.width == 1:
+        return _store_vector(b, buffer, start, mask, value)
+    addresses = _addresses(b, buffer, add(b, start, b.lane_numbers()))
+    b.lines.append(f"call void @llvm.masked.scatter({value}, {addresses}, {mask})")
+
+
+def _store_vector(b: Builder, buffer: Buffer, start: Value, mask: Value, value: Value) -> None:
+    address = _first_address(b, buffer, start)
     b.lines.append(f"call void @llvm.masked.store({value}, {address}, {mask})")
 
 
 def _place(b: Builder, buffer: Buffer, index: Value, offset: int = 0) -> Value:
     """The first lane's address. Its origin is added to the pointer, which is done only once."""
     element, place = scalar_type(buffer.stored_dtype), buffer.pointer
-    for part in b.adopt(buffer.origin), index:
+    for part in b.adopt(buffer.origin), _spaced(b, buffer, index):
         wide = b.emit(INDEX, f"zext {b.first(part)} to i64", type="i64")
         place = b.emit(INDEX, f"getelementptr {element}, {place}, {wide}", type="ptr")
-    return b.emit(INDEX, f"getelementptr {element}, {place}, i64 {offset}", type="ptr")
+    return b.emit(INDEX, f"getelementptr {element}, {place}, i64 {offset * buffer.spacing}", type="ptr")
 
 
 def _first_address(b: Builder, buffer: Buffer, index: Value) -> str:
@@ -155,7 +190,8 @@ def _first_address(b: Builder, buffer: Buffer, index: Value) -> str:
 
 
 def _addresses(b: Builder, buffer: Buffer, index: Value) -> Value:
-    element, index = scalar_type(buffer.stored_dtype), add(b, b.adopt(buffer.origin), index)
+    element = scalar_type(buffer.stored_dtype)
+    index = add(b, b.adopt(buffer.origin), _spaced(b, buffer, index))
     instruction = f"getelementptr {element}, {buffer.pointer}, {index}"
     return b.emit(INDEX, instruction, type=f"<{b.width} x ptr>")
 
@@ -173,7 +209,7 @@ def _lanes(b: Builder, x: Value, use: object) -> Iterator[Value]:
 
 def _places(b: Builder, buffer: Buffer, index: Value, offset: int, use: object) -> Iterator[Value]:
     array = f"[1 x {scalar_type(buffer.stored_dtype)}], {buffer.pointer}"
-    for start in _lanes(b, add(b, b.adopt(buffer.origin), index), use):
+    for start in _lanes(b, add(b, b.adopt(buffer.origin), _spaced(b, buffer, index)), use):
         wide = b.emit(INDEX, f"zext {start} to i64", type="i64")
         yield b.emit(INDEX, f"getelementptr {array}, {wide}, i64 {offset}", type="ptr")
 

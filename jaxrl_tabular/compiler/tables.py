@@ -35,6 +35,13 @@ def scratch(b: Builder, dtype: Any, count: int) -> Buffer:
     return memory.argument(b, dtype, count, b.loop)
 
 
+def blank(b: Builder, *, shape: Shape, dtype: np.dtype, interleaved: bool) -> Table:
+    buffer = scratch(b, dtype, math.prod(shape))
+    if interleaved:
+        memory.interleave(b, buffer)
+    return Table.of(buffer, shape)
+
+
 def _overwrite(b: Builder, buffer: Buffer) -> tuple[int, int]:
     return b.program.equation, b.program.buffers.index(buffer)
 

@@ -15,7 +15,8 @@ from jaxrl_tabular.engines import scan
 from jaxrl_tabular.engines.constants import traced_once
 from jaxrl_tabular.engines.graph import Graph
 from jaxrl_tabular.engines.operations import Arrays, Flags, applied, chosen, of_chosen
-from jaxrl_tabular.engines.reverse.segments import Reversal
+from jaxrl_tabular.engines.reverse.segments import gone_back
+from jaxrl_tabular.engines.reverse.reversal import Reversal
 from jaxrl_tabular.engines.scan import Step
 
 MOST_DIRECTIONS = 4  # In one step. More get a lane each, and repeat the primal work.
@@ -74,14 +75,12 @@ class Loop:
         last = self._repeat(active, self.step, *self.structure.unflatten(leaves), count)
         return jax.tree.leaves(last)
 
-    def _repeat(
-        self, active: Array, step: Step, fixed: Any, state: Any, count: Array, blank: int = 0
-    ) -> Any:
+    def _repeat(self, active: Array, step: Step, fixed: Any, state: Any, count: Array) -> Any:
         """The step itself is known to fuse, if there is a backend. Those derived may not."""
         if self.backend is not None:
             try:
                 return kernel.repeat(
-                    step, fixed, state, count, self.backend, active, self.share, blank
+                    step, fixed, state, count, self.backend, active, self.share
                 )
             except Unsupported as reason:
                 _log.warning(
@@ -134,7 +133,7 @@ class Loop:
             kernel.pause_of(state) is not None,
         )
         repeat = functools.partial(self._repeat, active)
-        return reversal.pulled(repeat, leaves, cotangents, count, self.longest)
+        return gone_back(reversal, repeat, leaves, cotangents, count, self.longest)
 
 
 def _marked(extended: _Extended) -> list[bool]:

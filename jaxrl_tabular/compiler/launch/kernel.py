@@ -75,14 +75,10 @@ class Kernel:
         count: Any,
         active: Any = np.True_,
         share: CpuShare = CpuShare(),
-        blank: int = 0,
     ) -> list[Array]:
-        """The state after `count` steps. In a batch, the runs that are `active` must come first.
-
-        The first `blank` arrays of the state are only written, and start with any content.
-        """
+        """The state after `count` steps. In a batch, the runs that are `active` must come first."""
         operands = jnp.asarray(count, jnp.int32), active, *fixed, *state
-        return _repeat_p.bind(*operands, kernel=self, fixed=len(fixed), share=share, blank=blank)
+        return _repeat_p.bind(*operands, kernel=self, fixed=len(fixed), share=share)
 
 
 def repeat(
@@ -93,13 +89,12 @@ def repeat(
     backend: Backend,
     active: Any = np.True_,
     share: CpuShare = CpuShare(),
-    blank: int = 0,
 ) -> Any:
     """`state = step(fixed, state)`, `count` times or until `pause_of` it holds, for pytrees."""
     kernel = kernel_of(step, fixed, state, backend)
     leaves, structure = jax.tree.flatten(state)
     constants, first = ([*map(as_numbers, part)] for part in (jax.tree.leaves(fixed), leaves))
-    last = kernel(constants, first, count, active, share, blank)
+    last = kernel(constants, first, count, active, share)
     return jax.tree.unflatten(structure, map(like, last, leaves))
 
 
@@ -159,9 +154,7 @@ def batch_in_front(operands: Any, axes: Any) -> tuple[int, list[Array]]:
     return size, [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
 
 
-def _launched(
-    *operands: Array, kernel: Kernel, fixed: int, share: CpuShare, blank: int
-) -> Sequence[Array]:
+def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> Sequence[Array]:
     """Every array has the batch axes of `active` in front. A fixed one may have length 1 there."""
     batch, state, backend = operands[1].shape, operands[2 + fixed :], kernel.backend
     if not (runs := math.prod(batch)):
@@ -169,7 +162,7 @@ def _launched(
     threads, width, in_turns = share.threads or machine.thread_count(), 1, 0
     if isinstance(backend, cpu.Processor):
         scratch = (size for _, size in kernel.loop(backend.width).scratch)
-        largest = max([*(x.size for x in operands), *(runs * size for size in scratch)])
+        largest = max([*(x.size for x in operands), *((runs + backend.width) * size for size in scratch)])
         each = -(-(share.most_active or runs) // threads)
         width = min(1 << (each - 1).bit_length(), backend.width if largest <= LARGEST_ARRAY else 1)
         if kernel.pause is not None and width == backend.width > 1:
@@ -178,14 +171,15 @@ def _launched(
     options = (tuple(common) * share.tailored, in_turns) if share.tailored or in_turns else ()
     loop = kernel.loop(width, *options)
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in state]
-    results += [jax.ShapeDtypeStruct((*batch, n, x.itemsize), np.uint8) for x, n in loop.scratch]
-    sizes = *kernel.sizes, *(size for _, size in loop.scratch)
     nothing = np.zeros((1,) * len(batch), np.uint8)  # XLA then need not compute the array.
     given = [nothing if i in loop.unread else x for i, x in enumerate(operands[2 : 2 + fixed])]
-    arrays: Any = zip((*given, *results), sizes, strict=True)
+    arrays: Any = zip((*given, *state), kernel.sizes, strict=True)
     strides = [strides_of(array.shape[: len(batch)], size) for array, size in arrays]
-    operands = *operands[:2], *given, *state[blank:]
-    aliases = {2 + fixed + i - blank: i for i in range(blank, len(state))}
+    lanes = -(-runs // width) * width  # In interleaved scratch, spare lanes have room of their own.
+    results += [jax.ShapeDtypeStruct((lanes, n, x.itemsize), np.uint8) for x, n in loop.scratch]
+    strides += [strides_of(batch, size) for _, size in loop.scratch]
+    operands = *operands[:2], *given, *state
+    aliases = {2 + fixed + i: i for i in range(len(state))}
     if isinstance(backend, cpu.Processor):
         return ffi.call(loop, backend, threads, strides, results, aliases, operands)[: len(state)]
     return gpu.call(loop, strides, results, aliases, operands)[: len(state)]
@@ -214,7 +208,7 @@ def _batched(operands: Any, axes: Any, *, fixed: int, **params: Any) -> tuple[An
     return results, [0] * len(results)
 
 
-@functools.partial(jax.jit, static_argnames=("kernel", "fixed", "share", "blank"))
+@functools.partial(jax.jit, static_argnames=("kernel", "fixed", "share"))
 def _jitted(*operands: Array, **params: Any) -> Any:
     return _repeat_p.bind(*operands, **params)
 

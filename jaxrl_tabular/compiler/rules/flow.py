@@ -1,8 +1,9 @@
 """`scan`, `while` and `cond`.
 
-The lanes take a `scan` in step. They part ways in a `while`, and in a branch that is too costly to
-run for nothing, so those run for one lane at a time, and only for the lanes that need them. A
-branch that only looks something up runs in all lanes, or in none if none takes it.
+The lanes take a `scan` in step, and a `while` whose test is `alike`. They part ways in any other
+`while`, and in a branch that is too costly to run for nothing, so those run for one lane at a time,
+and only for the lanes that need them. A branch that only looks something up runs in all lanes, or
+in none if none takes it.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from jaxrl_tabular.compiler import control, places, tables
+from jaxrl_tabular.compiler import control, hints, places, tables
 from jaxrl_tabular.compiler.arrays import (
     FEW,
     Operand,
@@ -43,7 +44,7 @@ def _is_costly(branch: Any) -> bool:
             touched = equation.outvars
         elif name.split("-")[0] in _WRITES:
             touched = equation.invars[1:]
-        elif any(jaxprs_in_params(equation.params)):
+        elif name == "reshape" or any(jaxprs_in_params(equation.params)):
             touched = []
         if any(size(atom.aval) > FEW for atom in touched):
             return True
@@ -123,22 +124,23 @@ def _while(
     body_nconsts: int,
 ) -> list[Operand]:
     consts = tables.settled(b, *operands[: cond_nconsts + body_nconsts])
-    carry = Carry.of(b, operands[len(consts) :])
+    in_step = hints.gives_alike(cond_jaxpr)
+    first = [unrolled(b, x) if in_step and size(x) <= FEW else x for x in operands[len(consts) :]]
+    carry = Carry.of(b, first)
 
     def goes_on(b: Builder, values: Sequence[Value]) -> Value:
         with _overwriting_nothing(b):
             (flag,) = lower(b, cond_jaxpr, [*consts[:cond_nconsts], *carry.arrays(values)])
         return element_at(b, flag, ())
 
-    begins, lane = goes_on(b, carry.initial), Builder(1, b)
-    inner = lane.block()
-    values, initial = carry.enter(inner), [lane.adopt(value) for value in carry.initial]
+    begins, lanes = goes_on(b, carry.initial), b.block() if in_step else Builder(1, b)
+    inner = lanes.block()
+    values, initial = carry.enter(inner), [lanes.adopt(value) for value in carry.initial]
     results = lower(inner, body_jaxpr, [*consts[cond_nconsts:], *carry.arrays(values)])
     updated = carry.leave(inner, results)
     again = inner.first(goes_on(inner, updated))
-    last = control.for_each_lane(
-        b, begins, lane, control.repeat(lane, inner, values, initial, updated, again)
-    )
+    last = control.repeat(lanes, inner, values, initial, updated, again)
+    last = (control.if_any if in_step else control.for_each_lane)(b, begins, lanes, last)
     return carry.arrays(map(b.select, [begins] * len(last), last, carry.initial))
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrl_tabular.compiler import hints
 from jaxrl_tabular.compiler.arrays import FEW
 from jaxrl_tabular.core.numerics import lookup, stored
 from jaxrl_tabular.engines.graph import Block, Cond, Equation, Node, Scan, While, blocks_of
@@ -31,6 +31,7 @@ class Track:
     """One array of the tape. It has a row for each turn of the nearest loop, or each step."""
 
     nodes: list[Node]  # One large value; or small ones, in which booleans take a bit each
+    is_in_step: bool = False  # Whether all runs are at the same row
 
     @property
     def _flags(self) -> list[Node]:
@@ -56,6 +57,9 @@ class Track:
         fits = wider.row.size <= FEW and sum(x.size for x in wider._flags) <= 8 * _WORD.itemsize
         return fits and _word_type(node) == self.row.dtype
 
+    def _hinted(self, index: Array) -> Array:
+        return hints.alike(index) if self.is_in_step else index
+
     def written(self, array: Array, index: Array, values: Mapping[Node, Any]) -> Array:
         if not self._is_packed:
             return stored(array, values[self.nodes[0]], index)
@@ -64,10 +68,10 @@ class Track:
             flags = lax.concatenate([lax.reshape(values[x], (x.size,)) for x in self._flags], 0)
             bits = lax.select(flags, _bits(len(flags)), np.zeros(len(flags), _WORD))
             words.append(lax.reshape(lax.reduce_or(bits, (0,)), (1,)))
-        return stored(array, lax.concatenate(words, 0), index)
+        return stored(array, lax.concatenate(words, 0), self._hinted(index))
 
     def read(self, array: Array, index: Array) -> dict[Node, Array]:
-        row = lookup(array, index)
+        row = lookup(array, self._hinted(index))
         if not self._is_packed:
             return {self.nodes[0]: row}
         values = {x: _cast(part, x.type.dtype) for x, part in _parts(row, self._numbers)}
@@ -91,13 +95,13 @@ def _parts(row: Array, nodes: Sequence[Node]) -> Iterator[tuple[Node, Array]]:
         start += node.size
 
 
-def _packed(nodes: Sequence[Node]) -> list[Track]:
+def _packed(nodes: Sequence[Node], is_in_step: bool) -> list[Track]:
     tracks: list[Track] = []
     for node in nodes:
         if track := next((x for x in tracks if x.has_room_for(node)), None):
             track.nodes.append(node)
         else:
-            tracks.append(Track([node]))
+            tracks.append(Track([node], is_in_step))
     return tracks
 
 
@@ -110,22 +114,23 @@ class Layout:
         loops: The `while` loops. Each counts its turns, which number its body's rows.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, is_in_step: bool) -> None:
         self._plan = plan
         self.rows: dict[Block, list[Track]] = {}
         self.alone: dict[Node, Track] = {}
-        self._lay_out(plan.graph.step, is_branch=False)
+        self._lay_out(plan.graph.step, is_in_step, is_branch=False)
         parts = self._parts_in(plan.graph.step)
         self.tracks = [x for x in parts if isinstance(x, Track)]
         self.loops = [x for x in parts if isinstance(x, While)]
 
-    def _lay_out(self, block: Block, is_branch: bool) -> None:
+    def _lay_out(self, block: Block, is_in_step: bool, is_branch: bool) -> None:
         residuals = self._plan.residuals[block]
-        self.rows[block] = [] if is_branch else _packed(residuals.small)
+        self.rows[block] = [] if is_branch else _packed(residuals.small, is_in_step)
         self.alone.update((x, Track([x])) for x in residuals.large)
         for equation in self._plan.active_in(block):
             for inner in blocks_of(equation):
-                self._lay_out(inner, isinstance(equation, Cond))
+                stays_in_step = is_in_step and isinstance(equation, Scan)
+                self._lay_out(inner, stays_in_step, is_branch=isinstance(equation, Cond))
 
     def _tracks_of(self, block: Block) -> list[Track]:
         return [*self.rows[block], *(self.alone[x] for x in self._plan.residuals[block].large)]
@@ -172,4 +177,7 @@ class Layout:
     def blank(self, steps: int) -> list[Array]:
         """An odd number of rows keeps the runs' tracks out of each other's sets in the cache."""
         lengths = self.lengths(steps)
-        return [jnp.zeros((lengths[x] | 1, *x.row.shape), x.row.dtype) for x in self.tracks]
+        return [
+            hints.blank((lengths[x] | 1, *x.row.shape), x.row.dtype, interleaved=x.is_in_step)
+            for x in self.tracks
+        ]
