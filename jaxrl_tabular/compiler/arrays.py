@@ -17,6 +17,7 @@ from jaxrl_tabular.compiler.rules.scalars import convert, maximum, subtract
 
 UNROLL_LIMIT = 128
 FEW = 32  # An array up to this size is better off in registers.
+TINY = 12  # Up to this size that holds even for one that is only indexed.
 _MOST_SELECTED = 8  # Among more, a computed index reads from the stack.
 DEEPEST = 48  # A deeper formula is stored, since Python's stack is limited.
 MOVE = 12  # The depth of a read at other places. Nested, those multiply the code.

@@ -19,6 +19,10 @@ def gives_alike(test: Any) -> bool:
     return any(equation.primitive is alike_p for equation in test.eqns[-1:])
 
 
+def loops_in_step(equation: Any) -> bool:
+    return equation.primitive.name == "while" and gives_alike(equation.params["cond_jaxpr"])
+
+
 def blank(shape: tuple[int, ...], dtype: jnp.dtype, *, interleaved: bool) -> Array:
     """An array in which the step reads only what it has written.
 

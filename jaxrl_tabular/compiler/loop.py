@@ -9,6 +9,7 @@ import numpy as np
 from jaxrl_tabular.compiler import hints, memory, tables
 from jaxrl_tabular.compiler.arrays import (
     FEW,
+    TINY,
     Operand,
     Overwritten,
     Table,
@@ -62,12 +63,9 @@ def loop_function(
     avals = [variable.aval for variable in jaxpr.invars]
     state = range(len(avals) - len(jaxpr.outvars), len(avals))
 
-    # State that is only indexed stays in memory. What is small and computed whole belongs in
-    # registers, which shows only once the jaxpr has been lowered. A `while` in step keeps it there.
-    tests = (x.params["cond_jaxpr"] for x in jaxpr.eqns if x.primitive.name == "while")
-    is_whole = any(map(hints.gives_alike, tests))
-    in_registers = {i for i in state if not avals[i].shape or (is_whole and size(avals[i]) <= FEW)}
-    preserved = set[Any]()
+    # State that is only indexed stays in memory, unless it is tiny. What is small and computed
+    # whole belongs in registers too, which shows only once the jaxpr has been lowered.
+    in_registers, preserved = {i for i in state if size(avals[i]) <= TINY}, set[Any]()
     while True:
         b = Builder(width)
         b.program.preserved = preserved
@@ -126,11 +124,13 @@ def _build(
     carry = Carry(b, [avals[i].shape for i in state], small, large)
     values = carry.enter(step)
     outputs = lower(step, jaxpr, [*inputs[: state.start], *carry.arrays(values)])
-    if whole := {
+    whole = {
         state.start + i
         for i, buffer in large.items()
         if buffer.size <= FEW and getattr(outputs[i], "buffer", None) is not buffer
-    }:
+    }
+    # Where a `while` in step does the work, it has registers of its own.
+    if whole and not any(map(hints.loops_in_step, jaxpr.eqns)):
         return whole
     until = None if pause is None else element_at(step, outputs[pause - state.start], ())
     last = carry.arrays(loop.close(values, carry.initial, carry.leave(step, outputs), until))

@@ -182,7 +182,9 @@ def _place(b: Builder, buffer: Buffer, index: Value, offset: int = 0) -> Value:
     for part in b.adopt(buffer.origin), _spaced(b, buffer, index):
         wide = b.emit(INDEX, f"zext {b.first(part)} to i64", type="i64")
         place = b.emit(INDEX, f"getelementptr {element}, {place}, {wide}", type="ptr")
-    return b.emit(INDEX, f"getelementptr {element}, {place}, i64 {offset * buffer.spacing}", type="ptr")
+    return b.emit(
+        INDEX, f"getelementptr {element}, {place}, i64 {offset * buffer.spacing}", type="ptr"
+    )
 
 
 def _first_address(b: Builder, buffer: Buffer, index: Value) -> str:

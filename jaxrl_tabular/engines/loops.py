@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_tabular.compiler.backends.cpu import Processor
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.launch import kernel
 from jaxrl_tabular.engines import scan
 from jaxrl_tabular.engines.constants import traced_once
 from jaxrl_tabular.engines.graph import Graph
 from jaxrl_tabular.engines.operations import Arrays, Flags, applied, chosen, of_chosen
+from jaxrl_tabular.engines.reverse.reversal import Reversal, ThereAndBack
 from jaxrl_tabular.engines.reverse.segments import gone_back
-from jaxrl_tabular.engines.reverse.reversal import Reversal
 from jaxrl_tabular.engines.scan import Step
 
 MOST_DIRECTIONS = 4  # In one step. More get a lane each, and repeat the primal work.
@@ -80,7 +81,7 @@ class Loop:
         if self.backend is not None:
             try:
                 return kernel.repeat(
-                    step, fixed, state, count, self.backend, active, self.share
+                    step, fixed, state, count, self._backend_for(step), active, self.share
                 )
             except Unsupported as reason:
                 _log.warning(
@@ -89,6 +90,15 @@ class Loop:
                     reason,
                 )
         return scan.repeat(step, fixed, state, count, active)
+
+    def _backend_for(self, step: Step) -> Any:
+        """A derived step keeps fewer lanes busy enough, and those compile much sooner."""
+        if not isinstance(self.backend, Processor) or not isinstance(
+            step, _WithTangents | ThereAndBack
+        ):
+            return self.backend
+        is_light = isinstance(step, _WithTangents) and not step.has_directions
+        return replace(self.backend, width=max(self.backend.width // (2 if is_light else 4), 1))
 
     def like_outputs(self, inputs: Any) -> Any:
         return inputs[len(inputs) - self.structure.children()[1].num_leaves :]

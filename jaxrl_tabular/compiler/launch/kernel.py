@@ -162,7 +162,9 @@ def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> 
     threads, width, in_turns = share.threads or machine.thread_count(), 1, 0
     if isinstance(backend, cpu.Processor):
         scratch = (size for _, size in kernel.loop(backend.width).scratch)
-        largest = max([*(x.size for x in operands), *((runs + backend.width) * size for size in scratch)])
+        largest = max(
+            [*(x.size for x in operands), *((runs + backend.width) * size for size in scratch)]
+        )
         each = -(-(share.most_active or runs) // threads)
         width = min(1 << (each - 1).bit_length(), backend.width if largest <= LARGEST_ARRAY else 1)
         if kernel.pause is not None and width == backend.width > 1:

@@ -16,6 +16,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxrl_tabular.compiler import control, hints, places, tables
 from jaxrl_tabular.compiler.arrays import (
     FEW,
+    TINY,
     Operand,
     Table,
     element_at,
@@ -114,6 +115,17 @@ def _overwriting_nothing(b: Builder) -> Iterator[None]:
     b.loop = loop
 
 
+def _suit_registers(body: Any) -> list[bool]:
+    """For each output of a loop's body: whether it is tiny, or is small and computed whole."""
+    computed = set[int]()  # By identity, since a literal has no hash
+    for equation in body.eqns:
+        name = equation.primitive.name.split("-")[0]
+        is_in_place = name in {"reshape", *_WRITES} and id(equation.invars[0]) not in computed
+        if not is_in_place and name not in ("cond", "scan", "while"):
+            computed.update(map(id, equation.outvars))
+    return [size(x.aval) <= (FEW if id(x) in computed else TINY) for x in body.outvars]
+
+
 def _while(
     lower: Lower,
     b: Builder,
@@ -124,8 +136,10 @@ def _while(
     body_nconsts: int,
 ) -> list[Operand]:
     consts = tables.settled(b, *operands[: cond_nconsts + body_nconsts])
-    in_step = hints.gives_alike(cond_jaxpr)
-    first = [unrolled(b, x) if in_step and size(x) <= FEW else x for x in operands[len(consts) :]]
+    in_step, first = hints.gives_alike(cond_jaxpr), operands[len(consts) :]
+    if in_step:
+        pairs = zip(first, _suit_registers(body_jaxpr.jaxpr), strict=True)
+        first = tuple(unrolled(b, x) if suits else x for x, suits in pairs)
     carry = Carry.of(b, first)
 
     def goes_on(b: Builder, values: Sequence[Value]) -> Value:
