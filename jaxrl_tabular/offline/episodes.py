@@ -48,9 +48,9 @@ class Episodes(Struct):
     @classmethod
     def of(cls, experience: Any, shape: tuple[int, int], discount: Any) -> tuple[Self, Any]:
         """With whether they are valid, as far as that is not left to `terms`."""
-        if isinstance(experience, Rollout) != (discount is None):
-            raise TypeError("give discount with columns, and not with a Rollout, which has its own")
         if isinstance(experience, Rollout):
+            if discount is not None:
+                raise TypeError("give discount with columns only, since a Rollout has its own")
             if experience.mask.ndim > 2:
                 raise ValueError("this is a batch of roll-outs; map over it with jax.vmap")
             fields = {
@@ -60,10 +60,10 @@ class Episodes(Struct):
             if experience.mask.ndim == 1:  # One episode, as under `vmap`
                 episodes = jax.tree.map(lambda x: x[None], episodes)
             return episodes, np.True_
-        log, discount = (
-            Log.of(experience),
-            checks.numeric_array("discount", checks.fraction("discount", discount)),
-        )
+        log = Log.of(experience)
+        if discount is None:
+            raise TypeError("give discount with columns")
+        discount = checks.numeric_array("discount", checks.fraction("discount", discount))
         log.check(*shape)
         (truncated, time), terminated = episodes_of(log), log.columns["terminated"]
         episodes = cls(

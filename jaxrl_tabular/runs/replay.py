@@ -12,7 +12,7 @@ from jax import Array
 from jaxrl_tabular import engines
 from jaxrl_tabular.compiler.launch.kernel import CpuShare
 from jaxrl_tabular.core import checks, machine
-from jaxrl_tabular.core.compiling import cached_jit
+from jaxrl_tabular.core.compiling import cached_by_shapes, cached_jit
 from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.randomness import seed_words
@@ -86,17 +86,14 @@ def replay(
         rows = in_rounds(log, rows, task.legal)
 
     name, count = type(learner).__name__, len(rows.state)
-    memory = jax.eval_shape(interaction.first_memory, task, agent)
-    machine.require_memory(4 * machine.size_in_bytes(memory), f"{name} on these transitions")
-    observer = Observer.of(learner, runnable, record, task, memory)
-    size = count * machine.size_in_bytes(observer.one_step())
-    machine.require_memory(6 * size, f"what is recorded of {count:,} rows")
+    observer = Observer.of(learner, record, task, agent)
     is_transformed = checks.is_transformed(task, agent, observer, rows)
     packed = PackedRows.of(rows, task)
     packed = packed if is_transformed else _padded(packed)
     given = machine.on_device(Given(task=task, agent=agent, observer=observer, rows=packed))
-    state = jax.eval_shape(replay_step.begin, given, memory)
-    chosen = engines.choose(engine, engines.obstacle(replay_step.step, given, state, engine), name)
+    size, obstacle = _inspected(given, engine)
+    machine.require_memory(4 * size, f"{name} on these transitions")
+    chosen = engines.choose(engine, obstacle, name)
     if is_transformed:
         end = engines.differentiated(_in_one_computation, chosen, given)
     else:
@@ -148,6 +145,13 @@ def _padded(rows: PackedRows) -> PackedRows:
     """So that few lengths need compiling."""
     room = max(1 << (len(rows) - 1).bit_length(), 64) - len(rows)
     return jax.tree.map(lambda x: np.pad(x, [(0, room)] + [(0, 0)] * (x.ndim - 1)), rows)
+
+
+@functools.partial(cached_by_shapes, static=(1,))
+def _inspected(given: Given, engine: str) -> tuple[int, str | None]:
+    """The bytes of the run, and what keeps it from being fused."""
+    state = jax.eval_shape(_first_state, given)
+    return machine.size_in_bytes(state), engines.obstacle(replay_step.step, given, state, engine)
 
 
 @cached_jit

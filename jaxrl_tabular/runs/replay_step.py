@@ -1,6 +1,7 @@
 """One step of a learner over logged transitions. Both engines repeat this very function."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from jaxrl_tabular.core.programs import Closure, without_numbers
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.learners.parts.likelihood import NoProbabilities
 from jaxrl_tabular.learners.protocol import Learner
-from jaxrl_tabular.learners.traced import experience_of
+from jaxrl_tabular.learners.traced import TracedLearner, experience_of
 from jaxrl_tabular.model.sampler import Observation, Transition
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import interaction
@@ -36,21 +37,21 @@ class Observer(Struct):
     record: Closure | None
 
     @classmethod
-    def of(cls, learner: Learner, runnable: Learner, record: Any, task: Task, memory: Any) -> Self:
+    def of(cls, learner: Learner, record: Any, task: Task, agent: Agent) -> Self:
+        """`learner` is the one that was given, and the agent's is the one that runs."""
+        if record is not None and not callable(record):
+            raise TypeError(f"record must be a function (memory, transition), not {record!r:.60}")
         observation, transition = experience_of(learner, task)
+        memory_type = functools.partial(jax.eval_shape, interaction.first_memory, task, agent)
         has_likelihood, log_probabilities = not learner.is_synchronous, None
-        if has_likelihood and runnable is not learner:
+        if has_likelihood and isinstance(agent.learner, TracedLearner):
             with contextlib.suppress(NoProbabilities):
                 # The fields are arguments, or a derivative would count each of them twice.
-                code, example = without_numbers(learner), (learner, memory, observation)
+                code, example = without_numbers(learner), (learner, memory_type(), observation)
                 log_probabilities = Closure.of(_log_probabilities, code, *example)
             has_likelihood = log_probabilities is not None
         if record is not None:
-            if not callable(record):
-                raise TypeError(
-                    f"record must be a function of memory and transition, not {record!r:.60}"
-                )
-            record = Closure.of(_recorded, record, memory, transition)
+            record = Closure.of(_recorded, record, memory_type(), transition)
         return cls(
             has_likelihood=has_likelihood, log_probabilities=log_probabilities, record=record
         )

@@ -105,9 +105,9 @@ def pick_evenly(chosen: Array, word: Array) -> Array:
     return index
 
 
-def _nan_if_any(q: Array) -> Array:
-    """Otherwise 0. A run that has diverged still acts, but its likelihood means nothing."""
-    return jnp.where(jnp.isnan(q).any(), jnp.nan, jnp.zeros((), q.dtype))
+def _zero_if_sound(q: Array, is_in_range: Array) -> Array:
+    """Otherwise NaN. A rule still acts on a diverged row, or with a traced number out of range."""
+    return jnp.where(is_in_range & ~jnp.isnan(q).any(), jnp.zeros((), q.dtype), jnp.nan)
 
 
 def _now(number: Any) -> Any:
@@ -139,15 +139,13 @@ class EpsilonGreedy(Exploration):
 
     def log_probabilities(self, q: Array) -> Array:
         q = _floats(q)
-        epsilon, legal, best = (
-            jnp.asarray(_now(self.epsilon), q.dtype),
-            q != -jnp.inf,
-            best_actions(q),
-        )
+        epsilon = jnp.asarray(_now(self.epsilon), q.dtype)
+        epsilon += _zero_if_sound(q, (epsilon >= 0) & (epsilon <= 1))
+        legal, best = q != -jnp.inf, best_actions(q)
         choices, ties = (x.sum(dtype=jnp.int32).astype(q.dtype) for x in (legal, best))
         if_best = log_of(epsilon / choices + (1 - epsilon) / ties)
         otherwise = log_of(epsilon) - elementary.log(choices)
-        return jnp.where(legal, jnp.where(best, if_best, otherwise), -jnp.inf) + _nan_if_any(q)
+        return jnp.where(legal, jnp.where(best, if_best, otherwise), -jnp.inf)
 
     def on_policy_target(self) -> Target:
         return OptimalQ() if is_schedule(self.epsilon) else EpsilonGreedyQ(epsilon=self.epsilon)
@@ -225,7 +223,7 @@ class Softmax(Exploration):
         gap = jnp.where(legal, q, best) - best
         temperature = jnp.asarray(_now(self.temperature), q.dtype)
         total = pairwise_sum(jnp.where(legal, _boltzmann(gap, temperature), 0))
-        total = jnp.where(temperature >= 0, total, jnp.nan) + _nan_if_any(q)
+        total += _zero_if_sound(q, temperature >= 0)
         logs = _log_boltzmann(gap, temperature) - elementary.log(total)
         return jnp.where(legal, logs, -jnp.inf)
 
