@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl_tabular.core.jaxprs import equations
+from jaxrl_tabular.engines.batches import batched_with
 from jaxrl_tabular.engines.loops import MOST_DIRECTIONS
 from jaxrl_tabular.engines.operations import (
     Arrays,
@@ -41,25 +43,38 @@ def by_jacobian_if_narrow(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _called(call: _Call, forward_engine: Hashable, leaves: Arrays) -> Any:
-    return call(leaves)
+    return batched_with(leaves, call(leaves))
 
 
 def _differentiate(call: _Call, forward_engine: Hashable, primals: Any, tangents: Any) -> Any:
     (leaves,), varied = primals, has_tangent(tangents[0])
     changes = chosen(tangents[0], varied)
-    if not 0 < sum(x.size for x in changes) <= MOST_DIRECTIONS:
-        return jax.jvp(of_chosen(call, leaves, varied), [chosen(leaves, varied)], [changes])
-    results, jacobian = _with_jacobian(replace(call, engine=forward_engine), varied, leaves)
+    forward = replace(call, engine=forward_engine)
+    is_narrow = 0 < sum(x.size for x in changes) <= MOST_DIRECTIONS
+    if not is_narrow or _lacks_forward_mode(jax.make_jaxpr(forward)(leaves)):
+        function = of_chosen(call, leaves, varied)
+        results, products = jax.jvp(function, [chosen(leaves, varied)], [changes])
+        return batched_with(leaves, results), products
+    results, jacobian = _with_jacobian(forward, varied, leaves)
     outputs, structure = jax.tree.flatten(results)
     weights = [x.reshape(-1)[i] for x in changes for i in range(x.size)]
     products = [
         zero if columns is None else _combined(columns, weights)
         for zero, columns in zip(zero_tangents(outputs), jacobian, strict=True)
     ]
-    return results, structure.unflatten(products)
+    return batched_with(leaves, results), structure.unflatten(products)
 
 
 _called.defjvp(_differentiate, symbolic_zeros=True)
+
+
+def _lacks_forward_mode(jaxpr: Any) -> bool:
+    """Whether it has a `custom_vjp`, within a kernel or outside."""
+    return any(
+        equation.primitive.name == "custom_vjp_call"
+        or ("kernel" in equation.params and _lacks_forward_mode(equation.params["kernel"].jaxpr))
+        for equation in equations(jaxpr)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

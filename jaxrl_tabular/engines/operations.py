@@ -16,6 +16,8 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxrl_tabular.engines.batches import batched_with
+
 Flags = tuple[bool, ...]
 Arrays = list[Array]
 Item = TypeVar("Item")
@@ -70,14 +72,14 @@ def of_chosen(function: Callable[[Arrays], Any], inputs: Arrays, flags: Flags) -
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def applied(operation: Operation, is_forward: bool, inputs: Arrays) -> Arrays:
     """If forward mode is sure to be taken, the outputs come with the tangents, and not twice."""
-    return operation(inputs)
+    return batched_with(inputs, operation(inputs))
 
 
 def _differentiate(operation: Operation, is_forward: bool, primals: Any, tangents: Any) -> Any:
     (inputs,), varied = primals, has_tangent(tangents[0])
     reached = operation.reached(inputs, varied)
     if not any(reached):
-        outputs = applied(operation, is_forward, inputs)
+        outputs = applied(operation, False, inputs)  # An outer derivative may take either mode.
         return outputs, zero_tangents(outputs)
     directed = [x[None] for x in chosen(tangents[0], varied)]
     results = _push_p.bind(*inputs, *directed, push=_Push(operation, varied, reached))
@@ -118,7 +120,7 @@ class _Adjoint:
         """The seeded outputs, and their tangents."""
 
         def seeded(inputs: Arrays) -> Arrays:
-            return chosen(applied(self.operation, True, inputs), self.seeded)
+            return chosen(applied(self.operation, any(varied), inputs), self.seeded)
 
         return jax.jvp(of_chosen(seeded, primals, varied), [chosen(primals, varied)], [tangents])
 

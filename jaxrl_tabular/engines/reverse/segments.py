@@ -37,7 +37,9 @@ def gone_back(
     values = dict(zip(reversal.primals, primals, strict=True))
     seeds, found = dict(zip(reversal.seeded, cotangents, strict=True)), {}
     if reversal.adjoints:
-        fixed, state = ([values[x] for x in nodes] for nodes in (reversal.fixed, reversal.state))
+        fixed = [values[x] for x in reversal.fixed]
+        # A tangent that stays 0 is not linear in anything, so it counts among the primal values.
+        state = [values[x] if x in values else zeros(x) for x in reversal.state]
         segments = _Segments(reversal, repeat, fixed, _length(reversal, state, longest))
         last = [seeds[x] if x in seeds else zeros(x) for x in reversal.adjoints]
         first = segments.gone_back(state, last, jnp.asarray(count, jnp.int32), longest)
