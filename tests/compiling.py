@@ -25,3 +25,8 @@ def compilations(monkeypatch, *, traces=True):
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def quickly_jitted(function):
+    """For a function that takes far longer to optimise than to run."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})

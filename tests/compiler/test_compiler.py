@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from jaxrl_tabular.compiler import lowering
+from jaxrl_tabular.compiler import hints, lowering
 from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.launch.kernel import CpuShare, Kernel
@@ -280,6 +280,18 @@ def loops(x, i):
     return [table, total, *stacked, digits[1], lax.scan(lambda c, r: (c + r, None), x[0], x)[0]]
 
 
+def taped_in_step(x, i):
+    """The rows are read back both in step and at each lane's own place."""
+
+    def turn(carry):
+        row, tape = carry
+        return row + 1, tape.at[hints.alike(row)].set(x[row] + tape[0] * (row > 0))
+
+    first = np.int32(0), hints.blank(x.shape, x.dtype, interleaved=True)
+    count, tape = lax.while_loop(lambda carry: hints.alike(carry[0] < len(x)), turn, first)
+    return [tape[hints.alike(count - 3)], tape[i[0]], tape]
+
+
 def loops_in_place(x, i):
     """Old versions of the table are read during the loops and after them."""
     first = lax.fori_loop(0, i[0] % 5, lambda k, t: t.at[k + 1, 0].add(t[k, 0] + x[k, 0]), x)
@@ -384,7 +396,7 @@ CASES = [
     *(case(whole_arrays, (t, (40, 5)), INDICES) for t in ("whole", "int32")),
     *(
         case(function, ("int32", (40, 5)), INDICES)
-        for function in (loops, long_formulas, look_ups, *IN_PLACE[1:])
+        for function in (loops, long_formulas, look_ups, taped_in_step, *IN_PLACE[1:])
     ),
     *(case(long_rows, (t, (3, 150))) for t in ("float32", "int64")),
     *(case(function, ("int32", (40, 5)), INDICES) for function in (all_pairs, many_writes)),

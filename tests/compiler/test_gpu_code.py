@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import optax
 import pytest
+from compiling import quickly_jitted
 from family import ENDLESS, FAMILY, MODEL, UNIFORM
 from jax.interpreters import mlir
 from oracles import Model, PlainQ, control
@@ -216,6 +217,28 @@ def test_many_runs_work_in_shared_memory_or_take_turns(states, is_staged, emulat
     assert (grid.shared_bytes > 0, grid.threads >= 700) == (is_staged, is_staged)
     assemble(code := emulated_card.kernels[-1](), tmp_path)
     assert ("st.shared" in code) == is_staged
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", [jt.QLearning, jt.NStepSarsa])
+def test_derivatives_run_in_threads_and_assemble(kind, emulated_card, tmp_path, caplog):
+    def total(size, first, seed):
+        learner = kind(step_size=size, initial=first)
+        q = jt.train(MODEL.mdp(), learner, seed=seed, steps=2000, metrics=()).q
+        return jnp.where(MODEL.legal, q, 0).sum()
+
+    def slopes():
+        """The first comes from forward mode, and the second from a tape."""
+        both = jax.vmap(lambda *x: [jax.grad(total, i)(*x) for i in (0, 1)], (None, None, 0))
+        return quickly_jitted(both)(0.01, np.zeros((12, 3)), np.arange(5))
+
+    on_cpu = slopes()
+    emulated_card.plug_in()
+    for found, expected in zip(slopes(), on_cpu, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-6)
+    assert len(emulated_card.kernels) == 2 and "scan engine" not in caplog.text
+    for code in {code() for code in emulated_card.kernels}:
+        assemble(code, tmp_path)
 
 
 def test_the_trial_passes_a_right_kernel_and_fails_one_that_keeps_denormals(emulated_card):
