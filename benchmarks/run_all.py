@@ -22,6 +22,7 @@ NAMES = (
     "functions",
     "afterstates",
     "estimation",
+    "derivatives",
     "offline",
     "studies",
     "evolution",
