@@ -160,18 +160,22 @@ def row(name, ours, by_hand, point):
         batched, seeds = jax.jit(jax.vmap(function, (None, 0))), jnp.arange(RUNS)
         return lambda: batched(point, seeds).block_until_ready()
 
-    # By many numbers, `jacfwd` would take minutes. By few, `grad` takes many seconds.
-    peer = jax.jacfwd(by_hand) if point.size <= 3 else jax.grad(by_hand)
-    calls = {"ours": jax.grad(ours), "run": ours, "peer": peer}
+    calls = {"ours": jax.grad(ours), "run": ours}
+    # By many numbers `jacfwd` would take minutes, and on a large table `grad` takes many seconds.
+    if point.size <= 3:
+        calls["jacfwd"] = jax.jacfwd(by_hand)
+    if point.size > 1:
+        calls["grad"] = jax.grad(by_hand)
     calls = {key: over_seeds(function) for key, function in calls.items()}
     first = {key: seconds(call) for key, call in calls.items()}
     times = in_turns(calls, 3)
+    peer = min(times.keys() - {"ours", "run"}, key=lambda key: np.median(times[key]))
     return [
         name,
-        *(spread(1e9 * x / RUNS / STEPS) for x in times.values()),
+        *(spread(1e9 * x / RUNS / STEPS) for x in map(times.get, ("ours", "run", peer))),
         ratio(times["ours"] / times["run"]),
-        ratio(times["peer"] / times["ours"]),
-        *(f"{first[key] - times[key].min():.2f}" for key in ("ours", "peer")),
+        ratio(times[peer] / times["ours"]),
+        *(f"{first[key] - times[key].min():.2f}" for key in ("ours", peer)),
     ]
 
 

@@ -1,6 +1,7 @@
 """Likelihoods of logged choices and the offline estimates, beside what a user would write."""
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -141,13 +142,16 @@ def offline_rows():
 
 
 if __name__ == "__main__":
-    print_table(
-        f"The gradient of the likelihood of {SUBJECTS:,} subjects' {CHOICES} choices",
-        ["Table", "Ours, ns a choice", "Scan, ns a choice", "Speed-up", "First call, s"],
-        (likelihoods(shape, masked) for masked in (False, True) for shape in ((3, 2), (64, 4))),
-    )
-    print_table(
-        "Offline estimates, beside SciPy's sparse matrices and a jitted cumulative product",
-        ["Work", "Rows", "Ours, ms", "Under jit, ms", "By hand, ms", "Speed-up"],
-        offline_rows(),
-    )
+    tables = sys.argv[1:] or ["likelihoods", "estimates"]
+    if "likelihoods" in tables:
+        print_table(
+            f"The gradient of the likelihood of {SUBJECTS:,} subjects' {CHOICES} choices",
+            ["Table", "Ours, ns a choice", "Scan, ns a choice", "Speed-up", "First call, s"],
+            (likelihoods(shape, masked) for masked in (False, True) for shape in ((3, 2), (64, 4))),
+        )
+    if "estimates" in tables:
+        print_table(
+            "Offline estimates, beside SciPy's sparse matrices and a jitted cumulative product",
+            ["Work", "Rows", "Ours, ms", "Under jit, ms", "By hand, ms", "Speed-up"],
+            offline_rows(),
+        )

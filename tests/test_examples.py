@@ -106,12 +106,18 @@ def test_the_estimated_costs_are_within_their_standard_errors():
     assert (np.abs(costs - [10, 2.3]) < 3 * errors).all() and (errors < [1, 0.5]).all()
 
 
+def test_the_learned_schedule_falls_and_beats_the_first():
+    sizes, errors = studied("learned_schedule", updates=40)[1]
+    assert sizes[0] > 2 * sizes[-1] and errors[-1] < 0.8 * errors[0]
+
+
 def test_the_subjects_parameters_are_recovered():
     truth, fitted = studied("subjects", subjects=16, updates=100)[1]
     assert (np.median(np.abs(fitted - truth), axis=0) < 0.2).all()
 
 
 def test_offline_estimates_improve_with_more_data():
-    errors = studied("offline_estimates", sizes=(8, 256), logs=32)[1][1]
-    assert all(many < 0.6 * few for few, many in errors.values())
-    assert errors["model"][1] < errors["doubly_robust"][1] < errors["ordinary"][1]
+    errors = studied("offline_estimates", sizes=(8, 256), logs=32)[1]
+    few, many = errors.loc[8], errors.loc[256]
+    assert (many < 0.6 * few).all()
+    assert many["model"] < many["doubly_robust"] < many["ordinary"]
