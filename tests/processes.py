@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+
 
 def started(script, *arguments, **environment):
     """It can import the tests' helpers. A variable that is given as None is removed."""

@@ -1,7 +1,6 @@
 """A compiled routine does what the same Python does."""
 
 import math
-import os
 import signal
 import threading
 import time
@@ -155,7 +154,7 @@ def spin(turns):
 
 def test_ctrl_c_stops_a_plain_call(interruptible):
     assert routine.run(spin, 1)[0] == 1
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
     started = time.perf_counter()
     with pytest.raises(KeyboardInterrupt):
         routine.run(spin, 1_000_000)

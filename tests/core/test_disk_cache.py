@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from processes import needs_posix
 
 from jaxrl_tabular.core import disk_cache, numerics
 from jaxrl_tabular.core.compiling import cached_jit
@@ -85,6 +86,7 @@ def test_a_patched_library_neither_reads_nor_fills_the_cache(cache, monkeypatch)
     assert counted() == 3 and len([*cache.iterdir()]) == 1
 
 
+@needs_posix
 def test_a_folder_that_others_can_write_to_is_not_used(cache):
     disk_cache.write("a", b"code")
     cache.chmod(0o777)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import xarray
 from oracles import Model, PlainQ, loop
+from processes import needs_posix
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.core import cgroups, machine
@@ -82,6 +83,7 @@ print(in_child(), jax.numpy.ones(3).sum(), in_child(), sweep(), in_child(), swee
 
 
 @pytest.mark.thorough
+@needs_posix
 def test_a_forked_child_works_unless_jax_had_started_and_then_says_so():
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, timeout=120)
     early, _, unimported, parent, late, again = done.stdout.decode().splitlines()

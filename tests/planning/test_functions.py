@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from compiling import compilations
 from oracles import Model
+from processes import needs_posix
 from scipy import sparse, special
 
 import jaxrl_tabular as jt
@@ -403,8 +404,10 @@ def test_four_devices_and_two_hosts_agree_with_one(tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_solve_resumes(how, tmp_path):
+@needs_posix
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_a_stopped_solve_resumes(name, tmp_path):
+    how = signal.Signals[name]
     with long_solve(tmp_path, 5) as process:
         while not (tmp_path / "values.npz").exists() and process.poll() is None:
             time.sleep(0.01)

@@ -1,7 +1,6 @@
 """No damaged file may pass for a sound one, and no write may lose what was saved."""
 
 import errno
-import fcntl
 import os
 import stat
 from pathlib import Path
@@ -90,7 +89,7 @@ def test_a_folder_that_cannot_be_locked_is_named_with_a_remedy(number, tmp_path,
     def flock(*_):
         raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
     with pytest.raises(OSError, match=f"{tmp_path} cannot be locked .* on a local disk"):
         sweep(checkpoint=tmp_path)
     monkeypatch.undo()

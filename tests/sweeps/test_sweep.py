@@ -10,6 +10,7 @@ import pytest
 import xarray
 from compiling import compilations
 from oracles import Model, PlainQ, control, loop
+from processes import needs_posix
 from scipy import sparse
 
 import jaxrl_tabular as jt
@@ -368,6 +369,7 @@ for steps in 1, 10**15:
 
 
 @pytest.mark.thorough
+@needs_posix
 def test_ctrl_c_stops_an_endless_sweep(engine):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", ENDLESS, engine], **pipes) as process:

@@ -21,24 +21,36 @@ _VARIABLE = "JAXRL_TABULAR_CPU"
 _ATTRIBUTES = 'nounwind "denormal-fp-math"="preserve-sign" "min-legal-vector-width"="512"'
 
 # XLA flushes denormals to zero, so the kernel does too, and then restores the thread's mode.
-_ENTRY_POINTS = {
+_FLOAT_MODES = {
     "x86_64": """
+        define internal i64 @flush_denormals() {
         %mode = alloca i32
         call void @llvm.x86.sse.stmxcsr(ptr %mode)
         %usual = load i32, ptr %mode
-        %flushing = or i32 %usual, u0x8040
-        store i32 %flushing, ptr %mode
+        %wide = zext i32 %usual to i64
+        %flushing = or i64 %wide, u0x8040
+        call void @set_float_mode(i64 %flushing)
+        ret i64 %wide
+        }
+        define internal void @set_float_mode(i64 %wide) {
+        %mode = alloca i32
+        %narrow = trunc i64 %wide to i32
+        store i32 %narrow, ptr %mode
         call void @llvm.x86.sse.ldmxcsr(ptr %mode)
-        {call}
-        store i32 %usual, ptr %mode
-        call void @llvm.x86.sse.ldmxcsr(ptr %mode)
+        ret void
+        }
     """,
     "aarch64": """
+        define internal i64 @flush_denormals() {
         %usual = call i64 @llvm.aarch64.get.fpcr()
         %flushing = or i64 %usual, u0x1000000
-        call void @llvm.aarch64.set.fpcr(i64 %flushing)
-        {call}
-        call void @llvm.aarch64.set.fpcr(i64 %usual)
+        call void @set_float_mode(i64 %flushing)
+        ret i64 %usual
+        }
+        define internal void @set_float_mode(i64 %mode) {
+        call void @llvm.aarch64.set.fpcr(i64 %mode)
+        ret void
+        }
     """,
 }
 
@@ -81,7 +93,7 @@ def _processor(setting: str) -> Processor:
         raise ValueError(
             f"{_VARIABLE} must be one of {', '.join(processors)} here, not {setting!r}"
         )
-    if processors[setting].architecture not in _ENTRY_POINTS:
+    if processors[setting].architecture not in _FLOAT_MODES:
         raise Unsupported(f"code for {triple}")
     return processors[setting]
 
@@ -103,12 +115,18 @@ def kernel_module(
     else:
         call, finished = f"%finished = call i1 @loop({PARAMETERS})", "%finished"
     is_quick = build is Build.QUICK_ROUTINE
-    body = _ENTRY_POINTS[processor.architecture].format(call=call)
-    text = (
-        f"{loop}\n@is_quick = internal constant i1 {str(is_quick).lower()}\n"
-        f"define zeroext i1 @kernel({PARAMETERS}) {{{body}ret i1 {finished}\n}}\n"
-        f"attributes #0 = {{ noinline {_ATTRIBUTES} }}\nattributes #1 = {{ {_ATTRIBUTES} }}"
-    )
+    text = f"""{loop}
+{_FLOAT_MODES[processor.architecture]}
+@is_quick = internal constant i1 {str(is_quick).lower()}
+define zeroext i1 @kernel({PARAMETERS}) {{
+%usual = call i64 @flush_denormals()
+{call}
+call void @set_float_mode(i64 %usual)
+ret i1 {finished}
+}}
+attributes #0 = {{ noinline {_ATTRIBUTES} }}
+attributes #1 = {{ {_ATTRIBUTES} }}
+"""
     target = processor.triple, processor.cpu, processor.features
     if is_quick:
         return optimiser.unoptimised(text, *target)
@@ -117,7 +135,7 @@ def kernel_module(
 
 def kernel_key(name: str, setting: str, build: Build) -> str:
     """That of the cache's entry. `name` is the digest of the loop."""
-    return _key([name, build.name, _ENTRY_POINTS, _ATTRIBUTES, astuple(_processor(setting))])
+    return _key([name, build.name, _FLOAT_MODES, _ATTRIBUTES, astuple(_processor(setting))])
 
 
 def kernel_code(

@@ -5,9 +5,7 @@ to go, and nobody waits for that: a helper may be asleep, or not yet have been g
 they share is on the heap, and the last to leave frees it.
 """
 
-import os
-import sys
-
+from jaxrl_tabular.compiler.routines import threads
 from jaxrl_tabular.compiler.routines.runtime import TEAM, WORK, field
 
 _MOST_THREADS = 64
@@ -15,7 +13,7 @@ _WORK_TO_START = 2**19  # For each thread, in all so far. Starting one can take 
 _WORK_TO_SHARE = 2**12
 _WORK_TO_DIVIDE = 2**17  # Below it each thread has one range.
 # About half a millisecond. A thread that yielded its core instead might lose it for several.
-_LOOKS_BEFORE_NAPPING, _NAP_MICROSECONDS = 2**17, 50
+_LOOKS_BEFORE_NAPPING = 2**17
 _RANGES_FOR_A_THREAD = 8  # So that one that comes late holds nobody up
 _WORDS = {
     "team": ["most", "helpers", "shared"],  # The caller's own
@@ -34,55 +32,12 @@ def _addresses(block: str, names: str) -> str:
     )
 
 
-_SHARE = """
-define internal double @share(ptr %context, ptr %function, ptr %arguments, i64 %count, i64 %work)
-"""
-_ALONE = """
-%only = call double %function(ptr %context, ptr %arguments, i64 0, i64 %count)
-ret double %only
-"""
-
-# On an idle machine, Linux leaves a new thread on its parent's core for many milliseconds.
-_TO_ANOTHER_CORE = "call void @avoid_own_core(ptr %attributes)"
-_AVOIDING = """
-declare i32 @sched_getcpu()
-declare i32 @sched_getaffinity(i32, i64, ptr)
-declare i32 @pthread_attr_setaffinity_np(ptr, i64, ptr)
-
-define internal void @avoid_own_core(ptr %attributes) {
-%cores = alloca i1024
-store i1024 0, ptr %cores
-call i32 @sched_getaffinity(i32 0, i64 128, ptr %cores)
-%own = call i32 @sched_getcpu()
-%known = and i32 %own, 1023
-%byte = lshr i32 %known, 3
-%place = and i32 %known, 7
-%bit = shl i32 1, %place
-%narrow = trunc i32 %bit to i8
-%mask = xor i8 %narrow, -1
-%byte.at = getelementptr i8, ptr %cores, i32 %byte
-atomicrmw and ptr %byte.at, i8 %mask monotonic
-%others = load i1024, ptr %cores
-%exist = icmp ne i1024 %others, 0
-br i1 %exist, label %restrict, label %end
-restrict:
-call i32 @pthread_attr_setaffinity_np(ptr %attributes, i64 128, ptr %cores)
-br label %end
-end: ret void
-}
-"""
-
 # The caller takes ranges from the start and the helpers from the end, so that from loop to loop a
 # range tends to stay in one core's cache. Floats that are not negative are ordered as their bits
 # are, with NaN above all. A helper counts itself as busy before it looks whether the loop is open,
 # so a closed loop's words can be reused.
-_THREADS = f"""
+_TEAM = f"""
 declare noalias ptr @calloc(i64, i64)
-declare i32 @pthread_attr_init(ptr)
-declare i32 @pthread_attr_destroy(ptr)
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_detach(ptr)
-declare i32 @usleep(i32)
 
 define internal void @take_ranges(ptr %shared, i1 %is.helper) noinline {{
 {_addresses("shared", "open taken from.end largest count ranges length function context arguments")}
@@ -125,7 +80,7 @@ spin:
 fence seq_cst
 ret void
 nap:
-call i32 @usleep(i32 {_NAP_MICROSECONDS})
+call void @nap()
 ret void
 }}
 
@@ -142,6 +97,7 @@ end: ret void
 
 define internal ptr @help(ptr %shared) noinline {{
 {_addresses("shared", "dismissed open busy")}
+call i64 @flush_denormals()
 br label %look
 look:
 %looks = phi i64 [0, %0], [0, %leave], [%more, %wait]
@@ -173,8 +129,6 @@ ret ptr null
 }}
 
 define internal i1 @start_helper(ptr %team) noinline {{
-%attributes = alloca [32 x i64]
-%handle = alloca ptr
 {_addresses("team", "shared")}
 %earlier = load ptr, ptr %shared.at
 %is.first = icmp eq ptr %earlier, null
@@ -189,16 +143,10 @@ br label %start
 start:
 %shared = load ptr, ptr %shared.at
 {_addresses("shared", "other.holders")}
-call i32 @pthread_attr_init(ptr %attributes)
-{_TO_ANOTHER_CORE if sys.platform == "linux" else ""}
-%error = call i32 @pthread_create(ptr %handle, ptr %attributes, ptr @help, ptr %shared)
-call i32 @pthread_attr_destroy(ptr %attributes)
-%started = icmp eq i32 %error, 0
-br i1 %started, label %detach, label %fail
-detach:
+%started = call i1 @start_thread(ptr %shared)
+br i1 %started, label %count, label %fail
+count:
 atomicrmw add ptr %other.holders.at, i64 1 seq_cst
-%thread = load ptr, ptr %handle
-call i32 @pthread_detach(ptr %thread)
 ret i1 true
 fail: ret i1 false
 }}
@@ -224,7 +172,7 @@ br label %test
 end: ret i64 %threads
 }}
 
-{_SHARE} {{
+define internal double @share(ptr %context, ptr %function, ptr %arguments, i64 %count, i64 %work) {{
 %large = icmp sge i64 %work, {_WORK_TO_SHARE}
 %divisible = icmp sgt i64 %count, 1
 %is.worth.it = and i1 %large, %divisible
@@ -237,7 +185,9 @@ gather:
 %threads = call i64 @recruit(ptr %team, i64 %spent)
 %several = icmp sgt i64 %threads, 1
 br i1 %several, label %divide, label %alone
-alone: {_ALONE}
+alone:
+%only = call double %function(ptr %context, ptr %arguments, i64 0, i64 %count)
+ret double %only
 divide:
 {_addresses("team", "shared")}
 %shared = load ptr, ptr %shared.at
@@ -290,14 +240,4 @@ br label %end
 end: ret void
 }}
 """
-_ONE_THREAD = f"""
-{_SHARE} {{ {_ALONE} }}
-define internal void @dismiss(ptr %team) {{ ret void }}
-"""
-
-if sys.platform == "linux":
-    MODULE = _THREADS + _AVOIDING
-elif os.name == "posix":
-    MODULE = _THREADS
-else:
-    MODULE = _ONE_THREAD
+MODULE = _TEAM + threads.MODULE
