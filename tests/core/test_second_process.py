@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from processes import python
+from processes import needs_posix, python
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.launch import tiers
@@ -184,6 +184,7 @@ print(jt.bellman_backup(loop(0.5), [4.0]).item(), os.listdir())
 """
 
 
+@needs_posix
 @pytest.mark.parametrize("cache", [None, pytest.param("~/cache", marks=pytest.mark.thorough)])
 def test_a_user_with_no_home_directory_does_without_the_cache(cache, tmp_path):
     environment = {"HOME": None, "XDG_CACHE_HOME": None, disk_cache.VARIABLE: cache}

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import xarray
 from oracles import loop
+from processes import needs_posix
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.core.files import checked_npz
@@ -25,9 +26,10 @@ def each_flipped(path):
     content = path.read_bytes()
     with path.open("r+b", buffering=0) as file:
         for place, byte in enumerate(content):
-            os.pwrite(file.fileno(), bytes([byte ^ 1 << place % 8]), place)
+            file.write(bytes([byte ^ 1 << place % 8]))
             yield
-            os.pwrite(file.fileno(), bytes([byte]), place)
+            file.seek(place)
+            file.write(bytes([byte]))
 
 
 def test_any_damage_to_a_result_is_found_before_hdf5_reads_it(tmp_path, monkeypatch):
@@ -65,6 +67,7 @@ def test_a_damaged_archive_is_refused_unless_its_arrays_are_untouched(save, tmp_
         np.testing.assert_equal(found, arrays)
 
 
+@needs_posix
 def test_the_folder_is_synced_between_a_new_file_and_the_deletions(tmp_path, monkeypatch):
     events, fsync, unlink, replace = [], os.fsync, Path.unlink, Path.replace
 
