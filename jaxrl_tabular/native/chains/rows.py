@@ -26,7 +26,7 @@ from jaxrl_tabular.contract.goal import SLACK
 from jaxrl_tabular.core.row_sums import sums_to_one
 
 ROUNDOFF = 2.0**-53  # Of the arithmetic
-_TINY = 1e-150  # In float64 the errors need room below them too.
+TINY = 1e-150  # In float64 the errors need room below them too.
 _PROBABILITY, _REWARD, _DISCOUNT = range(3)  # The entries of `Table.rounded`
 LONG_ROW = 16  # With fewer outcomes, a sum is quicker without vectors.
 _LONG_FULL_ROW = 64
@@ -220,7 +220,7 @@ def _rounding(table: Table) -> Rounding:
         probability=probability,
         reward=SLACK * stored * table.rounded[_REWARD] + 2 * probability + arithmetic,
         discount=0.0 if table.discount == 1 else table.rounded[_DISCOUNT],
-        absolute=max(table.tiny, _TINY),
+        absolute=max(table.tiny, TINY),
     )
 
 
@@ -282,7 +282,7 @@ def unread(table: Table) -> Rows:
         dead_end=flags(states),
         discount=table.discount,
         rounding=_rounding(table),
-        tiny=max(table.tiny, _TINY),
+        tiny=max(table.tiny, TINY),
         largest=table.largest,
         least=0.0,
         work=(outcomes // 4 if is_shared else outcomes) + 4 * pairs,

@@ -16,7 +16,7 @@ from jaxrl_tabular.compiler.routines import (
     unordered,
 )
 from jaxrl_tabular.contract.goal import SLACK
-from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rounding
+from jaxrl_tabular.native.chains.rows import ROUNDOFF, TINY, Rounding
 from jaxrl_tabular.native.factored.table import FactoredTable
 from jaxrl_tabular.native.factored.transition import (
     Transition,
@@ -25,7 +25,6 @@ from jaxrl_tabular.native.factored.transition import (
     unread_transition,
 )
 
-_TINY = 1e-150  # In float64 the errors need room below them too.
 _PROBABILITY, _REWARD, _DISCOUNT, _ROUNDED = range(4)  # The entries of `rounded`, and their number
 _REWARD_ROUNDINGS = 4  # The sum that makes Q, and those that compare it with a value
 
@@ -67,7 +66,7 @@ class Model(Record):
 
 
 def unread_model(table: FactoredTable) -> Model:
-    tiny = max(table.tiny, _TINY)
+    tiny = max(table.tiny, TINY)
     return Model(
         states=table.states,
         actions=table.actions,
