@@ -229,9 +229,12 @@ def test_a_traced_planner_holds_no_constant_for_each_pair(large):
 def test_optimising_the_routines_prints_nothing(tmp_path):
     """LLVM warns of each `unordered` loop that it cannot put in vectors."""
     script = """
+import jax
 import jaxrl_tabular as jt
 mdp = jt.from_afterstates([[0], [1]], [[1], [2]], jt.Kronecker(2), discount=0.5)
 jt.stationary_distribution(mdp, jt.solve(mdp).policy), jt.finite_horizon(mdp, 2)
+jax.config.update("jax_enable_x64", True)
+jt.solve(jt.from_dense([[[1.0]]], [[1.0]], layout="SAS", discount=0.5))
 """
     settings = {"JAXRL_TABULAR_CACHE": str(tmp_path), "JAXRL_TABULAR_TIER": "optimised"}
     environment = os.environ | settings | {"JAXRL_TABULAR_CHECKED": "0"}

@@ -217,12 +217,13 @@ def _ahead_of_all(chain: Chain, state: int, x: Floats) -> tuple[float, float]:
     """An edge to every other state needs no look-up, if they turn out to be in order."""
     weight, target = chain.weight[chain.begin[state] :], chain.target[chain.begin[state] :]
     total, size, strays = 0.0, 0.0, 0
-    for k in unordered(0, chain.size - 1):
-        below, above = x[k], x[k + 1]
-        term = weight[k] * (below if k < state else above)
-        total += term
-        size += abs(term)
-        strays += 0 if target[k] == (k if k < state else k + 1) else 1
+    for skipped in range(2):  # The states below this one, and then those above it
+        first, last = state if skipped > 0 else 0, chain.size - 1 if skipped > 0 else state
+        for k in unordered(first, last):
+            term = weight[k] * x[k + skipped]
+            total += term
+            size += abs(term)
+            strays += 0 if target[k] == k + skipped else 1
     if strays > 0:
         return _ahead_by_fours(weight, target, chain.size - 1, x)
     return total, size

@@ -215,11 +215,12 @@ def _copy_full_row(probability: Floats, share: float, chain: Chain, state: int) 
     """An edge to every other state. Gives the sum of their weights."""
     target, weight = chain.target[chain.begin[state] :], chain.weight[chain.begin[state] :]
     total = 0.0
-    for k in unordered(0, chain.size - 1):
-        below, above = probability[k], probability[k + 1]
-        term = share * (below if k < state else above)
-        target[k], weight[k] = k if k < state else k + 1, term
-        total += term
+    for skipped in range(2):  # The states below this one, and then those above it
+        first, last = state if skipped > 0 else 0, chain.size - 1 if skipped > 0 else state
+        for k in unordered(first, last):
+            term = share * probability[k + skipped]
+            target[k], weight[k] = k + skipped, term
+            total += term
     return total
 
 
