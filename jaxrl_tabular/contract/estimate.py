@@ -13,7 +13,6 @@ class Status(enum.IntEnum):
     INVALID = enum.auto()  # Traced numbers make no model, or no policy.
     UNBOUNDED = enum.auto()  # At discount 1, the first culprit's value is +inf or has no limit.
     TERMINATES = enum.auto()  # The first culprit can, so there is no average reward.
-    MULTICHAIN = enum.auto()  # The first culprit cannot earn as much per step as the second.
     REACHES_DEAD_END = enum.auto()
     DISCOUNT_TOO_COARSE = enum.auto()
     OVER_THE_LIMITS = enum.auto()  # No policy meets those on its costs.
@@ -23,7 +22,7 @@ class Estimate(Record):
     """For any criterion, which leaves None what it has no use for.
 
     Over a horizon the arrays have an axis of steps in front. For average reward, `values` is the
-    bias and `error_bound` that of the gain.
+    bias and `error_bound` that of the gains.
     """
 
     values: Any
@@ -38,5 +37,5 @@ class Estimate(Record):
     advantage: Any = None  # Q - V, from unrounded values; or the log of a soft policy
     probabilities: Any = None  # Of a soft policy over a horizon
     factors: Any = None  # Of the policy's equations, if the engine keeps them for a derivative
-    gain: Any = None
+    gains: Any = None
     bias_error_bound: Any = None

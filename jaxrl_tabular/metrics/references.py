@@ -1,5 +1,6 @@
 """The exact answers that runs are scored against."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.compiler.launch.routine import run, to_fill
-from jaxrl_tabular.contract.estimate import Estimate
+from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.core import checks, wording
 from jaxrl_tabular.core.numerics import namespace
@@ -65,9 +66,10 @@ def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
         if horizon := criterion.horizon:
             attempt = over_horizon(mdp, rule_of(), goal, horizon, engine, keeps_advantage=True)
         else:
-            attempt = long_run(mdp, goal, engine)
+            attempt = long_run(mdp, rule_of(), goal, engine)
         try:
             require(attempt, mdp, goal)
+            attempt = _with_one_gain(attempt, mdp) if criterion.average else attempt
         except ConvergenceError as error:
             error.add_note(f"Or {_without_planning()}.")
             raise
@@ -81,11 +83,30 @@ def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
         gaps += plain - lax.stop_gradient(plain)
     return Optimum(
         q=best.q,
-        values=best.gain if criterion.average else best.values,
+        values=best.gains.max() if criterion.average else best.values,
         gaps=gaps,
         converged=converged,
         determined=xp.isfinite(best.bias_error_bound) if criterion.average else converged,
     )
+
+
+def _with_one_gain(attempt: Attempt[Estimate], mdp: MDP) -> Attempt[Estimate]:
+    """Where the best gain differs among states, neither differential Q nor regret is defined."""
+    found = attempt.answer
+    xp: Any = jnp if checks.is_traced(found.gains) else np
+    gains = xp.asarray(found.gains)
+    worst, best = xp.where(gains > -np.inf, gains, np.inf).argmin(), gains.argmax()
+    differ = gains[best] > gains[worst] + 2 * xp.asarray(found.error_bound)
+    if checks.is_traced(differ):
+        status = jnp.where(differ, jnp.int32(Status.FELL_SHORT), attempt.status)
+        return dataclasses.replace(attempt, status=status)
+    if differ:
+        raise ConvergenceError(
+            f"the MDP is multichain: state {mdp.state_name(int(worst))!r} cannot earn as much per "
+            f"step as state {mdp.state_name(int(best))!r}, so an average-reward learner has no one "
+            "gain to be scored against; learn on its parts separately"
+        )
+    return attempt
 
 
 def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:

@@ -16,8 +16,7 @@ from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.policies import action_probabilities
-from jaxrl_tabular.planning import gradients, robust
-from jaxrl_tabular.planning.asking import rule_of
+from jaxrl_tabular.planning import gain_gradients, gradients, robust
 from jaxrl_tabular.planning.engines import Attempt, chosen
 from jaxrl_tabular.planning.worst_model import Ambiguous
 from jaxrl_tabular.xla.choices import CHOICES
@@ -102,10 +101,21 @@ def over_horizon(
     return _with(attempt, values=values, q=q)
 
 
-def long_run(mdp: MDP, goal: Goal, engine: str, watch: Watch = _UNWATCHED) -> Attempt[Estimate]:
-    """The average reward, which has no derivative."""
-    mdp, engines = chosen(engine, mdp, rule := rule_of())
-    return engines.attempt(lambda x: x.average_reward(mdp, rule, goal, watch))
+def long_run(
+    mdp: MDP, rule: Rule, goal: Goal, engine: str, watch: Watch = _UNWATCHED
+) -> Attempt[Estimate]:
+    """The average reward."""
+    mdp, engines = chosen(engine, mdp, rule)
+    attempt = engines.attempt(lambda x: x.average_reward(mdp, rule, goal, watch))
+    if not checks.is_traced(mdp, rule):
+        return attempt
+    found = attempt.answer
+    known = gain_gradients.Known(
+        gains=found.gains, bias=found.values, q=found.q, converged=attempt.converged
+    )
+    mdp = mdp.unnamed()._changed(discount=np.ones((), float_type()), start=None)
+    gains, bias, q = gain_gradients.of_policy(engines, mdp, _weights(mdp, rule, found), known)
+    return _with(attempt, gains=gains, values=bias, q=q)
 
 
 def _model(mdp: MDP, nature: Nature | None) -> MDP | Ambiguous:

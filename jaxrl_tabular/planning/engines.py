@@ -64,6 +64,9 @@ class Engine(Protocol):
     def stationary(self, mdp: MDP, rule: Rule) -> Any:
         """[S] each: the shares, and the pinned state of each one's closed class, or -1."""
 
+    def classes(self, mdp: MDP, rule: Rule) -> Any:
+        """Those pins alone, for a model that never ends, and can start in any feasible state."""
+
     def stage_visits(self, mdp: MDP, rule: Rule, start: Any, horizon: int) -> Any:
         """[H, S, A]"""
 

@@ -81,34 +81,35 @@ class Ordinary:
         if _lists_serve(mdp):
             return Native().total_reward(with_lists(mdp), rule, goal, request, watch)
         states, layered = mdp.num_states, in_layers(mdp)
-
-        def extended(array: Any, is_given: bool, row: Any = 0) -> Any:
-            if not is_given:
-                return array
-            xp: Any = jnp if checks.is_traced(array) else np
-            rest = xp.broadcast_to(row, (layered.num_states - states, *array.shape[1:]))
-            return xp.concatenate([array, rest.astype(array.dtype)])
-
-        first_action = np.arange(mdp.num_actions) == 0
-        rule = dataclasses.replace(
-            rule,
-            actions=extended(rule.actions, rule.choice == Choice.ACTIONS),
-            probabilities=extended(
-                rule.probabilities, rule.choice == Choice.PROBABILITIES, first_action
-            ),
-        )
         request = dataclasses.replace(
             request,
-            values=extended(request.values, request.has_values),
-            policy=extended(request.policy, request.has_policy),
+            values=_extended(request.values, layered) if request.has_values else request.values,
+            policy=_extended(request.policy, layered) if request.has_policy else request.policy,
         )
+        rule = _rule_in_layers(rule, layered)
         status, found = Native().total_reward(layered, rule, goal, request, watch)
         found = _of_first_states(found, states)
         return status, dataclasses.replace(found, error_bound=found.state_bounds.max())
 
 
+def _extended(by_state: Any, layered: MDP, row: Any = 0) -> Any:
+    xp: Any = jnp if checks.is_traced(by_state) else np
+    rest = xp.broadcast_to(row, (layered.num_states - len(by_state), *by_state.shape[1:]))
+    return xp.concatenate([by_state, rest.astype(by_state.dtype)])
+
+
+def _rule_in_layers(rule: Rule, layered: MDP) -> Rule:
+    if rule.choice == Choice.ACTIONS:
+        return dataclasses.replace(rule, actions=_extended(rule.actions, layered))
+    if rule.choice == Choice.PROBABILITIES:
+        first_action = np.arange(layered.num_actions) == 0
+        weights = _extended(rule.probabilities, layered, first_action)
+        return dataclasses.replace(rule, probabilities=weights)
+    return rule
+
+
 def _of_first_states(found: Estimate, states: int) -> Estimate:
-    names = "values", "q", "policy", "state_bounds", "endless", "advantage"
+    names = "values", "q", "policy", "state_bounds", "endless", "advantage", "gains"
     arrays = {name: x[:states] for name in names if (x := getattr(found, name)) is not None}
     return dataclasses.replace(found, **arrays, culprits=found.culprits.clip(max=states - 1))
 
@@ -137,11 +138,14 @@ class OnFactors:
             return Native().average_reward(with_lists(mdp), rule, goal, watch)
         steps = steps_for_one(mdp.storage)  # type: ignore[arg-type]
         goal = dataclasses.replace(goal, tolerance=goal.tolerance / (steps + 1))
-        status, found = Native().average_reward(in_layers(mdp), rule, goal, watch)
+        layered = in_layers(mdp)
+        status, found = Native().average_reward(
+            layered, _rule_in_layers(rule, layered), goal, watch
+        )
         found = _of_first_states(found, mdp.num_states)
         # The bound covers one rounding of the gain, and the product adds another.
         bound = found.error_bound * (SLACK * (steps + 1))
-        return status, dataclasses.replace(found, gain=found.gain * steps, error_bound=bound)
+        return status, dataclasses.replace(found, gains=found.gains * steps, error_bound=bound)
 
     def finite_horizon(
         self,
@@ -181,6 +185,8 @@ class OnFactors:
         table = factored_table(mdp)
         status, found = run(distributions.stationary, table, rule, mdp.start, *results)
         return status, tuple(found)
+
+    classes = Native.classes
 
     def stage_visits(self, mdp: MDP, rule: Rule, start: Any, horizon: int) -> Any:
         like = to_fill((horizon, *mdp.legal.shape[-2:]), float_type())

@@ -75,9 +75,11 @@ class Native:
             iterations=to_fill((), np.int32),
             culprits=to_fill((2,), np.int32),
             advantage=to_fill(pairs, number),
-            gain=to_fill((), number),
+            gains=to_fill(pairs[:1], number),
             bias_error_bound=to_fill((), number),
         )
+        if rule.is_given():
+            return filled(average_reward.evaluate, table_of(mdp), goal, rule, answer)
         return filled(average_reward.optimise, table_of(mdp), goal, answer)
 
     def finite_horizon(
@@ -126,6 +128,10 @@ class Native:
         results = (to_fill((mdp.num_states,), dtype) for dtype in (float_type(), np.int32))
         status, found = _on_chain(distributions.stationary, mdp, rule, mdp.start, *results)
         return status, tuple(found)
+
+    def classes(self, mdp: MDP, rule: Rule) -> Any:
+        status, (_, pins) = self.stationary(mdp, rule)
+        return status, pins
 
     def stage_visits(self, mdp: MDP, rule: Rule, start: Any, horizon: int) -> Any:
         like = to_fill((horizon, *mdp.legal.shape[-2:]), float_type())

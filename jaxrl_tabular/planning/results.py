@@ -68,11 +68,6 @@ def require(attempt: Attempt[Estimate], mdp: MDP, goal: Goal, remedy: str = "") 
             f"average reward is for an MDP that never ends, but {where}; "
             "let such outcomes lead to a start, or use solve"
         )
-    if status == Status.MULTICHAIN:
-        raise ConvergenceError(
-            f"the MDP is multichain: state {names[0]!r} cannot earn as much per step as state "
-            f"{names[1]!r}; solve its parts separately, or use a discount"
-        )
     cause, cure = _shortfall(attempt, mdp, goal, remedy)
     wanted = (
         f"the tolerance {goal.tolerance:g}" if goal.tolerance else "what some state's scale allows"
@@ -87,10 +82,10 @@ def _shortfall(attempt: Attempt[Estimate], mdp: MDP, goal: Goal, remedy: str) ->
     found, bound = attempt.answer, attempt.answer.error_bound
     if attempt.status == Status.OUT_OF_ITERATIONS:
         return f"after {goal.limit} iterations", "raise max_iterations or the tolerance"
-    is_average = found.gain is not None
+    is_average = found.gains is not None
     is_undiscounted = found.state_bounds is not None and mdp.discount == 1
     if attempt.engines == ("xla",) and is_average:
-        return "perhaps since the best gain depends on the start", remedy or NEEDS_A_GRAPH
+        return "perhaps since some states are very hard to leave", remedy or NEEDS_A_GRAPH
     if attempt.engines == ("xla",) and is_undiscounted and bound == np.inf:
         return "perhaps since some cycle has steps that do not lose reward", remedy or NEEDS_A_GRAPH
     cure = "shorten the horizon or scale the rewards"

@@ -34,6 +34,7 @@ class Unlisted(Model):
     storage: Computed
     devices: Devices = static()  # Those that share the states
     fuses: bool = static()  # Whether our compiler may run the states in lanes
+    is_rewarded: bool = static(default=True)  # If not, a backup takes each finite reward as 0.
 
     @staticmethod
     def of(mdp: MDP, devices: Devices, fuses: bool) -> "Unlisted":
@@ -73,7 +74,9 @@ class Unlisted(Model):
         if not kept and actions is None and self.storage.events >= _MANY_EVENTS:
             kept = ("advantage",)
         options = {"values": centres, "kept": kept, "has_risks": self.lost is not None}
-        found = self._for_each_state(_back_up, table=table, actions=actions, **options)
+        found = self._for_each_state(
+            _back_up, table=table, actions=actions, is_rewarded=self.is_rewarded, **options
+        )
         # An action whose sum overflows looks as if it were ruled out, so then nothing is known.
         both, survey = jnp.append(values[:, 0], centres[:, 0]), self.storage.survey
         assert survey
@@ -102,6 +105,9 @@ class Unlisted(Model):
         if policy.ndim == 1:
             return self._for_each_state(_reward_size, table=None, actions=policy)[:, 0]
         return weighted(policy, self._for_each_state(_reward_size, table=None, actions=None))
+
+    def unrewarded(self) -> "Unlisted":
+        return self.replace(is_rewarded=False)
 
     def dead_ends(self) -> Array | None:
         assert self.storage.survey
@@ -136,6 +142,7 @@ class _Job(Struct):
     actions: Array | None
     values: Any = None
     has_risks: bool = static(default=False)  # Whether the table may hold -inf
+    is_rewarded: bool = static(default=True)
     kept: tuple[str, ...] = static(default=())
 
     def over_actions(self, visit: Any, carry: Any, state: Array) -> Any:
@@ -165,7 +172,8 @@ def _advantage(job: _Job, state: Array, action: Array) -> tuple[Array, Array]:
         is_ignored = ends | ~possible if job.has_risks else ends  # 0 times -inf would be NaN.
         row = jnp.where(is_ignored, 0, lookup(job.table, successor))
         change = (row[0] - own[0]) + (row[1] - own[1])
-        reward = jnp.where(possible, reward, 0)
+        is_paid = possible if job.is_rewarded else possible & ~jnp.isfinite(reward)
+        reward = jnp.where(is_paid, reward, 0)
         size = jnp.abs(reward) + jnp.abs(change)
         term = probability * (reward + job.discount * change)
         return kahan_sum(total, term), kahan_sum(mass, probability), magnitude + probability * size

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxrl_tabular.contract.estimate import Estimate
+from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.contract.request import Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
@@ -20,7 +20,7 @@ from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.model.mdp import MDP, with_lists
 from jaxrl_tabular.model.steps import legal_next, varies
 from jaxrl_tabular.model.storage.factored import Factored
-from jaxrl_tabular.xla import distributions, equations
+from jaxrl_tabular.xla import distributions, end_components, equations, multichain
 from jaxrl_tabular.xla.average_reward import average_reward
 from jaxrl_tabular.xla.choices import CHOICES
 from jaxrl_tabular.xla.computed import Unlisted
@@ -86,7 +86,11 @@ class Xla:
         self, mdp: MDP, rule: Rule, goal: Goal, watch: Watch
     ) -> tuple[Any, Estimate]:
         patience = _PATIENCE_BEFORE_A_FALLBACK if self.has_fallback else _PATIENCE
-        return self._watched(average_reward, _undiscounted(mdp), (rule, goal, patience), watch)
+        mdp, question = _undiscounted(mdp), (rule, goal, patience)
+        first = self._watched(average_reward, mdp, question, watch)
+        if self.has_fallback or not (checks.is_traced(first) or int(first[0]) == Status.FELL_SHORT):
+            return first
+        return self._run(multichain.mended, mdp, (*question, first))
 
     def finite_horizon(
         self,
@@ -113,6 +117,9 @@ class Xla:
 
     def stationary(self, mdp: MDP, rule: Rule) -> Any:
         return self._run(distributions.stationary, _undiscounted(mdp), (rule, mdp.start))
+
+    def classes(self, mdp: MDP, rule: Rule) -> Any:
+        return self._run(end_components.closed_classes, _undiscounted(mdp), (rule,))
 
     def stage_visits(self, mdp: MDP, rule: Rule, start: Any, horizon: int) -> Any:
         return self._run(distributions.stage_visits, mdp, (rule, start), (horizon,))

@@ -156,6 +156,10 @@ class Listed(Model):
     def reward_size(self, policy: Array) -> Array:
         return weighted(action_probabilities(policy, self.actions), self.size)
 
+    def unrewarded(self) -> Self:
+        zeros = jnp.zeros_like(self.reward)
+        return self.replace(reward=zeros, size=zeros, reward_error=zeros)
+
     def dead_ends(self) -> Array:
         terminal: Any = self.terminal
         return dead_ends(~terminal[:, None], self.available)

@@ -1,7 +1,5 @@
 """Finite horizons, average reward, entropy, and the pieces beneath the solvers."""
 
-import itertools
-
 import jax
 import numpy as np
 import pytest
@@ -45,30 +43,6 @@ def test_a_long_horizon_loses_no_digits():
     assert abs(found.values[0, 0] - 10_000) <= found.error_bound <= 1
 
 
-@pytest.mark.thorough
-def test_average_reward_matches_the_best_of_all_policies():
-    solved = 0
-    for seed in range(25):
-        model = Model.random(seed, 1, (5, 3, 2), ending=0)
-        policies = [
-            np.eye(3)[list(a)] for a in itertools.product(*map(np.flatnonzero, model.legal))
-        ]
-        gains = np.max([model.gains_of(policy) for policy in policies], axis=0)
-        if np.ptp(gains) > 1e-9:
-            with pytest.raises(jt.ConvergenceError, match="multichain"):
-                jt.average_reward(model.mdp())
-            continue
-        found, solved = jt.average_reward(model.mdp()), solved + 1
-        assert abs(found.gain - gains[0]) <= found.error_bound
-        assert (
-            np.abs(model.gains_of(np.eye(3)[found.policy]) - found.gain).max() <= found.error_bound
-        )
-        np.testing.assert_allclose(
-            model.q_of(np.float64(found.bias)).max(1), found.gain + found.bias, atol=1e-4
-        )
-    assert solved >= 15
-
-
 def test_a_periodic_chain_has_a_gain_and_a_bias():
     found = jax.jit(jt.average_reward)(ring([3, 0, 0]))
     assert found.converged and abs(found.gain - 1) <= found.error_bound
@@ -76,16 +50,10 @@ def test_a_periodic_chain_has_a_gain_and_a_bias():
 
 
 @pytest.mark.thorough
-def test_several_chains_are_solved_if_their_gains_agree_and_refused_if_not():
-    def apart(reward):
-        return jt.from_outcomes([[[(1, 0, 1, False)]], [[(1, 1, reward, False)]]], discount=0.9)
-
-    equal = jt.average_reward(apart(1))
+def test_equal_gains_leave_the_bias_open_and_an_end_is_refused():
+    apart = jt.from_outcomes([[[(1, 0, 1, False)]], [[(1, 1, 1, False)]]], discount=0.9)
+    equal = jt.average_reward(apart)
     assert abs(equal.gain - 1) <= equal.error_bound and equal.bias_error_bound == np.inf
-    with pytest.raises(
-        jt.ConvergenceError, match="state 0 cannot earn as much per step as state 1"
-    ):
-        jt.average_reward(apart(2))
     with pytest.raises(ValueError, match="never ends"):
         jt.average_reward(jt.from_outcomes([[[(1, 0, 1, True)]]], discount=0.9))
 
@@ -156,13 +124,6 @@ def test_a_traced_policy_that_is_illegal_gives_no_plausible_answer():
     converged, proper, *shares = jax.vmap(answers)(np.array([[0], [1], [5]]))
     assert converged.tolist() == [True, False, False] and not proper.any()
     np.testing.assert_allclose(shares, [[10, np.nan, np.nan], [1, np.nan, np.nan]], rtol=1e-5)
-
-
-def test_average_reward_refuses_a_derivative():
-    with pytest.raises(NotImplementedError, match="no derivative"):
-        jax.jacfwd(lambda reward: jt.average_reward(loop(0.9).replace(reward=reward)).gain)(
-            np.ones((1, 1, 1))
-        )
 
 
 @pytest.mark.parametrize("states", [7, 1100])

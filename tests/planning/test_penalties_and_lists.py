@@ -80,15 +80,15 @@ def test_a_penalty_that_is_never_paid_changes_no_gain(count, gain, penalty, x64)
     assert jt.average_reward(growth).gain == pytest.approx(gain, abs=1e-7)
 
 
-def test_separate_chains_are_named_in_a_model_that_is_not_stored(monkeypatch):
+def test_separate_chains_are_solved_in_a_model_that_is_not_stored(monkeypatch):
     def outcome(state, action, event):
         absorbs = (state == 0) | (state == 999)
         return 0.5, jnp.where(absorbs, state, state + 2 * event - 1), 1.0 * (state == 999), False
 
     monkeypatch.setattr(dynamics, "MOST_LISTED", 0)
     ruin = jt.from_dynamics(outcome, states=1000, actions=1, events=2, discount=1)
-    with pytest.raises(jt.ConvergenceError, match=r"multichain: state 0 .* state 999"):
-        jt.average_reward(ruin)
+    found = jt.average_reward(ruin)
+    assert abs(found.gains - np.arange(1000) / 999).max() <= found.error_bound <= 1e-5
 
 
 def test_a_discount_above_1_serves_a_finite_horizon_alone():
@@ -147,5 +147,5 @@ def test_the_rounding_of_equal_gains_does_not_keep_the_policy_changing():
         return 0.5, half * 1000 + (state * 7 + action + event) % 1000, half + action / 600, False
 
     halves = jt.from_dynamics(outcome, states=2000, actions=50, events=2, discount=0.9)
-    with pytest.raises(jt.ConvergenceError, match="multichain"):
-        jt.average_reward(halves, max_iterations=100)
+    found = jt.average_reward(halves, max_iterations=100)
+    np.testing.assert_allclose(found.gains, np.arange(2000) // 1000 + 49 / 600, rtol=1e-5)

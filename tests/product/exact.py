@@ -202,9 +202,9 @@ class Exact:
         values = patient.optimum()[0] if weights is None else patient.values(weights)
         return values * Decimal("1e-25")
 
-    def bias(self):
+    def bias(self, weights=None):
         """Likewise, as differences from the first feasible state."""
-        values = replace(self, discount=1 - Decimal("1e-25")).optimum()[0]
+        values = self.gains(weights) * Decimal("1e25")
         return values - values[(values > LOST).argmax()]
 
 

@@ -24,7 +24,7 @@ STORAGES = {  # With the class that holds the outcomes
     "afterstates in layers": "Factored",  # With two matrices, and too large to list
 }
 DISCOUNTS = {"patient": 0.99, "undiscounted": 1.0, "myopic": 0.0, "growing": 1.011}
-KINDS = "ordinary", "infeasible", "penalised", "huge", "unrewarded", *DISCOUNTS
+KINDS = "ordinary", "infeasible", "penalised", "huge", "unrewarded", *DISCOUNTS, "multichain"
 FAULTS = (
     "negative probability",
     "row short of 1",
@@ -66,6 +66,15 @@ def numbers_of(storage, kind, seed, *, ends=True):
         next_state[[2, 5]] = np.where(next_state[[2, 5]] < 4, 2, 5)
     elif kind == "infeasible":
         possible[[2, 5]] = np.isin(np.arange(STATES), [2, 5])
+    if kind == "multichain":  # No way leads out of 2 and 5, or out of 4. State 3 may stay.
+        stays = np.zeros(shape[:2], bool)
+        stays[4] = stays[3, 0] = True
+        if has_lists(storage):
+            next_state[[2, 5]] = np.where(next_state[[2, 5]] < 4, 2, 5)
+            next_state[stays], next_state[0, :, 1] = np.nonzero(stays)[0][:, None], 4
+        else:
+            possible[[2, 5]] = np.isin(np.arange(STATES), [2, 5])
+            possible[stays], possible[0, :, 4] = np.eye(STATES)[np.nonzero(stays)[0]], True
     rare = (rng.random(shape) < 0.15) & (next_state < STATES - 1)
     weights = (0.2 + rng.random(shape)) * possible * np.where(rare, 1e-7, 1)
     terminated = (rng.random(shape) < 0.2) & (next_state > 1) & has_lists(storage) & ends

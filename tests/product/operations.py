@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 
 import exact
+import jax.numpy as jnp
 import numpy as np
 from exact import LOST, ZERO, decimals
 from instances import ACTIONS, HORIZON, STATES
@@ -71,7 +72,7 @@ def q_errors(model, errors):
 class Operation:
     function: object = None
     takes_list = uses_start = False
-    has_derivative = has_horizon = uses_discount = ends = True
+    has_horizon = uses_discount = ends = True
     options = OPTIONS
 
     def failed(self, found):
@@ -203,29 +204,31 @@ class RobustHorizon(Robust, Horizon):
 
 
 class Average(Operation):
-    has_derivative = uses_discount = ends = False
-    options = "default", "tolerance"
+    """The other option is a given policy. The answer is the gains, and then their mean."""
+
+    uses_discount = ends = False
 
     def call(self, mdp, option, engine):
-        tolerance = TOLERANCE if option == "tolerance" else None
-        found = jt.average_reward(mdp, tolerance=tolerance, engine=engine)
-        return fields_of(found) | {"answer": found.gain}
+        keywords = {"tolerance": {"tolerance": TOLERANCE}, "other": {"policy": MIXED}}
+        found = jt.average_reward(mdp, engine=engine, **keywords.get(option, {}))
+        return fields_of(found) | {"answer": jnp.append(found.gains, found.gain)}
 
     def exact(self, models, option):
-        return np.array(models[0].gains().max())
+        gains = models[0].gains(models[0].weights(MIXED) if option == "other" else None)
+        return np.append(gains, exact.mean(models[0].start, gains))
 
     def check(self, found, models, option):
         model, bound = replace(models[0], discount=Decimal(1)), decimals(found["error_bound"])
-        gains, weights = model.gains(), model.weights(found["policy"])
-        scale = max(replace(model, R=model.sizes).gains(weights)[-1], least_scale(models))
+        answer, weights = self.exact(models, option), model.weights(found["policy"])
+        scale = max(*replace(model, R=model.sizes).gains(weights), least_scale(models))
         assert found["converged"]
         assert bound <= (TOLERANCE if option == "tolerance" else Decimal("1e-3") * scale)
-        np.testing.assert_array_equal(found["bias"] == -np.inf, gains == LOST)
-        if found["bias_error_bound"] < np.inf:
-            assert_close(found["bias"], model.bias(), found["bias_error_bound"])
-        shown = np.where(gains > LOST, found["gain"], -np.inf)
-        assert_close(shown, gains, bound + Decimal("1e-10") * scale)
-        assert_close(shown, model.gains(weights), bound + Decimal("1e-10") * scale)
+        np.testing.assert_array_equal(found["bias"] == -np.inf, answer[:-1] == LOST)
+        if found["bias_error_bound"] < np.inf and (answer > LOST).any():
+            bias = model.bias(weights if option == "other" else None)
+            assert_close(found["bias"], bias, found["bias_error_bound"])
+        assert_close(found["answer"], answer, bound + Decimal("1e-10") * scale)
+        assert_close(found["gains"], model.gains(weights), bound + Decimal("1e-10") * scale)
 
 
 class Constrained(Operation):

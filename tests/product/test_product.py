@@ -50,8 +50,6 @@ def refusal(case):
     operation = OPERATIONS[case.operation]
     if case.models == "list" and not operation.takes_list and case.operation != "occupancy":
         return TypeError, "a list of them, one for each step, serves only finite_horizon"
-    if case.transformation == "grad" and not operation.has_derivative:
-        return NotImplementedError, "average_reward has no derivative"
     if (case.operation, case.engine) == (
         "solve_constrained",
         "xla",
@@ -78,6 +76,8 @@ def is_posed(case, kind):
         return False
     if kind == "undiscounted" and case.operation in ROBUST_OPERATIONS:
         return OPERATIONS[case.operation].has_horizon
+    if kind == "multichain":
+        return case.operation == "average_reward"
     if kind == "undiscounted" and case.operation == "soft_value_iteration":
         return False  # Entropy pays for ever in the state that idles.
     if kind != "undiscounted" or OPERATIONS[case.operation].has_horizon:

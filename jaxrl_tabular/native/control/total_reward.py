@@ -22,7 +22,7 @@ from jaxrl_tabular.native.chains.batch import keep
 from jaxrl_tabular.native.chains.policies import read_policy
 from jaxrl_tabular.native.chains.rows import Rows, Table, read_endless
 from jaxrl_tabular.native.control.bounds.accuracy import LAST_ATTEMPT, Proof, refine
-from jaxrl_tabular.native.control.bounds.plateaus import bound_across_plateaus
+from jaxrl_tabular.native.control.bounds.plateaus import prove
 from jaxrl_tabular.native.control.bounds.residuals import measure
 from jaxrl_tabular.native.control.methods.backups import back_up
 from jaxrl_tabular.native.control.methods.episodic import lifted, reduce, unreduced
@@ -34,7 +34,7 @@ from jaxrl_tabular.native.control.methods.feasibility import (
 from jaxrl_tabular.native.control.methods.newton import mixing_planner
 from jaxrl_tabular.native.control.methods.nodes import STOP, separate
 from jaxrl_tabular.native.control.methods.planner import Planner, Progress, leak_of, no_progress
-from jaxrl_tabular.native.control.methods.policy_iteration import Greedy, greedy_planner
+from jaxrl_tabular.native.control.methods.policy_iteration import greedy_planner
 from jaxrl_tabular.native.control.methods.softmax import uniform_logs
 
 _FEWEST_BACKUPS = 4  # Before a batch tries policy iteration
@@ -67,7 +67,7 @@ def optimise(table: Table, goal: Goal, request: Request, answer: Estimate) -> in
     if request.method == Method.IN_PLACE:
         for i in range(states):
             planner.order[i] = min(max(request.order[i], 0), states - 1)
-    proof = _prove(reduction.rows, planner, goal)
+    proof = prove(reduction.rows, planner, goal)
 
     policy = lifted(rows, reduction, planner.policy, answer.endless)
     for state in range(states):
@@ -112,17 +112,6 @@ def _optimise_in_lanes(
                 answer.policy[state] = action
     method = Method.VALUE_ITERATION if is_settled else Method.POLICY_ITERATION
     return _report(rows, request, planner, proof, hopeless, method, answer)
-
-
-def _prove(rows: Rows, planner: Greedy, goal: Goal) -> Proof:
-    """At discount 1, more digits would only lead the policy to dawdle on a plateau."""
-    progress = planner.progress
-    proof = refine(rows, planner, goal, 1, 1 if rows.discount == 1 else LAST_ATTEMPT)
-    if proof.converged or rows.discount < 1 or progress.culprit >= 0:
-        return proof
-    proof = bound_across_plateaus(rows, planner, goal)
-    progress.stuck = False
-    return proof if proof.converged else refine(rows, planner, goal, 2, LAST_ATTEMPT)
 
 
 def evaluate(table: Table, goal: Goal, rule: Rule, request: Request, answer: Estimate) -> int:

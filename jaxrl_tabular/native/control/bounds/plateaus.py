@@ -40,7 +40,18 @@ _LEVEL = 2.0**-27
 _MOST_MERGES = 4
 
 
-def bound_across_plateaus(rows: Rows, planner: Greedy, goal: Goal) -> Proof:
+def prove(rows: Rows, planner: Greedy, goal: Goal) -> Proof:
+    """At discount 1, more digits would only lead the policy to dawdle on a plateau."""
+    progress = planner.progress
+    proof = refine(rows, planner, goal, 1, 1 if rows.discount == 1 else LAST_ATTEMPT)
+    if proof.converged or rows.discount < 1 or progress.culprit >= 0:
+        return proof
+    proof = _bound_across_plateaus(rows, planner, goal)
+    progress.stuck = False
+    return proof if proof.converged else refine(rows, planner, goal, 2, LAST_ATTEMPT)
+
+
+def _bound_across_plateaus(rows: Rows, planner: Greedy, goal: Goal) -> Proof:
     states, values = rows.states, planner.progress.values
     residuals = measure(rows, planner)
     scales = least_scales(rows, planner, residuals)

@@ -18,7 +18,6 @@ from jaxrl_tabular.compiler.routines import (
     flags,
     floats,
     ints,
-    scratch,
 )
 from jaxrl_tabular.native.chains.graph import Graph
 from jaxrl_tabular.native.chains.rows import Rows
@@ -26,7 +25,7 @@ from jaxrl_tabular.native.control.methods.nodes import (
     STOP,
     Nodes,
     available,
-    components_under,
+    end_components,
     incoming,
     merged_by,
     prune,
@@ -93,24 +92,13 @@ def _can_all_end(rows: Rows, allowed: Flags, safe: Flags, policy: Ints) -> bool:
 def _idle_pairs(rows: Rows, reduction: Reduction) -> Flags:
     """The end components of the pairs that pay nothing. The reduction's nodes merge each."""
     states, pairs = rows.states, rows.states * rows.actions
-    idle, nowhere, has_idle = flags(pairs), filled(flags(states), states, False), False
+    idle, has_idle = flags(pairs), False
     for pair in range(pairs):
         idle[pair] = rows.reward[pair] == 0 and rows.ending[pair] == 0
         has_idle = has_idle or idle[pair]
     if not has_idle:
         return idle
-    into, label, unsettled = incoming(rows, idle), ints(states), True
-    while unsettled:
-        prune(rows, into, idle, nowhere)
-        with scratch():
-            copied(label, states, components_under(rows, reduction.nodes, idle).label)
-        unsettled = False
-        for state in range(states):
-            for edge in range(into.begin[state], into.end[state]):
-                pair = into.target[edge]
-                if idle[pair] and label[pair // rows.actions] != label[state]:
-                    idle[pair], unsettled = False, True
-    reduction.nodes = merged_by(label, states)
+    reduction.nodes = merged_by(end_components(rows, idle), states)
     return idle
 
 

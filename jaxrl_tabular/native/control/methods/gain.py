@@ -48,20 +48,25 @@ def followed_by(rows: Rows, policy: Ints) -> Followed:
     return follow(rows, weights)
 
 
-def improve_gain(rows: Rows, planner: Greedy, enough: float, alike: float) -> Gains:
-    """Sweeps stop at a range of `enough`. Gains that differ by `alike` count as equal.
-
-    A planner that has turned to policy iteration goes on with that, from its policy.
-    """
-    states, progress, experience = rows.states, planner.progress, no_experience()
+def sweep_gain(rows: Rows, planner: Greedy, enough: float, alike: float) -> Gains:
+    """Sweeps stop at a range of `enough`. If they crawl, the planner turns to policy iteration."""
+    states, progress = rows.states, planner.progress
     found = Gains(gain=floats(states), busy=floats(states), least=0.0, most=0.0)
-    may_sweep = planner.method != Method.POLICY_ITERATION or progress.iterations >= progress.limit
-    settled = may_sweep and _sweep(rows, planner, found, enough)
-    planner.method = planner.method if settled else Method.POLICY_ITERATION
-    first = progress.iterations
-    if settled or first >= progress.limit:
+    if planner.method == Method.POLICY_ITERATION and progress.iterations < progress.limit:
+        return found
+    if _sweep(rows, planner, found, enough):
         with scratch():
             copied(found.busy, states, inflow(followed_by(rows, planner.policy).chain))
+    else:
+        planner.method = Method.POLICY_ITERATION
+    return found
+
+
+def improve_gain(rows: Rows, planner: Greedy, enough: float, alike: float) -> Gains:
+    """After `sweep_gain`, by policy iteration if need be. Gains within `alike` count as equal."""
+    states, progress, experience = rows.states, planner.progress, no_experience()
+    found, first = sweep_gain(rows, planner, enough, alike), progress.iterations
+    settled = planner.method != Method.POLICY_ITERATION
     last = min(progress.limit, progress.iterations + states + _SPARE_STEPS)
     while not settled and progress.iterations < last:
         with scratch():

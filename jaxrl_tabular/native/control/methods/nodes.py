@@ -2,7 +2,17 @@
 
 import math
 
-from jaxrl_tabular.compiler.routines import Flags, Ints, Record, filled, flags, ints, scratch, spend
+from jaxrl_tabular.compiler.routines import (
+    Flags,
+    Ints,
+    Record,
+    copied,
+    filled,
+    flags,
+    ints,
+    scratch,
+    spend,
+)
 from jaxrl_tabular.native.chains.graph import Components, Graph, accumulate, components
 from jaxrl_tabular.native.chains.policies import all_states
 from jaxrl_tabular.native.chains.rows import Rows
@@ -159,3 +169,24 @@ def prune(rows: Rows, into: Graph, allowed: Flags, safe: Flags) -> None:
                     if count[owner] == 0 and not safe[owner]:
                         queue[length], length = owner, length + 1
     spend(rows.work)
+
+
+def end_components(rows: Rows, allowed: Flags) -> Ints:
+    """The largest sets in which a policy can stay and go anywhere, as a label for each state.
+
+    Only the pairs that stay in theirs are left `allowed`. A state in none has a label of its own.
+    """
+    states, alone = rows.states, separate(rows.states)
+    into, label, unsettled = incoming(rows, allowed), ints(states), True
+    nowhere = filled(flags(states), states, False)
+    while unsettled:
+        prune(rows, into, allowed, nowhere)
+        with scratch():
+            copied(label, states, components_under(rows, alone, allowed).label)
+        unsettled = False
+        for state in range(states):
+            for edge in range(into.begin[state], into.end[state]):
+                pair = into.target[edge]
+                if allowed[pair] and label[pair // rows.actions] != label[state]:
+                    allowed[pair], unsettled = False, True
+    return label
