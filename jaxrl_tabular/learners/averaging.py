@@ -11,7 +11,7 @@ from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.linear import LinearLearner
 from jaxrl_tabular.learners.parts.estimates import read, write
 from jaxrl_tabular.learners.parts.tabular import TableLearner
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import Learner, target_of
 from jaxrl_tabular.learners.wrapper import Wrapper
 from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.targets import LinearValues
@@ -87,11 +87,11 @@ class PolyakAveraging(Wrapper):
             vars(self)["burn_in"] = checks.whole_number(
                 "burn_in", self.burn_in, least=0, most=2**31 - 1
             )
-        if not self.inner.target().has_error:
+        if not target_of(self.inner).has_error:
             raise TypeError(
                 f"{type(self.inner).__name__} estimates no values that could be averaged"
             )
-        if isinstance(self.inner.target(), LinearValues) and not isinstance(
+        if isinstance(target_of(self.inner), LinearValues) and not isinstance(
             self.inner, LinearLearner
         ):
             raise TypeError(

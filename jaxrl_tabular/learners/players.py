@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import Learner, target_of
 from jaxrl_tabular.model.targets import Criterion, Target
 
 
@@ -40,7 +40,7 @@ class Players(Struct):
         return any(learner.exploring_starts for learner in self.learners)
 
     def target(self) -> Targets:
-        return Targets(players=tuple(learner.target() for learner in self.learners))
+        return Targets(players=tuple(target_of(learner) for learner in self.learners))
 
     def _arguments(self) -> dict[str, Any]:
         return {"learners": self.learners}

@@ -10,7 +10,7 @@ from jax import Array
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners.parts.likelihood import NoProbabilities, is_overridden_after
 from jaxrl_tabular.model.sampler import Observation, Transition
-from jaxrl_tabular.model.targets import OptimalQ, Target
+from jaxrl_tabular.model.targets import NO_TABLE, NoTarget, OptimalQ, Target
 from jaxrl_tabular.model.task import Task
 
 FORWARD_THE_FLAGS = "a learner that wraps it should subclass jt.Wrapper, which forwards its flags"
@@ -86,7 +86,8 @@ class Learner(Struct, ABC):
         """The estimate in the memory, in the form that the target asks for: by default Q."""
         return memory
 
-    def target(self) -> Target:
+    def target(self) -> Target | None:
+        """What the table estimates. With None it is not scored, and may have any shape."""
         return OptimalQ()
 
     def check(self, task: Task) -> None:
@@ -95,6 +96,20 @@ class Learner(Struct, ABC):
     def _fitted(self, task: Task | None) -> Self:
         """The same learner, with no memory that this task cannot use. None stands for any task."""
         return self
+
+
+def target_of(learner: Any) -> Target:
+    return NoTarget() if (target := learner.target()) is None else target
+
+
+def table_in(learner: Learner, memory: Any) -> Any:
+    """A learner with no target need have no table, and one that it has may hold integers."""
+    table = learner.table(memory)
+    if learner.target() is not None:
+        return table
+    if not isinstance(table, Array) or not jnp.issubdtype(table.dtype, jnp.number):
+        return jnp.zeros(NO_TABLE)
+    return table if jnp.issubdtype(table.dtype, jnp.floating) else table.astype(float)
 
 
 def _checked_update(learner: Learner, update: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -13,9 +13,9 @@ from jaxrl_tabular.core.numerics import float_type, strongly_typed
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.randomness import key_type
 from jaxrl_tabular.core.structs import static
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import Learner, table_in, target_of
 from jaxrl_tabular.model.sampler import Observation, Transition
-from jaxrl_tabular.model.targets import Target
+from jaxrl_tabular.model.targets import Target, is_open, with_shape
 from jaxrl_tabular.model.task import Task
 
 
@@ -39,13 +39,15 @@ class Methods:
         key = key_type()
         init = Program(_init, learner, task, key, source=source)
         observation, transition = experience_of(learner, task)
-        shape = tuple(learner.target().table_axes(*task.legal.shape).values())
+        target, pairs = target_of(learner), task.legal.shape
+        shape = None if is_open(target) else tuple(target.table_axes(*pairs).values())
+        table = Program(partial(_table, shape=shape), learner, init.result, source=source)
         return cls(
             init=init,
-            table=Program(partial(_table, shape=shape), learner, init.result, source=source),
+            table=table,
             act=Program(_act, learner, init.result, observation, key, source=source),
             update=Program(_update, learner, init.result, transition, key, source=source),
-            target=jax.tree.structure(learner.target()),
+            target=jax.tree.structure(with_shape(target, table.result.shape, pairs)),
             needs_next_action=bool(learner.needs_next_action),
             exploring_starts=bool(learner.exploring_starts),
             ignores_final_state=bool(learner.ignores_final_state),
@@ -135,11 +137,16 @@ def _update(learner: Learner, memory: Any, transition: Transition, key: Array) -
     return after
 
 
-def _table(learner: Learner, memory: Any, shape: tuple[int, ...]) -> Array:
-    table = learner.table(memory)
-    if getattr(table, "shape", None) != shape or not jnp.issubdtype(table.dtype, jnp.floating):
+def _table(learner: Learner, memory: Any, shape: tuple[int, ...] | None) -> Array:
+    """With None, any shape will do."""
+    table, target = table_in(learner, memory), target_of(learner)
+    is_float = hasattr(table, "dtype") and jnp.issubdtype(table.dtype, jnp.floating)
+    if not is_float or shape not in (None, table.shape):
+        wanted = f"an array of floats for {type(target).__name__}"
+        if shape is not None:
+            wanted = f"floats of shape {shape} for the target {target.name!r}"
         raise TypeError(
-            f"{type(learner).__name__}.table must give floats of shape {shape} for the target "
-            f"{learner.target().name!r}, not {jax.tree.map(jax.typeof, table)}"
+            f"{type(learner).__name__}.table must give {wanted}, "
+            f"not {jax.tree.map(jax.typeof, table)}"
         )
     return table

@@ -55,7 +55,7 @@ class Wrapper(Learner):
     def table(self, memory: Any) -> Array:
         return self.inner.table(self.inner_memory(memory))
 
-    def target(self) -> Target:
+    def target(self) -> Target | None:
         return self.inner.target()
 
     def check(self, task: Task) -> None:

@@ -12,7 +12,7 @@ from jaxrl_tabular.compiler.launch.routine import run, to_fill
 from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.core import checks, wording
-from jaxrl_tabular.core.numerics import namespace
+from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.metrics.greedy_value import start_value
 from jaxrl_tabular.metrics.planned import engine_for, evaluated
@@ -26,6 +26,7 @@ from jaxrl_tabular.model.targets import (
     LinearValues,
     OfPolicy,
     PolicyQ,
+    Tabulated,
     Target,
 )
 from jaxrl_tabular.model.task import Task
@@ -123,6 +124,8 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
             xp = namespace(found.answer, epsilon == np.int32(0))
             table = xp.where(epsilon == 0, table, found.answer.q)
             converged = xp.where(epsilon == 0, converged, found.converged)
+        case Tabulated():
+            return _of_own_table(mdp, optimal, target, taken)
         case OfPolicy(policy=policy):
             policy = checked_policy(policy, mdp)
             found = _trusted(mdp, evaluated(mdp, _goal(), policy))
@@ -133,15 +136,51 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
             taken = action_probabilities(policy, mdp.num_actions) > 0
     xp = namespace(optimal, table, converged)
     counted = _reachable(mdp, taken) | ~converged  # So that the NaN of a failure shows
-    largest = xp.where(optimal.values == -np.inf, 0, xp.abs(optimal.values)).max()
     is_linear = isinstance(target, LinearValues) and mdp.storage.is_listed
     return Reference(
         table=xp.where(converged, table, np.nan),
         counted=counted if table.ndim == 1 else counted[:, None] & taken,
-        tolerance=xp.where(optimal.converged, 1e-4 * largest, np.nan),
+        tolerance=_tolerance(optimal),
         policy_value=value,
         projection=Projection.of(mdp, target) if is_linear else None,  # type: ignore[arg-type]
     )
+
+
+def _of_own_table(mdp: MDP, optimal: Optimum, target: Tabulated, taken: Any) -> Reference:
+    table = np.zeros(1, float_type()) if target.table is None else target.table
+    if target.acting is not None:
+        taken = action_probabilities(checked_policy(target.acting, mdp), mdp.num_actions) > 0
+    counted = table != -np.inf
+    if table.shape[:1] == taken.shape[:1]:
+        reachable = _reachable(mdp, taken).reshape(-1, *[1] * (table.ndim - 1))
+        is_q = target.table_name == "q" and target.table is not None
+        counted = counted & reachable & (taken if is_q else available_entries(taken, table.shape))
+    return Reference(
+        table=table,
+        counted=counted,
+        tolerance=_tolerance(optimal),
+        policy_value=None,
+        projection=None,
+    )
+
+
+def available_entries(available: Any, shape: tuple[int, ...]) -> Any:
+    """Of a table that is not Q. Only one of shape [S, A, ...] is taken to be by action."""
+    if len(shape) > 2 and shape[:2] == available.shape:
+        return available.reshape(*shape[:2], *[1] * (len(shape) - 2))
+    return np.True_
+
+
+def robust_q(mdp: MDP, ambiguity: Any) -> Any:
+    attempt = total_reward(mdp, rule_of(), _goal(), request_of(), "auto", ambiguity=ambiguity)
+    attempt = _trusted(mdp, attempt)
+    return namespace(attempt.answer.q).where(attempt.converged, attempt.answer.q, np.nan)
+
+
+def _tolerance(optimal: Optimum) -> Any:
+    xp = namespace(optimal)
+    largest = xp.where(optimal.values == -np.inf, 0, xp.abs(optimal.values)).max()
+    return xp.where(optimal.converged, 1e-4 * largest, np.nan)
 
 
 def _reachable(mdp: MDP, taken: Any) -> Any:

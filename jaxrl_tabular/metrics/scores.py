@@ -12,16 +12,19 @@ from jaxrl_tabular.core.numerics import Counter, float_type
 from jaxrl_tabular.metrics.greedy_value import Layout, greedy_choice, greedy_value, start_value
 from jaxrl_tabular.metrics.planned import evaluated
 from jaxrl_tabular.metrics.projection import Projection
-from jaxrl_tabular.metrics.references import Reference
+from jaxrl_tabular.metrics.references import Reference, available_entries
 from jaxrl_tabular.metrics.table_errors import table_errors
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.model.targets import OptimalPolicy, Target
+from jaxrl_tabular.model.targets import OptimalPolicy, Target, with_shape
 from jaxrl_tabular.planning.asking import goal_of
 from jaxrl_tabular.planning.operators import Backup
 
 
 def shown_table(table: Array, available: Array, target: Target) -> tuple[Array, Array]:
     """A learner's table, with illegal actions ruled out; and whether it has diverged."""
+    if with_shape(target, table.shape, available.shape).table_name == "table":
+        is_lost = jnp.isnan(table) | (table == jnp.inf)  # In its own layout, -inf may be illegal.
+        return table, (is_lost & available_entries(available, table.shape)).any()
     if table.ndim == 1:
         return table, ~jnp.isfinite(table).all()
     available = jnp.broadcast_to(available, table.shape)
@@ -76,8 +79,8 @@ class ScoredRun:
 
     @functools.cached_property
     def errors(self) -> Errors:
-        exact, counted = self.reference.table, self.reference.counted
-        return Errors(*table_errors(self.target.criterion.average, self.table, exact, counted))
+        tables = jnp.atleast_1d(self.table, self.reference.table, self.reference.counted)
+        return Errors(*table_errors(self.target.criterion.average, *tables))
 
     @functools.cached_property
     def evaluation(self) -> Evaluation:

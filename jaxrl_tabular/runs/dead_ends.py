@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import Learner, target_of
 from jaxrl_tabular.model.feasibility import endangered_states
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
@@ -21,7 +21,7 @@ def _starts_anywhere(learner: Learner) -> bool:
 def _endangered_starts(learner: Learner, mdp: MDP) -> Any:
     """[S]. If it acts by a fixed policy it takes only those actions, and otherwise any."""
     taken: Any = np.ones(mdp.legal.shape, bool)
-    target = learner.target()
+    target = target_of(learner)
     if isinstance(target, OfPolicy):
         taken = action_probabilities(checked_policy(target.acting, mdp), mdp.num_actions) > 0
     mdp = concrete_if_known(mdp)
@@ -47,7 +47,7 @@ def require_no_dead_end(learner: Learner, task: Task) -> None:
 
 def spoiled_unless_learnable(learner: Learner, task: Task, mdp: MDP) -> MDP:
     """What would be refused gives NaN instead if it is traced."""
-    if not (checks.is_traced(mdp) or (task._has_dead_end and checks.is_traced(learner.target()))):
+    if not (checks.is_traced(mdp) or (task._has_dead_end and checks.is_traced(target_of(learner)))):
         return mdp
     valid = is_valid(mdp) & (mdp.discount <= 1)
     if mdp.storage.has_outcomes and not task.players:  # A game's rewards are finite.

@@ -12,7 +12,7 @@ from jaxrl_tabular.core.randomness import key_from_words, philox
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.core.wide_product import high_word
 from jaxrl_tabular.learners.players import each_player
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import Learner, target_of
 from jaxrl_tabular.metrics.table import Need, needs_of
 from jaxrl_tabular.model.sampler import Observation, Sampler, Transition
 from jaxrl_tabular.model.storage.padded import AliasDraws
@@ -225,7 +225,7 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
     now = _observe(sampler, run.state, run.time)
     taken = _joint_action(sampler, run.action) if sampler.players else run.action
     hidden, transition = sampler.step_hidden(run.hidden, now, taken, key)
-    if horizon := learner.target().criterion.horizon:
+    if horizon := target_of(learner).criterion.horizon:
         transition = transition.replace(truncated=run.time >= horizon - 1)
     hidden, start = _next_start(sampler, agent, run, hidden, transition.done)
     learn_and_act = _all_learn_and_act if sampler.players else _learn_and_act

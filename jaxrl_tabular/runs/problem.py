@@ -27,7 +27,7 @@ from jaxrl_tabular.metrics.table import PLANNING, Need, needs_of
 from jaxrl_tabular.model.game import Game, faced_by
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.sampler import Sampler
-from jaxrl_tabular.model.targets import Criterion, Target
+from jaxrl_tabular.model.targets import Criterion, Target, has_table
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import interaction, stopping
 from jaxrl_tabular.runs.interaction import Agent, RunState, World
@@ -217,7 +217,7 @@ class RunPlan:
                 "which a simulator does not allow"
             )
         name = type(point.given).__name__
-        metrics = settings.metrics.suited_to(problem.mdp).built_in_for(learner)
+        metrics = settings.metrics.suited_to(problem.mdp).built_in_for(learner, point.target)
         agent = Agent(learner=learner, seed=np.zeros(2, np.uint32))
         task = problem.task.replace(may_stall=may_stall)
         by_episodes = settings.cap is not None
@@ -277,9 +277,11 @@ def _tables_of(point: Point) -> tuple[Output, ...]:
     dtype = np.result_type(*(x.table.result.dtype for x in methods)) if methods else float_type()
     if not isinstance(target, Targets):
         axes = tuple(target.table_axes(*task.legal.shape).items())
-        return (Output(target.table_name, axes, dtype),)
+        return (Output(target.table_name, axes, dtype),) if has_table(target) else ()
     sizes: dict[str, dict[str, int]] = {}
     for own, own_task in zip(target.players, task.players, strict=True):
+        if not has_table(own):
+            continue
         largest = sizes.setdefault(own.table_name, {"player": len(task.players)})
         for axis, size in own.table_axes(*own_task.legal.shape).items():
             largest[axis] = max(size, largest.get(axis, 0))

@@ -16,7 +16,7 @@ from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.engines.scan import Step
 from jaxrl_tabular.learners.players import Players
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import Learner, target_of
 from jaxrl_tabular.metrics.games import Profile, ScoredGame, scored_policy
 from jaxrl_tabular.metrics.scores import ScoredRun, Totals
 from jaxrl_tabular.metrics.table import TABLE, Need, needs_of, not_needing
@@ -67,7 +67,7 @@ class Procedure:
         if self.own_metrics:
             scores |= own_scores(self.own_metrics, problem.mdp, learner, run)
         if self.with_tables:
-            scores |= named_tables(learner.target(), table_of(problem.available, learner, run)[0])
+            scores |= named_tables(target_of(learner), table_of(problem.available, learner, run)[0])
         is_capped, stops = stopping.is_capped(run.tally, run.stopping), None
         if run.tally:  # A run has no score for an episode that it did not reach.
             nan = float_type().type("nan")
@@ -92,7 +92,7 @@ def _scores(
     scored = ScoredRun(
         mdp=problem.mdp,
         available=problem.available,
-        target=learner.target(),
+        target=target_of(learner),
         reference=reference,
         layout=problem.layout,
         read_table=functools.partial(own_table, learner, run.memory),

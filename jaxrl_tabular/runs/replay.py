@@ -18,13 +18,14 @@ from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.randomness import seed_words
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.slicing import Slices
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import Learner, target_of
 from jaxrl_tabular.learners.stalling import may_stall
 from jaxrl_tabular.metrics.scores import shown_table
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp
 from jaxrl_tabular.model.sampler import Transition
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import interaction, replay_step
+from jaxrl_tabular.runs.answers import described
 from jaxrl_tabular.runs.columns import Log, checked_shape, spoiled_unless
 from jaxrl_tabular.runs.dead_ends import require_no_dead_end, spoiled_unless_learnable
 from jaxrl_tabular.runs.interaction import Agent
@@ -77,7 +78,8 @@ def replay(
     log = Log.of(experience)
     task, available = _task(log, learner, mdp, shape, discount)
     learner = checked_learner(task, learner, acts=False)
-    runnable, target = CodeReader().read(learner, task).runnable(learner), learner.target()
+    code = CodeReader().read(learner, task)
+    runnable, target = code.runnable(learner), described(target_of(learner), code, task)
     agent = Agent(learner=runnable, seed=seed_words(seed))
     task = task.replace(may_stall=may_stall(runnable, task.discount))
     horizon = target.criterion.horizon
@@ -199,4 +201,4 @@ def _in_given_rows(log: Log, array: Any) -> Any:
 
 @cached_jit
 def _shown_table(available: Array, learner: Learner, memory: Any) -> tuple[Array, Array]:
-    return shown_table(own_table(learner, memory), available, learner.target())
+    return shown_table(own_table(learner, memory), available, target_of(learner))

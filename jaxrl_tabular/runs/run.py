@@ -13,9 +13,9 @@ from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.learners.players import Targets
 from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.model.targets import LinearValues, PolicyQ, Target
-from jaxrl_tabular.runs.tables import by_player
+from jaxrl_tabular.runs.tables import by_player, named_tables
 
-_SHOWN = "q", "values", "action_probability", "weights", "diverged"
+_SHOWN = "q", "values", "action_probability", "weights", "table", "diverged"
 _LABELS = "log_steps", "target", "engine"
 
 
@@ -47,6 +47,7 @@ class Run(Struct):
     memory: Any  # The learner's own
     diverged: Array  # The table holds a NaN or an infinity, or an action was illegal.
     weights: Array | None = None  # [d], of a linear learner
+    table: Array | None = None  # Any other, for a target of your own or for none
     capped: Array | None = None  # With `episodes`, whether it ran out of steps
     stopped_at: Any = None  # With `until`, the step at which it stopped, or else NaN
     log_likelihood: Array | None = None  # [T], from `replay`, if the learner has probabilities
@@ -98,7 +99,7 @@ def _shown(table: Array, target: Target, memory: Any) -> dict[str, Any]:
         return {"q": table, "values": _policy_values(table, target.policy)}
     if target.table_name in ("q", "horizon_q"):
         return {"q": table, "values": _state_values(table)}
-    return {target.table_name: table}
+    return named_tables(target, table)
 
 
 def _differs(new: Any, old: Any) -> Any:

@@ -16,7 +16,7 @@ from jaxrl_tabular.metrics.table import (
 )
 from jaxrl_tabular.model.game import Game
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.model.targets import LinearValues
+from jaxrl_tabular.model.targets import LinearValues, Tabulated
 
 METRICS = not_needing(Need.BY_EPISODES)
 RESULT_NAMES = (  # Those that any result may have
@@ -92,12 +92,14 @@ class Selection:
             )
         return replace(self, built_in=not_needing(lacking, self.built_in))
 
-    def built_in_for(self, learners: Any) -> tuple[str, ...]:
-        """For a learner, or for all of a game's."""
+    def built_in_for(self, learners: Any, targets: Any) -> tuple[str, ...]:
+        """For a learner and its point's target, or for all of a game's."""
         lacking = Need.NOTHING
-        for (learner,) in each_player(learners):
-            if not (target := learner.target()).has_error:
+        for learner, target in each_player(learners, getattr(targets, "players", targets)):
+            if not target.has_error:
                 lacking |= Need.EXACT_TABLE
+            if isinstance(target, Tabulated) and target.table_name != "q":
+                lacking |= Need.POLICY_VALUE | Need.GAME
             if not isinstance(target, LinearValues):
                 lacking |= Need.FEATURES
             if learner.is_synchronous:

@@ -15,8 +15,8 @@ from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.engines import checked_engine
 from jaxrl_tabular.learners.parts.schedules import counts_used
 from jaxrl_tabular.learners.players import Players
-from jaxrl_tabular.learners.protocol import FORWARD_THE_FLAGS, Learner
-from jaxrl_tabular.model.targets import OfPolicy, Target
+from jaxrl_tabular.learners.protocol import FORWARD_THE_FLAGS, Learner, target_of
+from jaxrl_tabular.model.targets import BUILT_IN, OfPolicy, Target, has_own_answer
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.dead_ends import require_no_dead_end
 from jaxrl_tabular.runs.selection import Selection
@@ -110,7 +110,7 @@ def checked_learner(
     if "needs_next_action" in vars(learner):
         raise TypeError("set needs_next_action without a type annotation, which makes it a field")
     _require_starts_forwarded(learner)
-    _require_suitable(target := learner.target(), task)
+    _require_suitable(target := target_of(learner), task)
     learner.check(task)
     require_no_dead_end(learner, task)
     if acts and task.is_known:
@@ -155,7 +155,7 @@ def _checked_players(task: Task, learners: Any, **options: Any) -> Players:
         except Exception as error:
             error.add_note(f"for player {player}")
             raise
-    targets = [learner.target() for learner in checked]
+    targets = [target_of(learner) for learner in checked]
     _require_one_horizon({target.criterion.horizon for target in targets}, task)
     policies = tuple(x.policy if isinstance(x, OfPolicy) else None for x in targets)
     return Players(learners=tuple(checked), policies=policies)
@@ -197,7 +197,7 @@ def require_countable_episodes(learner: Learner, task: Task) -> None:
         raise ValueError(
             f"{type(learner).__name__} is synchronous, and has no episodes; give steps="
         )
-    if task.is_known and not _ends(learner.target(), task):
+    if task.is_known and not _ends(target_of(learner), task):
         raise ValueError(
             "no episode of this MDP ever ends; give steps=, or give it a "
             f"{wording.options.time_limit}"
@@ -215,6 +215,11 @@ def _require_episodes(learner: Learner, target: Target, task: Task) -> None:
 def _require_suitable(target: Any, task: Task) -> None:
     if not isinstance(target, Target):
         raise TypeError(f"a learner's target must be one such as OptimalQ(), not {target!r:.60}")
+    if not has_own_answer(target) and not isinstance(target, BUILT_IN):
+        raise TypeError(
+            f"{type(target).__name__} must define answer(mdp), which gives the exact table; "
+            "a learner that has none may return None from target()"
+        )
     if isinstance(target, OfPolicy):
         task.checked_policy(target.policy)
     if not task.is_known:

@@ -10,9 +10,9 @@ from jax import Array
 from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.learners.players import Players, Targets, each_player
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import Learner, table_in, target_of
 from jaxrl_tabular.metrics.scores import shown_table
-from jaxrl_tabular.model.targets import Target
+from jaxrl_tabular.model.targets import Target, has_table
 from jaxrl_tabular.runs.interaction import RunState
 
 # An action that a player lacks looks like an illegal one.
@@ -20,14 +20,14 @@ _PADDING = {"q": -np.inf, "horizon_q": -np.inf, "action_probability": 0}
 
 
 def own_table(learner: Learner, memory: Any) -> Array:
-    return rounded_as_written(type(learner).table, learner, memory)(learner, memory)
+    return rounded_as_written(table_in, learner, memory)(learner, memory)
 
 
 def table_of(available: Any, learner: Learner | Players, run: RunState) -> tuple[Any, Array]:
     """As a result shows it, or a tuple of the players'; and whether the run has diverged."""
     tables, diverged = [], run.strayed
     for one, memory, legal in each_player(learner, run.memory, available):
-        table, is_lost = shown_table(own_table(one, memory), legal, one.target())
+        table, is_lost = shown_table(own_table(one, memory), legal, target_of(one))
         tables.append(table)
         diverged |= is_lost
     return tuple(tables) if isinstance(learner, Players) else tables[0], diverged
@@ -36,9 +36,8 @@ def table_of(available: Any, learner: Learner | Players, run: RunState) -> tuple
 def named_tables(target: Target, table: Any, axis: int = 0) -> dict[str, Any]:
     """What `table_of` gave, by its name in a result. Players go along a new `axis`."""
     if not isinstance(target, Targets):
-        return {target.table_name: table}
-    pairs = zip(target.players, table, strict=True)
-    return by_player([{own.table_name: x} for own, x in pairs], axis)
+        return {target.table_name: table} if has_table(target) else {}
+    return by_player([*map(named_tables, target.players, table)], axis)
 
 
 def by_player(arrays: Sequence[Mapping[str, Any]], axis: int = 0) -> dict[str, Any]:

@@ -16,12 +16,13 @@ from jaxrl_tabular.core import checks, machine
 from jaxrl_tabular.core.numerics import Counter, namespace
 from jaxrl_tabular.core.randomness import as_numbers, seed_words
 from jaxrl_tabular.learners.players import each_player
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import Learner, target_of
 from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.metrics.table import TABLE
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import derivatives, resuming, stopping
+from jaxrl_tabular.runs.answers import answered
 from jaxrl_tabular.runs.batch import Batch, named
 from jaxrl_tabular.runs.dead_ends import spoiled_unless_learnable
 from jaxrl_tabular.runs.draws import Draw, drawn
@@ -187,10 +188,10 @@ def point_of(mdp: MDP, learner: Any, settings: Settings, is_only_task: bool = Tr
     if settings.cap:
         require_countable_episodes(learner, task)
     code = CodeReader(settings.metrics.own, settings.until).read(learner, task, mdp.unnamed())
-    target = learner.target()
+    mdp = spoiled_unless_learnable(learner, task, mdp)
+    target = answered(target_of(learner), code, mdp, task, settings.metrics)
     if checks.is_eager():  # So that a debugger sees the learner's numbers
         code = replace(code, methods=())
-    mdp = spoiled_unless_learnable(learner, task, mdp)
     problem = Problem.of(mdp, task, settings.metrics, target.criterion)
     return Point(problem, problem.reference(target), learner, code, target)
 

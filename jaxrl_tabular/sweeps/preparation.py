@@ -19,6 +19,7 @@ from jaxrl_tabular.metrics.references import Reference
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.targets import Criterion, Target
 from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs.answers import with_table
 from jaxrl_tabular.runs.draws import Draw, in_blocks
 from jaxrl_tabular.runs.problem import Prepared, Problem
 from jaxrl_tabular.runs.selection import Selection
@@ -59,6 +60,7 @@ class Request:
     model: Model
     target: Target
     first_point: int
+    tables: np.ndarray | None = None  # Those of a `Tabulated` target, if each seed has an MDP
 
     @functools.cached_property
     def form(self) -> Hashable:
@@ -122,7 +124,10 @@ def prepared_for_each_seed(request: Request, metrics: Selection, seeds: np.ndarr
     mdps, target, metrics = request.model.each_seed, request.target, replace(metrics, own=())
 
     def prepare(rows: np.ndarray) -> Any:
-        return _prepared_batch(rows_of(mdps, rows), stacked([target], 0 * rows), metrics)
+        targets = stacked([target], 0 * rows)
+        if request.tables is not None:
+            targets = with_table(targets, request.tables[rows])
+        return _prepared_batch(rows_of(mdps, rows), targets, metrics)
 
     problems, references = in_blocks(prepare, len(seeds), request.model.mdp)
     if references is not None:

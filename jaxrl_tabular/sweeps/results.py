@@ -68,6 +68,8 @@ class Schema:
             outputs = [x for plan in plans for x in plan.own_outputs if x.name == name]
             self._add(outputs, curve, everywhere=len(outputs) == len(plans))
         for name in dict.fromkeys(x.name for plan in plans if tables for x in plan.tables):
+            if name in self.arrays:
+                raise ValueError(f"the name {name!r} is taken; give the metric another")
             outputs = [x for plan in plans for x in plan.tables if x.name == name]
             self._add(outputs, curve if tables == "all" else (), everywhere=False)
 

@@ -10,12 +10,15 @@ import numpy as np
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.compiling import SMALL_BYTES
 from jaxrl_tabular.core.hashing import digest, fingerprint
+from jaxrl_tabular.core.programs import without_numbers
 from jaxrl_tabular.core.randomness import words_of_seeds
 from jaxrl_tabular.core.sources import SourceWatch
 from jaxrl_tabular.core.structs import form_of, row_of
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import Learner, target_of
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_model
+from jaxrl_tabular.model.targets import Target
 from jaxrl_tabular.model.task import Task
+from jaxrl_tabular.runs.answers import answered, is_tabulated, tables_for_each
 from jaxrl_tabular.runs.dead_ends import require_no_dead_end
 from jaxrl_tabular.runs.draws import Draw
 from jaxrl_tabular.runs.placement import Placement
@@ -98,7 +101,7 @@ class Workload:
         self._last: _Seen | None = None
         self._last_form: Any = None  # Comparing with it is quicker than hashing.
         self._last_alike: list[int] = []
-        self._draw_watch = SourceWatch()
+        self._draw_watch, self._target_watch = SourceWatch(), SourceWatch()
 
     @property
     def draws(self) -> list[Draw | None]:
@@ -121,12 +124,8 @@ class Workload:
                 raise
         if self._settings.cap:
             require_countable_episodes(learner, model.task)
-        if (key := (id(model), fingerprint(target := learner.target()))) not in self._requests:
-            # A copy, since `setup` may refill its arrays.
-            target = jax.tree.map(lambda x: self._kept(np.array(x)), target)
-            self._requests[key] = Request(model, target, number)
-        request = self._requests[key]
         code = self._reader.read(learner, model.task, model.mdp, model.form)
+        request = self._request(model, target_of(learner), code)
         may_stall = self._earlier.may_stall(number) if self._earlier else None
         structure, shapes = form_of(learner)
         # Users' learners that compute the same go together, whatever their static fields.
@@ -135,6 +134,20 @@ class Workload:
             self._last_form, self._last_alike = form, self._alike.setdefault(form, [])
         self._last_alike.append(number)
         self._added.append(_Added(request, learner, code))
+
+    def _request(self, model: Model, given: Target, code: Code) -> Request:
+        """`setup` may refill its arrays or change a global, so each is read now."""
+        key: Hashable = id(model), fingerprint(given)
+        if is_tabulated(given):
+            key = key, code, self._target_watch.source_of(without_numbers(given))
+        if key not in self._requests:
+            metrics, tables = self._settings.metrics, None
+            target = answered(given, code, model.mdp, model.task, metrics)
+            target = jax.tree.map(lambda x: self._kept(np.array(x)), target)
+            if model.each_seed is not None:
+                tables = tables_for_each(given, target, model.each_seed, metrics)
+            self._requests[key] = Request(model, target, len(self._added), tables)
+        return self._requests[key]
 
     def _model(self, mdp: Any) -> Model:
         last = self._last

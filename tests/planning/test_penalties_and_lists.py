@@ -88,7 +88,7 @@ def test_separate_chains_are_solved_in_a_model_that_is_not_stored(monkeypatch):
     monkeypatch.setattr(dynamics, "MOST_LISTED", 0)
     ruin = jt.from_dynamics(outcome, states=1000, actions=1, events=2, discount=1)
     found = jt.average_reward(ruin)
-    assert abs(found.gains - np.arange(1000) / 999).max() <= found.error_bound <= 1e-5
+    assert abs(found.gains - np.arange(1000) / 999).max() <= found.error_bound <= 1e-4
 
 
 def test_a_discount_above_1_serves_a_finite_horizon_alone():

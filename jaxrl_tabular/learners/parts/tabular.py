@@ -16,7 +16,7 @@ from jaxrl_tabular.learners.parts.exploration import EpsilonGreedy, Exploration,
 from jaxrl_tabular.learners.parts.likelihood import log_of_policy
 from jaxrl_tabular.learners.parts.returns import Return
 from jaxrl_tabular.learners.parts.schedules import scheduled
-from jaxrl_tabular.learners.protocol import Learner
+from jaxrl_tabular.learners.protocol import Learner, target_of
 from jaxrl_tabular.model.alias import Categorical
 from jaxrl_tabular.model.behaviour import acting, require_coverage, sampler
 from jaxrl_tabular.model.policies import checked_policy
@@ -69,7 +69,7 @@ class TableLearner(Learner):
     def check(self, task: Task) -> None:
         if isinstance(self.initial, np.ndarray) and not self.initial.ndim and self.initial == 0:
             return  # Quickly, since a sweep asks at every point.
-        shape = tuple(self.target().table_axes(*task.legal.shape).values())
+        shape = tuple(target_of(self).table_axes(*task.legal.shape).values())
         if self.initial.shape not in ((), shape):
             raise ValueError(
                 f"initial must be one number or a table of shape {shape}, not {self.initial.shape}"
