@@ -84,6 +84,8 @@ def _legal(policy: np.ndarray, available: np.ndarray, mdp: MDP | None) -> np.nda
             f"policy takes action {policy[state]} in state {state}, "
             f"but the actions are 0 to {len(actions) - 1}"
         )
+    if policy.ndim == 1 and available[np.arange(len(policy)), policy.astype(int)].all():
+        return policy
     taken = policy[:, None] == actions[None] if policy.ndim == 1 else policy > 0
     wrong = taken & ~available & available.any(axis=1, keepdims=True)
     if wrong.any() and mdp is not None and not checks.is_traced(mdp):

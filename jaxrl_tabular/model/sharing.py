@@ -41,7 +41,7 @@ class Shared(Struct):
 
     def at(self, step: Any) -> Any:
         if self.is_stacked:
-            row = lookup(np.array(self.which, np.int32), step)
+            row = lookup(jnp.array(self.which, np.int32), step)
             return jax.tree.map(lambda x: lookup(x, row), self.items[0])
         return self.items[0] if len(self.items) == 1 else self.items[self.which[step]]
 

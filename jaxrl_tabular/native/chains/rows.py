@@ -66,9 +66,22 @@ class Rounding(Record):
     absolute: float  # Of a mean reward besides
 
 
-class Rows(Record):
+class Outline(Record):
+    """What is known of any model that has been read, however its outcomes are kept."""
+
     states: int
     actions: int
+    dead_end: Flags  # Whether it has legal actions, and each pays -inf
+    has_dead_end: bool
+    discount: float
+    rounding: Rounding
+    tiny: float  # What underflow can do to a number
+    largest: float  # Of the model's floats
+    least: float  # The smallest magnitude above 0 of any reward, or of any mean of magnitudes
+    valid: bool  # A traced model has not been checked.
+
+
+class Rows(Outline):
     outcomes: int  # The length of `successor`
     begin: Ints
     end: Ints
@@ -81,17 +94,9 @@ class Rows(Record):
     size: Floats  # The mean magnitude of the reward
     ending: Floats  # The chance that the episode ends
     stop: Floats  # A state's reward for stopping, or -inf if it cannot
-    dead_end: Flags  # Whether it has legal actions, and each pays -inf
-    discount: float
-    rounding: Rounding
-    tiny: float  # What underflow can do to a number
-    largest: float  # Of the model's floats
-    least: float  # The smallest magnitude above 0 of any reward, or of any `size`
     work: int  # Of a pass over all pairs
     can_end: bool
-    has_dead_end: bool
     has_terminal: bool  # A state with no legal action
-    valid: bool  # A traced model has not been checked.
 
     def successors(self, pair: int) -> Ints:
         return self.successor[0 if self.is_shared else self.begin[pair] :]

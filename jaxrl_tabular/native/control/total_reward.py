@@ -20,7 +20,7 @@ from jaxrl_tabular.contract.request import MOST_BACKUPS, Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.native.chains.batch import keep
 from jaxrl_tabular.native.chains.policies import read_policy
-from jaxrl_tabular.native.chains.rows import Rows, Table, read_endless
+from jaxrl_tabular.native.chains.rows import Outline, Rows, Table, read_endless
 from jaxrl_tabular.native.control.bounds.accuracy import LAST_ATTEMPT, Proof, refine
 from jaxrl_tabular.native.control.bounds.plateaus import prove
 from jaxrl_tabular.native.control.bounds.residuals import measure
@@ -185,7 +185,7 @@ def _begin(rows: Rows, request: Request, progress: Progress) -> None:
                 progress.values[state] = request.values[state]
 
 
-def refuse(rows: Rows, request: Request, answer: Estimate) -> int:
+def refuse(rows: Outline, request: Request, answer: Estimate) -> int:
     states, pairs = rows.states, rows.states * rows.actions
     filled(answer.values, states, math.nan)
     filled(answer.q, pairs, math.nan)

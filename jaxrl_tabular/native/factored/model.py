@@ -3,10 +3,8 @@
 import math
 
 from jaxrl_tabular.compiler.routines import (
-    Flags,
     Floats,
     Ints,
-    Record,
     filled,
     flags,
     in_parallel,
@@ -16,7 +14,7 @@ from jaxrl_tabular.compiler.routines import (
     unordered,
 )
 from jaxrl_tabular.contract.goal import SLACK
-from jaxrl_tabular.native.chains.rows import ROUNDOFF, TINY, Rounding
+from jaxrl_tabular.native.chains.rows import ROUNDOFF, TINY, Outline, Rounding
 from jaxrl_tabular.native.factored.table import FactoredTable
 from jaxrl_tabular.native.factored.transition import (
     Transition,
@@ -29,11 +27,12 @@ _PROBABILITY, _REWARD, _DISCOUNT, _ROUNDED = range(4)  # The entries of `rounded
 _REWARD_ROUNDINGS = 4  # The sum that makes Q, and those that compare it with a value
 
 
-class Model(Record):
-    """States that have the same afterstates are a *group*, which looks their values up once."""
+class Model(Outline):
+    """States that have the same afterstates are a *group*, which looks their values up once.
 
-    states: int
-    actions: int
+    Its dead ends are those that `survey` last found, and `least` covers all surveyed steps.
+    """
+
     step: int  # The one that has been read, or -1
     afterstate: Ints
     reward: Floats  # -inf if the action is not available
@@ -41,14 +40,6 @@ class Model(Record):
     groups: int  # Or 0 until they are needed
     group: Ints  # Of each state
     leader: Ints  # The first state of each group
-    discount: float
-    rounding: Rounding
-    tiny: float  # What underflow can do to a number
-    largest: float  # Of the model's floats
-    least: float  # The smallest magnitude above 0 of a reward, among the steps that were surveyed
-    dead_end: Flags  # As `survey` has found them
-    has_dead_end: bool
-    valid: bool  # A traced model has not been checked.
 
     def after(self, pair: int) -> int:
         """In range, even if the pair is not available."""

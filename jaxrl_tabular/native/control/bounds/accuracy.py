@@ -12,7 +12,7 @@ from jaxrl_tabular.compiler.routines import (
     usual,
 )
 from jaxrl_tabular.contract.goal import ACCEPTED, AIM, LENIENT, STRICT, Goal
-from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
+from jaxrl_tabular.native.chains.rows import ROUNDOFF, Outline, Rows
 from jaxrl_tabular.native.chains.solver import NEGLIGIBLE
 from jaxrl_tabular.native.control.bounds.errors import Bounds, bound_errors
 from jaxrl_tabular.native.control.bounds.residuals import Residuals, measure
@@ -28,7 +28,7 @@ class Proof(Record):
     converged: bool
 
 
-def least_scale(rows: Rows) -> float:
+def least_scale(rows: Outline) -> float:
     return max(rows.least, _SMALLEST_SCALE * rows.tiny)
 
 
@@ -99,7 +99,7 @@ def refine(rows: Rows, planner: Planner, goal: Goal, first: int, final: int) -> 
 
 
 def is_met_everywhere(
-    rows: Rows, goal: Goal, errors: Floats, scales: Floats, leniency: float
+    rows: Outline, goal: Goal, errors: Floats, scales: Floats, leniency: float
 ) -> bool:
     unmet = 0
     for state in unordered(0, rows.states):
