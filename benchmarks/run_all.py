@@ -27,6 +27,7 @@ NAMES = (
     "studies",
     "evolution",
     "learners",
+    "games",
     "cliffs",
     "long_sweeps",
 )
