@@ -16,6 +16,7 @@ from jaxrl_tabular.compiler.ir import BOOL, INDEX, Builder, Value, scalar_type, 
 from jaxrl_tabular.compiler.rules.scalars import add, convert
 
 _ROW_BYTES = 16  # Shuffles within 128 bits are the cheap ones.
+_WIDE_ROW_BYTES = 32  # With AVX-512 so are any of words, and fewer loads are left.
 Writes = tuple[tuple[Value, Value], ...]  # Flat index, or -1 for none, and value; the oldest first
 
 
@@ -100,12 +101,24 @@ def load(b: Builder, buffer: Buffer, start: Value, offset: int, row: range) -> V
         return convert(b, b.emit(dtype, whole, reads=buffer.state), buffer.dtype)
     if buffer.spacing > 1:
         return convert(b, _gather(b, buffer, add(b, start, offset)), buffer.dtype)
-    first, count = row.start, min(_ROW_BYTES // buffer.stored_dtype.itemsize, b.width)
-    while not (offset < first + count <= row.stop):
-        first, count = (first + count, count) if first + count <= offset else (first, count // 2)
+    most_bytes = _WIDE_ROW_BYTES if b.program.has_scatter and buffer.stored_dtype.itemsize >= 4 else _ROW_BYTES
+    first, count = _piece_of(row, offset, min(most_bytes // buffer.stored_dtype.itemsize, b.width))
     if (key := (buffer, buffer.state, start, first, count)) not in b.known:
         b.known[key] = _load_rows(b, buffer, start, first, count)
     return convert(b, b.known[key][offset - first], buffer.dtype)
+
+
+def _piece_of(row: range, offset: int, count: int) -> tuple[int, int]:
+    """The first offset and the length, a power of two up to `count`, of the load for an element."""
+    first = row.start
+    while not (offset < first + count <= row.stop):
+        if first + count <= offset:
+            first += count
+        elif count <= len(row) and row.stop - first > count // 2:
+            return row.stop - count, count  # One load that overlaps the last beats several.
+        else:
+            count //= 2
+    return first, count
 
 
 def one_of(b: Builder, values: Sequence[Value], index: Value) -> Value:
