@@ -101,7 +101,11 @@ def load(b: Builder, buffer: Buffer, start: Value, offset: int, row: range) -> V
         return convert(b, b.emit(dtype, whole, reads=buffer.state), buffer.dtype)
     if buffer.spacing > 1:
         return convert(b, _gather(b, buffer, add(b, start, offset)), buffer.dtype)
-    most_bytes = _WIDE_ROW_BYTES if b.program.has_scatter and buffer.stored_dtype.itemsize >= 4 else _ROW_BYTES
+    most_bytes = (
+        _WIDE_ROW_BYTES
+        if b.program.has_scatter and buffer.stored_dtype.itemsize >= 4
+        else _ROW_BYTES
+    )
     first, count = _piece_of(row, offset, min(most_bytes // buffer.stored_dtype.itemsize, b.width))
     if (key := (buffer, buffer.state, start, first, count)) not in b.known:
         b.known[key] = _load_rows(b, buffer, start, first, count)

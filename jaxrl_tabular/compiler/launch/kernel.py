@@ -22,6 +22,7 @@ from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.randomness import as_numbers, is_key, like
 
 Backend = cpu.Processor | Literal["cuda"]
+_LONG_STEP, _LANES_OF_A_LONG_STEP = 5000, 32  # The first is in lines of IR.
 _MOST_IN_TURNS = 256  # Runs that share a vector's lanes, as they pause one by one
 
 
@@ -154,6 +155,12 @@ def batch_in_front(operands: Any, axes: Any) -> tuple[int, list[Array]]:
     return size, [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
 
 
+def _most_lanes(kernel: Kernel, processor: cpu.Processor) -> int:
+    """At full width, the code and the spills of a long step outgrow the CPU's first caches."""
+    is_long = kernel.loop(processor.width).text.count("\n") > _LONG_STEP
+    return min(processor.width, _LANES_OF_A_LONG_STEP) if is_long else processor.width
+
+
 def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> Sequence[Array]:
     """Every array has the batch axes of `active` in front. A fixed one may have length 1 there."""
     batch, state, backend = operands[1].shape, operands[2 + fixed :], kernel.backend
@@ -166,8 +173,9 @@ def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> 
             [*(x.size for x in operands), *((runs + backend.width) * size for size in scratch)]
         )
         each = -(-(share.most_active or runs) // threads)
-        width = min(1 << (each - 1).bit_length(), backend.width if largest <= LARGEST_ARRAY else 1)
-        if kernel.pause is not None and width == backend.width > 1:
+        most = _most_lanes(kernel, backend) if largest <= LARGEST_ARRAY else 1
+        width = min(1 << (each - 1).bit_length(), most)
+        if kernel.pause is not None and width == most > 1:
             in_turns = min(-(-runs // threads), _MOST_IN_TURNS)
     common = (i for i, x in enumerate(operands[2 : 2 + fixed]) if x.size == kernel.sizes[i])
     options = (tuple(common) * share.tailored, in_turns) if share.tailored or in_turns else ()
