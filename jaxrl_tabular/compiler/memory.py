@@ -40,6 +40,7 @@ class Buffer:
     owner: Builder | None  # The loop that may write to it, if any may
     version: Version = field(default_factory=Version)
     spacing: int = 1  # From element to element. If more, the lanes' arrays are interleaved.
+    is_transient: bool = False  # Whether the next lane overwrites what this one has left
 
     @property
     def stored_dtype(self) -> np.dtype:

@@ -32,7 +32,12 @@ from jaxrl_tabular.compiler.places import PASS_WIDTH, Pass, Place, Shape
 def scratch(b: Builder, dtype: Any, count: int) -> Buffer:
     if not isinstance(dtype, np.dtype):
         raise Unsupported("an array of keys that is large, or that a loop stacks")
-    return memory.argument(b, dtype, count, b.loop)
+    buffer, outermost = memory.argument(b, dtype, count, b.loop), b.view
+    while outermost.parent:
+        outermost = outermost.parent.view
+    if outermost is not b.view:  # The lanes take turns here, so one array serves all, in the cache.
+        buffer.origin, buffer.is_transient = outermost.spread(buffer.origin), True
+    return buffer
 
 
 def blank(b: Builder, *, shape: Shape, dtype: np.dtype, interleaved: bool) -> Table:
@@ -75,8 +80,11 @@ def copied(b: Builder, x: Operand, dtype: np.dtype) -> Table:
 
 def settled(b: Builder, *operands: Operand) -> list[Operand]:
     """Arrays that a loop can read again and again, without computing them each time."""
+    lazy = (x for x in operands if isinstance(x, Formula) and not x.uniform)
+    buffers = {x: scratch(b, dtype_of(b, x), size(x)) for x in dict.fromkeys(lazy)}
+    assign(b, list(buffers.items()))  # Those of one shape share a pass, and so their common work.
     return [
-        copied(b, x, dtype_of(b, x)) if isinstance(x, Formula) and not x.uniform else x
+        Table.of(buffers[x], x.shape) if isinstance(x, Formula) and x in buffers else x
         for x in operands
     ]
 

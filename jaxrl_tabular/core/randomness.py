@@ -25,7 +25,7 @@ def philox(key: Array, *counter: ArrayLike) -> tuple[Array, Array, Array, Array]
     x0, x1, x2, x3 = jnp.broadcast_arrays(*(jnp.asarray(word, jnp.uint32) for word in counter))
     m0, m1 = _MULTIPLIERS
     for _ in range(10):
-        x0, x1, x2, x3 = high_word(x2, m1) ^ x1 ^ k0, x2 * m1, high_word(x0, m0) ^ x3 ^ k1, x0 * m0
+        x0, x1, x2, x3 = x1 ^ k0 ^ high_word(x2, m1), x2 * m1, x3 ^ k1 ^ high_word(x0, m0), x0 * m0
         k0, k1 = k0 + _KEY_INCREMENTS[0], k1 + _KEY_INCREMENTS[1]
     return x0, x1, x2, x3
 

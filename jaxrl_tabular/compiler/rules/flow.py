@@ -228,6 +228,8 @@ def _homes(b: Builder, results: list[list[Operand]], avals: Sequence[Any]) -> di
     homes: dict[int, Buffer] = {}
     for i, (aval, *cases) in enumerate(zip(avals, *results, strict=True)):
         usable = {x.buffer for x in cases if tables.may_overwrite(b, x)} - {*homes.values()}
+        if b.view.parent is None:
+            usable = {x for x in usable if not x.is_transient}
         if usable:
             homes[i] = min(usable, key=b.program.buffers.index)
         elif size(aval) > FEW:
