@@ -49,6 +49,7 @@ from .learners.speedy_q import SpeedyQLearning
 from .learners.synchronous_q import SynchronousQLearning
 from .learners.traces import QLambda, SarsaLambda, TDLambda
 from .learners.ucbvi import UCBVI
+from .learners.ucrl2 import UCRL2
 from .learners.wrapper import Wrapper
 from .metrics.projection import td_fixed_point
 from .model.alias import Categorical
@@ -116,6 +117,7 @@ __all__ = [
     "TDRC",
     "UCB",
     "UCBVI",
+    "UCRL2",
     "ActorCritic",
     "Ambiguity",
     "AverageRewardQ",

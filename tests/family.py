@@ -58,11 +58,12 @@ FAMILY = {
         "optimal",
     ),
     "differential": (jt.DifferentialQLearning(**CONTROL), None),
+    "ucrl2": (jt.UCRL2(), None),
 }
 
 
 def tables(learner, steps, seeds=64, **options):
-    mdp = (ENDLESS if isinstance(learner, jt.DifferentialQLearning) else MODEL).mdp()
+    mdp = (ENDLESS if isinstance(learner.target(), jt.AverageRewardQ) else MODEL).mdp()
     results = jt.sweep(
         lambda: (mdp, learner), {}, seeds=seeds, steps=steps, metrics=(), tables=True, **options
     )

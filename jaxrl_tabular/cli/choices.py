@@ -26,6 +26,7 @@ LEARNERS = {
     "actor-critic": "ActorCritic",
     "ucbvi": "UCBVI",
     "psrl": "PSRL",
+    "ucrl2": "UCRL2",
     "optimistic-q-learning": "OptimisticQLearning",
     "speedy-q-learning": "SpeedyQLearning",
     "maxmin-q-learning": "MaxminQLearning",

@@ -93,6 +93,10 @@ class Learner(Struct, ABC):
     def check(self, task: Task) -> None:
         """Raise if the fields do not suit the task. Either may be traced."""
 
+    def _symptom(self, memory: Any) -> Array:
+        """A table that is finite just if `table` is, for a learner that can give one sooner."""
+        return self.table(memory)
+
     def _fitted(self, task: Task | None) -> Self:
         """The same learner, with no memory that this task cannot use. None stands for any task."""
         return self

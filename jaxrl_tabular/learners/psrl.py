@@ -1,14 +1,37 @@
 """Posterior sampling."""
 
-from typing import Any
+import copy
+import dataclasses
+import enum
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.elementary import exp, log
-from jaxrl_tabular.learners.parts.replanning import Evidence, Replanning
+from jaxrl_tabular.core.numerics import float_type, lookup, namespace
+from jaxrl_tabular.core.structs import optional
+from jaxrl_tabular.learners.parts.dirichlet import broken_sticks, log_gamma_draws, normal_draws
+from jaxrl_tabular.learners.parts.evidence import Evidence
+from jaxrl_tabular.learners.parts.induction import Backup, RowBackup, Rows
+from jaxrl_tabular.learners.parts.replanning import Replanning
+from jaxrl_tabular.model.task import Task
+
+_PAIRS_AT_ONCE = 96  # Few enough that most need no second attempt, and enough to fill vectors
+
+
+class _Prior(enum.Enum):
+    UP_TO_ONE_VISIT = enum.auto()
+    ANY = enum.auto()
+
+
+class _Part(NamedTuple):
+    """Independent gamma variates, or their logarithms. A state may have some in several parts."""
+
+    weights: Array  # [S, A, M]
+    successors: Array | None  # Likewise, or None for all states and the end, or for known ones
 
 
 class PSRL(Replanning):
@@ -17,60 +40,161 @@ class PSRL(Replanning):
     The prior is worth `prior` visits to each pair. Next states are Dirichlet, with those visits
     spread evenly. Mean rewards are normal, around the middle of the rewards' range, and the
     standard deviation of one reward is taken to be half of that range.
+
+    Attributes:
+        prior: A positive number.
+        support: [S, A, K] states, over which each pair's prior is spread; a state that is repeated
+            counts once. By default all states, and the end if the MDP can terminate.
     """
 
     prior: Any = 1.0
+    support: Any = optional(default=None)
+    _prior: _Prior = dataclasses.field(default=_Prior.ANY, repr=False, metadata={"static": True})
     exploration_fields = ("prior",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         vars(self)["prior"] = checks.positive("prior", self.prior)
+        vars(self)["_prior"] = _Prior.ANY
+        if self.support is not None:
+            vars(self)["support"] = _checked_support(self.support)
 
-    def plan(self, evidence: Evidence, key: Array) -> Array:
+    def _fitted(self, task: Task | None) -> Self:
+        """What a prior has beyond one visit takes a draw for each state, so few runs should."""
+        fitted = copy.copy(self)
+        is_weak = not checks.is_traced(self.prior) and self.prior <= 1
+        vars(fitted)["_prior"] = _Prior.UP_TO_ONE_VISIT if is_weak else _Prior.ANY
+        return fitted
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if self.support is not None:
+            _require_fit(self.support, task)
+
+    def reach(self, evidence: Evidence, state: Array) -> tuple[Array, Array]:
+        if self.support is None:
+            return jnp.uint32(0), jnp.uint32(evidence.task.num_states)
+        first, end = super().reach(evidence, state)
+        own = lookup(self.support, state).astype(jnp.uint32)
+        return jnp.minimum(first, own[:, 0].min()), jnp.maximum(end, own[:, -1].max() + 1)
+
+    def backup(self, evidence: Evidence, key: Array) -> Backup:
         task, visits, keys = evidence.task, evidence.visits, jax.random.split(key)
-        (least, most), states = task.reward_range, task.num_states
+        least, most = task.reward_range
         known = visits + self.prior
         mean = (visits * evidence.rewards.values + self.prior * (least + most) / 2) / known
-        rewards = mean + (most - least) / 2 * _normal(keys[0], visits) / jnp.sqrt(known)
+        noise = (most - least) / 2 * normal_draws(keys[0], visits) / jnp.sqrt(known)
+        rewards = task.q_table(mean + noise)
+        parts, totals = self._transitions(lax.stop_gradient(evidence), keys[1])
 
-        shapes = evidence.arrivals.astype(visits.dtype) + self.prior / (states + task.can_terminate)
-        possible = task.can_terminate | (jnp.arange(states + 1) < states)
-        logs = jnp.where(possible[None, None], log_gamma_draws(keys[1], shapes), -jnp.inf)
-        weights = exp(logs - logs.max(axis=2, keepdims=True))
-        totals = weights.sum(axis=2)
-        return self.induct(
-            task, lambda ahead: rewards + (weights * ahead[None, None]).sum(axis=2) / totals
+        def of_rows(rows: Rows) -> RowBackup:
+            own, paid, total = jax.tree.map(rows, (parts, rewards, totals))
+            return lambda ahead: paid + sum(ahead.weighted(*part) for part in own) / total
+
+        return of_rows
+
+    def _transitions(self, evidence: Evidence, key: Array) -> tuple[list[_Part], Array]:
+        """Weights, and each pair's total. They may have rows past the last state."""
+        states, actions = evidence.task.legal.shape
+        blocks = min(max(states * actions // _PAIRS_AT_ONCE, 1), states)
+        size = -(-states // blocks)
+
+        def of_block(number: Array) -> tuple[list[_Part], Array]:
+            own = number * size + jnp.arange(size, dtype=jnp.uint32)
+            return self._drawn(evidence, lambda x: lookup(x, own), jax.random.fold_in(key, number))
+
+        if blocks == 1:
+            parts, totals = self._drawn(evidence, lambda x: x, key)
+        else:
+            drawn = lax.map(of_block, jnp.arange(-(-states // size), dtype=jnp.uint32))
+            parts, totals = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), drawn)
+        parts[0] = parts[0]._replace(successors=evidence.successors)
+        if evidence.successors is not None and self.support is not None:
+            parts[1] = parts[1]._replace(successors=self.support)
+        return parts, totals
+
+    def _drawn(self, evidence: Evidence, rows: Rows, key: Array) -> tuple[list[_Part], Array]:
+        parts = self._log_weights(evidence, rows, jax.random.split(key, 4))
+        tops = jnp.stack([part.weights.max(axis=2) for part in parts]).max(axis=0)
+        tops = lax.optimization_barrier(tops)  # Or it would be found again for each weight.
+        parts = [part._replace(weights=jnp.exp(part.weights - tops[..., None])) for part in parts]
+        parts = lax.optimization_barrier(parts)
+        return parts, jnp.stack([part.weights.sum(axis=2) for part in parts]).sum(axis=0)
+
+    def _log_weights(self, evidence: Evidence, rows: Rows, keys: Array) -> list[_Part]:
+        """The first part has the slots of the evidence, and any second one those of the support."""
+        task, prior = evidence.task, jnp.asarray(self.prior, float_type())
+        counts = rows(evidence.arrivals).astype(prior.dtype)
+        if evidence.successors is None:
+            shapes = counts + prior * self._prior_shares(task, rows)
+            return [_Part(log_gamma_draws(keys[0], shapes), None)]
+        seen = _Part(log_gamma_draws(keys[0], counts), None)
+        if self.support is not None:
+            shapes = prior * _even_shares(rows(self.support))
+            return [seen, _Part(log_gamma_draws(keys[1], shapes), None)]
+
+        worth, pairs = jnp.minimum(prior, 1), counts[..., 0]
+        choices = jnp.where(task.can_terminate, task.num_states + 1, task.num_states)
+        shares, owners = broken_sticks(keys[1], worth, choices, pairs)
+        whole = log_gamma_draws(keys[2], jnp.full_like(pairs, worth))
+        parts = [seen, _Part(whole[..., None] + shares, owners)]
+        if self._prior is _Prior.ANY:
+            shapes = (prior - worth) * self._prior_shares(task, rows)
+            parts.append(_Part(log_gamma_draws(keys[3], shapes), None))
+        return parts
+
+    def _prior_shares(self, task: Task, rows: Rows) -> Array:
+        """Of each state and of the end, for the pairs of these rows."""
+        states, shape = task.num_states, (*rows(task.legal).shape, task.num_states + 1)
+        if self.support is None:
+            numbers = lax.broadcasted_iota(jnp.int32, shape, 2)
+            choices = jnp.where(task.can_terminate, states + 1, states)
+            return jnp.where(numbers < choices, 1 / choices.astype(float_type()), 0)
+        support = rows(self.support)
+        pairs = (lax.broadcasted_iota(jnp.int32, support.shape, axis) for axis in (0, 1))
+        return jnp.zeros(shape, float_type()).at[*pairs, support].add(_even_shares(support))
+
+
+def _even_shares(support: Array) -> Array:
+    """Over the distinct states of each sorted row."""
+    earlier = jnp.pad(support[..., :-1], [(0, 0), (0, 0), (1, 0)], constant_values=-1)
+    is_first = lax.optimization_barrier((support != earlier).astype(float_type()))
+    return is_first / lax.optimization_barrier(is_first.sum(axis=2))[..., None]
+
+
+def _checked_support(support: Any) -> Any:
+    support = checks.numeric_array("support", support)
+    if support.ndim != 3 or not support.size:
+        raise ValueError(
+            f"support must be [states, actions, successors], but has shape {support.shape}"
         )
+    if support.dtype.kind not in "iu":
+        raise TypeError(f"support must list states as integers, not as {support.dtype}")
+    is_outside = (support < 0) | (support >= len(support))
+    if not checks.is_traced(support) and is_outside.any():
+        place = checks.first_index(is_outside)
+        raise ValueError(
+            f"support{list(place)} is {support[place]}, but the states are 0 to "
+            f"{len(support) - 1}; fill a short list by repeating one of its states"
+        )
+    return namespace(support).sort(support, axis=2).astype(np.int32)
 
 
-def _normal(key: Array, like: Array) -> Array:
-    return jax.random.normal(key, like.shape, jnp.float32).astype(like.dtype)
-
-
-def _log_uniform(key: Array, like: Array) -> Array:
-    return log(1 - jax.random.uniform(key, like.shape, jnp.float32).astype(like.dtype))
-
-
-def log_gamma_draws(key: Array, shapes: Array) -> Array:
-    """Logarithms of gamma variates (Marsaglia and Tsang, 2000), a whole array at a time.
-
-    Small shapes give variates that underflow. JAX's own sampler loops over the elements.
-    """
-    d = shapes + 2 / 3
-
-    def attempt(carry: Any) -> Any:
-        key, logs = carry
-        key, first, second = jax.random.split(key, 3)
-        x = _normal(first, d)
-        y = x / jnp.sqrt(9 * d)
-        log_cube = 3 * jnp.log1p(y)
-        # Their x^2 / 2 + d (1 - v + log v) for v = (1 + y)^3. Its terms cancel where y is small.
-        series = -d * y**4 * (3 / 4 - y * (3 / 5 - y / 2))
-        bound = jnp.where(jnp.abs(y) < 0.05, series, x * x / 2 + d * (1 - (1 + y) ** 3 + log_cube))
-        accepted = (logs == -jnp.inf) & (_log_uniform(second, d) <= bound)
-        return key, jnp.where(accepted, log(d) + log_cube, logs)
-
-    key, last = jax.random.split(key)
-    pending = jnp.where((d > 0) & (d < 2.0**64), -jnp.inf, jnp.nan * d)
-    logs = lax.while_loop(lambda carry: (carry[1] == -jnp.inf).any(), attempt, (key, pending))[1]
-    return logs + _log_uniform(last, d) / shapes
+def _require_fit(support: Any, task: Task) -> None:
+    if support.shape[:2] != task.legal.shape:
+        raise ValueError(
+            f"support must have shape ({task.num_states}, {task.num_actions}, K) for this MDP, "
+            f"not {support.shape}"
+        )
+    mdp = task._model
+    if mdp is None or checks.is_traced(support, mdp) or not mdp.storage.is_listed:
+        return
+    found = mdp.storage.listed().entries(np.asarray(mdp.available))
+    shape = *task.legal.shape, task.num_states
+    allowed = np.ravel_multi_index((*np.indices(support.shape)[:2], support), shape)
+    possible = np.ravel_multi_index((found.state, found.action, found.next_state), shape)
+    if (is_lacking := ~np.isin(possible, allowed) & ~found.terminated).any():
+        state, action, reached = np.unravel_index(possible[is_lacking][0], shape)
+        raise ValueError(
+            f"support[{state}, {action}] lacks state {reached}, to which that pair can lead"
+        )

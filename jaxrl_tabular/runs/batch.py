@@ -215,8 +215,8 @@ class Batch:
 
     def tables(self, *, wanted: bool = True) -> tuple[Any, np.ndarray]:
         """The learner's table, if it is wanted off the device, and whether it has diverged."""
-        tables, diverged = batch_programs.tables(self._inputs, self._run)
-        return jax.tree.map(self._own_rows, tables) if wanted else None, self._own_rows(diverged)
+        tables, diverged = batch_programs.tables(self._inputs, self._run, wanted)
+        return jax.tree.map(self._own_rows, tables), self._own_rows(diverged)
 
     def capped(self) -> np.ndarray | None:
         return is_capped(*jax.tree.map(self._own_rows, (self._run.tally, self._run.stopping)))

@@ -28,7 +28,7 @@ from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
 from jaxrl_tabular.runs.problem import Problem, begin
 from jaxrl_tabular.runs.procedure import Procedure
 from jaxrl_tabular.runs.stopping import Limits, Rule
-from jaxrl_tabular.runs.tables import table_of
+from jaxrl_tabular.runs.tables import has_diverged, table_of
 
 
 class Inputs(Struct):
@@ -143,7 +143,8 @@ def first_state(inputs: Inputs) -> RunState:
                 common.extend(x and not y for x, y in zip(constant, mapped, strict=True))
             return run
 
-        leaves, structure = jax.tree.flatten(local.for_xla().for_each_run(one))
+        runs = local.for_xla().for_each_run(one, chunk=local.placement.planned_together)
+        leaves, structure = jax.tree.flatten(runs)
         return jax.tree.unflatten(
             structure, (x[:1] if once else x for x, once in zip_longest(leaves, common))
         )
@@ -209,13 +210,18 @@ def _step_without_rule(fixed: Any, run: RunState) -> RunState:
     return interaction.step(fixed, run).replace(stopping=run.stopping, paused=run.paused)
 
 
-def _table(inputs: Inputs, run: RunState) -> tuple[Array, Array]:
-    return table_of(inputs.problem.available, inputs.agent.learner, run)
+@functools.partial(cached_jit, static=(2,))
+def tables(inputs: Inputs, run: RunState, wanted: bool) -> tuple[Array | None, Array]:
+    """The tables, if they are wanted, and whether each run has diverged."""
 
+    def of_run(inputs: Inputs, run: RunState) -> tuple[Array | None, Array]:
+        arguments = inputs.problem.available, inputs.agent.learner, run
+        return table_of(*arguments) if wanted else (None, has_diverged(*arguments))
 
-@cached_jit
-def tables(inputs: Inputs, run: RunState) -> tuple[Array, Array]:
-    return inputs.on_each_device(lambda local, run: local.for_xla().for_each_run(_table, run), run)
+    def on_device(local: Inputs, run: RunState) -> Any:
+        return local.for_xla().for_each_run(of_run, run, chunk=local.placement.planned_together)
+
+    return inputs.on_each_device(on_device, run)
 
 
 @cached_jit

@@ -18,7 +18,7 @@ _WIDEST_BATCH, _TINY_RUN = 1024, 2**12
 _LARGE_RUN = 2**15  # Bytes. Padding a few of these would cost more than compiling for their number.
 _ACCELERATOR_BATCH = 4096, 2**30
 _FEWEST_THREADS, _FEWEST_FOR_SMALL_RUNS, _MOST_THREADS = 128, 1024, 2**18
-_CPU_SCORING_BYTES = 2**28
+_CPU_SCORING_BYTES, _CPU_PLANNING_BYTES = 2**28, 2**20
 EACH_RUN, SHARED = PartitionSpec("runs"), PartitionSpec()
 
 
@@ -31,6 +31,7 @@ class Placement:
     devices: tuple[Any, ...]
     width: int  # To which each device's runs are padded
     scored_together: int
+    planned_together: int  # Where a learner may have to compute a table over its whole horizon
     model_bytes: int  # The most that a batch's copies of MDPs may take
 
     @classmethod
@@ -57,7 +58,11 @@ class Placement:
             most = min(most, 2 * runs - 1)
         width = _power_of_two(min(most, most_bytes // plan.bytes_per_run))
         together = min(width, _power_of_two(spare // plan.scoring_bytes))
-        return cls(tuple(devices), width, together, most_bytes if on_cpu else spare * len(devices))
+        planned = width
+        if on_cpu and plan.horizon_table_bytes:
+            planned = min(width, _power_of_two(_CPU_PLANNING_BYTES // plan.horizon_table_bytes))
+        model_bytes = most_bytes if on_cpu else spare * len(devices)
+        return cls(tuple(devices), width, min(together, planned), planned, model_bytes)
 
     @property
     def capacity(self) -> int:

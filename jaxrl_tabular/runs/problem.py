@@ -27,7 +27,7 @@ from jaxrl_tabular.metrics.table import PLANNING, Need, needs_of
 from jaxrl_tabular.model.game import Game, faced_by
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.sampler import Sampler
-from jaxrl_tabular.model.targets import Criterion, Target, has_table
+from jaxrl_tabular.model.targets import Criterion, HorizonPolicy, Target, has_table
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import interaction, stopping
 from jaxrl_tabular.runs.interaction import Agent, RunState, World
@@ -259,6 +259,10 @@ class RunPlan:
     def uses_log_points(self) -> bool:
         """Whether anything is scored or asked at them."""
         return bool(self.metrics or self.own_metrics or (self.until and self.until.function))
+
+    @property
+    def horizon_table_bytes(self) -> int:
+        return sum(x.bytes for x in self.tables if x.name == HorizonPolicy.table_name)
 
     def applied_to(self, problem: Problem) -> Problem:
         """With the task that the runs begin with."""

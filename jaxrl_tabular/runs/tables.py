@@ -23,6 +23,14 @@ def own_table(learner: Learner, memory: Any) -> Array:
     return rounded_as_written(table_in, learner, memory)(learner, memory)
 
 
+def has_diverged(available: Any, learner: Learner | Players, run: RunState) -> Array:
+    diverged = run.strayed
+    for one, memory, legal in each_player(learner, run.memory, available):
+        symptom = rounded_as_written(type(one)._symptom, one, memory)(one, memory)
+        diverged |= shown_table(symptom, legal, one.target())[1]
+    return diverged
+
+
 def table_of(available: Any, learner: Learner | Players, run: RunState) -> tuple[Any, Array]:
     """As a result shows it, or a tuple of the players'; and whether the run has diverged."""
     tables, diverged = [], run.strayed

@@ -24,6 +24,7 @@ from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs import derivatives, resuming, stopping
 from jaxrl_tabular.runs.answers import answered
 from jaxrl_tabular.runs.batch import Batch, named
+from jaxrl_tabular.runs.changed_mdps import for_several_mdps, has_known_another
 from jaxrl_tabular.runs.dead_ends import spoiled_unless_learnable
 from jaxrl_tabular.runs.draws import Draw, drawn
 from jaxrl_tabular.runs.interaction import Agent, RunState
@@ -90,6 +91,8 @@ def train(
             drawn(mdp, words) if checks.is_transformed(words, learner) else _drawn_alike(mdp, words)
         )
     has_overflow = resume is not None and resuming.has_overflow(resume.memory)
+    if resume is not None and has_known_another(resume.memory, mdp):
+        learner = for_several_mdps(learner)
     point = point_of(mdp, learner, settings, is_only_task=not has_overflow)
     plan = RunPlan.of([point], settings, earlier.may_stall if earlier else None)
     agent = Agent(learner=point.learner, seed=_guarded(jax.device_put(words), point))

@@ -82,6 +82,7 @@ class Execution:
                 continue
             if STATE in self.results.schema.arrays and STATE not in part.results:
                 continue  # These runs are made again, for their last state.
+            self.results.make_room(part.results)
             finished[part.points[asked], seeds[asked]] = True
             rows = asked & left[part.points, seeds]
             self.results.fill(Runs(part.points[rows], seeds[rows]), part.rows(rows).results)

@@ -124,10 +124,18 @@ class Results:
         """By default of every array."""
         return {name: self._arrays[name][runs] for name in names or self._arrays}
 
+    def make_room(self, rows: Mapping[str, np.ndarray]) -> None:
+        """For finished runs whose state an earlier release made larger."""
+        own = self._arrays.get(STATE)
+        if own is not None and (more := rows[STATE].shape[1] - own.shape[2]) > 0:
+            self._arrays[STATE] = np.pad(own, [(0, 0), (0, 0), (0, more)])
+
     def fill(self, runs: Runs, rows: Mapping[str, np.ndarray]) -> None:
-        for name in self._arrays:
-            if name != STATE or name in rows:  # A run that is under way has none yet.
+        for name, array in self._arrays.items():
+            if name != STATE:
                 self.record(runs, name, rows[name])
+            elif name in rows:  # That of a run under way is missing, or blank and of any length.
+                self.record(runs, name, rows[name][:, : array.shape[2]])
 
     def dataset(
         self,

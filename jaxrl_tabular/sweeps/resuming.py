@@ -7,11 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_tabular.core.hashing import digest
 from jaxrl_tabular.metrics.table import TOTALS, needing, policy_value
+from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.records import states
+from jaxrl_tabular.records.encoding import Encoder
 from jaxrl_tabular.records.recipe import Recipe, joined_versions, learner_difference
 from jaxrl_tabular.runs import resuming
 from jaxrl_tabular.runs.batch import Batch
+from jaxrl_tabular.runs.migration import earlier_forms
 from jaxrl_tabular.runs.until import require_same_rule
 from jaxrl_tabular.sweeps import populations, provenance
 from jaxrl_tabular.sweeps.grid import Grid, label_array, plain_labels
@@ -84,11 +88,16 @@ class Earlier:
     def may_stall(self, point: int) -> bool:
         return states.may_stall(self._states[self._rows[point], self._columns[0]])
 
+    def has_known_another(self, point: int, mdp: MDP) -> bool:
+        """Whether the point's runs have been in any other MDP than this one."""
+        before = self._points[point]
+        return "earlier_models" in before or before["model"] != digest(Encoder({})(mdp))
+
     def restore(self, batch: Batch, runs: Runs) -> None:
-        state = states.unpacked(self._of_runs(self._states, runs), batch.state())
-        if state is None:
+        rows, forms = self._of_runs(self._states, runs), earlier_forms(batch.state())
+        state = next(filter(None, (states.unpacked(rows, form) for form in forms)), None)
+        if state is None or not batch.restore(state, self.log_steps[-1], len(self.log_steps)):
             raise ValueError(resuming.OTHER_MEMORY)
-        batch.restore(state, self.log_steps[-1], len(self.log_steps))
 
     def continued_by(self, recipe: Recipe, code_unchanged: bool) -> None:
         """Check the new sweep, and note in its recipe where the model changes."""

@@ -19,6 +19,7 @@ from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_model
 from jaxrl_tabular.model.targets import Target
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.runs.answers import answered, is_tabulated, tables_for_each
+from jaxrl_tabular.runs.changed_mdps import for_several_mdps, keeps_evidence
 from jaxrl_tabular.runs.dead_ends import require_no_dead_end
 from jaxrl_tabular.runs.draws import Draw
 from jaxrl_tabular.runs.placement import Placement
@@ -116,6 +117,9 @@ class Workload:
         model = self._drawn_model(mdp) if callable(mdp) else self._model(mdp)
         number, is_only_task = len(self._added), model.draw is None
         learner = checked_learner(model.task, learner, is_only_task=is_only_task, kept=self._kept)
+        earlier = self._earlier
+        if earlier and keeps_evidence(learner) and earlier.has_known_another(number, model.mdp):
+            learner = for_several_mdps(learner)
         for row, task in model.tasks_with_dead_ends.items():
             try:
                 require_no_dead_end(learner, task)

@@ -38,7 +38,7 @@ def test_each_rule_of_the_compiler_gives_what_jax_does_on_a_cpu(function, inputs
 @pytest.mark.parametrize("name", [name for name in LEARNERS if name not in ("ucbvi", "psrl")])
 def test_the_card_gives_the_cpus_bits(name, precision):
     def tables():
-        mdp = (ENDLESS if name == "differential" else MODEL).mdp()
+        mdp = (ENDLESS if name in ("differential", "ucrl2") else MODEL).mdp()
         options = {"seeds": 100, "steps": 5000, "metrics": (), "tables": True, "engine": "fused"}
         (table,) = jt.sweep(lambda: (mdp, LEARNERS[name]), {}, **options).data_vars.values()
         return table.values.tobytes()

@@ -53,7 +53,7 @@ LEARNERS = {
 
 
 def ptx_of(learner, by_episodes=False):
-    mdp = (ENDLESS if isinstance(learner, jt.DifferentialQLearning) else MODEL).mdp()
+    mdp = (ENDLESS if isinstance(learner.target(), jt.AverageRewardQ) else MODEL).mdp()
     task = jt.Task.of(mdp)
     world = Problem.of(mdp, task, Selection(()), learner.target().criterion).world
     agent = interaction.Agent(learner=checked_learner(task, learner), seed=np.zeros(2, np.uint32))

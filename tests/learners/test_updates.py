@@ -15,7 +15,7 @@ from recording import FIELDS, Step
 from scipy import stats
 
 import jaxrl_tabular as jt
-from jaxrl_tabular.learners.psrl import log_gamma_draws
+from jaxrl_tabular.learners.parts.dirichlet import log_gamma_draws
 
 pytestmark = pytest.mark.usefixtures("x64")
 

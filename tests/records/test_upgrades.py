@@ -139,3 +139,25 @@ def test_a_model_of_format_1_opens():
     # Run when new, and repair when worn.
     expected = np.linalg.solve([[1 - 0.9 * 0.75, -0.9 * 0.25], [-0.9, 1]], [10, -3])
     np.testing.assert_allclose(jt.solve(mdp).values, expected, rtol=1e-5)
+
+
+def diving(steps, **options):
+    """The stored runs stopped at step 64, in the middle of an episode."""
+    mdp = jt.envs.deep_sea(6)
+    learners = {"ucbvi": jt.UCBVI(horizon=6, bonus=0.1), "psrl": jt.PSRL(horizon=6)}
+    options |= {"seeds": 1, "steps": steps, "log_points": [64], "tables": True}
+    grid, metrics = {"name": list(learners)}, ["reward", "regret"]
+    return jt.sweep(lambda name: (mdp, learners[name]), grid, metrics=metrics, **options)
+
+
+@pytest.mark.thorough
+def test_runs_that_counted_every_successor_go_on_with_lists(stored, steps_taken):
+    resumed = diving(600, checkpoint=stored("checkpoint_1_dense_counts"))
+    continued = diving(600, resume=jt.load_results(STORED / "results_1_dense_counts.nc"))
+    lengthened = diving(600, checkpoint=stored("checkpoint_1_finished_dense_counts"))
+    assert sum(steps_taken) == 3 * 2 * (600 - 64)
+    assert_same_bits(continued, resumed)
+    assert_same_bits(lengthened, resumed)
+    # PSRL drew its models with other random numbers then.
+    assert_same_bits(resumed.sel(name=["ucbvi"]), diving(600).sel(name=["ucbvi"]))
+    assert not resumed["diverged"].any()

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular.core import checks
+from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import static
 from jaxrl_tabular.learners.parts.exploration import best_actions, pick_evenly
 from jaxrl_tabular.learners.parts.likelihood import log_evenly
@@ -15,6 +16,13 @@ from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.model.sampler import Observation
 from jaxrl_tabular.model.targets import HorizonPolicy, Target
 from jaxrl_tabular.model.task import Task
+
+
+def require_reward_range(learner: Learner, task: Task) -> None:
+    if task.is_known and not np.isfinite(task.reward_range).all():
+        raise ValueError(
+            f"{type(learner).__name__} must know the range of the rewards, and so needs a model"
+        )
 
 
 class WithinHorizon(Learner):
@@ -28,18 +36,17 @@ class WithinHorizon(Learner):
         )
 
     def check(self, task: Task) -> None:
-        if task.is_known and not np.isfinite(task.reward_range).all():
-            raise ValueError(
-                f"{type(self).__name__} must know the range of the rewards, and so needs a model"
-            )
+        require_reward_range(self, task)
+
+    def greedy_actions(self, memory: Any, observation: Observation) -> Array:
+        return best_actions(self.table(memory)[observation.time, observation.state])
 
     def act(self, memory: Any, observation: Observation, key: Array) -> Array:
-        q = self.table(memory)[observation.time, observation.state]
-        return pick_evenly(best_actions(q), jax.random.bits(key, dtype=jnp.uint32))
+        word = jax.random.bits(key, dtype=jnp.uint32)
+        return pick_evenly(self.greedy_actions(memory, observation), word)
 
     def log_probabilities(self, memory: Any, observation: Observation) -> Array:
-        q = self.table(memory)[observation.time, observation.state]
-        return log_evenly(best_actions(q), q.dtype)
+        return log_evenly(self.greedy_actions(memory, observation), float_type())
 
     def target(self) -> Target:
         return HorizonPolicy(horizon=self.horizon)
