@@ -28,6 +28,7 @@ NAMES = (
     "evolution",
     "learners",
     "games",
+    "exploration",
     "cliffs",
     "long_sweeps",
 )

@@ -75,6 +75,12 @@ def test_regret_is_sublinear_and_psrl_beats_optimism():
     assert 3 * regret.sel(learner="PSRL")[-1] < regret.sel(learner="UCBVI")[-1]
 
 
+def test_ucrl2s_regret_is_sublinear_and_psrl_solves_a_deep_sea():
+    regret, episodes = studied("exploration", sizes=[5])[1]
+    assert regret[:, -1].mean() < 2 * regret.sel(step=200_000).mean()
+    assert episodes[5] < 200
+
+
 def test_each_step_size_has_its_rate():
     """1/n goes as n^-(1 - discount), and 1/n^w as n^(-w / 2) once noise is all that is left."""
     slopes = studied("step_sizes", seeds=64)[0]["estimate"]
