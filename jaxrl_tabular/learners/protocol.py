@@ -95,7 +95,7 @@ class Learner(Struct, ABC):
 
     def _symptom(self, memory: Any) -> Array:
         """A table that is finite just if `table` is, for a learner that can give one sooner."""
-        return self.table(memory)
+        return table_in(self, memory)
 
     def _fitted(self, task: Task | None) -> Self:
         """The same learner, with no memory that this task cannot use. None stands for any task."""

@@ -27,7 +27,7 @@ def has_diverged(available: Any, learner: Learner | Players, run: RunState) -> A
     diverged = run.strayed
     for one, memory, legal in each_player(learner, run.memory, available):
         symptom = rounded_as_written(type(one)._symptom, one, memory)(one, memory)
-        diverged |= shown_table(symptom, legal, one.target())[1]
+        diverged |= shown_table(symptom, legal, target_of(one))[1]
     return diverged
 
 

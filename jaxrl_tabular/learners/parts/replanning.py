@@ -82,7 +82,7 @@ class Replanning(WithinHorizon, ModelBased):
 
     def _symptom(self, memory: Memory) -> Array:
         evidence, plan = memory
-        return evidence.rewards.values if isinstance(plan, Plan) else plan
+        return evidence.rewards.values[None] if isinstance(plan, Plan) else plan
 
     def _planned(self, memory: Memory, time: Array, state: Array) -> Array:
         """The best actions, or none if the plan lacks this state."""
