@@ -18,6 +18,7 @@ from jaxrl_tabular.engines.operations import (
     Flags,
     chosen,
     has_tangent,
+    in_each_direction,
     of_chosen,
     zero_tangents,
 )
@@ -93,7 +94,8 @@ def _with_jacobian(call: _Call, varied: Flags, leaves: Arrays) -> tuple[Any, lis
         floats = [None if x.dtype == jax.dtypes.float0 else x for x in jax.tree.leaves(changes)]
         return results, floats
 
-    return jax.vmap(push, out_axes=(None, 0))(basis)
+    results, jacobian = in_each_direction(push, basis)
+    return jax.tree.map(lambda x: x[0], results), jacobian
 
 
 def _combined(columns: Array, weights: Arrays) -> Array:

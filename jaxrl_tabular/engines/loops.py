@@ -15,7 +15,14 @@ from jaxrl_tabular.compiler.launch import kernel
 from jaxrl_tabular.engines import scan
 from jaxrl_tabular.engines.constants import traced_once
 from jaxrl_tabular.engines.graph import Graph
-from jaxrl_tabular.engines.operations import Arrays, Flags, applied, chosen, of_chosen
+from jaxrl_tabular.engines.operations import (
+    Arrays,
+    Flags,
+    applied,
+    chosen,
+    in_each_direction,
+    of_chosen,
+)
 from jaxrl_tabular.engines.reverse.reversal import Reversal, ThereAndBack
 from jaxrl_tabular.engines.reverse.segments import gone_back
 from jaxrl_tabular.engines.scan import Step
@@ -129,7 +136,7 @@ class Loop:
         directions = len(tangents[0])
         if 1 < directions <= MOST_DIRECTIONS:
             return push(tangents, directions)
-        outputs, changes = jax.vmap(push)(tangents)
+        outputs, changes = in_each_direction(push, tangents)
         return [x[0] for x in outputs], changes
 
     def pulled(self, inputs: Arrays, varied: Flags, seeded: Flags, cotangents: Arrays) -> Arrays:

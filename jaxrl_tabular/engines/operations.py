@@ -69,6 +69,13 @@ def of_chosen(function: Callable[[Arrays], Any], inputs: Arrays, flags: Flags) -
     return lambda some: function(with_chosen(inputs, flags, some))
 
 
+def in_each_direction(function: Callable[[Arrays], Any], arrays: Arrays) -> Any:
+    """`vmap`. For a single direction, that would make XLA copy every table to add the axis."""
+    if len(arrays[0]) != 1:
+        return jax.vmap(function)(arrays)
+    return jax.tree.map(lambda x: x[None], function([x[0] for x in arrays]))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def applied(operation: Operation, is_forward: bool, inputs: Arrays) -> Arrays:
     """If forward mode is sure to be taken, the outputs come with the tangents, and not twice."""
@@ -133,7 +140,7 @@ class _Adjoint:
             seeds = with_chosen(map(jnp.zeros_like, cotangents), reseeded, tangents[sum(moved) :])
             return pull((seeds, cotangents))[0]
 
-        return applied(self, False, inputs), jax.vmap(change)(tangents)
+        return applied(self, False, inputs), in_each_direction(change, tangents)
 
     def pulled(self, inputs: Arrays, varied: Flags, seeded: Flags, cotangents: Arrays) -> Arrays:
         (primals, seeds), (moved, reseeded) = self._parted(inputs), self._parted(varied)
@@ -188,7 +195,7 @@ class _Push:
         adjoint = _Adjoint(self.operation, self.varied, seeded)
 
         def pull(inputs: Arrays, cotangents: Arrays) -> Arrays:
-            return jax.vmap(lambda one: applied(adjoint, False, [*inputs, *one]))(cotangents)
+            return in_each_direction(lambda x: applied(adjoint, False, [*inputs, *x]), cotangents)
 
         return self._batched(pull)(inputs, cotangents)
 

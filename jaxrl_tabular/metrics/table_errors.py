@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_tabular.compiler.launch.routine import run, to_fill
+from jaxrl_tabular.core.numerics import pairwise_sum
 from jaxrl_tabular.native.scoring.table_errors import Tables, measure_errors
 
 
@@ -31,5 +32,5 @@ def _differentiate(centred: bool, primals: Any, tangents: Any) -> Any:
     difference, change = jax.jvp(differences, primals[:2], tangents[:2])
     largest, rms = table_errors(centred, *primals)
     of_largest = jax.jvp(lambda x: jnp.abs(x).max(), (difference,), (change,))[1]
-    of_rms = (difference / jnp.where(rms > 0, rms, 1) * change).sum() / count
+    of_rms = pairwise_sum((difference / jnp.where(rms > 0, rms, 1) * change).ravel()) / count
     return (largest, rms), (of_largest, of_rms)
