@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular.contract.estimate import Estimate, Status
+from jaxrl_tabular.contract.goal import SLACK
 from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.numerics import along_last, lookup
 from jaxrl_tabular.core.structs import Struct, static
@@ -19,6 +20,7 @@ from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.model.sharing import for_any_step
 from jaxrl_tabular.model.steps import at_step, varies
 from jaxrl_tabular.model.storage.computed import Computed
+from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.xla.choices import weighted
 from jaxrl_tabular.xla.listed import best_of
 from jaxrl_tabular.xla.model import Backed, Model, Product, as_pairs
@@ -73,8 +75,11 @@ class Robust(Model):
         self, values: Array, centres: Array, actions: Array | None, kept: tuple[str, ...]
     ) -> Backed:
         only = actions if self.nature.is_whole and not kept else None
-        parts = [self.mapped(pairs.advantage, job) for job in self.jobs(values, centres, only)]
-        advantage, noise = (self._joined([*x]) for x in zip(*parts, strict=True))
+        if only is None and self.shares_rows:
+            advantage, noise = self._by_afterstate(values, centres)
+        else:
+            parts = [self.mapped(pairs.advantage, job) for job in self.jobs(values, centres, only)]
+            advantage, noise = (self._joined([*x]) for x in zip(*parts, strict=True))
         available = self.available
         if only is not None:
             available = lookup(available, jnp.arange(self.states), only)[:, None]
@@ -84,6 +89,28 @@ class Robust(Model):
             return best_of(advantage, noise, actions, kept)
         found = best_of(advantage, noise, jnp.zeros_like(only), kept)
         return found.replace(action=only, advantage=None)
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether nature makes one choice for all the pairs of an afterstate, and that saves work."""
+        storage = self.mdp.storage
+        is_factored = (
+            isinstance(storage, Factored) and storage.transition.rows < self.available.size
+        )
+        return is_factored and self.nature.is_alike_everywhere
+
+    def _by_afterstate(self, values: Array, centres: Array) -> tuple[Array, Array]:
+        """Each afterstate is backed up as the one pair of a state that pays and is worth 0."""
+        storage: Any = self.mdp.storage
+        rows = jnp.arange(storage.transition.rows, dtype=jnp.int32)[:, None]
+        alone = Factored.of(rows, jnp.zeros_like(rows, values.dtype), storage.transition)
+        model = self.replace(mdp=self.mdp._changed(storage=alone))
+        (job,) = model.jobs(values, jnp.zeros_like(centres[:1]), None)
+        onward, noise = (lookup(x, storage.afterstate) for x in self.mapped(pairs.advantage, job))
+        reward = jnp.where(self.available, storage.reward, 0).astype(values.dtype)
+        noise += job.arithmetic * (abs(reward) + abs(onward) + abs(centres[:, :1]))
+        noise += SLACK * self.roundoff * abs(reward)
+        return reward + (onward - centres[:, :1]) - centres[:, 1:], noise
 
     def jobs(self, values: Array, centres: Array | None, actions: Array | None) -> list[Job]:
         known: Any = {"lost": self.lost, "centres": centres, "errors": self.errors}

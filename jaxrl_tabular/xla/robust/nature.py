@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -56,6 +57,12 @@ class Nature(Struct):
     @property
     def goes_anywhere(self) -> bool:
         return isinstance(ambiguity := self.groups[0].ambiguity, L1Ball) and ambiguity.anywhere
+
+    @property
+    def is_alike_everywhere(self) -> bool:
+        """Whether the set is known not to depend on the pair."""
+        ambiguity = self.groups[0].ambiguity
+        return not isinstance(ambiguity, Own) and not any(map(np.ndim, jax.tree.leaves(ambiguity)))
 
     def outlook(
         self,

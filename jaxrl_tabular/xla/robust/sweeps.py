@@ -62,7 +62,7 @@ def serves(model: Any, rule: Rule, request: Request) -> bool:
         return False
     is_long = model.states > MOST_FACTORED or request.method == Method.VALUE_ITERATION
     fits = model.mdp.storage.is_stored and model.states * model.longest <= MOST_KEPT
-    return is_long and fits and model.nature.is_whole
+    return is_long and fits and model.nature.is_whole and not model.shares_rows
 
 
 def swept(
