@@ -139,11 +139,19 @@ def test_radius_0_is_the_nominal_model():
 
 
 def test_the_players_do_not_go_round_in_circles():
-    """States 0 and 1 can each pass to the other, and nature can keep or end what follows."""
-    for seed in range(200, 260):
-        columns = columns_of(seed)
-        mdp = jt.MDP(**columns, discount=1 - 2**-10)
-        assert jt.solve(mdp, ambiguity=jt.L1Ball(radius=np.full(SHAPE[:2], 1.8))).iterations < 20
+    """If both changed their choices at every round, they would never settle in this model.
+
+    Nature takes the worse of two outcomes. The arrays are padded to share a compilation.
+    """
+    next_state = np.array([[[0, 1], [2, 1]], [[2, 1], [1, 1]], [[1, 0], [0, 0]]])
+    reward = np.array([[[4, -4], [-2, -2]], [[4, -1], [-2, -4]], [[-3, 1], [-2, 2]]])
+    room, discount = ((0, 2), (0, 0), (0, 1)), 1 - 2**-7
+    padded = {"next_state": np.pad(next_state, room, "edge"), "reward": np.pad(reward, room, "edge")}
+    mdp = jt.MDP(**padded, probability=np.full(SHAPE, 1 / 3), discount=discount)
+    found, values = jt.solve(mdp, ambiguity=jt.L1Ball(radius=np.full(SHAPE[:2], 2))), np.zeros(3)
+    for _ in range(4000):
+        values = (reward + discount * values[next_state]).min(axis=2).max(axis=1)
+    assert (abs(found.values[:3] - values) <= found.state_bounds[:3]).all()
 
 
 @thorough

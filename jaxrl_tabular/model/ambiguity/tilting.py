@@ -1,6 +1,6 @@
 """The worst distribution in a KL ball is the model's own, tilted by exp(-rate * return).
 
-Its divergence grows with the rate, so Newton's method finds the rate, within a bracket.
+Its divergence grows with the rate, so Halley's method finds the rate, within a bracket.
 """
 
 import functools
@@ -16,14 +16,16 @@ from jaxrl_tabular.core.numerics import unit_roundoff
 from jaxrl_tabular.core.structs import Struct
 
 _VANISHING = 1000.0  # An exponent that leaves no weight
-# Lanes take the first steps together. They take any later ones alone, and every third bisects.
-_STEPS_TOGETHER, _MOST_STEPS = 4, 200
+# Lanes take the first steps together, which are enough for most rows, and any later ones alone.
+_STEPS_TOGETHER, _MOST_STEPS = 2, 200
+_STEPS_BEFORE_BISECTING = 6
 
 
 class _Tilt(Struct):
     distribution: Array
     divergence: Array
     variance: Array  # Of the exponents. It is the divergence's slope by the log of the rate.
+    skew: Array  # Their third central moment
     noise: Array  # What the arithmetic may have done to the divergence
 
 
@@ -70,6 +72,7 @@ def _tilt(probability: Array, gaps: Array, rate: Array) -> _Tilt:
         distribution=distribution,
         divergence=lost - mean,
         variance=(distribution * (exponents - mean) ** 2).sum(),
+        skew=(distribution * (exponents - mean) ** 3).sum(),
         noise=(len(gaps) + 8) * unit_roundoff(gaps) * (1 + mean + lost),
     )
 
@@ -77,12 +80,10 @@ def _tilt(probability: Array, gaps: Array, rate: Array) -> _Tilt:
 @jax.custom_jvp
 def _rate(probability: Array, gaps: Array, radius: Array, rounding: Array) -> Array:
     info, widest = np.finfo(gaps.dtype), gaps.max()
-    scaled = gaps * (1 / widest)
-    variance = (probability * (scaled - (probability * scaled).sum()) ** 2).sum()
     low = jnp.maximum(jnp.sqrt(8 * radius) / widest, info.tiny)  # By Hoeffding's lemma
     high = jnp.minimum(_VANISHING / jnp.where(gaps > 0, gaps, np.inf).min(), info.max)
     first = _Search(
-        rate=jnp.clip(jnp.sqrt(2 * radius / variance) / widest, low, high),
+        rate=jnp.clip(_guess(probability, gaps * (1 / widest), radius) / widest, low, high),
         low=low,
         high=high,
         steps=jnp.int32(0),
@@ -94,25 +95,38 @@ def _rate(probability: Array, gaps: Array, radius: Array, rounding: Array) -> Ar
     return jnp.where(radius > 0, search.rate, 0)
 
 
+def _guess(probability: Array, gaps: Array, radius: Array) -> Array:
+    """From the divergence's series: variance * rate^2 / 2 - skew * rate^3 / 3 + ..."""
+    centred = gaps - (probability * gaps).sum()
+    variance, skew = ((probability * centred**power).sum() for power in (2, 3))
+    rate = jnp.sqrt(2 * radius / variance)
+    change = rate * skew / (3 * variance)
+    return rate * jnp.where(change < 0, 1 / jnp.sqrt(1 - 2 * change), 1 + jnp.minimum(change, 1))
+
+
 def _step(
     probability: Array, gaps: Array, radius: Array, rounding: Array, last: _Search
 ) -> _Search:
-    """Newton's step is for the root of the divergence, which is nearly linear in the rate."""
+    """The step is for the root of the divergence, which is nearly linear in the rate."""
     tilt = _tilt(probability, gaps, last.rate)
     divergence, is_short = jnp.maximum(tilt.divergence, 0), tilt.divergence < radius
     low, high = jnp.where(is_short, last.rate, last.low), jnp.where(is_short, last.high, last.rate)
-    change = 2 * (jnp.sqrt(radius * divergence) - divergence) / tilt.variance
+    newton = 2 * (jnp.sqrt(radius * divergence) - divergence) / tilt.variance
+    curvature = 1 - tilt.skew / tilt.variance - tilt.variance / (2 * divergence)
+    change = newton / jnp.clip(1 + newton * curvature / 2, 0.5, 4)
     rate = last.rate + last.rate * change
-    must_bisect = (last.steps > 2 * _STEPS_TOGETHER) & (last.steps % 3 == 0)
-    is_newton = (rate > low) & (rate < high) & ~must_bisect
-    rate = jnp.where(is_newton, rate, jnp.sqrt(low) * jnp.sqrt(high))
-    is_there = last.is_found | ~(abs(divergence - radius) > tilt.noise)
+    must_bisect = (last.steps > _STEPS_BEFORE_BISECTING) & (last.steps & 1 == 0)
+    is_taken = (rate > low) & (rate < high) & ~must_bisect
+    rate = jnp.where(is_taken, rate, jnp.sqrt(low) * jnp.sqrt(high))
+
+    is_close = ~(abs(divergence - radius) > tilt.noise)
+    is_last = is_taken & (abs(newton) ** 3 < rounding / 4)  # A step cubes the error.
     return _Search(
-        rate=jnp.where(is_there, last.rate, rate),
+        rate=jnp.where(last.is_found | is_close & ~is_last, last.rate, rate),
         low=low,
         high=high,
         steps=last.steps + 1,
-        is_found=is_there | is_newton & (change * change < rounding / 4),  # It squares the error.
+        is_found=last.is_found | is_close | is_last,
     )
 
 
