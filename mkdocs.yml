@@ -10,7 +10,7 @@ nav:
   - gallery.md
   - choosing.md
   - migrating.md
-  - Models: [models.md, formats.md, functions.md, afterstates.md, problems.md, planning.md, constrained.md, estimation.md]
+  - Models: [models.md, formats.md, functions.md, afterstates.md, problems.md, planning.md, robust.md, constrained.md, estimation.md]
   - Learning: [learners.md, off-policy.md, own-learners.md, experience.md, transformations.md]
   - Studies: [sweeps.md, studies.md, metrics.md, statistics.md, plots.md, long-sweeps.md]
   - Inside: [engines.md, performance.md, architecture.md, api.md]

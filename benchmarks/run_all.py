@@ -19,6 +19,7 @@ NAMES = (
     "planning",
     "traced_planning",
     "constrained",
+    "robust",
     "functions",
     "afterstates",
     "estimation",

@@ -127,3 +127,8 @@ def test_offline_estimates_improve_with_more_data():
     few, many = errors.loc[8], errors.loc[256]
     assert (many < 0.6 * few).all()
     assert many["model"] < many["doubly_robust"] < many["ordinary"]
+
+
+def test_the_robust_policy_loses_a_little_as_planned_and_gains_after_a_drift():
+    nominal, robust, best = studied("drift", count=2)[1][1]
+    assert nominal[0] - 4 < robust[0] < nominal[0] and nominal[1] + 4 < robust[1] <= best[1] + 1e-4

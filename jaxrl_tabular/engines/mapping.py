@@ -3,6 +3,7 @@
 A lane or a GPU thread takes each.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -32,14 +33,16 @@ def for_each(
     devices: Devices = (),
     *,
     fuses: bool = True,
+    is_crowded: bool = False,
 ) -> Any:
     """`function(fixed, number)` for the numbers below `count`, stacked. No derivative passes.
 
     `work` is the outcomes that one call goes through. With several `devices`, each takes a range
-    of the numbers, and all get the results.
+    of the numbers, and all get the results. A function that `is_crowded` holds so many numbers
+    at once that it is faster in half as many lanes.
     """
     share = -(-count // max(len(devices), 1))
-    part = functools.partial(_range, function, count, share, work, fuses)
+    part = functools.partial(_range, function, count, share, work, fuses, is_crowded)
     if len(devices) < 2:
         return part(lax.stop_gradient(fixed), np.int32(0))
 
@@ -54,11 +57,18 @@ def for_each(
 
 
 def _range(
-    function: Any, count: int, length: int, work: int, fuses: bool, fixed: Any, first: Any
+    function: Any,
+    count: int,
+    length: int,
+    work: int,
+    fuses: bool,
+    is_crowded: bool,
+    fixed: Any,
+    first: Any,
 ) -> Any:
     if fuses and not checks.is_eager():
         try:
-            return _in_lanes(function, count, length, work, fixed, first)
+            return _in_lanes(function, count, length, work, is_crowded, fixed, first)
         except Unsupported:
             pass
     numbers = jnp.minimum(first + jnp.arange(length, dtype=jnp.int32), count - 1)
@@ -68,8 +78,12 @@ def _range(
     return _joined(lax.map(jax.vmap(functools.partial(function, fixed)), numbers), length)
 
 
-def _in_lanes(function: Any, count: int, length: int, work: int, fixed: Any, first: Any) -> Any:
+def _in_lanes(
+    function: Any, count: int, length: int, work: int, is_crowded: bool, fixed: Any, first: Any
+) -> Any:
     backend = backends.current()
+    if is_crowded and backend != "cuda":
+        backend = dataclasses.replace(backend, width=max(backend.width // 2, 1))
     turns = 1 if backend == "cuda" else min(max(_WORK_FOR_A_LANE // work, 1), _MOST_TURNS)
     results = jax.eval_shape(function, fixed, np.int32(0))
     room = jax.tree.map(lambda x: jnp.zeros((turns, *x.shape), x.dtype), results)

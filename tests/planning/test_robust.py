@@ -146,7 +146,10 @@ def test_the_players_do_not_go_round_in_circles():
     next_state = np.array([[[0, 1], [2, 1]], [[2, 1], [1, 1]], [[1, 0], [0, 0]]])
     reward = np.array([[[4, -4], [-2, -2]], [[4, -1], [-2, -4]], [[-3, 1], [-2, 2]]])
     room, discount = ((0, 2), (0, 0), (0, 1)), 1 - 2**-7
-    padded = {"next_state": np.pad(next_state, room, "edge"), "reward": np.pad(reward, room, "edge")}
+    padded = {
+        "next_state": np.pad(next_state, room, "edge"),
+        "reward": np.pad(reward, room, "edge"),
+    }
     mdp = jt.MDP(**padded, probability=np.full(SHAPE, 1 / 3), discount=discount)
     found, values = jt.solve(mdp, ambiguity=jt.L1Ball(radius=np.full(SHAPE[:2], 2))), np.zeros(3)
     for _ in range(4000):

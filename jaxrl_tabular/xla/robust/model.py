@@ -92,7 +92,7 @@ class Robust(Model):
 
     @property
     def shares_rows(self) -> bool:
-        """Whether nature makes one choice for all the pairs of an afterstate, and that saves work."""
+        """Whether one choice serves all the pairs of an afterstate, and that saves work."""
         storage = self.mdp.storage
         is_factored = (
             isinstance(storage, Factored) and storage.transition.rows < self.available.size
@@ -117,13 +117,14 @@ class Robust(Model):
         outlook = self.nature.outlook(values, self.discount, self.discount_error, **known)
         return self.nature.jobs(self.mdp.storage, outlook, self.roundoff, actions)
 
-    def fuses_for(self, job: Job) -> bool:
-        return self.fuses and job.width <= _MOST_IN_LANES
+    def in_lanes(self, function: Any, given: Any, count: int, width: int, rows: int = 1) -> Any:
+        """`for_each`, of a function that goes through so many rows of this width."""
+        fuses = self.fuses and width <= _MOST_IN_LANES
+        return for_each(function, given, count, rows * width, fuses=fuses, is_crowded=True)
 
     def mapped(self, function: Callable[..., Any], job: Job, *more: Array) -> Any:
         """`function(job, state, action, *more)` for each of the job's pairs."""
-        count, fuses = len(job.pairs), self.fuses_for(job)
-        return for_each(_at_place(function), (job, more), count, job.width, fuses=fuses)
+        return self.in_lanes(_at_place(function), (job, more), len(job.pairs), job.width)
 
     def _joined(self, parts: list[Array]) -> Array:
         return self.nature.joined(parts, self.available.shape)

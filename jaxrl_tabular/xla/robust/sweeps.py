@@ -17,7 +17,6 @@ from jaxrl_tabular.contract.request import MOST_BACKUPS, Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.core.numerics import along_last, lookup
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.engines.mapping import for_each
 from jaxrl_tabular.xla.backups import level
 from jaxrl_tabular.xla.model import as_pairs
 from jaxrl_tabular.xla.robust import pairs
@@ -164,14 +163,14 @@ def _followed(moves: _Move, change: Array, count: Array) -> tuple[Array, Array]:
 
     Their rounding is a share of the changes and not of the values, so float32 serves.
     """
-
-    def sweep(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
-        total, change = last
-        return total + change, along_last(jnp.add, moves.chance * lookup(change, moves.next_state))
-
     narrow = change.astype(jnp.float32)
-    total, last = lax.fori_loop(jnp.int32(0), count, sweep, (jnp.zeros_like(narrow), narrow))
-    return (total + last).astype(change.dtype), last.astype(change.dtype)
+
+    def sweep(total: Array) -> Array:
+        return narrow + along_last(jnp.add, moves.chance * lookup(total, moves.next_state))
+
+    before = lax.fori_loop(jnp.int32(1), count, lambda _, total: sweep(total), narrow)
+    total = sweep(before)
+    return total.astype(change.dtype), (total - before).astype(change.dtype)
 
 
 def _moves(model: Robust, rule: Rule, values: Array, number: Array, floats: np.dtype) -> _Move:
@@ -180,8 +179,8 @@ def _moves(model: Robust, rule: Rule, values: Array, number: Array, floats: np.d
     actions = rule.actions if rule.is_given() else None
     available = model.available & ~model.stops[:, None]  # type: ignore[index]
     turn = _Turn(job=job, available=available, actions=actions, number=number)
-    work = job.width * (model.actions if actions is None else 1)
-    return for_each(_best_move, turn, model.states, work, fuses=model.fuses_for(job))
+    rows = model.actions if actions is None else 1
+    return model.in_lanes(_best_move, turn, model.states, job.width, rows)
 
 
 def _move(turn: _Turn, state: Array, action: Array) -> _Move:

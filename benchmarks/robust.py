@@ -1,0 +1,80 @@
+"""Robust planning against Numba and Storm. Words on the command line pick rows."""
+
+import functools
+import sys
+
+import numpy as np
+import robust_peers as peers
+from problems import garnet, slippery_grid
+from reporting import in_turns, print_table, ratio, seconds, spread
+
+import jaxrl_tabular as jt
+
+MODELS = {
+    "Garnet, 50,000 states": lambda: garnet(50_000),
+    "Slippery grid, 100 x 100": lambda: slippery_grid(100),
+}
+RADIUS, LEVEL, DIVERGENCE, MARGIN = 0.2, 0.7, 0.05, 0.05
+SWEEPS = 2, 5, 10, 25
+
+
+def sets_for(probability):
+    """Ours, and the peer's kind and number."""
+    low = np.maximum(probability - MARGIN, probability / 2)  # Storm needs it above 0.
+    high = np.where(probability > 0, np.minimum(probability + MARGIN, 1), 0)
+    sets = {
+        "L1": (jt.L1Ball(radius=RADIUS), peers.L1, RADIUS),
+        "intervals": (jt.Intervals(low=low, high=high), peers.INTERVALS, 0.0),
+        "CVaR": (jt.CVaR(level=LEVEL), peers.CVAR, LEVEL),
+        "KL": (jt.KLBall(radius=DIVERGENCE), peers.KL, DIVERGENCE),
+    }
+    return sets, low, high
+
+
+def compared(mdp, arrays, ambiguity, kind, size, low, high):
+    def ours():
+        return np.asarray(jt.solve(mdp, ambiguity=ambiguity).values)
+
+    first, values = seconds(ours), ours()
+    accuracy = 1e-5 * abs(values).mean()
+    numba = functools.partial(peers.modified_policy_iteration, kind, arrays, size, low, high)
+    np.testing.assert_allclose(numba(SWEEPS[1], accuracy), values, atol=3 * accuracy)
+    sweeps = min(SWEEPS, key=lambda count: seconds(numba, count, accuracy))
+    tuned = functools.partial(numba, sweeps, accuracy)
+    # Each runs twice in a row, since the other's threads spin for a while after their work.
+    times = in_turns({"before ours": ours, "ours": ours, "before Numba": tuned, "Numba": tuned})
+    storm, best = "", times["Numba"]
+    if kind == peers.INTERVALS:
+        storm = "not installed"
+        if solver := peers.storm_solver(arrays, low, high, accuracy):
+            took = seconds(lambda: np.testing.assert_allclose(solver(), values, atol=3 * accuracy))
+            storm, best = f"{1e3 * took:,.0f}", np.minimum(best, took)
+    return [
+        f"{first:.1f}",
+        spread(1e3 * times["ours"]),
+        f"{spread(1e3 * times['Numba'])}, {sweeps} sweeps",
+        storm,
+        ratio(best / times["ours"]),
+    ]
+
+
+def rows():
+    for model, make in MODELS.items():
+        arrays = peers.arrays_of(mdp := make())
+        sets, low, high = sets_for(arrays[1])
+        for name, own in sets.items():
+            if all(word in f"{model} {name}" for word in sys.argv[1:]):
+                yield [model, name, *compared(mdp, arrays, *own, low, high)]
+
+
+if __name__ == "__main__":
+    header = (
+        "Model",
+        "Set",
+        "First call, s",
+        "solve, ms",
+        "Numba, ms",
+        "Storm, ms",
+        "Over the best peer",
+    )
+    print_table("Robust planning at discount 0.99", header, rows())
