@@ -11,7 +11,7 @@ nav:
   - choosing.md
   - migrating.md
   - Models: [models.md, formats.md, functions.md, afterstates.md, problems.md, planning.md, robust.md, constrained.md, estimation.md]
-  - Learning: [learners.md, off-policy.md, own-learners.md, experience.md, transformations.md]
+  - Learning: [learners.md, off-policy.md, own-learners.md, games.md, experience.md, transformations.md]
   - Studies: [sweeps.md, studies.md, metrics.md, statistics.md, plots.md, long-sweeps.md]
   - Inside: [engines.md, performance.md, architecture.md, api.md]
 plugins:

@@ -16,8 +16,7 @@ from jaxrl_tabular.core.numerics import along_last, float_type
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.engines.operations import chosen, has_tangent, of_chosen, zero_tangents
 from jaxrl_tabular.metrics.greedy_value import start_value
-from jaxrl_tabular.metrics.planned import evaluated
-from jaxrl_tabular.metrics.references import optimum
+from jaxrl_tabular.metrics.planned import engine_for
 from jaxrl_tabular.metrics.scores import Evaluation, Totals
 from jaxrl_tabular.model.game import Game, faced_by
 from jaxrl_tabular.model.mdp import MDP
@@ -25,9 +24,12 @@ from jaxrl_tabular.model.policies import action_probabilities
 from jaxrl_tabular.model.targets import Criterion
 from jaxrl_tabular.model.task import Task
 from jaxrl_tabular.native.scoring.deterministic import best_start_value
-from jaxrl_tabular.planning.asking import goal_of
+from jaxrl_tabular.planning.asking import goal_of, request_of, rule_of
+from jaxrl_tabular.planning.criteria import long_run, total_reward
 from jaxrl_tabular.planning.operators import Backup
 from jaxrl_tabular.planning.tables import table_of
+
+_DIGITS = 1e-14  # A gap is the difference of two values, and may be tiny.
 
 
 def require_finite_values(task: Task, criterion: Criterion) -> None:
@@ -62,10 +64,14 @@ class Profile(Struct):
 class ScoredGame:
     """Like a `ScoredRun`, with an entry for each player."""
 
-    profile: Profile
+    read_profile: Callable[[], Profile]
     totals: Totals
     failed: Array  # Whether the run has diverged, or is not to be scored
     guess: Array
+
+    @functools.cached_property
+    def profile(self) -> Profile:
+        return self.read_profile()
 
     @functools.cached_property
     def evaluation(self) -> Evaluation:
@@ -147,13 +153,15 @@ def _values(best: Callable[[MDP, Criterion], Array], deviating: bool, profile: P
 
 def _planned(mdp: MDP, criterion: Criterion) -> Array:
     """The best start value."""
-    if mdp.num_actions > 1 or criterion.average:
-        best = optimum(mdp, criterion)
-        values, converged = best.values, best.converged
+    only_policy = np.zeros(mdp.num_states, np.int32) if mdp.num_actions == 1 else None
+    rule, goal, engine = rule_of(policy=only_policy), goal_of(relative=_DIGITS), engine_for(mdp)
+    if criterion.average:
+        found = long_run(mdp, rule, goal, engine)
+        values = found.answer.gains
     else:
-        only = evaluated(mdp, goal_of(), np.zeros(mdp.num_states, np.int32))
-        values, converged = only.answer.values, only.converged
-    return jnp.where(converged, start_value(mdp, values) if values.ndim else values, jnp.nan)
+        found = total_reward(mdp, rule, goal, request_of(), engine)
+        values = found.answer.values
+    return jnp.where(found.converged, start_value(mdp, values), jnp.nan)
 
 
 def _walked(mdp: MDP, criterion: Criterion) -> Array:

@@ -10,10 +10,11 @@ from jax import Array
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.structs import Struct
-from jaxrl_tabular.learners.players import Players
+from jaxrl_tabular.learners.players import Players, Targets
 from jaxrl_tabular.learners.traced import Methods
 from jaxrl_tabular.model.game import Game
 from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.targets import with_shape
 from jaxrl_tabular.runs.interaction import RunState
 from jaxrl_tabular.runs.selection import OwnMetrics
 from jaxrl_tabular.runs.tables import named_tables, table_of
@@ -31,9 +32,15 @@ class Snapshot(Struct):
 
 
 def _snapshot(mdp: MDP, learner: Any, memory: Any, table: Any, step: Any, state: Any) -> Snapshot:
-    if isinstance(learner, Players):
-        stack, *other_kinds = named_tables(learner.target(), table).values()
-        learner, table = learner.learners, table if other_kinds else stack
+    if isinstance(mdp, Game):
+        targets = tuple(
+            with_shape(target, own.shape, (mdp.num_states, count))
+            for target, own, count in zip(
+                learner.target().players, table, mdp.action_counts, strict=True
+            )
+        )
+        stacks = [*named_tables(Targets(players=targets), table).values()]
+        learner, table = learner.learners, stacks[0] if len(stacks) == 1 else table
     return Snapshot(mdp=mdp, learner=learner, memory=memory, table=table, step=step, state=state)
 
 

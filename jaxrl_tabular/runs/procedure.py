@@ -114,12 +114,15 @@ def _scores_of_players(
 ) -> tuple[dict[str, Any], Array]:
     tables, diverged = table_of(problem.available, players, run)
     game: Any = problem.mdp
-    profile = Profile(
-        game=game,
-        legal=problem.available,
-        policies=[*map(scored_policy, tables, players.policies, game.action_counts)],
-        criteria=tuple(target.criterion for target in players.target().players),
-    )
+
+    def profile() -> Profile:
+        return Profile(
+            game=game,
+            legal=problem.available,
+            policies=[*map(scored_policy, tables, players.policies, game.action_counts)],
+            criteria=tuple(target.criterion for target in players.target().players),
+        )
+
     scored = ScoredGame(profile, _totals(run), diverged, guess)
     scores: dict[str, Any] = {}
     if mdp := fixed_mdp(game):  # A lone player has all the scores of its MDP.

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -49,24 +48,25 @@ def named_tables(target: Target, table: Any, axis: int = 0) -> dict[str, Any]:
 
 
 def by_player(arrays: Sequence[Mapping[str, Any]], axis: int = 0) -> dict[str, Any]:
-    """Each player's arrays stacked by name, with NaN for a player that has none of that name.
-
-    Beside one that has an axis of steps in front, another is the same at each step.
-    """
+    """Each player's arrays stacked by name, with NaN for a player that has none of that name."""
     stacks = {}
     for name in dict.fromkeys(name for own in arrays for name, x in own.items() if x is not None):
-        each = [own.get(name) for own in arrays]
-        present = [x for x in each if x is not None]
-        xp, rank = namespace(present), max(x.ndim for x in present)
-        shape = [max(x.shape[i] for x in present if x.ndim >= -i) for i in range(-rank, 0)]
-        missing = xp.full(shape, np.nan, jnp.result_type(*present))
-        padding = _PADDING.get(name, np.nan)
-        rows = [missing if x is None else _padded(x, shape, padding) for x in each]
-        stacks[name] = xp.stack(rows, axis)
+        present = {i: x for i, own in enumerate(arrays) if (x := own.get(name)) is not None}
+        padded = dict(zip(present, _of_one_shape(name, [*present.values()]), strict=True))
+        xp = namespace(padded)
+        missing = xp.full_like(padded[min(padded)], np.nan)
+        stacks[name] = xp.stack([padded.get(i, missing) for i in range(len(arrays))], axis)
     return stacks
 
 
-def _padded(array: Any, shape: list[int], padding: float) -> Any:
-    room = [(0, wanted - n) for n, wanted in zip(array.shape, shape[-array.ndim :], strict=True)]
-    xp = namespace(array)
-    return xp.broadcast_to(xp.pad(array, room, constant_values=padding), shape)
+def _of_one_shape(name: str, arrays: list[Any]) -> list[Any]:
+    xp, widest = namespace(arrays), max(arrays, key=np.ndim)
+    if name == "table":  # Its axes are known only by their numbers.
+        arrays = [x.reshape(x.shape + (1,) * (widest.ndim - x.ndim)) for x in arrays]
+    else:  # Beside one with an axis of steps in front, another is the same at each step.
+        arrays = [xp.broadcast_to(x, widest.shape[: -x.ndim] + x.shape) for x in arrays]
+    shape, padding = np.max([x.shape for x in arrays], axis=0), _PADDING.get(name, np.nan)
+    return [
+        xp.pad(x, [(0, n) for n in shape - x.shape], constant_values=padding) if x.ndim else x
+        for x in arrays
+    ]

@@ -102,6 +102,45 @@ def test_each_player_has_its_own_random_numbers_and_noise():
     np.testing.assert_allclose(np.cov(noise.T), np.eye(3), atol=0.25)
 
 
+class Copier(jt.Learner):
+    """Tit for tat, with no table."""
+
+    def init(self, task, key):
+        return ()
+
+    def act(self, memory, observation, key):
+        return observation.state // 2
+
+    def update(self, memory, transition, key):
+        return memory
+
+    def target(self):
+        return None
+
+
+@pytest.mark.thorough
+def test_a_rival_with_no_table_leaves_the_rewards():
+    game, learners = jt.from_payoffs(DILEMMA, discount=0.5, start=0), [control(epsilon=0), Copier()]
+    learners[0] = learners[0].replace(initial=np.tile([-1.0, 0], (4, 1)))  # It always defects.
+    own = {"largest": lambda run: run.table[0].max()}
+    run = jt.train(game, learners, steps=10, log_points=1, metrics=["policy_value", "reward", own])
+    assert run.metrics.keys() == {"reward", "largest"} and np.isnan(run.q[1]).all()
+    np.testing.assert_array_equal(run.metrics["reward"], [[5 + 9, 9]])
+
+
+@pytest.mark.thorough
+def test_the_reward_per_step_is_averaged_over_the_starts():
+    """Each of the two states keeps to itself. In the second, player 0 could earn 4 more."""
+    next_state = np.broadcast_to(np.arange(2).reshape(2, 1, 1, 1), (2, 2, 1, 1))
+    reward = np.reshape([[1, 0, 2, 6], [0, 0, 8, 0]], (2, 2, 2, 1))
+    ones, start = np.ones(next_state.shape), [0.75, 0.25]
+    game = jt.Game(next_state=next_state, probability=ones, reward=reward, discount=1, start=start)
+    first = jt.DifferentialQLearning(initial=np.tile([1.0, 0], (2, 1)))
+    run = jt.train(game, [first, jt.DifferentialQLearning()], steps=1, log_points=[0])
+    np.testing.assert_allclose(run.metrics["policy_value"][0], [1.25, 2], rtol=1e-6)
+    np.testing.assert_allclose(run.metrics["best_response_gap"][0], [1, 0], atol=1e-6)
+
+
 class Beyond(PlainQ):
     def act(self, memory, observation, key):
         return jnp.int32(len(observation.legal))
