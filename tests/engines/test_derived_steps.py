@@ -185,6 +185,20 @@ def test_loops_that_overflow_the_tape_give_nan(x64):
     assert np.isfinite(slope(10_000)).all() and np.isnan(slope(100_000)).all()
 
 
+def test_a_parameters_terms_are_not_rounded_away_in_a_long_run():
+    """In float32, a plain sum of ones stops at 2^24."""
+
+    class Counting(Own):
+        def update(self, memory, step, key):
+            return memory[0].at[0, 0].add(self.size.sum()), memory[1]
+
+    def total(amounts):
+        learner = Counting(rule=plain, size=amounts)
+        return jt.train(MDP, learner, steps=2 * 10**7, metrics=()).q[0, 0]
+
+    np.testing.assert_allclose(quickly_jitted(jax.grad(total))(jnp.ones(5)), 2e7, rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     "kind", [jt.QLearning, pytest.param(jt.MonteCarloControl, marks=pytest.mark.thorough)]
 )

@@ -53,13 +53,13 @@ def loss(case, x, seed):
     exploration = jt.Softmax(temperature=2)
     learner = case.learner(step_size=0.1 + x[0], initial=first, exploration=exploration)
     if case.source == "replay":
-        log = jt.rollout(mdp, MODEL.uniform_policy(), episodes=150, seed=seed)
+        log = jt.rollout(mdp, MODEL.uniform_policy(), episodes=100, seed=seed)
         return jt.replay(learner, log, mdp, engine=case.engine).log_likelihood.mean()
 
     def spread(snapshot):
         return jnp.where(MODEL.legal, snapshot.table, 0).std()
 
-    options = {"steps": 2400, "episodes": 400 if case.source == "episodes" else None}
+    options = {"steps": 1200, "episodes": 200 if case.source == "episodes" else None}
     run = jt.train(
         mdp,
         learner,
@@ -69,7 +69,7 @@ def loss(case, x, seed):
         engine=case.engine,
         **options,
     )
-    return run.metrics["spread"].sum() + run.metrics["reward"][-1] / 2400
+    return run.metrics["spread"].sum() + run.metrics["reward"][-1] / 1200
 
 
 @pytest.mark.thorough

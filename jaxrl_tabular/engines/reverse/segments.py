@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxrl_tabular.core import machine
-from jaxrl_tabular.engines.graph import zeros
-from jaxrl_tabular.engines.operations import Arrays
+from jaxrl_tabular.engines.graph import FIXED, zeros
+from jaxrl_tabular.engines.operations import Arrays, chosen, with_chosen
 from jaxrl_tabular.engines.reverse.reversal import Progress, Request, Reversal, ThereAndBack
 
 Repeat = Callable[[Any, Any, Any, Array], Any]  # Of a step, what is fixed, the state and a count
@@ -98,7 +98,7 @@ class _Segments:
             start, steps = self._progress(state, now.cotangents), now.end - number * length
             if self._loops:
                 return self._retreat_as_far_as_fits(start, steps, now)
-            cotangents = self._taken(start, steps, goes_back=True).cotangents
+            cotangents = self._back_over(start, steps).cotangents
             return _Retreat(cotangents, now.end - steps, now.window)
 
         end = last.number * length + jnp.minimum(count - last.number * length, length)
@@ -112,6 +112,15 @@ class _Segments:
         request = Request(self._fixed, steps.astype(jnp.uint32), jnp.bool_(goes_back))
         step = ThereAndBack(self._reversal, self._length)
         return self._repeat(step, request, start, jnp.minimum(steps, 1))
+
+    def _back_over(self, start: Progress, steps: Array) -> Progress:
+        """A parameter's terms are summed by segments, or a long run would round them away."""
+        apart = [x.depth == FIXED and x.size <= self._length for x in self._reversal.adjoints]
+        later = chosen(start.cotangents, apart)
+        first = with_chosen(start.cotangents, apart, map(jnp.zeros_like, later))
+        back = self._taken(start._replace(cotangents=first), steps, goes_back=True)
+        totals = map(jnp.add, later, chosen(back.cotangents, apart))
+        return back._replace(cotangents=with_chosen(back.cotangents, apart, totals))
 
     def _to_last_segment(self, start: Progress, count: Array, segments: int) -> _Advance:
         def has_more(now: _Advance) -> Array:
@@ -133,7 +142,7 @@ class _Segments:
     def _retreat_as_far_as_fits(self, start: Progress, left: Array, now: _Retreat) -> _Retreat:
         """Over the last of the steps `left`. If their loops overflow the tape, fewer are tried."""
         steps, room = jnp.minimum(now.window, left), self._reversal.layout.lengths(self._length)
-        back = self._taken(self._taken(start, left - steps, goes_back=False), steps, goes_back=True)
+        back = self._back_over(self._taken(start, left - steps, goes_back=False), steps)
         turns, most = jnp.stack(back.turns), np.array([room[x] for x in self._loops], np.uint32)
         overflows, fullness = (turns > most).any(), _largest_in_batch((turns / most).max())
         must_retry = _largest_in_batch(overflows) & (steps > 1)
