@@ -18,7 +18,8 @@ from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.learners import stalling
-from jaxrl_tabular.learners.players import Targets
+from jaxrl_tabular.learners.parts.tabular import Control
+from jaxrl_tabular.learners.players import Targets, each_player
 from jaxrl_tabular.learners.protocol import Learner
 from jaxrl_tabular.metrics.games import require_finite_values
 from jaxrl_tabular.metrics.greedy_value import Layout
@@ -272,6 +273,8 @@ class RunPlan:
 def _rule_of(points: Sequence[Point]) -> Rule:
     if function := points[0].code.until:
         return Rule(function=function)
+    if all(isinstance(x, Control) for (x,) in each_player(points[0].learner)):
+        return Rule()  # These hold -inf for an illegal action. A user's learner has been traced.
     legal = {id(x.problem): x.prepared.problem.task.legal for x in points}.values()
     return Rule(has_illegal=any(checks.is_traced(x) or not np.asarray(x).all() for x in legal))
 
@@ -306,6 +309,7 @@ def _inspected(
     run = begin.eval_shape(world, task, agent, metrics, by_episodes, until)
     aimed = run
     if until:
-        aimed, _ = jax.eval_shape(stopping.aimed, world, agent, run, np.int32(1), Limits(1, 1))
+        aim = functools.partial(stopping.aimed, limits=Limits(1, 1), rule=until, is_fused=True)
+        aimed, _ = jax.eval_shape(aim, world, agent, run, np.int32(1))
     obstacle = engines.obstacle(stopping.step, (world, agent), aimed, engine)
     return machine.size_in_bytes(run), obstacle

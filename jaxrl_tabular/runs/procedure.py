@@ -54,7 +54,8 @@ class Procedure:
 
         `fixed` begins with the world and the agent.
         """
-        run, steps = stopping.aimed(fixed[0], fixed[1], run, count, limits)
+        (world, agent), is_fused = fixed[:2], self.engine.backend is not None
+        run, steps = stopping.aimed(world, agent, run, count, limits, self.until, is_fused)
         run = engines.repeat(self.engine, step, self.longest, self.share, fixed, run, steps, active)
         return stopping.at_rest(run)
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxrl_tabular.core.programs import Program
-from jaxrl_tabular.core.structs import Struct, static
+from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.runs import interaction
-from jaxrl_tabular.runs.greedy_actions import greedy_actions, watched_step, watched_tables
+from jaxrl_tabular.runs.greedy_actions import Watch, rankings
 from jaxrl_tabular.runs.interaction import Agent, RunState, Tally, World
 
 
@@ -38,15 +38,14 @@ class Stopping(Struct):
     last_episode: tuple[Any, Array] | None  # Its reward and length, as a run may stop in the next
     goal: Array | None = None  # The low word of the step at which it pauses
     patience: Array | None = None
-    greedy: list[Array] | None = None
-    has_illegal: bool = static()
+    watch: Watch | None = None
 
 
 def begun(world: World, agent: Agent, run: RunState, rule: Rule | None) -> RunState:
     if rule is None:
         return run
     is_watched, tally = rule.function is None, run.tally
-    if is_watched and not watched_tables(world, agent, run.memory):
+    if is_watched and not rankings(world, agent, run):
         raise TypeError(
             "StablePolicy needs a table that ranks actions, as Q does, and a learner of state "
             "values has none; give until= a function of a Snapshot"
@@ -55,24 +54,30 @@ def begun(world: World, agent: Agent, run: RunState, rule: Rule | None) -> RunSt
         has_stopped=jnp.bool_(False),
         quiet=jnp.uint32(0) if is_watched else None,
         last_episode=(tally.reward, tally.length) if is_watched and tally else None,
-        has_illegal=rule.has_illegal,
     )
     return run.replace(stopping=stopping, paused=jnp.bool_(True))
 
 
 def aimed(
-    world: World, agent: Agent, run: RunState, count: Array, limits: Limits
+    world: World,
+    agent: Agent,
+    run: RunState,
+    count: Array,
+    limits: Limits,
+    rule: Rule | None,
+    is_fused: bool,
 ) -> tuple[RunState, Array]:
     """The run made ready for `count` more steps or episodes, and the most steps that may take."""
     run, steps = interaction.aimed(run, count, limits.cap)
-    if (stopping := run.stopping) is None:
+    if rule is None:
         return run, steps
+    stopping = run.stopping
     if run.tally is None:
         stopping = stopping.replace(goal=run.steps.low + count.astype(jnp.uint32))
-    if stopping.quiet is not None:
+    if rule.function is None:
         stopping = stopping.replace(
             patience=jnp.asarray(limits.patience, jnp.uint32),
-            greedy=greedy_actions(world, agent, run.memory),
+            watch=Watch.of(world, agent, run, rule.has_illegal, is_fused),
         )
     return _with(run, stopping), steps
 
@@ -81,11 +86,11 @@ def step(fixed: tuple[World, Agent], run: RunState) -> RunState:
     """`interaction.step`, for a run that has been `aimed`."""
     if (stopping := run.stopping) is None:
         return interaction.step(fixed, run)
-    if stopping.quiet is None:
+    if stopping.watch is None:
         return _with(interaction.step(fixed, run), stopping)
-    after, greedy, changed = watched_step(*fixed, run, stopping.greedy, stopping.has_illegal)
+    after, watch, changed = stopping.watch.step(*fixed, run.replace(stopping=None))
     quiet = jnp.where(changed, np.uint32(0), stopping.quiet + 1)
-    stopping = stopping.replace(has_stopped=quiet >= stopping.patience, quiet=quiet, greedy=greedy)
+    stopping = stopping.replace(has_stopped=quiet >= stopping.patience, quiet=quiet, watch=watch)
     if run.tally and (tally := after.tally):
         ended, latest = tally.ended > run.tally.ended, (tally.reward, tally.length)
         stopping = stopping.replace(last_episode=_chosen(ended, latest, stopping.last_episode))
@@ -110,9 +115,7 @@ def at_rest(run: RunState) -> RunState:
         latest = tally.reward, tally.length
         reward, length = _chosen(stopping.has_stopped, stopping.last_episode, latest)
         tally = tally.replace(reward=reward, length=length)
-    return run.replace(
-        tally=tally, stopping=stopping.replace(goal=None, patience=None, greedy=None)
-    )
+    return run.replace(tally=tally, stopping=stopping.replace(goal=None, patience=None, watch=None))
 
 
 def stopped(run: RunState, where: Array | None) -> RunState:

@@ -4,15 +4,23 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxrl_tabular.core.numerics import lookup
 from jaxrl_tabular.core.structs import Struct, static
 
 Shape = tuple[int, ...]
+
+
+class Entry(Struct):
+    """One entry, in the shape and by the very indices with which it was written."""
+
+    corner: tuple[Array, ...]
+    shape: Shape = static()
 
 
 class Places(Struct):
@@ -20,16 +28,27 @@ class Places(Struct):
 
     coordinates: tuple[Array | None, ...]  # [n] uint32 for each axis, or None for all of it
     count: Array | None = None  # If only so many of the first have changed
+    entry: Entry | None = None
 
     @property
     def length(self) -> int:
         return next((len(x) for x in self.coordinates if x is not None), 1)
 
-    def along(self, axes: Sequence[int | None]) -> Self:
+    def at(self, number: Any) -> list[Array]:
+        """The coordinates that one of them has."""
+        return [x[number] for x in self.coordinates if x is not None]
+
+    def read(self, array: Array) -> Array:
+        """The value at a lone entry. By the write's own indices, it costs a kernel no load."""
+        if (entry := self.entry) is None:
+            return lookup(array, *self.at(0))
+        array, box = array.reshape(entry.shape), [1] * len(entry.shape)
+        return lax.dynamic_slice(array, entry.corner, box, allow_negative_indices=False).reshape(())
+
+    def along(self, axes: Sequence[int | None]) -> "Places":
         """In an array whose axis i is `axes[i]` of this one, or a new one."""
-        return self.replace(
-            coordinates=tuple(None if x is None else self.coordinates[x] for x in axes)
-        )
+        coordinates = tuple(None if x is None else self.coordinates[x] for x in axes)
+        return Places(coordinates=coordinates, count=self.count)
 
     def reshaped(self, old: Shape, new: Shape) -> Self:
         coordinates: list[Array | None] = []

@@ -77,4 +77,4 @@ def _sliced(places: Places, corner: Sequence[int], old: Any, new: Any) -> Places
         if x is not None and old[axis] != new[axis]:
             last = np.uint32(max(new[axis] - 1, 0))
             coordinates[axis] = jnp.minimum(x - np.uint32(corner[axis]), last) if last else None
-    return places.replace(coordinates=tuple(coordinates))
+    return Places(coordinates=tuple(coordinates), count=places.count)

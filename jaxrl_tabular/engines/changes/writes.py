@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
 from jaxrl_tabular.core.jaxprs import OWN_DERIVATIVE, called, scan_counts
 from jaxrl_tabular.core.numerics import stored
-from jaxrl_tabular.engines.changes.places import EVERYWHERE, Changes, Places, union
+from jaxrl_tabular.engines.changes.places import EVERYWHERE, Changes, Entry, Places, union
 
 _MOST_TURNS = 64  # A `while` that takes more may have written anywhere.
 _FEW = 2  # So many places of a branch are named even when it is not taken.
@@ -25,26 +25,29 @@ class _Value(NamedTuple):
     changes: Changes = Changes()
 
 
-def with_changes(
-    jaxpr: Any, arguments: Sequence[Any], sources: dict[int, int]
-) -> tuple[list[Any], dict[int, Changes]]:
-    """The outputs; and for some, by number, where each may differ from that of its `sources`."""
-    watched = set(sources.values())
-    results = _evaluated(
-        jaxpr, [_Value(x, i if i in watched else None) for i, x in enumerate(arguments)]
-    )
+class Evaluation(NamedTuple):
+    outputs: list[Any]
+    changes: dict[int, Changes]  # By the number of the output
+    last_rows: dict[int, Array]  # By that of an argument: the index by which a row was last read
+
+
+def with_changes(jaxpr: Any, arguments: Sequence[Any], sources: dict[int, int]) -> Evaluation:
+    """`sources` names outputs, and for each the argument that it is to be compared with."""
+    watched, last_rows = set(sources.values()), dict[int, Array]()
+    operands = [_Value(x, i if i in watched else None) for i, x in enumerate(arguments)]
+    results = _evaluated(jaxpr, operands, last_rows)
     changes = {
         number: results[number].changes if results[number].source == source else EVERYWHERE
         for number, source in sources.items()
     }
-    return _arrays(results), changes
+    return Evaluation(_arrays(results), changes, last_rows)
 
 
 def _arrays(values: Sequence[_Value]) -> list[Any]:
     return [value.array for value in values]
 
 
-def _evaluated(jaxpr: Any, operands: Sequence[_Value]) -> list[_Value]:
+def _evaluated(jaxpr: Any, operands: Sequence[_Value], last_rows: dict[int, Array]) -> list[_Value]:
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     variables = [*jaxpr.constvars, *jaxpr.invars]
     known = dict(zip(variables, [*map(_Value, consts), *operands], strict=True))
@@ -53,22 +56,38 @@ def _evaluated(jaxpr: Any, operands: Sequence[_Value]) -> list[_Value]:
         return _Value(atom.val) if isinstance(atom, Literal) else known[atom]
 
     for equation in jaxpr.eqns:
-        results = _applied(equation, [*map(read, equation.invars)])
+        results = _applied(equation, [*map(read, equation.invars)], last_rows)
         known.update(zip(equation.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
 
 
-def _applied(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
+def _applied(
+    equation: JaxprEqn, operands: list[_Value], last_rows: dict[int, Array]
+) -> list[_Value]:
     primitive, params = equation.primitive, equation.params
     is_watched = any(x.source is not None for x in operands)
     if is_watched and primitive.name not in OWN_DERIVATIVE and (inner := called(equation)):
-        return _evaluated(inner, operands)
+        return _evaluated(inner, operands, last_rows)
     if is_watched and primitive.name in _FLOW:
         return _FLOW[primitive.name](operands, params)
     result = primitive.bind(*_arrays(operands), **primitive.get_bind_params(params))
     if primitive.multiple_results:
         return [*map(_Value, result)]
-    return [_written(equation, operands, result) if is_watched else _Value(result)]
+    if not is_watched:
+        return [_Value(result)]
+    if operands[0].source is not None and (row := _row_read(equation, operands)) is not None:
+        last_rows[operands[0].source] = row
+    return [_written(equation, operands, result)]
+
+
+def _row_read(equation: JaxprEqn, operands: list[_Value]) -> Array | None:
+    """The index, if the equation reads all that an array has at one place of its first axis."""
+    (array, *indices), params = _arrays(operands), equation.params
+    if array.ndim < 2 or tuple(params.get("slice_sizes", ())) != (1, *array.shape[1:]):
+        return None
+    if equation.primitive.name == "gather" and params["dimension_numbers"].start_index_map != (0,):
+        return None
+    return jnp.reshape(indices[0], ()) if jnp.size(indices[0]) == 1 else None
 
 
 def _written(equation: JaxprEqn, operands: list[_Value], result: Array) -> _Value:
@@ -116,13 +135,24 @@ def _in_boxes(corners: dict[int, Any], box: tuple[int, ...], shape: tuple[int, .
         last = min(shape[axis] - 1, np.iinfo(index.dtype).max)
         return jnp.minimum(index, last).astype(jnp.uint32)
 
-    return Changes(places=(Places(coordinates=tuple(map(coordinate, range(len(shape))))),))
+    coordinates, entry = tuple(map(coordinate, range(len(shape)))), None
+    if all(x is not None and len(x) == 1 for x in coordinates):
+        entry = Entry(
+            corner=tuple(jnp.reshape(corners[i], ()) for i in range(len(shape))), shape=shape
+        )
+    return Changes(places=(Places(coordinates=coordinates, entry=entry),))
 
 
 def _turn(body: Any, consts: Any, carry: Any, rest: Any, first: Sequence[_Value]) -> Any:
     """One turn's outputs, and the changes to each array of the carry that is watched."""
     watched = {i: len(consts) + i for i, x in enumerate(first) if x.source is not None}
-    return with_changes(body, [*consts, *carry, *rest], watched)
+    outputs, changes, _ = with_changes(body, [*consts, *carry, *rest], watched)
+    return outputs, {i: _plain(x) for i, x in changes.items()}
+
+
+def _plain(changes: Changes) -> Changes:
+    """With no more than a loop or a branch needs to hand out."""
+    return changes.replace(places=tuple(x.replace(entry=None) for x in changes.places))
 
 
 def _after(first: Sequence[_Value], last: Sequence[Array], changes: Any) -> list[_Value]:
@@ -197,7 +227,7 @@ def _cond(operands: list[_Value], params: Any) -> list[_Value]:
     sources: list[list[int | None]] = []
 
     def branch(jaxpr: Any) -> tuple[list[Array], list[Changes]]:
-        results = _evaluated(jaxpr, fresh)
+        results = _evaluated(jaxpr, fresh, {})
         sources.append([x.source for x in results])
         return _arrays(results), [_conditional(x.changes) for x in results]
 
@@ -236,7 +266,7 @@ def _conditional(changes: Changes) -> Changes:
         return Changes(flag=jnp.bool_(True))
     places = (
         x.replace(count=jnp.uint32(x.length)) if x.count is None and x.length > _FEW else x
-        for x in changes.places
+        for x in _plain(changes).places
     )
     return changes.replace(places=tuple(places))
 
