@@ -9,16 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.compiler.arrays import FEW
-from jaxrl_tabular.compiler.rules.flow import parts_ways
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.jaxprs import equations
 from jaxrl_tabular.core.numerics import larger, lookup
 from jaxrl_tabular.core.rounding import rounded_as_written
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.engines.changes.places import EVERYWHERE, Changes, Places, union
 from jaxrl_tabular.engines.changes.spread import spread
 from jaxrl_tabular.engines.changes.writes import with_changes
-from jaxrl_tabular.learners.parts.exploration import best_value
 from jaxrl_tabular.learners.players import each_player
 from jaxrl_tabular.runs import interaction
 from jaxrl_tabular.runs.interaction import Agent, RunState, World
@@ -31,7 +28,6 @@ class Ranking(NamedTuple):
 
     table: Array
     legal: Array | None  # None if no illegal action can rank first
-    action: Array  # The one that the player takes next
 
     def greedy(self) -> Array:
         return _first_best(_masked(self.table, self.legal))
@@ -45,9 +41,9 @@ def rankings(world: World, agent: Agent, run: RunState, has_illegal: bool = True
     """A player that learns state values has none."""
     legal = world.sampler.players or world.sampler.legal
     found = []
-    for learner, memory, own, action in each_player(agent.learner, run.memory, legal, run.action):
+    for learner, memory, own in each_player(agent.learner, run.memory, legal):
         if (table := learner.table(memory)).shape[-2:] == own.shape:
-            found.append(Ranking(table, own if has_illegal else None, action))
+            found.append(Ranking(table, own if has_illegal else None))
     return found
 
 
@@ -64,22 +60,21 @@ def _first_best(rows: Array) -> Array:
     return first
 
 
-class Rivals(Struct):
-    """The best values before and after one entry in its row, which tell whether it is greedy.
+class Leaders(Struct):
+    """The two best values of one row, which tell whether a change of one entry matters.
 
-    Most learners read a row to choose an action, and at the next step change only that entry. So a
+    Most learners read a row to choose an action, and at the next step change one entry of it. So a
     kernel finds these from a row that it has loaded anyway, and needs no other.
     """
 
     state: Array  # -1 for none
-    action: Array
-    before: Array
-    after: Array
+    best: Array
+    runner_up: Array
 
     @classmethod
     def none(cls, table: Array) -> Self:
         zero = jnp.zeros((), table.dtype)
-        return cls(state=jnp.int32(-1), action=jnp.int32(0), before=zero, after=zero)
+        return cls(state=jnp.int32(-1), best=zero, runner_up=zero)
 
     @classmethod
     def of(cls, ranking: Ranking, state: Array) -> Self:
@@ -88,28 +83,28 @@ class Rivals(Struct):
         def row_of(table: Array) -> Array:
             return lax.dynamic_index_in_dim(table, state, 0, False, allow_negative_indices=False)
 
-        table, legal, action = ranking
-        row = _masked(row_of(table), None if legal is None else row_of(legal))
-        actions = jnp.arange(len(row), dtype=jnp.int32)
-        return cls(
-            state=state.astype(jnp.int32),
-            action=action,
-            before=best_value(jnp.where(actions < action, row, -jnp.inf)),
-            after=best_value(jnp.where(actions > action, row, -jnp.inf)),
+        row = _masked(
+            row_of(ranking.table), None if ranking.legal is None else row_of(ranking.legal)
         )
+        best, runner_up = _two_best([*row])
+        runner_up = jnp.full_like(best, -jnp.inf) if runner_up is None else runner_up
+        return cls(state=state.astype(jnp.int32), best=best, runner_up=runner_up)
 
-    def are_of(self, state: Array, action: Array) -> Array:
-        return (self.state == state.astype(jnp.int32)) & (self.action == action.astype(jnp.int32))
 
-    def lose_to(self, value: Array) -> Array:
-        return (value > self.before) & (value >= self.after)
+def _two_best(values: list[Array]) -> tuple[Array, Array | None]:
+    """By a tournament, in which the compiler finds the learner's own maximum again."""
+    if not (half := len(values) // 2):
+        return values[0], None
+    (x, behind_x), (y, behind_y) = _two_best(values[:half]), _two_best(values[half:])
+    others = [lax.select(x < y, x, y), *(z for z in (behind_x, behind_y) if z is not None)]
+    return larger(x, y), functools.reduce(larger, others)
 
 
 class Watch(Struct):
     """What is known of each ranking between steps. A step needs only one of the two."""
 
     greedy: list[Array]
-    rivals: list[Rivals]
+    leaders: list[Leaders]
     has_illegal: bool = static()
     is_fused: bool = static()  # Only a kernel can read a table as it was without copying it.
 
@@ -121,45 +116,45 @@ class Watch(Struct):
         found = rounded_as_written(rankings, *parts)(*parts)
         return cls(
             greedy=[x.greedy() for x in found],
-            rivals=[Rivals.none(x.table) for x in found],
+            leaders=[Leaders.none(x.table) for x in found],
             has_illegal=has_illegal,
             is_fused=is_fused,
         )
 
     def step(self, world: World, agent: Agent, run: RunState) -> tuple[RunState, Self, Array]:
         """`interaction.step`; the watch after it; and whether a greedy action has changed."""
-        step = _followed_step(world, agent, run)
-        before, after = (
+        after, effects = _step_with_effects(world, agent, run)
+        olds, news = (
             rankings(world, agent, jax.tree.map(lax.stop_gradient, x), self.has_illegal)
-            for x in (run, step.run)
+            for x in (run, after)
         )
-        greedy, rivals, flags = list(self.greedy), list(self.rivals), []
-        for i, (old, new, changes) in enumerate(zip(before, after, step.changes, strict=True)):
-            rows = _of_rows(changes, new.table.ndim)
-            if not (self.is_fused and step.is_straight and _are_few(rows)):
+        greedy, leaders, flags = list(self.greedy), list(self.leaders), []
+        for i, (old, new, effect) in enumerate(zip(olds, news, effects, strict=True)):
+            rows = _of_rows(effect.changes, new.table.ndim)
+            if effect.in_loop or not (self.is_fused and _are_few(rows)):
                 greedy[i], changed = _brought_up_to_date(greedy[i], new, rows)
-            elif entry := _only_entry(changes, new.table):
-                changed = _changed_by_entry(old, new, entry, rivals[i])
-                state = step.run.state if step.last_rows[i] is None else step.last_rows[i]
-                rivals[i] = Rivals.of(new, state)
+            elif entry := _only_entry(effect.changes, new.table):
+                changed = _changed_by_entry(old, new, entry, leaders[i])
+                leaders[i] = Leaders.of(
+                    new, after.state if effect.last_row is None else effect.last_row
+                )
             else:
                 changed = _changed_in_rows(old, new, rows)
             flags.append(changed)
-        return step.run, self.replace(greedy=greedy, rivals=rivals), jnp.stack(flags).any()
+        return after, self.replace(greedy=greedy, leaders=leaders), jnp.stack(flags).any()
 
 
-class _Followed(NamedTuple):
-    run: RunState
-    changes: list[Changes]  # To each ranking
-    last_rows: list[Array | None]  # For each, an index by which the step has read a row
-    is_straight: bool  # Whether it has no loop
+class _Effect(NamedTuple):
+    """What a step does to one ranking."""
+
+    changes: Changes = EVERYWHERE
+    last_row: Array | None = None  # An index by which it has read a row
+    in_loop: bool = True  # Whether a loop takes the table, and so needs its writes stored
 
 
-def _followed_step(world: World, agent: Agent, run: RunState) -> _Followed:
+def _step_with_effects(world: World, agent: Agent, run: RunState) -> tuple[RunState, list[_Effect]]:
     if checks.is_eager():  # The step may then branch on its numbers, and cannot be traced.
-        count = len(rankings(world, agent, run))
-        after = interaction.step((world, agent), run)
-        return _Followed(after, [EVERYWHERE] * count, [None] * count, is_straight=False)
+        return interaction.step((world, agent), run), [_Effect()] * len(rankings(world, agent, run))
 
     def step(memory: Any) -> tuple[Any, RunState]:
         after = interaction.step((world, agent), run.replace(memory=memory))
@@ -172,15 +167,18 @@ def _followed_step(world: World, agent: Agent, run: RunState) -> _Followed:
     jaxpr, form = jax.make_jaxpr(step, return_shape=True)(run.memory)
     reading = jax.make_jaxpr(tables)(run.memory)
     sources = _sources_of_outputs(reading)
-    outputs, written, reads = with_changes(jaxpr, leaves, {i: i for own in sources for i in own})
+    outputs, written, uses = with_changes(jaxpr, leaves, {i: i for own in sources for i in own})
     memory, after = jax.tree.unflatten(jax.tree.structure(form), outputs)
-    has_loop = parts_ways(jaxpr) or any(x.primitive.name == "scan" for x in equations(jaxpr))
-    return _Followed(
-        run=after.replace(memory=memory),
-        changes=spread(reading, [written.get(i, Changes()) for i in range(len(leaves))]),
-        last_rows=[next((reads[i] for i in own if i in reads), None) for own in sources],
-        is_straight=not has_loop,
-    )
+    changes = spread(reading, [written.get(i, Changes()) for i in range(len(leaves))])
+    effects = [
+        _Effect(
+            changes=of_table,
+            last_row=next((uses.last_rows[i] for i in own if i in uses.last_rows), None),
+            in_loop=not uses.in_loops.isdisjoint(own),
+        )
+        for of_table, own in zip(changes, sources, strict=True)
+    ]
+    return after.replace(memory=memory), effects
 
 
 def _sources_of_outputs(jaxpr: Any) -> list[list[int]]:
@@ -210,12 +208,16 @@ def _only_entry(changes: Changes, table: Array) -> Places | None:
     return places if places.length == 1 and len(places.at(0)) == 2 else None
 
 
-def _changed_by_entry(old: Ranking, new: Ranking, entry: Places, rivals: Rivals) -> Array:
-    state, action = entry.at(0)
-    was_greedy, is_greedy = (rivals.lose_to(entry.read(x.table)) for x in (old, new))
+def _changed_by_entry(old: Ranking, new: Ranking, entry: Places, leaders: Leaders) -> Array:
+    """The row is read only if the leaders are another's, or if a tie leaves the answer open."""
+    state, before, after = entry.at(0)[0], entry.read(old.table), entry.read(new.table)
+    rival = jnp.where(before == leaders.best, leaders.runner_up, leaders.best)
+    is_clear = (before == after) | ((before != rival) & (after != rival))
+    if new.legal is not None:  # The leaders are among the legal actions.
+        is_clear &= lookup(new.legal, *entry.at(0))
     return lax.cond(
-        rivals.are_of(state, action),
-        lambda: was_greedy != is_greedy,
+        is_clear & (state.astype(jnp.int32) == leaders.state),
+        lambda: (before > rival) != (after > rival),
         lambda: old.greedy_at([state]) != new.greedy_at([state]),
     )
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
+from jaxrl_tabular.compiler.rules.flow import parts_ways
 from jaxrl_tabular.core.jaxprs import OWN_DERIVATIVE, called, scan_counts
 from jaxrl_tabular.core.numerics import stored
 from jaxrl_tabular.engines.changes.places import EVERYWHERE, Changes, Entry, Places, union
@@ -25,29 +27,37 @@ class _Value(NamedTuple):
     changes: Changes = Changes()
 
 
+@dataclass
+class Uses:
+    """Of the watched arguments, by their numbers."""
+
+    last_rows: dict[int, Array] = field(default_factory=dict)  # The index of a row that was read
+    in_loops: set[int] = field(default_factory=set)  # Or in branches that are as costly
+
+
 class Evaluation(NamedTuple):
     outputs: list[Any]
     changes: dict[int, Changes]  # By the number of the output
-    last_rows: dict[int, Array]  # By that of an argument: the index by which a row was last read
+    uses: Uses
 
 
 def with_changes(jaxpr: Any, arguments: Sequence[Any], sources: dict[int, int]) -> Evaluation:
     """`sources` names outputs, and for each the argument that it is to be compared with."""
-    watched, last_rows = set(sources.values()), dict[int, Array]()
+    watched, uses = set(sources.values()), Uses()
     operands = [_Value(x, i if i in watched else None) for i, x in enumerate(arguments)]
-    results = _evaluated(jaxpr, operands, last_rows)
+    results = _evaluated(jaxpr, operands, uses)
     changes = {
         number: results[number].changes if results[number].source == source else EVERYWHERE
         for number, source in sources.items()
     }
-    return Evaluation(_arrays(results), changes, last_rows)
+    return Evaluation(_arrays(results), changes, uses)
 
 
 def _arrays(values: Sequence[_Value]) -> list[Any]:
     return [value.array for value in values]
 
 
-def _evaluated(jaxpr: Any, operands: Sequence[_Value], last_rows: dict[int, Array]) -> list[_Value]:
+def _evaluated(jaxpr: Any, operands: Sequence[_Value], uses: Uses) -> list[_Value]:
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     variables = [*jaxpr.constvars, *jaxpr.invars]
     known = dict(zip(variables, [*map(_Value, consts), *operands], strict=True))
@@ -56,19 +66,19 @@ def _evaluated(jaxpr: Any, operands: Sequence[_Value], last_rows: dict[int, Arra
         return _Value(atom.val) if isinstance(atom, Literal) else known[atom]
 
     for equation in jaxpr.eqns:
-        results = _applied(equation, [*map(read, equation.invars)], last_rows)
+        results = _applied(equation, [*map(read, equation.invars)], uses)
         known.update(zip(equation.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
 
 
-def _applied(
-    equation: JaxprEqn, operands: list[_Value], last_rows: dict[int, Array]
-) -> list[_Value]:
+def _applied(equation: JaxprEqn, operands: list[_Value], uses: Uses) -> list[_Value]:
     primitive, params = equation.primitive, equation.params
     is_watched = any(x.source is not None for x in operands)
     if is_watched and primitive.name not in OWN_DERIVATIVE and (inner := called(equation)):
-        return _evaluated(inner, operands, last_rows)
+        return _evaluated(inner, operands, uses)
     if is_watched and primitive.name in _FLOW:
+        if parts_ways([equation]) or primitive.name == "scan":
+            uses.in_loops |= {x.source for x in operands if x.source is not None}
         return _FLOW[primitive.name](operands, params)
     result = primitive.bind(*_arrays(operands), **primitive.get_bind_params(params))
     if primitive.multiple_results:
@@ -76,7 +86,7 @@ def _applied(
     if not is_watched:
         return [_Value(result)]
     if operands[0].source is not None and (row := _row_read(equation, operands)) is not None:
-        last_rows[operands[0].source] = row
+        uses.last_rows[operands[0].source] = row
     return [_written(equation, operands, result)]
 
 
@@ -227,7 +237,7 @@ def _cond(operands: list[_Value], params: Any) -> list[_Value]:
     sources: list[list[int | None]] = []
 
     def branch(jaxpr: Any) -> tuple[list[Array], list[Changes]]:
-        results = _evaluated(jaxpr, fresh, {})
+        results = _evaluated(jaxpr, fresh, Uses())
         sources.append([x.source for x in results])
         return _arrays(results), [_conditional(x.changes) for x in results]
 
