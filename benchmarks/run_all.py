@@ -27,6 +27,7 @@ NAMES = (
     "offline",
     "studies",
     "evolution",
+    "stopping",
     "learners",
     "games",
     "exploration",

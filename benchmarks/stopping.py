@@ -54,26 +54,45 @@ def with_a_rule(name):
     return [name, f"{1e9 * np.median(plain) / (RUNS * steps):.1f}", ratio(ruled / plain)]
 
 
-def uneven(name, runs=1024):
-    """Runs on a Garnet, with step sizes that fall, so that they settle at very different times."""
-    mdp = garnet(20)
-    learner = jt.QLearning(step_size=jt.Polynomial(power=0.8))
-    sweep = functools.partial(jt.sweep, lambda: (mdp, learner), {}, seeds=runs, metrics=())
-    stopping = functools.partial(sweep, steps=10**8, until=jt.StablePolicy(steps=PATIENCE[name]))
-    stops = stopping()["stopped_at"]
-    mean, longest = int(stops.mean(skipna=False)), int(stops.max())
+def settling(patience):
+    """Runs with falling step sizes, which settle each in its own time."""
+    mdp, learner = garnet(20), jt.QLearning(step_size=jt.Polynomial(power=0.8))
+    return lambda: (mdp, learner), {}, 1024, jt.StablePolicy(steps=patience), 10**8
+
+
+def with_stragglers():
+    """One point in 32 has too large a step size to settle, and runs to the cap."""
+    mdp, initial = garnet(20), np.arange(80.0).reshape(20, 4)
+
+    def setup(number):
+        return mdp, jt.QLearning(step_size=0.9 if number % 32 == 7 else 1e-6, initial=initial)
+
+    return setup, {"number": range(64)}, 16, jt.StablePolicy(steps=20_000), 10**6
+
+
+STOPS = {
+    "Short patience": lambda: settling(5_000),
+    "Long patience": lambda: settling(50_000),
+    "A few never stop": with_stragglers,
+}
+
+
+def uneven(name):
+    setup, grid, seeds, until, cap = STOPS[name]()
+    sweep = functools.partial(jt.sweep, setup, grid, seeds=seeds, metrics=())
+    stopping = functools.partial(sweep, steps=cap, until=until)
+    steps = stopping()["stopped_at"].fillna(cap)
+    mean, longest = int(steps.mean()), int(steps.max())
     times = in_turns({"stopping": stopping, "plain": lambda: sweep(steps=mean)})
     return [name, f"{mean:,}", f"{longest:,}", ratio(times["stopping"] / times["plain"])]
 
 
-PATIENCE = {"Short patience": 5_000, "Long patience": 50_000}
-
 if __name__ == "__main__":
     logging.getLogger("jaxrl_tabular").setLevel(logging.ERROR)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*STEPS, *PATIENCE])
-    wanted = parser.parse_args().only or [*STEPS, *PATIENCE]
+    parser.add_argument("--only", nargs="+", choices=[*STEPS, *STOPS])
+    wanted = parser.parse_args().only or [*STEPS, *STOPS]
     header = ["", "A plain step, ns", "With `StablePolicy`, over that"]
     print_table("The cost of the rule", header, (with_a_rule(x) for x in STEPS if x in wanted))
     header = ["", "Mean steps", "Longest run", "Time over as many steps in equal runs"]
-    print_table("Runs that stop", header, (uneven(x) for x in PATIENCE if x in wanted))
+    print_table("Runs that stop", header, (uneven(x) for x in STOPS if x in wanted))

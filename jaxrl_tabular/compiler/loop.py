@@ -1,6 +1,8 @@
 """Wraps a lowered jaxpr in the loop that repeats it."""
 
-from collections.abc import Container
+import functools
+import itertools
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,9 +21,9 @@ from jaxrl_tabular.compiler.arrays import (
 )
 from jaxrl_tabular.compiler.carry import Carry
 from jaxrl_tabular.compiler.control import Counted
-from jaxrl_tabular.compiler.ir import INDEX, Builder, Unsupported
+from jaxrl_tabular.compiler.ir import INDEX, Builder, Function, Unsupported
 from jaxrl_tabular.compiler.lowering import lower
-from jaxrl_tabular.compiler.pausing import without_paused_runs
+from jaxrl_tabular.compiler.pausing import widths_for, without_paused_runs
 
 LARGEST_ARRAY = 2**31 - 1  # Indices are 32 bits wide.
 PARAMETERS = "ptr %pointers, ptr %origins, i32 %count, i32 %lanes"
@@ -60,6 +62,41 @@ def loop_function(
     input number `pause`, a flag of its state, is set, which it must be within `count` steps.
     Then up to `runs` take turns in the lanes.
     """
+    inputs, numbers = len(jaxpr.invars), itertools.count()
+    blank = functools.partial(Function, numbers, has_vectors=has_vectors, has_scatter=has_scatter)
+    widths = [width] if pause is None else widths_for(width, runs)
+    wide, *narrow = (_lowered(jaxpr, lanes, blank, shared, pause) for lanes in widths)
+    types = _types(wide)
+    if (largest := max(size for _, size in types)) > LARGEST_ARRAY:
+        raise Unsupported(f"an array of {largest} elements, which is past 2^31")
+    builders, lines = [wide, *(b for b in narrow if _types(b) == types)], []
+    for b in builders:
+        name = "loop" if pause is None else f"steps.{b.width}"
+        header = f"define internal void @{name}({PARAMETERS}) #0 {{"
+        lines += [*b.program.globals, header, *b.text(), "ret void", "}"]
+    runs, widths = max(runs, width), [b.width for b in builders]
+    if pause is not None:
+        lines.append(without_paused_runs(PARAMETERS, inputs, len(types), widths, runs, pause))
+    text, dtypes = "\n".join(lines), tuple(dtype for dtype, _ in types)
+    unread = frozenset(
+        i
+        for i in range(inputs - len(jaxpr.outvars))
+        if not any(f"{b.program.buffers[i].pointer.name} =" in text for b in builders)
+    )
+    return Loop(text, runs, dtypes, types[inputs:], wide.work(), unread)
+
+
+def _types(b: Builder) -> tuple[tuple[np.dtype, int], ...]:
+    return tuple((buffer.dtype, buffer.size) for buffer in b.program.buffers)
+
+
+def _lowered(
+    jaxpr: Any,
+    width: int,
+    blank: Callable[..., Function],
+    shared: Container[int],
+    pause: int | None,
+) -> Builder:
     avals = [variable.aval for variable in jaxpr.invars]
     state = range(len(avals) - len(jaxpr.outvars), len(avals))
 
@@ -68,8 +105,7 @@ def loop_function(
     in_registers, preserved = {i for i in state if size(avals[i]) <= TINY}, set[Any]()
     while True:
         b = Builder(width)
-        b.program.preserved = preserved
-        b.program.has_vectors, b.program.has_scatter = has_vectors, has_scatter
+        b.program = blank(preserved=preserved)
         try:
             whole = _build(b, jaxpr, state, sorted(in_registers), shared, pause)
         except Overwritten as early:
@@ -78,26 +114,8 @@ def loop_function(
             preserved.add(early.args[0])
             continue
         if not whole:
-            break
+            return b
         in_registers |= whole
-
-    buffers = b.program.buffers
-    if (largest := max(buffer.size for buffer in buffers)) > LARGEST_ARRAY:
-        raise Unsupported(f"an array of {largest} elements, which is past 2^31")
-    name, runs = "loop" if pause is None else "steps", max(runs, width)
-    lines = [
-        *b.program.globals,
-        f"define internal void @{name}({PARAMETERS}) #0 {{",
-        *b.text(),
-        "ret void",
-        "}",
-    ]
-    if pause is not None:
-        lines.append(without_paused_runs(PARAMETERS, len(buffers), width, runs, pause))
-    scratch = tuple((x.dtype, x.size) for x in buffers[len(avals) :])
-    text, dtypes = "\n".join(lines), tuple(x.dtype for x in buffers)
-    unread = frozenset(i for i in range(state.start) if f"{buffers[i].pointer.name} =" not in text)
-    return Loop(text, runs, dtypes, scratch, b.work(), unread)
 
 
 def _build(

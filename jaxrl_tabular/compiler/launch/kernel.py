@@ -185,7 +185,8 @@ def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> 
     given = [nothing if i in loop.unread else x for i, x in enumerate(operands[2 : 2 + fixed])]
     arrays: Any = zip((*given, *state), kernel.sizes, strict=True)
     strides = [strides_of(array.shape[: len(batch)], size) for array, size in arrays]
-    lanes = -(-runs // width) * width  # In interleaved scratch, spare lanes have room of their own.
+    # In interleaved scratch, spare lanes have room of their own.
+    lanes = -(-runs // loop.width) * loop.width
     results += [jax.ShapeDtypeStruct((lanes, n, x.itemsize), np.uint8) for x, n in loop.scratch]
     strides += [strides_of(batch, size) for _, size in loop.scratch]
     operands = *operands[:2], *given, *state
