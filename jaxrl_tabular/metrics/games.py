@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from jaxrl_tabular.compiler.launch.routine import run, to_fill
+from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import along_last, float_type
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.engines.operations import chosen, has_tangent, of_chosen, zero_tangents
@@ -33,7 +34,8 @@ _DIGITS = 1e-14  # A gap is the difference of two values, and may be tiny.
 
 
 def require_finite_values(task: Task, criterion: Criterion) -> None:
-    if task.is_known and criterion == Criterion() and task.discount == 1 and not task.can_terminate:
+    is_total = criterion == Criterion() and checks.is_known(task.discount, 1)
+    if is_total and task.is_known and not task.can_terminate:
         raise ValueError(
             "policy_value and best_response_gap are infinite at discount 1 in a game that cannot "
             "terminate, since they refer to it without its time limit; lower the discount, or "

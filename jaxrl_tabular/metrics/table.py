@@ -40,7 +40,7 @@ PLANNING = Need.POLICY_VALUE | Need.EXACT_TABLE | Need.FEATURES | Need.REGRET
 class Metric:
     name: str
     label: str  # For `jaxrl-tabular list`
-    compute: Callable[[ScoredRun], Any]  # One number, in JAX
+    compute: Callable[[Any], Any]  # In JAX: a `ScoredRun`'s number, or a `ScoredGame`'s [N]
     needs: Need
     higher_is_better: bool | None = None
     is_count: bool = False  # It gives a `Counter`, which results show as an integer.

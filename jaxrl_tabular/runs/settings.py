@@ -163,11 +163,13 @@ def _checked_players(task: Task, learners: Any, **options: Any) -> Players:
 
 def _require_one_horizon(horizons: set[int | None], task: Task) -> None:
     """A learner that has no horizon knows only from the time limit that episodes end."""
-    first, *others = sorted(x for x in horizons if x) or [None]
+    if not any(horizons):
+        return
+    first, *others = sorted(x for x in horizons if x)
     if others:
         raise ValueError(f"players share their episodes, but have horizons {first} and {others[0]}")
     limit = task.time_limit
-    if len(horizons) > 1 and not checks.is_traced(limit) and limit != first:
+    if None in horizons and (limit is None or (task.is_known and int(limit) != first)):
         raise ValueError(
             f"players share their episodes, and only some have the horizon {first}; "
             f"give the game time_limit={first}"

@@ -119,7 +119,7 @@ class CodeReader:
         # JAX keeps its trace of a helper given to `jit`, `cond` or `scan`, whatever its globals do.
         with trace_key(source.digest), jax.disable_jit(False), _explaining_traced_fields(learner):
             players = each_player(learner, task.players or task)
-            methods = tuple(Methods.of(*player, rules) for player in players)
+            methods = tuple(Methods.of(one, own, rules) for one, own in players)
             metrics, until = (
                 traced_metrics(functions, mdp, learner, methods, rules) if functions else None
                 for functions in (self._metrics, self._until)

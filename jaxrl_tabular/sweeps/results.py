@@ -53,7 +53,7 @@ class Schema:
             self.sizes[STATE_AXIS], self.arrays[STATE] = self.state_bytes, ((STATE_AXIS,), np.uint8)
         if taken := {*self.arrays, *self.sizes} & set(dict(settings.metrics.own)):
             raise ValueError(f"the name {taken.pop()!r} is taken; give the metric another")
-        of_players = curve
+        of_players: tuple[str, ...] = curve
         if players := max((plan.players for plan in plans), default=0):
             if not all(plan.players for plan in plans):
                 raise ValueError("a sweep's points must be all games or all MDPs")

@@ -45,7 +45,7 @@ CASES = [
     thorough("deterministic", [jt.QLambda(), jt.MonteCarloControl()], "vmap", {"episodes": 40}),
     thorough("undiscounted", [control(), control(jt.ExpectedSarsa)], "float64", {}),
     thorough("endless", [control(jt.DifferentialQLearning), control()], "plain", {}),
-    thorough("short", [jt.UCBVI(horizon=HORIZON), control()], "plain", {}),
+    thorough("short", [jt.UCBVI(horizon=HORIZON), control()], "jit", {}),
     thorough("memory 1", [control(), jt.TD(policy=MIXED)], "grad", {}),
 ]
 
@@ -57,9 +57,9 @@ def game_of(name, scale=1.0):
     return jt.Game(**asdict(model) | {"reward": scale * model.reward})
 
 
-def outcome(case, scale=1.0):
+def outcome(case, scale=1.0, seed=0):
     """The tables and the scores. At step 0 every action ties, and later few do."""
-    options = {"steps": 2000, "log_points": [0]} | case.options
+    options = {"steps": 2000, "log_points": [0], "seed": seed} | case.options
     run = jt.train(game_of(case.model, scale), case.learners, **options)
     scores = jnp.stack([run.metrics["policy_value"], run.metrics["best_response_gap"]], axis=1)
     return scores, (run.q, run.action_probability)
@@ -71,7 +71,7 @@ def outcome_in_its_way(case):
         run = jt.sweep(lambda: pair, {}, seeds=3, tables=True, **options).sel(seed=2)
         return np.stack([run["policy_value"], run["best_response_gap"]], 1), (run["q"].values, None)
     if case.way == "jit":
-        return jax.jit(lambda scale: outcome(case, scale))(1.0)
+        return jax.jit(lambda seed: outcome(case, seed=seed))(1)
     if case.way == "vmap":
         found = jax.jit(jax.vmap(lambda scale: outcome(case, scale)))(jnp.array([jnp.nan, 1]))
         assert np.isnan(found[0][0]).all()  # An invalid game spoils only its own run.
