@@ -7,6 +7,7 @@ from family import ENDLESS, MODEL
 from oracles import control
 from test_compiler import CASES, IN_PLACE, arguments, assert_matches_jax
 from test_gpu_code import LEARNERS
+from tour import TOUR, assert_alike
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.launch import host_trip
@@ -55,6 +56,11 @@ def test_a_full_card_gives_the_cpus_bits(states):
         return jt.sweep(lambda: pair, {}, **options)["q"].values
 
     np.testing.assert_array_equal(*on_both(tables))
+
+
+@pytest.mark.parametrize("work", TOUR)
+def test_each_kind_of_work_gives_the_cpus_numbers(work):
+    assert_alike(*on_both(work))
 
 
 def test_a_model_that_was_put_on_the_cpu_gives_the_same_runs():

@@ -20,6 +20,7 @@ from compiling import quickly_jitted
 from family import ENDLESS, FAMILY, MODEL, UNIFORM
 from jax.interpreters import mlir
 from oracles import Model, PlainQ, control
+from tour import assert_alike, batch_of_models, game_until_stable, likelihoods, robust
 
 import jaxrl_tabular as jt
 from jaxrl_tabular.compiler.backends import cpu, optimiser, ptx
@@ -239,6 +240,24 @@ def test_derivatives_run_in_threads_and_assemble(kind, emulated_card, tmp_path, 
     assert len(emulated_card.kernels) == 2 and "scan engine" not in caplog.text
     for code in {code() for code in emulated_card.kernels}:
         assemble(code, tmp_path)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("work", [robust, likelihoods, game_until_stable])
+def test_threads_give_the_numbers_of_lanes_and_assemble(work, emulated_card, tmp_path):
+    on_cpu = work()
+    emulated_card.plug_in()
+    assert_alike(work(), on_cpu)
+    assert emulated_card.launches
+    for code in {code() for code in emulated_card.kernels}:
+        assemble(code, tmp_path)
+
+
+@pytest.mark.thorough
+def test_the_host_solves_a_cards_batch_in_lanes(emulated_card):
+    on_cpu = batch_of_models()
+    emulated_card.plug_in()
+    assert_alike(batch_of_models(), on_cpu)
 
 
 def test_the_trial_passes_a_right_kernel_and_fails_one_that_keeps_denormals(emulated_card):
