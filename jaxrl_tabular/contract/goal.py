@@ -10,6 +10,9 @@ AIM, ACCEPTED = 0.5e-5, 1e-3
 STRICT, LENIENT = 1.0, ACCEPTED / AIM
 SLACK = 1.001  # For products of roundings, and for the few in putting a bound together
 UNDISCOUNTED_LEAK = 1e-4  # A first guess, at one over the length of an episode
+# Gains may near 0 over hundreds of orders of magnitude, which a proof would have to follow. So they
+# are all raised by this share of the least scale, which no round number cancels.
+GAIN_OFFSET = 0.618
 LEAST_ENTROPY = 2.0**-30  # In temperatures for each step to come: the least scale of a soft value
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.contract.estimate import Estimate, Status
-from jaxrl_tabular.contract.goal import LENIENT, SLACK, Goal
+from jaxrl_tabular.contract.goal import GAIN_OFFSET, LENIENT, SLACK, Goal
 from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.core.numerics import unit_roundoff
 from jaxrl_tabular.core.structs import Struct
@@ -82,10 +82,11 @@ def _multichain(model: Model, rule: Rule, goal: Goal, patience: Any) -> tuple[Ar
         )
         return total_reward(merged.replace(gain=gain), *question)[1]
 
-    sides = lax.map(solved, jnp.stack([own.gain - own.bound, own.gain + own.bound]))
+    offset = GAIN_OFFSET * model.least_scale(rule, 1)
+    sides = lax.map(solved, jnp.stack([own.gain - own.bound, own.gain + own.bound]) + offset)
     (lower, upper), bounds = sides.values[:, merged.root], sides.state_bounds[:, merged.root]
-    gains, errors = lower / 2 + upper / 2, abs(upper - lower) / 2 + bounds.max(axis=0)
-    errors = jnp.where(lost, 0, SLACK * (errors + 2 * model.roundoff * abs(gains)))
+    gains, errors = lower / 2 + upper / 2 - offset, abs(upper - lower) / 2 + bounds.max(axis=0)
+    errors = jnp.where(lost, 0, SLACK * (errors + 3 * model.roundoff * (abs(gains) + offset)))
     errors = jnp.where(errors < np.inf, errors, np.inf)
 
     decider = merged.deciders(sides.policy[0])

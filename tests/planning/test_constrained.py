@@ -69,6 +69,14 @@ def test_two_limits_may_leave_no_room_between_them():
     np.testing.assert_allclose([found.value, *found.costs], [8 / 3, 3, -3], rtol=1e-5)
 
 
+def test_limits_may_be_the_costs_of_a_policy_on_the_edge_of_what_is_attainable():
+    model, costs, _ = problem(119, 5, (6, 3, 2), 0.5)
+    frugal = jt.solve(model.mdp().replace(reward=-costs.sum(axis=0))).policy
+    limits = spent(model, costs, np.eye(3)[frugal])
+    found = jt.solve_constrained(model.mdp(), costs, limits)
+    np.testing.assert_allclose(found.costs, limits, atol=1e-5)
+
+
 def test_huge_penalties_and_costs_that_are_never_paid_change_nothing():
     found = jt.solve_constrained(bandit((-1e30, 1, 3, 9)), [[[0, 1, 4, 1e20]]], [3])
     assert abs(found.value - 8 / 3) <= found.error_bound <= 1e-4

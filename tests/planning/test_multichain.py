@@ -96,6 +96,20 @@ def test_a_rare_leak_decides_the_gain_and_a_penalty_does_not(engine):
     assert found.policy[:2].tolist() == [1, 0]
 
 
+def test_gains_may_fall_below_the_smallest_float():
+    states, up = np.arange(1000), np.array([0.3, 0.45])
+    next_state = (states[:, None, None] + np.array([[1, -1]] * 2)).clip(0, 999)
+    next_state[[0, -1]] = states[[0, -1], None, None]
+    ruin = jt.MDP(
+        next_state=next_state,
+        probability=np.broadcast_to(np.stack([up, 1 - up], axis=1), next_state.shape),
+        reward=np.outer(states == 999, [1, 1]),
+        discount=1,
+    )
+    found, odds = jt.average_reward(ruin), 0.55 / 0.45
+    assert abs(found.gains - (odds**states - 1) / (odds**999 - 1)).max() <= found.error_bound < 1e-5
+
+
 def test_an_average_reward_learner_is_not_scored_against_several_gains():
     apart = jt.from_outcomes([[[(1, 0, 1, False)]], [[(1, 1, 2, False)]]], discount=1)
     with pytest.raises(

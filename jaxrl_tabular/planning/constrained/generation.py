@@ -62,23 +62,23 @@ class _Search:
             raise _Stop(Status.REACHES_DEAD_END)
         first, limits, aims = self._column(self.greedy), self.limits, self.limits
         mixture = Mixture(np.ones(1), first.totals, first.sizes, self.centre)
+        mixture = self._nearest(mixture, aims)
+        has_room = self._is_within(mixture, aims)
+        if not has_room:
+            costs = self.pricing.costs(policy := self._policy(mixture))
+            if not self._may_be_within(mixture, costs):
+                return Found(Status.OVER_THE_LIMITS, policy, np.nan, costs.value, aims, np.inf)
+            aims = np.maximum(aims, mixture.totals[1:])
         for _ in range(_MOST_AIMS):
-            mixture = self._nearest(mixture, aims)
-            has_room = self._is_within(mixture, aims)
-            if not has_room:
-                policy = self._policy(mixture)
-                costs = self.pricing.costs(policy)
-                if not self._may_be_within(mixture, costs):
-                    return Found(Status.OVER_THE_LIMITS, policy, np.nan, costs.value, aims, np.inf)
-                aims = np.maximum(aims, mixture.totals[1:])
             mixture = self._best(mixture, aims)
-            policy = self._policy(mixture)
-            costs = self.pricing.costs(policy)
+            costs = self.pricing.costs(policy := self._policy(mixture))
             errors = np.where(mixture.sizes[1:] > 0, costs.error, 0)  # Never paid is exactly 0.
             if (costs.value + errors <= limits).all() or not has_room:
                 break
             unforeseen = np.maximum(costs.value - aims, 0)
             aims = np.minimum(aims, limits - _ROOM * (errors + unforeseen))
+            if not self._is_within(self._nearest(mixture, aims), aims):
+                break
         return self._reported(mixture, policy, costs)
 
     def _reported(self, mixture: Mixture, policy: np.ndarray, costs: Bounded) -> Found:

@@ -26,7 +26,7 @@ class Mixture(NamedTuple):
 def nearest(
     columns: Sequence[Column], limits: np.ndarray, sizes: np.ndarray, least: np.ndarray
 ) -> Mixture | None:
-    """The mixture that exceeds the limits by least in all, or None if HiGHS fails.
+    """The mixture that exceeds a limit by the least share, or None if HiGHS fails.
 
     The `sizes` are a guess of its own, and the `least` stand in where those are 0.
     """
@@ -69,13 +69,13 @@ def _in_own_units(
 
 
 def _nearest(table: np.ndarray) -> Any:
-    """After the weights come the amounts by which each limit is exceeded."""
+    """After the weights comes the largest excess."""
     count, limits = len(table), table.shape[1] - 1
     shrinking = _shrinking(table[:, 1:])
     found = _minimised(
-        np.append(np.zeros(count), np.ones(limits)),
-        np.hstack([table[:, 1:].T * shrinking[None], -np.eye(limits)]),
-        np.append(shrinking, np.zeros(limits)),
+        np.append(np.zeros(count), 1),
+        np.hstack([table[:, 1:].T * shrinking[None], -np.ones((limits, 1))]),
+        np.append(shrinking, 0),
     )
     return found and (found[0][:count] * shrinking, np.append(0, found[1]))
 

@@ -19,9 +19,10 @@ from jaxrl_tabular.compiler.routines import (
     ints,
     scratch,
 )
-from jaxrl_tabular.contract.goal import Goal
+from jaxrl_tabular.contract.goal import GAIN_OFFSET, Goal
 from jaxrl_tabular.native.chains.graph import Components, grouped
 from jaxrl_tabular.native.chains.rows import Rows
+from jaxrl_tabular.native.control.bounds.accuracy import least_scale
 from jaxrl_tabular.native.control.bounds.gain import proved_gain, to_scale
 from jaxrl_tabular.native.control.bounds.plateaus import prove
 from jaxrl_tabular.native.control.methods.gain import sweep_gain
@@ -79,13 +80,16 @@ def best_gains(rows: Rows, ends: Ends, infeasible: Flags, goal: Goal) -> Multich
     merged, staying = _unshared(rows), filled(ints(states), states, STOP)
     own, scales = _solved_apart(rows, merged.successor, ends, goal, staying)
     _merge(rows, ends, nodes, infeasible, merged)
+    offset = GAIN_OFFSET * least_scale(rows)
     choice, near = filled(ints(states), states, STOP), filled(flags(states + 1), states + 1, False)
     for state in range(states):
         near[state] = staying[state] != STOP or infeasible[state]
         if staying[state] != STOP and nodes.root[state] == state:
             choice[state] = ends.first_inside(rows, state)
             size = own.errors[state] if goal.tolerance > 0 else scales[state]
-            _pay_for_stopping(merged, choice[state], own.gains[state], size, own.errors[state])
+            _pay_for_stopping(
+                merged, choice[state], own.gains[state] + offset, size, own.errors[state]
+            )
     if not merged.rounding.reward < math.inf:
         return replace(own, errors=filled(own.errors, states, math.inf), converged=False)
     usable = available(merged)
@@ -93,9 +97,12 @@ def best_gains(rows: Rows, ends: Ends, infeasible: Flags, goal: Goal) -> Multich
 
     planner = greedy_planner(merged, nodes, choice, goal.limit)
     proof = prove(merged, planner, goal)
+    least = math.inf  # Rounding must not take a gain of 0 below it.
     for state in range(states):
-        own.gains[state] = planner.progress.values[nodes.root[state]]
-        own.errors[state] = proof.errors[nodes.root[state]]
+        least = min(least, own.gains[state]) if staying[state] != STOP else least
+    for state in range(states):
+        own.gains[state] = max(planner.progress.values[nodes.root[state]] - offset, least)
+        own.errors[state] = proof.errors[nodes.root[state]] + 3 * rows.rounding.stored * offset
     _leave_where_better(rows, ends, nodes, planner.policy, own.policy)
     own.iterations = max(own.iterations, planner.progress.iterations)
     own.converged = proof.converged
