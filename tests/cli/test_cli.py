@@ -175,3 +175,13 @@ def test_help_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "jaxrl_tabular", "sweep", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--checkpoint" in done.stdout and "numpy" not in done.stderr
+
+
+@pytest.mark.thorough
+def test_a_sweep_stops_its_runs_when_they_are_stable(run):
+    line = "sweep model.csv --until-stable 1e2 --seeds 4 --metrics reward --format json"
+
+    (row,) = json.loads(run(line).out)["rows"]
+
+    # Each state has one action, so no greedy action ever changes.
+    assert (row["median_stopped_at"], row["unstopped"]) == (100, 0)

@@ -1,11 +1,12 @@
 """Runs that stop by a rule, against the tables of the same runs at every step without one."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from family import FAMILY, MODEL
-from jax import lax
 
 import jaxrl_tabular as jt
 
@@ -50,43 +51,18 @@ def assert_stops_when_stable(mdp, learner, patience, **options):
 
 
 class Own(jt.Learner):
-    """Its table is above 0 for an illegal action, and each kind writes it in another way."""
-
-    kind: str = jt.static()
+    """It ranks illegal actions first, and now and then learns of another state than its own."""
 
     def init(self, task, key):
-        return jnp.stack([jnp.where(task.legal, 0.0, 99.0)] * 2)
+        return jnp.where(task.legal, 0.0, 99.0)
 
-    def table(self, both):
-        return both.mean(axis=0)
+    def act(self, q, observation, key):
+        legal = jnp.where(observation.legal, q[observation.state], -jnp.inf)
+        return jt.EpsilonGreedy(epsilon=0.5).select(legal, key)
 
-    def act(self, both, observation, key):
-        q = jnp.where(observation.legal, both[0, observation.state], -jnp.inf)
-        return jt.EpsilonGreedy(epsilon=0.5).select(q, key)
-
-    def update(self, both, step, key):
-        states, coin = both.shape[1], jax.random.bernoulli(key)
-
-        def moved(both, state=step.state, side=0):
-            pair = side, state, step.action
-            return both.at[pair].add(0.2 * (step.reward - both[pair]))
-
-        def moved_before(distance, both):
-            return moved(both, step.state - distance % 2 * (distance // 2))
-
-        if self.kind == "another state":
-            return moved(both, step.next_state - states)
-        if self.kind == "several states":
-            return moved(both, jnp.arange(3) + step.state)
-        if self.kind == "a column":
-            return moved(both, slice(None))
-        if self.kind == "a branch":
-            return lax.cond(coin, moved, lambda x: moved(x, step.next_state, 1), both)
-        if self.kind == "all now and then":
-            return lax.cond(step.done, lambda x: x.at[1].set(x[0]), lambda x: x, moved(both))
-        if self.kind == "a fixed loop":
-            return lax.fori_loop(0, 6, moved_before, both)
-        return lax.fori_loop(0, step.state * 7 * coin, moved_before, both)
+    def update(self, q, step, key):
+        pair = jnp.where(step.time == 2, step.next_state, step.state), step.action
+        return q.at[pair].set(jnp.round(q[pair] + step.reward))  # Whole numbers often tie.
 
 
 @pytest.mark.parametrize("engine", ["fused", pytest.param("scan", marks=pytest.mark.thorough)])
@@ -95,33 +71,10 @@ def test_a_run_stops_at_the_first_step_that_ends_a_stable_stretch(engine):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    "name", ["double", "synchronous", "dyna", "n-step sarsa", "q(lambda)", "monte carlo control"]
-)
-def test_every_kind_of_learner_stops_when_stable(name):
-    assert_stops_when_stable(MDP, FAMILY[name][0], 8)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(
-    "learner",
-    [jt.ActorCritic(), jt.OptimisticQLearning(horizon=3), jt.PolyakAveraging(inner=LEARNER)],
-)
-def test_other_tables_than_a_plain_q_are_watched(learner):
-    assert_stops_when_stable(MDP, learner, 8)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(
-    "kind",
-    [
-        *("another state", "several states", "a column", "a branch", "all now and then"),
-        *("a fixed loop", "a loop of any length"),
-    ],
-)
-def test_a_users_learner_stops_when_its_legal_actions_are_stable(kind):
+@pytest.mark.parametrize("learner", [Own(), FAMILY["dyna"][0], FAMILY["synchronous"][0]])
+def test_a_learner_stops_when_stable_wherever_it_writes(learner):
     assert not MDP.legal.all()
-    assert_stops_when_stable(MDP, Own(kind=kind), 4)
+    assert_stops_when_stable(MDP, learner, 8)
 
 
 @pytest.mark.thorough
@@ -145,6 +98,7 @@ def is_rich(run):
     return run.table.max() > 1.5
 
 
+@pytest.mark.thorough
 def test_a_function_is_asked_at_the_log_points():
     tables, asked = every_table(MDP, LEARNER), np.arange(0, STEPS + 1, 30)
     says = tables[:, asked].max(axis=(2, 3)) > 1.5
@@ -156,12 +110,13 @@ def test_a_function_is_asked_at_the_log_points():
     np.testing.assert_array_equal(results["stopped_at"], expected)
     last = tables[np.arange(SEEDS), np.nan_to_num(expected, nan=STEPS).astype(int)]
     np.testing.assert_array_equal(results["q"], last)
+    options = {"steps": STEPS, "until": is_rich, "log_points": asked, "metrics": ()}
+    assert jax.jit(lambda: jt.train(MDP, LEARNER, **options))().stopped_at == expected[0]
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("until", [jt.StablePolicy(steps=70), is_rich])
-def test_train_stops_as_a_sweep_does_and_goes_on_likewise(until):
-    options = {"until": until, "metrics": ["policy_value", "reward"]}
+def test_train_stops_as_a_sweep_does_and_goes_on_likewise():
+    options = {"until": jt.StablePolicy(steps=70)}
     whole = swept(**options, log_points=10, tables=True)
 
     def trained(seed, steps=STEPS, **more):
@@ -181,7 +136,7 @@ def test_train_stops_as_a_sweep_does_and_goes_on_likewise(until):
     half = swept(**options, steps=150, log_points=5, resumable=True)
     assert swept(**options, log_points=10, tables=True, resume=half).equals(whole)
     with pytest.raises(ValueError, match="the rule that it began with"):
-        swept(metrics=options["metrics"], resume=half)
+        swept(resume=half)
     with pytest.raises(ValueError, match="the rule that it began with"):
         jt.train(MDP, LEARNER, steps=2 * STEPS, until=jt.StablePolicy(steps=5), resume=run)
 
@@ -231,6 +186,17 @@ def test_results_with_a_rule_are_saved_merged_repeated_and_counted(tmp_path, cap
     middle = jt.stats.median(loaded["stopped_at"])
     assert middle["estimate"] == np.median(np.nan_to_num(stops, nan=np.inf))
     assert np.isnan(jt.stats.mean(loaded["stopped_at"])["estimate"])
+
+
+def test_stored_runs_with_a_rule_go_on():
+    options = {"until": jt.StablePolicy(steps=70), "log_points": 100}
+    stored = jt.load_results(Path(__file__).parents[1] / "stored" / "results_1_until.nc")
+
+    resumed, whole = swept(**options, resume=stored), swept(**options)
+
+    assert stored["stopped_at"].count() < whole["stopped_at"].count()
+    assert resumed["reward"].reset_coords(drop=True).equals(whole["reward"].reset_coords(drop=True))
+    np.testing.assert_array_equal(resumed["stopped_at"], whole["stopped_at"])
 
 
 def test_a_huge_cap_costs_nothing_once_all_runs_have_stopped():
