@@ -1,19 +1,21 @@
 """The pricing game of Calvano et al. (2020), played to convergence, beside Numba's loops.
 
-python benchmarks/games.py [runs]
+python benchmarks/games.py [runs] [numpy] [inlined]
 """
 
 import sys
+import time
 
 import numba
 import numpy as np
 from numba_peers import inline, numpy_uniform, parallel, seeded, splitmix_uniform
-from reporting import print_table, seconds
+from reporting import print_table
 
 import jaxrl_tabular as jt
 
 PRICES, DISCOUNT, STEP_SIZE, DECAY, PATIENCE, CAP = 15, 0.95, 0.15, 4e-6, 100_000, 10**7
 NASH, MONOPOLY = 0.22293, 0.33749  # A firm's profits
+GENERATORS = {"numpy": numpy_uniform, "inlined": splitmix_uniform}
 
 prices = np.linspace(1.47293 - 0.045205, 1.92498 + 0.045205, PRICES)
 demand = np.exp((2 - prices) / 0.25)
@@ -84,19 +86,16 @@ def profit_gains(greedy):
     return (profits - NASH) / (MONOPOLY - NASH)
 
 
-def rows(runs):
-    contenders = {
-        "Ours, with the default metrics": ours,
-        "Numba, with NumPy's generator": by_hand(numpy_uniform),
-        "Numba, with an inlined generator": by_hand(splitmix_uniform),
-    }
+def rows(runs, generators):
+    contenders = {"Ours, with the default metrics": ours}
+    contenders |= {f"Numba, {name} generator": by_hand(GENERATORS[name]) for name in generators}
     own_rate = None
     for name, play in contenders.items():
-        play(runs, 25)
-        found = []
-        took = seconds(lambda play=play, found=found: found.extend(play(runs, CAP)))
-        lengths, gains = found[0], profit_gains(found[1])
-        rate = lengths.sum() / took
+        play(runs, 25)  # To compile
+        started = time.perf_counter()
+        lengths, greedy = play(runs, CAP)
+        took = time.perf_counter() - started
+        gains, rate = profit_gains(greedy), lengths.sum() / took
         own_rate = own_rate or rate
         yield [
             name,
@@ -114,5 +113,5 @@ if __name__ == "__main__":
     print_table(
         f"Two Q-learners in the pricing game, {runs:,} runs to convergence",
         ["Contender", *header, "Our speed-up"],
-        rows(runs),
+        rows(runs, sys.argv[2:] or GENERATORS),
     )

@@ -26,7 +26,7 @@ def profit_gain(run):
     return jnp.asarray(gains)[path[225:]].mean()
 
 
-def study(seeds=1000, step_sizes=(0.05, 0.15, 0.25), decays=(4e-6, 1e-5, 2e-5)):
+def study(seeds=200, step_sizes=(0.05, 0.1, 0.15, 0.2, 0.25), decays=(4e-6, 8e-6, 1.4e-5, 2e-5)):
     grid, until = {"step_size": step_sizes, "decay": decays}, jt.StablePolicy(steps=100_000)
     options = {"steps": 10**8, "metrics": [profit_gain], "log_points": 1}
     return jt.sweep(setup, grid, seeds=seeds, until=until, **options)
@@ -37,6 +37,6 @@ def figure(results):
 
 
 if __name__ == "__main__":
-    results = study()
-    print(jt.stats.mean(results["profit_gain"].isel(step=-1)).to_dataframe().to_string())
-    figure(results).figure.savefig("pricing.png", dpi=100)
+    baseline = study(5000, step_sizes=[0.15], decays=[4e-6])["profit_gain"]
+    print(jt.stats.mean(baseline.squeeze()).to_pandas()[["estimate", "low", "high"]])
+    figure(study()).figure.savefig("pricing.png", dpi=100)

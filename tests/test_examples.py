@@ -122,6 +122,13 @@ def test_the_subjects_parameters_are_recovered():
     assert (np.median(np.abs(fitted - truth), axis=0) < 0.2).all()
 
 
+def test_two_firms_learn_to_collude():
+    """The published gain is 0.849, and a run's has a standard deviation of 0.11."""
+    results = studied("pricing", seeds=32, step_sizes=[0.15], decays=[4e-6])[1]
+    assert results["stopped_at"].notnull().all()
+    assert abs(results["profit_gain"].mean() - 0.849) < 3 * 0.11 / 32**0.5
+
+
 def test_offline_estimates_improve_with_more_data():
     errors = studied("offline_estimates", sizes=(8, 256), logs=32)[1]
     few, many = errors.loc[8], errors.loc[256]
