@@ -50,8 +50,9 @@ def dived(n, column, action):
 
 
 @one_run
-def ucbvi(generator, n, episodes):
-    """It knows too that moves are certain, so it keeps one successor for each pair."""
+def ucbvi(generator, n, episodes, arrivals):
+    """It counts `arrivals` in the next row. With None it knows that each pair has one successor."""
+    counts = None if arrivals is None else arrivals.copy()
     visits, means, q = np.zeros((n, n, 2), F), np.zeros((n, n, 2), F), np.zeros((n, n, 2), F)
     following, values = np.zeros((n, n, 2), np.uint32), np.zeros((n + 1, n), F)
     rng, least, most = np.uint64(generator.integers(0, 2**62)), F(-0.01 / n), F(1 - 0.01 / n)
@@ -63,8 +64,14 @@ def ucbvi(generator, n, episodes):
             scale = (ceiling - least) * spread
             for s in range(n):
                 for a in range(2):
-                    bound = means[h, s, a] + values[h + 1, following[h, s, a]]
-                    bound += scale / math.sqrt(max(visits[h, s, a], F(1)))
+                    samples, ahead = max(visits[h, s, a], F(1)), F(0)
+                    if arrivals is None:
+                        ahead = values[h + 1, following[h, s, a]]
+                    else:
+                        for other in range(n):
+                            ahead += counts[h, s, a, other] * values[h + 1, other]
+                        ahead /= samples
+                    bound = means[h, s, a] + ahead + scale / math.sqrt(samples)
                     q[h, s, a] = min(bound, ceiling) if visits[h, s, a] else ceiling
                 values[h, s] = max(q[h, s, 0], q[h, s, 1])
         s = 0
@@ -73,6 +80,8 @@ def ucbvi(generator, n, episodes):
             reached, reward = dived(n, s, a)
             visits[h, s, a] += 1
             means[h, s, a] += (reward - means[h, s, a]) / visits[h, s, a]
+            if arrivals is not None:
+                counts[h, s, a, reached] += 1
             following[h, s, a], s, total = reached, reached, total + reward
     return total
 
@@ -171,15 +180,17 @@ def ours(mdp, learner, steps):
 def divers(n):
     """For each name: our learner, the peer and its last arguments, and the episodes to time."""
     near = np.clip(np.arange(n)[:, None] + [-1, 1], 0, n - 1).astype(np.uint32)
+    optimist = jt.UCBVI(horizon=n, bonus=BONUS)
     whole = np.tile(np.arange(n, dtype=np.uint32), (n, 1))
     return {
-        "UCBVI": (jt.UCBVI(horizon=n, bonus=BONUS), [ucbvi], 5_000_000 // n**2),
+        "UCBVI": (optimist, [ucbvi, np.zeros((n, n, 2, n), F)], 1_500_000 // n**2),
+        "UCBVI, peer knows moves are certain": (optimist, [ucbvi, None], 1_500_000 // n**2),
         "PSRL, neighbours": (
             jt.PSRL(horizon=n, support=neighbours(n)),
             [psrl, near],
             10**5 // n**2,
         ),
-        "PSRL, next row": (jt.PSRL(horizon=n, support=next_row(n)), [psrl, whole], 500_000 // n**3),
+        "PSRL, next row": (jt.PSRL(horizon=n, support=next_row(n)), [psrl, whole], 250_000 // n**3),
         "PSRL, all states": (jt.PSRL(horizon=n), None, 250_000 // n**3),
     }
 
@@ -220,17 +231,20 @@ def compare_on_river():
 
 
 def added_megabytes(name):
-    """By the runs, to the peak of a process that has made two such runs already."""
+    """By the runs, to the peak of a process that has made one small run, and so loaded all."""
     mdp, (learner, *_) = jt.envs.deep_sea(50), divers(50)[name]
-    options = {"steps": 100, "log_points": 1, "progress": False}
-    jt.sweep(lambda: (mdp, learner), {}, seeds=2, **options)
+    small = jt.envs.deep_sea(3), jt.UCBVI(horizon=3)
+    jt.sweep(lambda: small, {}, seeds=1, steps=3, progress=False)
     before = peak_megabytes()
-    jt.sweep(lambda: (mdp, learner), {}, seeds=RUNS, **options)
+    jt.sweep(lambda: (mdp, learner), {}, seeds=RUNS, steps=100, log_points=1, progress=False)
     return peak_megabytes() - before
 
 
 def measure_memory(only):
-    rows = [[x, f"{in_new_process(added_megabytes, x):.0f}"] for x in only or divers(10)]
+    rows = []
+    for name in only or ["UCBVI", "PSRL, next row"]:
+        in_new_process(added_megabytes, name)  # So that the compilers' memory does not count
+        rows.append([name, f"{in_new_process(added_megabytes, name):.0f}"])
     print_table(f"Memory of {RUNS} runs on DeepSea 50, with all metrics", ["", "MB"], rows)
 
 

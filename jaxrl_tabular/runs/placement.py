@@ -16,6 +16,7 @@ _CPU_BATCH = 64, 2**26  # The most runs, and the most bytes
 _WIDE_BATCH, _SMALL_RUN = 256, 2**13  # For many small runs, whose time would go into Python
 _WIDEST_BATCH, _TINY_RUN = 1024, 2**12
 _LARGE_RUN = 2**15  # Bytes. Padding a few of these would cost more than compiling for their number.
+_HUGE_RUN = 2**18  # Each thread's share of these is not padded to the number of all.
 _ACCELERATOR_BATCH = 4096, 2**30
 _FEWEST_THREADS, _FEWEST_FOR_SMALL_RUNS, _MOST_THREADS = 128, 1024, 2**18
 _CPU_SCORING_BYTES, _CPU_PLANNING_BYTES = 2**28, 2**20
@@ -55,7 +56,8 @@ class Placement:
             elif runs >= _WIDE_BATCH * batches:
                 most = _WIDE_BATCH
         elif plan.engine.name == "fused" and plan.bytes_per_run > _LARGE_RUN:
-            most = min(most, 2 * runs - 1)
+            batches = machine.thread_count() if plan.bytes_per_run > _HUGE_RUN else 1
+            most = min(most, 2 * -(-runs // batches) - 1)
         width = _power_of_two(min(most, most_bytes // plan.bytes_per_run))
         together = min(width, _power_of_two(spare // plan.scoring_bytes))
         planned = width
