@@ -27,6 +27,7 @@ from jaxrl_tabular.compiler.arrays import (
 from jaxrl_tabular.compiler.ir import Builder, Unsupported, Value
 from jaxrl_tabular.compiler.rules import flow, indexing, reductions, scalars, shapes, sorting
 from jaxrl_tabular.core import elementary
+from jaxrl_tabular.core.in_kernel import in_kernel_p
 from jaxrl_tabular.core.jax_internals import generator_of
 from jaxrl_tabular.core.jaxprs import called
 from jaxrl_tabular.core.randomness import is_key
@@ -170,6 +171,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **shapes.RULES,
     hints.alike_p.name: _on_each_element(lambda b, x: b.spread(x)),
     hints.blank_p.name: tables.blank,
+    in_kernel_p.name: lambda b: constants(b, True, np.dtype(bool)),
     "optimization_barrier": tables.settled,
     "random_unwrap": _unwrap_keys,
     "random_wrap": _wrap_keys,

@@ -96,23 +96,26 @@ class UCRL2(ModelBased):
         rewards = task.q_table(jnp.where(visits > 0, rewards, most))
         radii = jnp.sqrt(14 * states * surprise / samples)
         chances = evidence.arrivals.astype(samples.dtype) / samples[..., None]
+        rows = radii, chances, evidence.successors
+        rows = lax.optimization_barrier(jax.tree.map(lambda x: lax.collapse(x, 0, 2), rows))
 
         def backup(q: Array) -> Array:
-            values = q.max(axis=1)
+            values = lax.optimization_barrier(q.max(axis=1))
+            best = values.max()
 
-            def of_pair(radius: Array, chances: Array, successors: Array | None) -> Array:
+            def of_pair(row: tuple[Array, Array, Array | None]) -> Array:
+                radius, chances, successors = row
                 if successors is None:  # The end's slot is empty, since there is no end.
                     chances, returns = chances[:states], values
                 else:  # Of the states not seen, only the best matters.
                     chances = jnp.append(chances, 0)
-                    returns = jnp.append(lookup(values, successors), values.max())
+                    returns = jnp.append(lookup(values, successors), best)
                 ball = L1Ball(radius=radius, anywhere=True, optimistic=True)
                 chosen = ball.chosen(chances, returns, 0, 0)
                 # Measured from the best state, so that wholly optimistic pairs tie exactly.
-                return (chosen * (returns - values.max())).sum()
+                return (chosen * (returns - best)).sum()
 
-            ahead = jax.vmap(jax.vmap(of_pair))(radii, chances, evidence.successors)
-            return rewards + ahead
+            return rewards + lax.map(of_pair, rows).reshape(states, actions)
 
         def iterate(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             old = carry[0]

@@ -80,8 +80,8 @@ RECORDED_UCBVI = Recording(inner=jt.UCBVI(horizon=LAYERS, bonus=0.3))
 @pytest.mark.parametrize(
     "mdp", [layered(0), layered(1, rewards=(-1, 0.3)), layered(2, ends=False)], ids=range(3)
 )
-def test_ucbvi_is_greedy_for_the_table_that_dense_counts_give(mdp):
-    run = jt.train(mdp, RECORDED_UCBVI, steps=600, metrics=(), engine="fused")
+def test_ucbvi_is_greedy_for_the_table_that_dense_counts_give(mdp, engine):
+    run = jt.train(mdp, RECORDED_UCBVI, steps=600, metrics=(), engine=engine)
     (evidence, _), rows, _, mistakes = run.memory
     assert evidence.arrivals.shape == (*PAIRS, 2) and mistakes == 0
     np.testing.assert_allclose(run.q, optimistic_table(rows, mdp, 0.3), atol=1e-5)

@@ -1,11 +1,13 @@
 """Backward induction in a learned model: over all states, or over those within reach."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl_tabular.core.in_kernel import in_kernel
 from jaxrl_tabular.core.numerics import float_type, larger, lookup, stored
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.learners.parts.exploration import best_actions, best_value
@@ -105,7 +107,18 @@ class Windows(Struct):
         return lookup(self.first, time), lookup(self.end, time)
 
     def best_actions(self, task: Task, backup: Backup, best: Array) -> Array:
-        """`best`, which is [H, S, A] flags, with new rows within these windows, which are closed.
+        """`best`, which is [H, S, A] flags, with new rows in these windows, which are closed."""
+
+        def from_whole_table(best: Array) -> Array:
+            q, states = every_step(task, backup, len(best)), jnp.arange(task.num_states, dtype="u4")
+            is_within = (self.first[:, None] <= states[None]) & (states[None] < self.end[:, None])
+            return is_within[..., None] & ~(q < q.max(axis=2, keepdims=True))
+
+        state_by_state = functools.partial(self._state_by_state, task, backup)
+        return lax.cond(in_kernel(), state_by_state, from_whole_table, best)
+
+    def _state_by_state(self, task: Task, backup: Backup, best: Array) -> Array:
+        """Backs up only the states in the windows.
 
         The range of the values ahead takes some state outside a window to earn the most possible,
         and none to lose. A learner that reads that range must leave no state out otherwise.
