@@ -20,6 +20,7 @@ from reporting import in_new_process, in_turns, peak_megabytes, print_table, rat
 import jaxrl_tabular as jt
 
 RUNS, BONUS, RIVER_STEPS = 64, 1.0, 1_000_000
+FEW_RUNS = 4  # Of PSRL, so that each is long enough for its start not to count
 one_run = numba.njit(nogil=True, fastmath=True, error_model="numpy")
 F = np.float32
 
@@ -163,17 +164,17 @@ def ucrl2(generator, thresholds, following, reward, steps):
     return total
 
 
-def on_all_cores(run, *arguments):
+def on_all_cores(runs, run, *arguments):
     def one(seed):
         return run(np.random.Generator(np.random.SFC64(seed)), *arguments)
 
     threads = int(os.environ.get("JAXRL_TABULAR_THREADS", numba.get_num_threads()))
     with ThreadPoolExecutor(threads) as pool:
-        return np.array(list(pool.map(one, range(RUNS))))
+        return np.array(list(pool.map(one, range(runs))))
 
 
-def ours(mdp, learner, steps):
-    options = {"seeds": RUNS, "steps": steps, "metrics": ["reward", "regret"], "progress": False}
+def ours(runs, mdp, learner, steps):
+    options = {"seeds": runs, "steps": steps, "metrics": ["reward", "regret"], "progress": False}
     return jt.sweep(lambda: (mdp, learner), {}, **options)["reward"].values[:, -1]
 
 
@@ -188,10 +189,14 @@ def divers(n):
         "PSRL, neighbours": (
             jt.PSRL(horizon=n, support=neighbours(n)),
             [psrl, near],
-            10**5 // n**2,
+            1_600_000 // n**2,
         ),
-        "PSRL, next row": (jt.PSRL(horizon=n, support=next_row(n)), [psrl, whole], 250_000 // n**3),
-        "PSRL, all states": (jt.PSRL(horizon=n), None, 250_000 // n**3),
+        "PSRL, next row": (
+            jt.PSRL(horizon=n, support=next_row(n)),
+            [psrl, whole],
+            8_000_000 // n**3,
+        ),
+        "PSRL, all states": (jt.PSRL(horizon=n), None, 2_000_000 // n**3),
     }
 
 
@@ -201,7 +206,7 @@ def compared(own, peer, count):
     if peer:
         reporting.require_alike({name: call()[:, None, None] for name, call in calls.items()})
     times = in_turns(calls, repeats=3)
-    cells = [f"{np.median(x) / count / RUNS * 1e6:.3g}" for x in times.values()]
+    cells = [f"{np.median(x) / count * 1e6:.3g}" for x in times.values()]
     return [*cells, ratio(times["peer"] / times["ours"])] if peer else [*cells, "", ""]
 
 
@@ -210,11 +215,16 @@ def compare_on_deep_sea(sizes, only):
     for n in sizes:
         for name, (learner, peer, episodes) in divers(n).items():
             if not only or name in only:
-                own = functools.partial(ours, jt.envs.deep_sea(n), learner, n * episodes)
-                other = peer and functools.partial(on_all_cores, peer[0], n, episodes, *peer[1:])
-                rows.append([name, str(n), str(episodes), *compared(own, other, episodes)])
-    header = ["", "Size", "Episodes", "Ours", "Numba", "Our speed over Numba's"]
-    print_table(f"Microseconds for an episode of DeepSea, over {RUNS} runs", header, rows)
+                runs = FEW_RUNS if name.startswith("PSRL") else RUNS
+                own = functools.partial(ours, runs, jt.envs.deep_sea(n), learner, n * episodes)
+                other = peer and functools.partial(
+                    on_all_cores, runs, peer[0], n, episodes, *peer[1:]
+                )
+                rows.append(
+                    [name, str(n), f"{runs} x {episodes}", *compared(own, other, runs * episodes)]
+                )
+    header = ["", "Size", "Runs x episodes", "Ours", "Numba", "Our speed over Numba's"]
+    print_table("Microseconds for an episode of DeepSea", header, rows)
 
 
 def compare_on_river():
@@ -223,9 +233,9 @@ def compare_on_river():
         mdp = jt.envs.riverswim_osband(states)
         thresholds, following = np.cumsum(mdp.probability, axis=2), np.uint32(mdp.next_state)
         model = map(np.asarray, (thresholds, following, mdp.reward))
-        peer = functools.partial(on_all_cores, ucrl2, *model, RIVER_STEPS)
-        own = functools.partial(ours, mdp, jt.UCRL2(), RIVER_STEPS)
-        rows.append([str(states), *compared(own, peer, RIVER_STEPS / 1000)])
+        peer = functools.partial(on_all_cores, RUNS, ucrl2, *model, RIVER_STEPS)
+        own = functools.partial(ours, RUNS, mdp, jt.UCRL2(), RIVER_STEPS)
+        rows.append([str(states), *compared(own, peer, RUNS * RIVER_STEPS / 1000)])
     header = ["States", "Ours", "Numba", "Our speed over Numba's"]
     print_table(f"Nanoseconds for a step of UCRL2 on RiverSwim, over {RUNS} runs", header, rows)
 

@@ -49,15 +49,17 @@ class PSRL(Replanning):
 
     prior: Any = 1.0
     support: Any = optional(default=None)
+    _shares: Any = dataclasses.field(default=None, repr=False)  # Of the prior, like `support`
     _prior: _Prior = dataclasses.field(default=_Prior.ANY, repr=False, metadata={"static": True})
     exploration_fields = ("prior",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         vars(self)["prior"] = checks.positive("prior", self.prior)
-        vars(self)["_prior"] = _Prior.ANY
+        vars(self).update(_prior=_Prior.ANY, _shares=None)
         if self.support is not None:
             vars(self)["support"] = _checked_support(self.support)
+            vars(self)["_shares"] = _even_shares(self.support)
 
     def _fitted(self, task: Task | None) -> Self:
         """What a prior has beyond one visit takes a draw for each state, so few runs should."""
@@ -130,7 +132,7 @@ class PSRL(Replanning):
             return [_Part(log_gamma_draws(keys[0], shapes), None)]
         seen = _Part(log_gamma_draws(keys[0], counts), None)
         if self.support is not None:
-            shapes = prior * _even_shares(rows(self.support))
+            shapes = prior * rows(self._shares)
             return [seen, _Part(log_gamma_draws(keys[1], shapes), None)]
 
         worth, pairs = jnp.minimum(prior, 1), counts[..., 0]
@@ -152,14 +154,14 @@ class PSRL(Replanning):
             return jnp.where(numbers < choices, 1 / choices.astype(float_type()), 0)
         support = rows(self.support)
         pairs = (lax.broadcasted_iota(jnp.int32, support.shape, axis) for axis in (0, 1))
-        return jnp.zeros(shape, float_type()).at[*pairs, support].add(_even_shares(support))
+        return jnp.zeros(shape, float_type()).at[*pairs, support].add(rows(self._shares))
 
 
-def _even_shares(support: Array) -> Array:
+def _even_shares(support: Any) -> Any:
     """Over the distinct states of each sorted row."""
-    earlier = jnp.pad(support[..., :-1], [(0, 0), (0, 0), (1, 0)], constant_values=-1)
-    is_first = lax.optimization_barrier((support != earlier).astype(float_type()))
-    return is_first / lax.optimization_barrier(is_first.sum(axis=2))[..., None]
+    is_first = namespace(support).diff(support, axis=2, prepend=-1) > 0
+    counts = is_first.astype(float)
+    return counts / counts.sum(axis=2, keepdims=True)
 
 
 def _checked_support(support: Any) -> Any:

@@ -34,7 +34,7 @@ class UCBVI(Replanning):
         spread = self.bonus * jnp.sqrt(elementary.log(1 + evidence.visits.sum()) / 2)
 
         def of_rows(rows: Rows) -> RowBackup:
-            visits = rows(evidence.rewards.updates).astype(spread.dtype)
+            visits = rows(evidence.counts).astype(spread.dtype)
             samples = jnp.maximum(visits, 1)
             chances = rows(evidence.arrivals).astype(spread.dtype) / samples[..., None]
             if chances.shape[-1] == 1:  # Dividing takes much of the time.
@@ -55,7 +55,7 @@ class UCBVI(Replanning):
         return of_rows
 
     def is_indifferent(self, evidence: Evidence, state: Array) -> Array:
-        return (lookup(evidence.rewards.updates, state) == 0).all()
+        return (lookup(evidence.counts, state) == 0).all()
 
     def reads_every_state(self, evidence: Evidence, visited: Array, has_grown: Array) -> Array:
         """The range of the values is known if a pair is unseen, and no state is worse than the end.

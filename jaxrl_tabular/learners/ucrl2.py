@@ -83,7 +83,7 @@ class UCRL2(ModelBased):
         evidence, phase = memory
         visit = Visit.of(transition, evidence.task)
         evidence, _ = evidence.after(visit)
-        has_doubled = read(evidence.rewards.updates, visit.pair) == read(phase.limits, visit.pair)
+        has_doubled = read(evidence.counts, visit.pair) == read(phase.limits, visit.pair)
         return evidence, lax.cond(has_doubled, lambda: self.plan(evidence), lambda: phase)
 
     def plan(self, evidence: Evidence) -> Phase:
@@ -111,7 +111,7 @@ class UCRL2(ModelBased):
                     chances = jnp.append(chances, 0)
                     returns = jnp.append(lookup(values, successors), best)
                 ball = L1Ball(radius=radius, anywhere=True, optimistic=True)
-                chosen = ball.chosen(chances, returns, 0, 0)
+                chosen = ball.chosen(chances, returns, jnp.int32(0), jnp.int32(0))
                 # Measured from the best state, so that wholly optimistic pairs tie exactly.
                 return (chosen * (returns - best)).sum()
 
@@ -130,6 +130,6 @@ class UCRL2(ModelBased):
 
         first = task.q_table(), jnp.full_like(most, -jnp.inf), jnp.full_like(most, jnp.inf)
         q, low, high = lax.while_loop(goes_on, iterate, first)
-        counts = evidence.rewards.updates
+        counts = evidence.counts
         limits = jnp.where(counts < jnp.uint32(2**31), jnp.maximum(2 * counts, 1), 0)
         return Phase(q=q - q.max(axis=1).min(), gain=(low + high) / 2, limits=limits)

@@ -76,9 +76,9 @@ def _with_plan(state: Mapping[str, Any], first: Mapping[str, Any], plan: str) ->
     return state
 
 
-def earlier_forms(first: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+def earlier_forms(first: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """`first`, and then blank states in the other forms from which `in_form_of` leads to it."""
-    yield first
+    yield dict(first)
     if parts := _model_based_parts(first):
         states = first[f"{parts[0][0]}.task.legal"].shape[-2]
         yield _with_whole_plans(_blank_with_slots(first, parts, None), parts)

@@ -53,8 +53,14 @@ class Evidence(Struct):
     successors: Array | None = None  # [S, A, K] uint32; 0 in an empty slot
 
     @property
+    def counts(self) -> Array:
+        """[S, A] uint32, of the visits to each pair."""
+        assert self.rewards.updates is not None
+        return self.rewards.updates
+
+    @property
     def visits(self) -> Array:
-        return jnp.asarray(self.rewards.updates, float_type())
+        return jnp.asarray(self.counts, float_type())
 
     def after(self, visit: Visit) -> tuple[Self, Array]:
         """With whether the pair had never led there."""
