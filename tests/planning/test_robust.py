@@ -131,6 +131,15 @@ def test_a_solution_is_the_fixed_point_of_the_programs(name, optimistic):
         assert_is_fixed(found, backed_up(columns, program, found.values, -1 if optimistic else 1))
 
 
+def test_an_outcome_that_nature_removes_leaves_no_trace():
+    """XLA may merge the product that makes a probability with the difference that removes it."""
+
+    def best_share(weights):
+        return jt.L1Ball(radius=1.5).worst(weights * (1 / weights.sum()), jnp.arange(5.0), 0, 0)[4]
+
+    assert not jax.jit(jax.vmap(best_share))(np.random.default_rng(0).random((64, 5)) + 1).any()
+
+
 def test_radius_0_is_the_nominal_model():
     mdp = jt.MDP(**columns_of(0), discount=DISCOUNT)
     found, nominal = jt.solve(mdp, ambiguity=jt.L1Ball(radius=np.zeros(SHAPE[:2]))), jt.solve(mdp)

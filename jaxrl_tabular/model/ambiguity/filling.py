@@ -27,6 +27,11 @@ class Filling(Struct):
         """Unlike `clip`, it has the derivative of a budget that grows, even from 0."""
         return jnp.where(self.left < 0, 0, jnp.where(self.left < self.room, self.left, self.room))
 
+    @property
+    def rest(self) -> Array:
+        """The room that stays empty. A full outcome has exactly none, however XLA merges sums."""
+        return jnp.where(self.left < self.room, self.room - self.parts, 0)
+
     def error(self, slack: Any, distribution: Array, returns: Array) -> Array:
         """Of the mean return, if the budget is off by `slack`. That moves only marginal parts."""
         is_marginal = (self.left > -slack) & (self.left < self.room + slack) & (self.room > 0)

@@ -43,7 +43,7 @@ class L1Ball(Bounded):
         reachable = returns if self.anywhere else jnp.where(probability > 0, returns, np.inf)
         is_worst = jnp.arange(len(returns), dtype=jnp.int32) == lax.argmin(reachable, 0, np.int32)
         taken = Filling.of(jnp.where(is_worst, 0, probability), budget, -returns)
-        distribution = probability + jnp.where(is_worst, taken.parts.sum(), -taken.parts)
+        distribution = jnp.where(is_worst, probability + taken.parts.sum(), taken.rest)
         error = taken.error(2 * rounding * jnp.minimum(budget, 1), distribution, returns)
         return jnp.where(budget >= 0, distribution, np.nan), error
 
@@ -98,7 +98,7 @@ class CVaR(Bounded):
         keeps_most = level > 0.5  # The smaller tail is measured, so that it keeps its digits.
         size = jnp.where(keeps_most, 1 - level, level)
         tail = Filling.of(probability, size, jnp.where(keeps_most, -returns, returns))
-        kept = jnp.where(keeps_most, probability - tail.parts, tail.parts)
+        kept = jnp.where(keeps_most, tail.rest, tail.parts)
         distribution = kept * (1 / level)
         slack = jnp.where(level < 1, 2 * rounding * level, 0)
         error = tail.error(slack, distribution, returns) / level

@@ -52,7 +52,7 @@ def tilted(probability: Array, returns: Array, radius: Array, rounding: Any) -> 
 
     # The least mean is convex in the radius, with the slope -1 / rate at the tilt's divergence.
     divergence = jnp.where(is_inside, tilt.divergence, farthest)
-    doubt = tilt.noise + rounding * (radius + 2 * jnp.sqrt(radius))
+    doubt = tilt.noise + rounding * (radius + 2 * abs(distribution - probability).sum())
     above, below = jnp.maximum(divergence + doubt - radius, 0), radius + doubt - divergence
     mean, gentler = (distribution * gaps).sum(), _tilt(probability, gaps, rate / 2)
     chord = jnp.minimum(above / (radius + above), 1) * abs((probability * gaps).sum() - mean)
@@ -68,12 +68,18 @@ def _tilt(probability: Array, gaps: Array, rate: Array) -> _Tilt:
     total = weights.sum()
     distribution = weights * (1 / total)
     mean, lost = (distribution * exponents).sum(), -log(total)
+    variance, skew = ((distribution * (exponents - mean) ** power).sum() for power in (2, 3))
+    arithmetic, largest = (len(gaps) + 12) * unit_roundoff(gaps), exponents.max()
+    noise = arithmetic * (1 + mean + lost)
+    # A slight tilt's divergence is a difference that cancels, so its series is more accurate.
+    series_noise = variance * (largest * largest / 8 + 2 * arithmetic)
+    is_slight = (largest < 1) & (series_noise < noise)
     return _Tilt(
         distribution=distribution,
-        divergence=lost - mean,
-        variance=(distribution * (exponents - mean) ** 2).sum(),
-        skew=(distribution * (exponents - mean) ** 3).sum(),
-        noise=(len(gaps) + 8) * unit_roundoff(gaps) * (1 + mean + lost),
+        divergence=jnp.where(is_slight, variance / 2 + skew / 6, lost - mean),
+        variance=variance,
+        skew=skew,
+        noise=jnp.where(is_slight, series_noise, noise),
     )
 
 
