@@ -108,7 +108,7 @@ def value_iteration(
     order = _checked_order(order, mdp.num_states) if in_place or order is not None else None
     if order is not None and ambiguity is not None:
         raise ValueError("value iteration with an ambiguity cannot be in_place, or have an order")
-    history = _iterates(mdp, initial_values, iterates, ambiguity, order=order)
+    history = _iterates(mdp, initial_values, iterates, ambiguity, engine, order=order)
     method = Method.VALUE_ITERATION if order is None else Method.IN_PLACE
     found = _optimum(
         mdp,
@@ -195,7 +195,7 @@ def evaluate(
     The other arguments, and the errors, are those of `solve` and `value_iteration`.
     """
     goal, policy = _goal(mdp, tolerance, max_iterations), checked_policy(policy, mdp)
-    history = _iterates(mdp, initial_values, iterates, ambiguity, policy=policy)
+    history = _iterates(mdp, initial_values, iterates, ambiguity, engine, policy=policy)
     request = request_of(values=_initial(mdp, initial_values))
     attempt = total_reward(mdp, rule_of(policy=policy), goal, request, engine, _WATCHED, ambiguity)
     return on_device(Evaluation(**_fields(attempt, mdp, goal), iterates=history))
@@ -269,6 +269,7 @@ def _iterates(
     initial_values: Any,
     count: Any,
     ambiguity: Ambiguity | None,
+    engine: str,
     order: Any = None,
     policy: Any = None,
 ) -> Array | None:
@@ -277,5 +278,5 @@ def _iterates(
     initial = _initial(mdp, np.zeros(mdp.num_states) if initial_values is None else initial_values)
     if ambiguity is None:
         return iterates_of(mdp, initial, count, order, policy)
-    question = rule_of(policy=policy), goal_of(), count, "auto", initial
+    question = rule_of(policy=policy), goal_of(), count, engine, initial
     return over_horizon(mdp, *question, ambiguity=ambiguity).answer.q[::-1]

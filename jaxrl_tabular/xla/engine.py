@@ -28,7 +28,8 @@ from jaxrl_tabular.xla.factored import Afterstates, request_on_factors
 from jaxrl_tabular.xla.induction import induction
 from jaxrl_tabular.xla.listed import Listed
 from jaxrl_tabular.xla.model import Model
-from jaxrl_tabular.xla.robust.model import Robust, unless_unsound
+from jaxrl_tabular.xla.robust.faults import unless_unsound
+from jaxrl_tabular.xla.robust.model import Robust
 from jaxrl_tabular.xla.robust.nature import Nature
 from jaxrl_tabular.xla.total_reward import total_reward
 from jaxrl_tabular.xla.watching import Watch
@@ -155,9 +156,8 @@ class Xla:
             return in_float64(_on_arrays, mdp, call)
         if checks.is_transformed(mdp, call):
             mdp, call, watch = *lax.stop_gradient((mdp, call)), None
-        model = Unlisted.of(
-            mdp, watch.devices_for(mdp, arguments) if watch and not nature else (), self.fuses
-        )
+        devices = watch.devices_for(mdp, arguments) if watch and nature is None else ()
+        model = Unlisted.of(mdp, devices, self.fuses)
         found = _jitted(call, model, mdp) if is_whole else call.on(model, mdp)
         # Every device has all of each result, so one copy serves.
         return machine.on_device(jax.tree.map(np.asarray, found)) if model.devices else found

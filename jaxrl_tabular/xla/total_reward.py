@@ -190,13 +190,13 @@ def _is_met(model: Model, rule: Rule, goal: Goal, found: Iterate, errors: Array)
 
     # XLA would prepare the policy's outcomes for a loop that makes no pass.
     first = abs(found.values[:, 0]), jnp.int32(0)
-    return is_met(
-        lax.cond(goes_on(first), lambda: lax.while_loop(goes_on, swept, first), lambda: first)[0]
-    )
+    last = lax.cond(goes_on(first), lambda: lax.while_loop(goes_on, swept, first), lambda: first)
+    return is_met(last[0])
 
 
 def _method(model: Model, rule: Rule, request: Request, stopping: Stopping, found: Iterate) -> Any:
-    is_factored = isinstance(model, Listed | Robust) and model.states <= MOST_FACTORED
+    has_rows = isinstance(model, Listed | Robust)
+    is_factored = has_rows and model.states <= MOST_FACTORED
     if rule.is_soft():
         return Method.NEWTON
     if rule.is_given():
@@ -205,11 +205,7 @@ def _method(model: Model, rule: Rule, request: Request, stopping: Stopping, foun
     if stopping.sweeps is not None:
         return jnp.where(found.is_plain(stopping), request.method, solving)
     is_all_backups = is_factored or request.method != Method.ADAPTIVE
-    if (
-        isinstance(model, Listed | Robust)
-        and request.method != Method.POLICY_ITERATION
-        and is_all_backups
-    ):
+    if has_rows and request.method != Method.POLICY_ITERATION and is_all_backups:
         return jnp.where(found.rounds == 1, Method.VALUE_ITERATION, solving)
     return solving
 

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import SLACK
-from jaxrl_tabular.core.compiling import cached_jit
+from jaxrl_tabular.core.float64 import in_float64
 from jaxrl_tabular.core.numerics import along_last, lookup
 from jaxrl_tabular.core.structs import Struct, static
 from jaxrl_tabular.engines.mapping import for_each
@@ -21,6 +20,7 @@ from jaxrl_tabular.model.sharing import for_any_step
 from jaxrl_tabular.model.steps import at_step, varies
 from jaxrl_tabular.model.storage.computed import Computed
 from jaxrl_tabular.model.storage.factored import Factored
+from jaxrl_tabular.model.storage.protocol import Row
 from jaxrl_tabular.xla.choices import weighted
 from jaxrl_tabular.xla.listed import best_of
 from jaxrl_tabular.xla.model import Backed, Model, Product, as_pairs
@@ -28,6 +28,7 @@ from jaxrl_tabular.xla.robust import pairs
 from jaxrl_tabular.xla.robust.nature import Nature
 from jaxrl_tabular.xla.robust.pairs import Job
 
+Term = Callable[[Row, Array], Array]
 _MOST_IN_LANES = 32  # Outcomes of a pair. Each lane would need memory of its own for more.
 MOST_KEPT = 2**25  # Outcomes. With more, nature chooses again for each product.
 
@@ -75,11 +76,10 @@ class Robust(Model):
         self, values: Array, centres: Array, actions: Array | None, kept: tuple[str, ...]
     ) -> Backed:
         only = actions if self.nature.is_whole and not kept else None
-        if only is None and self.shares_rows:
-            advantage, noise = self._by_afterstate(values, centres)
+        if values.dtype == np.float64:
+            advantage, noise = self.advantages(values, centres, only)
         else:
-            parts = [self.mapped(pairs.advantage, job) for job in self.jobs(values, centres, only)]
-            advantage, noise = (self._joined([*x]) for x in zip(*parts, strict=True))
+            advantage, noise = in_float64(_widened, self, values, centres, only)
         available = self.available
         if only is not None:
             available = lookup(available, jnp.arange(self.states), only)[:, None]
@@ -90,14 +90,23 @@ class Robust(Model):
         found = best_of(advantage, noise, jnp.zeros_like(only), kept)
         return found.replace(action=only, advantage=None)
 
+    def advantages(
+        self, values: Array, centres: Array, actions: Array | None
+    ) -> tuple[Array, Array]:
+        """With their noise: [S, A], or [S, 1] for some actions."""
+        if actions is None and self.shares_rows:
+            return self._by_afterstate(values, centres)
+        parts = [self.mapped(pairs.advantage, job) for job in self.jobs(values, centres, actions)]
+        advantages, noises = zip(*parts, strict=True)
+        return self._joined([*advantages]), self._joined([*noises])
+
     @property
     def shares_rows(self) -> bool:
         """Whether one choice serves all the pairs of an afterstate, and that saves work."""
         storage = self.mdp.storage
-        is_factored = (
-            isinstance(storage, Factored) and storage.transition.rows < self.available.size
-        )
-        return is_factored and self.nature.is_alike_everywhere
+        if not isinstance(storage, Factored):
+            return False
+        return storage.transition.rows < self.available.size and self.nature.is_alike_everywhere
 
     def _by_afterstate(self, values: Array, centres: Array) -> tuple[Array, Array]:
         """Each afterstate is backed up as the one pair of a state that pays and is worth 0."""
@@ -137,31 +146,31 @@ class Robust(Model):
         weights = jnp.where(self.available, action_probabilities(policy, self.actions), 0)
         return self.jobs(self.values, None, None), weights
 
-    def ahead(self, values: Array) -> Array:
-        jobs = self.jobs(self.values, None, None)
-        return self._joined([self.mapped(_mean_ahead, job, values) for job in jobs])
-
-    def following(self, policy: Array) -> Product:
+    def _means(self, term: Term, policy: Array) -> Product:
+        """[S]: the mean of `term(row, x)` over the policy's pairs and nature's outcomes."""
         jobs, weights = self._taken(policy)
 
         def means(job: Job) -> Product:
             if len(job.pairs) * job.width > MOST_KEPT:
-                return lambda x: self.mapped(_mean_ahead, job, x)
+                return lambda x: self.mapped(_mean_of(term), job, x)
             rows = self.mapped(pairs.chosen_outcomes, job)
-            chances = jnp.where(rows.terminated, 0, rows.probability)
-            return lambda x: along_last(jnp.add, chances * lookup(x, rows.next_state))
+            return lambda x: along_last(jnp.add, rows.probability * term(rows, x))
 
-        products = [*map(means, jobs)]
-        return lambda x: weighted(weights, self._joined([product(x) for product in products]))
+        parts = [*map(means, jobs)]
+        return lambda x: weighted(weights, self._joined([part(x) for part in parts]))
+
+    def ahead(self, values: Array) -> Array:
+        jobs = self.jobs(self.values, None, None)
+        return self._joined([self.mapped(_mean_of(_reached), job, values) for job in jobs])
+
+    def following(self, policy: Array) -> Product:
+        return self._means(_reached, policy)
 
     def pushing(self, policy: Array) -> Product:
-        raise NotImplementedError(
-            "visits are found in the ordinary model that nature's choice makes"
-        )
+        raise NotImplementedError("visits belong to the ordinary model of nature's choice")
 
     def reward_size(self, policy: Array) -> Array:
-        jobs, weights = self._taken(policy)
-        return weighted(weights, self._joined([self.mapped(_reward_size, job) for job in jobs]))
+        return self._means(_reward_size, policy)(self.values[:, 0])
 
     def chain(self, policy: Array, most: int) -> tuple[Array, Array] | None:
         if self.states > most:
@@ -169,10 +178,8 @@ class Robust(Model):
         jobs, weights = self._taken(policy)
         moving, endings = jnp.zeros((self.states, self.states), self.discount.dtype), []
         for job in jobs:
-            rows, (state, action) = (
-                self.mapped(pairs.chosen_outcomes, job),
-                jnp.divmod(job.pairs[:, None], self.actions),
-            )
+            rows = self.mapped(pairs.chosen_outcomes, job)
+            state, action = jnp.divmod(job.pairs[:, None], self.actions)
             own = lookup(weights, state, action)
             chances = jnp.where((own > 0) & ~rows.terminated, own * rows.probability, 0)
             moving = moving.at[state, rows.next_state].add(chances, mode="drop")
@@ -210,31 +217,24 @@ def _at_place(function: Callable[..., Any]) -> Callable[[Any, Array], Any]:
     return lambda given, place: function(given[0], *given[0].pair(place), *given[1])
 
 
-def _mean_ahead(job: Job, state: Array, action: Array, values: Array) -> Array:
-    row = pairs.chosen_outcomes(job, state, action)
-    return (row.probability * jnp.where(row.terminated, 0, lookup(values, row.next_state))).sum()
+@functools.cache
+def _mean_of(term: Term) -> Callable[..., Array]:
+    def mean(job: Job, state: Array, action: Array, values: Array) -> Array:
+        row = pairs.chosen_outcomes(job, state, action)
+        return (row.probability * term(row, values)).sum()
+
+    return mean
 
 
-def _reward_size(job: Job, state: Array, action: Array) -> Array:
-    row = pairs.chosen_outcomes(job, state, action)
-    return (row.probability * abs(row.reward)).sum()
+def _reached(row: Row, values: Array) -> Array:
+    return jnp.where(row.terminated, 0, lookup(values, row.next_state))
 
 
-@cached_jit
-def unless_unsound(status: Array, found: Estimate) -> tuple[Array, Estimate]:
-    """A set that makes no sense for some pair shows as a NaN in Q. That pair is the culprit.
+def _reward_size(row: Row, values: Array) -> Array:
+    return abs(row.reward)
 
-    Over a horizon it is the last step's first, from which the others have spread.
-    """
-    is_unsound, (states, actions) = jnp.isnan(found.q), found.q.shape[-2:]
-    is_invalid = is_unsound.any()
-    first = is_unsound.reshape(-1, states * actions)[::-1].argmax().astype(jnp.int32)
-    culprits = jnp.stack([first // actions % states, first % actions])
-    numbers = ("values", "q", "advantage", "probabilities")
-    shown = {
-        name: jnp.where(is_invalid, np.nan if name in numbers else np.inf, x)
-        for name in (*numbers, "error_bound", "state_bounds")
-        if (x := getattr(found, name)) is not None
-    }
-    status = jnp.where(is_invalid, Status.INVALID, status).astype(jnp.int32)
-    return status, dataclasses.replace(found, culprits=culprits, **shown)
+
+def _widened(result: np.dtype, model: Robust, values: Array, centres: Array, actions: Any) -> Any:
+    """In x64 mode, for a model whose rounds are in float32. Its results will be rounded again."""
+    advantage, noise = model.advantages(values.astype(float), centres.astype(float), actions)
+    return advantage, noise + SLACK * model.roundoff * (abs(advantage) + noise)
