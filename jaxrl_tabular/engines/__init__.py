@@ -19,6 +19,7 @@ from jaxrl_tabular.engines import backends, scan
 from jaxrl_tabular.engines.constants import hoisted, traced_once
 from jaxrl_tabular.engines.jacobians import by_jacobian_if_narrow
 from jaxrl_tabular.engines.loops import Loop
+from jaxrl_tabular.engines.reverse.reversal import MOST_NARROW_STEPS
 from jaxrl_tabular.engines.scan import Step
 
 _ENGINES = ("auto", "scan", "fused")
@@ -30,6 +31,7 @@ _log = logging.getLogger("jaxrl_tabular")
 class Engine:
     backend: kernel.Backend | None  # What to fuse for, if at all
     is_forward: bool = False  # Whether its derivatives are known to be taken in forward mode
+    total: int = 0  # The steps of the whole run, where a derivative passes through several repeats
 
     @property
     def name(self) -> str:
@@ -121,10 +123,14 @@ def repeat(
     so the engine may skip it.
     """
     inner, given, rest = hoisted(step, fixed, state)
-    if engine.backend is None and (checks.is_eager() or not _has_while(step, fixed, state)):
+    total = max(engine.total, longest)
+    # JAX's own reverse mode cannot pass through a `while`, and loses digits in a long run.
+    if engine.backend is None and (
+        checks.is_eager() or not (total > MOST_NARROW_STEPS or _has_while(step, fixed, state))
+    ):
         last = scan.repeat_differentiably(inner, longest, given, rest, count, active)
     else:
-        loop = Loop(engine.backend, inner, jax.tree.structure((given, rest)), longest, share)
+        loop = Loop(engine.backend, inner, jax.tree.structure((given, rest)), longest, total, share)
         last = loop.run(given, rest, count, active, is_forward=engine.is_forward)
     return inner.joined(given[1], last)
 

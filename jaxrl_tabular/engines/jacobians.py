@@ -63,7 +63,7 @@ def _differentiate(call: _Call, forward_engine: Hashable, primals: Any, tangents
         zero if columns is None else _combined(columns, weights)
         for zero, columns in zip(zero_tangents(outputs), jacobian, strict=True)
     ]
-    return batched_with(leaves, results), structure.unflatten(products)
+    return batched_with(leaves, results), jax.tree.unflatten(structure, products)
 
 
 _called.defjvp(_differentiate, symbolic_zeros=True)

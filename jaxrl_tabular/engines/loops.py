@@ -12,6 +12,8 @@ from jax import Array
 from jaxrl_tabular.compiler.backends.cpu import Processor
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.launch import kernel
+from jaxrl_tabular.core.float64 import in_float64
+from jaxrl_tabular.core.randomness import as_numbers, like
 from jaxrl_tabular.engines import scan
 from jaxrl_tabular.engines.constants import traced_once
 from jaxrl_tabular.engines.graph import Graph
@@ -49,6 +51,7 @@ class _WithTangents:
     has_directions: bool  # Whether the tangents have an axis of them
 
     def __call__(self, fixed: _Extended, state: _Extended) -> _Extended:
+        structure: Any
         leaves, structure = jax.tree.flatten((fixed.primal, state.primal))
         carried = self.varied[len(jax.tree.leaves(fixed.primal)) :]
 
@@ -72,6 +75,7 @@ class Loop:
     step: Step
     structure: Any
     longest: int  # A bound on the count
+    total: int  # One on the steps of the whole run
     share: kernel.CpuShare
 
     def run(self, fixed: Any, state: Any, count: Any, active: Any, *, is_forward: bool) -> Any:
@@ -80,8 +84,8 @@ class Loop:
 
     def __call__(self, inputs: Arrays) -> Arrays:
         count, active, *leaves = inputs
-        last = self._repeat(active, self.step, *self.structure.unflatten(leaves), count)
-        return jax.tree.leaves(last)
+        fixed, state = self.structure.unflatten(leaves)
+        return jax.tree.leaves(self._repeat(active, self.step, fixed, state, count))
 
     def _repeat(self, active: Array, step: Step, fixed: Any, state: Any, count: Array) -> Any:
         """The step itself is known to fuse, if there is a backend. Those derived may not."""
@@ -96,6 +100,8 @@ class Loop:
                     "support %s",
                     reason,
                 )
+        if isinstance(step, ThereAndBack) and step.reversal.is_wide:
+            return _repeat_in_float64(step, fixed, state, count, active)
         return scan.repeat(step, fixed, state, count, active)
 
     def _backend_for(self, step: Step) -> Any:
@@ -148,9 +154,18 @@ class Loop:
             tuple(chosen(varied[2:], step.varied)),
             tuple(chosen(seeded, self.like_outputs(step.varied))),
             kernel.pause_of(state) is not None,
+            self.total,
         )
         repeat = functools.partial(self._repeat, active)
         return gone_back(reversal, repeat, leaves, cotangents, count, self.longest)
+
+
+def _repeat_in_float64(step: Step, fixed: Any, state: Any, count: Array, active: Array) -> Any:
+    """On `scan`, for a step that takes and gives narrower floats."""
+    last = in_float64(
+        lambda _, *x: jax.tree.map(as_numbers, scan.repeat(step, *x)), fixed, state, count, active
+    )
+    return jax.tree.map(lambda new, old: like(new.astype(as_numbers(old).dtype), old), last, state)
 
 
 def _marked(extended: _Extended) -> list[bool]:

@@ -125,10 +125,10 @@ def _of_episodes(steps: Stretch, is_last: Array | None) -> Stretch:
 
 def _joined_in_pairs(steps: Stretch, nothing: Stretch) -> Stretch:
     """Along the last axis. XLA does this twice as fast as a loop or a cumulative product."""
-    while (length := jax.tree.leaves(steps)[0].shape[1]) > 1:
+    while jax.tree.leaves(steps)[0].shape[1] > 1:
 
-        def paired(x: Array, filler: Any, room: int = length % 2) -> Array:
-            return lax.pad(x, filler, [(0, 0, 0), (0, room, 0)]).reshape(len(x), -1, 2)
+        def paired(x: Array, filler: Any) -> Array:
+            return lax.pad(x, filler, [(0, 0, 0), (0, x.shape[1] % 2, 0)]).reshape(len(x), -1, 2)
 
         pairs = jax.tree.map(paired, steps, nothing)
         earlier = jax.tree.map(lambda x: x[..., 0], pairs)

@@ -123,6 +123,8 @@ def replay(
 
 def _task(log: Log, learner: Any, mdp: MDP | None, shape: Any, discount: Any) -> tuple[Task, Any]:
     """With the actions that results show. It checks the log against the task's shape."""
+    legal: Any
+    available: Any
     if mdp is None:
         states, actions = checked_shape(shape)
         machine.require_memory(8 * states * actions, f"a table of shape {shape}")

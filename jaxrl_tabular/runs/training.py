@@ -233,9 +233,8 @@ def _in_one_computation(
     if (longest := limits.cap or int(stretches.max())) >= 2**31:
         raise ValueError("under a JAX transformation, log points must be under 2^31 steps apart")
 
-    procedure = Procedure(
-        plan.engine, CpuShare(), longest, plan.metrics, plan.own_metrics, plan.until
-    )
+    engine = replace(plan.engine, total=limits.cap or ends[-1])
+    procedure = Procedure(engine, CpuShare(), longest, plan.metrics, plan.own_metrics, plan.until)
     learn = functools.partial(procedure.learn, (problem.world, agent), limits=limits)
     score = functools.partial(procedure.score, problem, reference, agent.learner)
 

@@ -185,18 +185,36 @@ def test_loops_that_overflow_the_tape_give_nan(x64):
     assert np.isfinite(slope(10_000)).all() and np.isnan(slope(100_000)).all()
 
 
-def test_a_parameters_terms_are_not_rounded_away_in_a_long_run():
-    """In float32, a plain sum of ones stops at 2^24."""
+@pytest.mark.parametrize("states", [5, pytest.param(40, marks=pytest.mark.thorough)])
+def test_tiny_steps_are_not_rounded_away_on_the_way_back(states, engine):
+    """On a loop that pays 1, Q after n steps is 2 + (first - 2) (1 - size / 2)^n."""
+    mdp = jt.from_outcomes([[[(1, s, 1, False)]] for s in range(states)], discount=0.5, start=0)
+    size, steps = 2e-8, 10**6
 
-    class Counting(Own):
-        def update(self, memory, step, key):
-            return memory[0].at[0, 0].add(self.size.sum()), memory[1]
+    def last(size, first):
+        learner = jt.QLearning(step_size=size, initial=first)
+        options = {"metrics": ["reward"], "log_points": 20, "engine": engine}
+        return jt.train(mdp, learner, steps=steps, **options).q[0, 0]
 
-    def total(amounts):
-        learner = Counting(rule=plain, size=amounts)
-        return jt.train(MDP, learner, steps=2 * 10**7, metrics=()).q[0, 0]
+    by_size, by_first = jax.jit(jax.grad(last, (0, 1)))(size, jnp.zeros((states, 1)))
+    left = (1 - size / 2) ** steps
+    np.testing.assert_allclose([by_size / steps, by_first[0, 0]], left, rtol=5e-5)
 
-    np.testing.assert_allclose(quickly_jitted(jax.grad(total))(jnp.ones(5)), 2e7, rtol=1e-4)
+
+@pytest.mark.thorough
+def test_the_tape_has_room_for_a_long_episode():
+    """Its 50,000 visits, each with a return of 1, are all settled in its last step."""
+    steps, none = 50_000, np.zeros(50_000, int)
+    ends = np.arange(steps) == steps - 1
+    log = {"state": none, "action": none, "reward": ends, "next_state": none, "terminated": ends}
+
+    def last(first):
+        options = {"step_size": 1 / steps, "initial": first, "first_visit": False}
+        learner = jt.MonteCarloPrediction(policy=[0] * 5, **options)
+        return jt.replay(learner, log, shape=(5, 1), discount=1).values[0]
+
+    slope = quickly_jitted(jax.grad(last))(jnp.zeros(5))[0]
+    np.testing.assert_allclose(slope, (1 - 1 / steps) ** steps, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.compiler.arrays import FEW
-from jaxrl_tabular.engines.graph import Apply, Node, value_of, zeros
+from jaxrl_tabular.engines.graph import Apply, Node, value_of
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,10 @@ Term = Array | Sparse | Chosen
 
 
 class Cotangents:
-    """Those of one block, which start at 0."""
+    """Those of one block, which start at 0. If they are wide, all are in float64."""
 
-    def __init__(self, linear: set[Node], values: dict[Node, Any]) -> None:
-        self._linear, self._values = linear, values
+    def __init__(self, linear: set[Node], values: dict[Node, Any], is_wide: bool) -> None:
+        self._linear, self._values, self._is_wide = linear, values, is_wide
         self._terms: dict[Node, list[Term]] = collections.defaultdict(list)
 
     def add(self, node: Node, term: Term) -> None:
@@ -53,7 +54,13 @@ class Cotangents:
 
     def take(self, node: Node) -> Array:
         """The sum of the terms, which are then forgotten."""
-        return _total(node, self._terms.pop(node, []))
+        return _total(self._terms.pop(node, []), functools.partial(self._zeros, node))
+
+    def _type(self, node: Node) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(node.type.shape, np.float64) if self._is_wide else node.type
+
+    def _zeros(self, node: Node) -> Array:
+        return lax.full(node.type.shape, 0, self._type(node).dtype)
 
     def has_table(self, node: Node) -> bool:
         """Whether one of its terms is a whole array, or several make one up."""
@@ -70,14 +77,14 @@ class Cotangents:
         elif output.size > FEW and equation.name in _WRITES:
             for term in self._fewest_terms(output):
                 self._transpose_write(equation, term)
-        elif output.size > FEW and _only_reshapes(equation):
+        elif _only_reshapes(equation):
             for term in self._fewest_terms(output):
                 self.add(equation.inputs[0], _reshaped(term, output, equation.inputs[0]))
         elif output.size > FEW and _selects_whole(equation):
-            (which, *cases), table = equation.inputs, self.take(output)
+            (which, *cases), whole = equation.inputs, self.take(output)
             (flags,) = self._read([which])
             for number, case in enumerate(cases):
-                self.add(case, Chosen(equation, jnp.ravel(flags)[0], number, table))
+                self.add(case, Chosen(equation, jnp.ravel(flags)[0], number, whole))
         else:
             self._transpose_by_jax(equation)
 
@@ -89,12 +96,20 @@ class Cotangents:
 
     def _transpose_by_jax(self, equation: Apply) -> None:
         nodes = [x for x in dict.fromkeys(equation.inputs) if x in self._linear]
+        stays_wide = self._is_wide and equation.name in _OF_ANY_WIDTH
+
+        def operand(node: Node, value: Any) -> Any:
+            if not jnp.issubdtype(node.type.dtype, jnp.floating):
+                return value
+            return jnp.asarray(value, np.float64 if stays_wide else node.type.dtype)
 
         def linear(*tangents: Array) -> list[Array]:
             values = collections.ChainMap(dict(zip(nodes, tangents, strict=True)), self._values)
-            return [*equation(*(value_of(x, values) for x in equation.inputs))]
+            results = equation(*(operand(x, value_of(x, values)) for x in equation.inputs))
+            pairs = zip(results, equation.outputs, strict=True)
+            return [result.astype(self._type(node).dtype) for result, node in pairs]
 
-        transposed = jax.linear_transpose(linear, *(x.type for x in nodes))
+        transposed = jax.linear_transpose(linear, *map(self._type, nodes))
         cotangents = transposed([*map(self.take, equation.outputs)])
         for node, cotangent in zip(nodes, cotangents, strict=True):
             self.add(node, cotangent)
@@ -111,7 +126,7 @@ class Cotangents:
             return equation(whole, *indices, part)[0]
 
         if isinstance(term, Sparse):
-            part = read(term.added_to(zeros(table)))
+            part = read(term.added_to(self._zeros(table)))
         else:
             part = term.or_zero(read(term.table)) if isinstance(term, Chosen) else read(term)
         self.add(update, -part if equation.name == "scatter-sub" else part)
@@ -121,9 +136,9 @@ class Cotangents:
         elif isinstance(term, Sparse):
             self.add(table, Sparse(lambda whole: overwritten(term.added_to(whole), read(whole))))
         elif isinstance(term, Chosen):
-            self.add(table, replace(term, table=overwritten(term.table, zeros(update))))
+            self.add(table, replace(term, table=overwritten(term.table, self._zeros(update))))
         else:
-            self.add(table, overwritten(term, zeros(update)))
+            self.add(table, overwritten(term, self._zeros(update)))
 
 
 def _merged(terms: Sequence[Term]) -> list[Term]:
@@ -139,14 +154,14 @@ def _merged(terms: Sequence[Term]) -> list[Term]:
     return others
 
 
-def _total(node: Node, terms: Sequence[Term]) -> Array:
+def _total(terms: Sequence[Term], zeros: Callable[[], Array]) -> Array:
     terms = _merged(terms)
     tables = [
         x.or_zero(x.table) if isinstance(x, Chosen) else x
         for x in terms
         if not isinstance(x, Sparse)
     ]
-    total = functools.reduce(lax.add, tables) if tables else zeros(node)
+    total = functools.reduce(lax.add, tables) if tables else zeros()
     for term in terms:
         if isinstance(term, Sparse):
             total = term.added_to(total)
@@ -223,3 +238,10 @@ def _written_part(equation: Apply, indices: Any, table: Array) -> Array:
 _READS = {"gather": _added_to_gathered, "dynamic_slice": _added_to_box, "slice": _added_to_slice}
 # JAX differentiates a scatter whose places may repeat by way of "scatter-add".
 _WRITES = {"dynamic_update_slice", "scatter", "scatter-add", "scatter-sub"}
+# Any other primitive may name its types, and so rounds what passes through it to those.
+_OF_ANY_WIDTH = {
+    *_READS,
+    *_WRITES,
+    *("add", "add_any", "sub", "neg", "mul", "div", "select_n", "reduce_sum"),
+    *("broadcast_in_dim", "concatenate", "pad", "rev", "split", "stack", "transpose"),
+}

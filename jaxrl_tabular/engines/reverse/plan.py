@@ -50,7 +50,9 @@ class Plan:
         self.residuals: dict[Block, Residuals] = {}
         self._plan(graph.step)
         kept = (x for each in self.residuals.values() for x in (*each.small, *each.large))
-        self.live = closure([*kept, *watched], lambda node: node.sources)
+        taped = (equation for block in self.residuals for equation in self.active_in(block))
+        indices = (equation.index for equation in taped if isinstance(equation, Cond))
+        self.live = closure([*kept, *indices, *watched], lambda node: node.sources)
 
     def is_active(self, equation: Equation) -> bool:
         return not self.active.isdisjoint(equation.outputs)

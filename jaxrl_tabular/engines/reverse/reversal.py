@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrl_tabular.compiler import hints
@@ -18,9 +20,13 @@ from jaxrl_tabular.engines.reverse.recording import Recorder, Tape
 from jaxrl_tabular.engines.reverse.tape import Layout
 from jaxrl_tabular.engines.reverse.unwinding import Unwinder
 
+MOST_NARROW_STEPS = 2**16
+
 
 class Reversal:
     """Reverse mode for the loop whose step, with tangents, is `jaxpr`.
+
+    The whole run takes at most `total` steps, in one loop or several.
 
     Attributes:
         primals: The inputs that are not tangents.
@@ -29,10 +35,12 @@ class Reversal:
         fixed, state: The primal inputs that the tape is made from.
         adjoints: The inputs that have cotangents on the way.
         pauses: Whether the state's last leaf stops a run.
+        is_wide: Whether cotangents go back through a segment in float64. Within a long run, what
+            a small step size adds to one would be rounded away at every step.
     """
 
     def __init__(
-        self, jaxpr: Any, is_tangent: Flags, varied: Flags, seeded: Flags, pauses: bool
+        self, jaxpr: Any, is_tangent: Flags, varied: Flags, seeded: Flags, pauses: bool, total: int
     ) -> None:
         graph = Graph(jaxpr)
         tangents, step = chosen(graph.inputs, is_tangent), graph.step
@@ -41,10 +49,12 @@ class Reversal:
         self.seeded = chosen([x for x in step.inputs if x in tangents], seeded)
         self.pauses, watched = pauses, step.inputs[-1:] if pauses else []
         self.plan = Plan(graph, self.varied, self.seeded, watched)
-        self.layout = Layout(self.plan, is_in_step=not pauses)
+        self.layout = Layout(self.plan, is_in_step=not pauses, total=total)
         self.fixed = [x for x in graph.fixed if x not in tangents]
         self.state = [x for x in step.inputs if x in self.plan.live]
         self.adjoints = [x for x in (*step.inputs, *graph.fixed) if x in self.plan.active]
+        is_narrow = any(x.type.dtype != np.float64 for x in self.adjoints)
+        self.is_wide = is_narrow and total > MOST_NARROW_STEPS
 
     def following(self, nodes: list[Node]) -> list[Node]:
         """What stands in the place of these inputs after a step."""
@@ -85,11 +95,14 @@ class ThereAndBack:
 
         def step_back(carry: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
             index, adjoints, step = carry[0] - 1, reversal.adjoints, reversal.plan.graph.step
-            unwinder = Unwinder(reversal.plan, layout, fixed, tape, index)
+            unwinder = Unwinder(reversal.plan, layout, fixed, tape, index, reversal.is_wide)
             return index, unwinder.run(step, later(adjoints), carry[1], adjoints)
 
-        last = jnp.where(request.goes_back, taped.steps, 0), progress.cotangents
-        _, cotangents = self._while(lambda carry: carry[0] > 0, step_back, last)
+        end, given = jnp.where(request.goes_back, taped.steps, 0), progress.cotangents
+        with jax.enable_x64(reversal.is_wide or jax.enable_x64.value):
+            last = [x.astype(np.float64) for x in given] if reversal.is_wide else given
+            _, first = self._while(lambda carry: carry[0] > 0, step_back, (end, last))
+            cotangents = [new.astype(old.dtype) for new, old in zip(first, given, strict=True)]
         return Progress(taped.state, cotangents, turns)
 
     def _recorded(self, fixed: dict[Node, Array], state: Arrays, steps: Array) -> _Recording:

@@ -114,8 +114,8 @@ class Layout:
         loops: The `while` loops. Each counts its turns, which number its body's rows.
     """
 
-    def __init__(self, plan: Plan, is_in_step: bool) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, is_in_step: bool, total: int) -> None:
+        self._plan, self._total = plan, total
         self.rows: dict[Block, list[Track]] = {}
         self.alone: dict[Node, Track] = {}
         self._lay_out(plan.graph.step, is_in_step, is_branch=False)
@@ -159,19 +159,21 @@ class Layout:
         """The rows of each track, and the turns that each loop has room for."""
         graph, lengths = self._plan.graph, dict[Track | While, int]()
         most_turns = max(_MOST_TURNS, *(x.size for x in graph.step.inputs))
+        # A loop within another may catch up on every step of the run, as after a long episode.
+        most_nested = max(most_turns, self._total)
 
-        def measure(block: Block, rows: int) -> None:
+        def measure(block: Block, rows: int, most: int) -> None:
             lengths.update(dict.fromkeys(self._tracks_of(block), rows))
             for equation in self._plan.active_in(block):
                 turns = rows * equation.length if isinstance(equation, Scan) else rows
                 if isinstance(equation, While):
                     affordable = math.ceil(_LARGEST_STACK / (self.usual_bytes(equation.body) + 1))
-                    turns = max(_USUAL_TURNS * steps, min(most_turns, affordable))
+                    turns = max(_USUAL_TURNS * steps, min(most, affordable))
                     lengths[equation] = turns
                 for inner in blocks_of(equation):
-                    measure(inner, turns)
+                    measure(inner, turns, most_nested if isinstance(equation, While) else most)
 
-        measure(graph.step, steps)
+        measure(graph.step, steps, most_turns)
         return lengths
 
     def blank(self, steps: int) -> list[Array]:

@@ -24,10 +24,11 @@ class Unwinder:
         values: Mapping[Node, Any],
         tape: Mapping[Track, Array],
         index: Array,
+        is_wide: bool,
     ) -> None:
         self._plan, self._layout, self._tape, self._index = plan, layout, tape, index
-        self._values = dict(values)
-        self._cotangents = Cotangents(plan.linear, self._values)
+        self._values, self._is_wide = dict(values), is_wide
+        self._cotangents = Cotangents(plan.linear, self._values, is_wide)
 
     def run(
         self, block: Block, given: Sequence[Node], cotangents: Sequence[Array], wanted: list[Node]
@@ -56,7 +57,7 @@ class Unwinder:
             self._values.update(zip(equation.outputs, results, strict=True))
 
     def _inner(self, index: Array) -> "Unwinder":
-        return Unwinder(self._plan, self._layout, self._values, self._tape, index)
+        return Unwinder(self._plan, self._layout, self._values, self._tape, index, self._is_wide)
 
     def _active(self, nodes: Sequence[Node], *others: Sequence[Node]) -> list[list[Node]]:
         """The active nodes, and those of each other list that stand in their places."""
