@@ -1,9 +1,10 @@
 """The hash that names content. Stored sweeps hold its digests, so it must not change."""
 
+import collections
 import functools
 import hashlib
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +18,29 @@ _NOT_WORTH_HASHING = 256  # Bytes
 def digest(description: Any) -> str:
     """Of JSON's values, among which arrays and bytes may stand."""
     if isinstance(description, np.ndarray):  # The same text, in a third of the time
-        text = f'["{_of_bytes(description)}", {_after_bytes(description.shape, description.dtype)}'
-    else:
-        text = _JSON.encode(description)
+        return _of_array(_of_bytes(description), description.shape, description.dtype)
+    return _of_text(_JSON.encode(description))
+
+
+def digest_in_blocks(blocks: Iterable[Sequence[np.ndarray]]) -> list[str]:
+    """The `digest` of each of some arrays that are never whole. A block has some rows of each."""
+    contents: dict[int, Any] = collections.defaultdict(hashlib.sha256)
+    rows = 0
+    for block in blocks:
+        rows += len(block[0])
+        for number, part in enumerate(block):
+            contents[number].update(np.ascontiguousarray(part).view(np.uint8))
+    return [
+        _of_array(content.hexdigest(), (rows, *part.shape[1:]), part.dtype)
+        for content, part in zip(contents.values(), block, strict=True)
+    ]
+
+
+def _of_array(content: str, shape: tuple[int, ...], dtype: np.dtype) -> str:
+    return _of_text(f'["{content}", {_after_bytes(shape, dtype)}')
+
+
+def _of_text(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 

@@ -206,6 +206,20 @@ class Closure(Struct):
         return self.program(self.numbers, *arguments)
 
 
+def result_of(name: str, value: Any, dtype: Any, shape: tuple[int, ...] = ()) -> Any:
+    """What a user's function has returned, as this type."""
+    array = np.asarray(value) if isinstance(value, bool) else jnp.asarray(value)
+    if array.shape != shape:
+        raise TypeError(f"{name} must have shape {shape}, not {array.shape}")
+    if dtype == np.int32 and array.dtype.kind == "f":
+        raise TypeError(
+            f"{name} must be of integers, not {array.dtype}; round it, and use astype(int)"
+        )
+    # A number that is out of range must not wrap into it.
+    wraps = dtype == np.int32 and array.dtype.itemsize > 4
+    return (jnp.clip(array, -1, 2**31 - 1) if wraps else array).astype(dtype)
+
+
 def without_numbers(tree: Any) -> Any:
     """What is left decides how it is traced."""
     return jax.tree.map(lambda x: None if isinstance(x, Number) or hasattr(x, "dtype") else x, tree)

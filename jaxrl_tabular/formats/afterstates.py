@@ -14,10 +14,11 @@ from jaxrl_tabular.core.compiling import cached_jit, without_debugging
 from jaxrl_tabular.core.concrete import computed_now
 from jaxrl_tabular.core.forks import require_own_jax
 from jaxrl_tabular.core.numerics import float_type
-from jaxrl_tabular.core.programs import Closure
-from jaxrl_tabular.formats.dynamics import checked_shape, result_of
+from jaxrl_tabular.core.programs import Closure, result_of
+from jaxrl_tabular.formats.dynamics import checked_shape
 from jaxrl_tabular.formats.kronecker import Kronecker, checked_product
 from jaxrl_tabular.formats.origin import made_from
+from jaxrl_tabular.model.as_given import Built, Table
 from jaxrl_tabular.model.mdp import MDP, factored_mdp
 from jaxrl_tabular.model.storage.product import Product
 
@@ -65,11 +66,23 @@ def from_afterstates(
         checks.shaped(f"{name}, since transition has {shape[0]} columns,", table, shape)
     fields = {"discount": discount, "start": start, "time_limit": time_limit}
     if not functions:
-        return _built(product, tables, fields, shape, {})
+        return _noting(tables, _built(product, tables, fields, shape, {}))
     # The model is built again if a function is edited, and the user's arrays may have changed too.
     tables = {name: x.copy() for name, x in tables.items()}
     build = partial(_built, product, tables, fields, shape)
-    return made_from(tuple(functions.values()), partial(_traced, tuple(functions)), build)
+    mdp = made_from(tuple(functions.values()), partial(_traced, tuple(functions)), build)
+    return _noting(tables | functions, mdp)
+
+
+def _noting(given: dict[str, Any], mdp: MDP) -> MDP:
+    storage: Any = mdp.storage
+    if storage.is_listed or len(storage.transition.factors) > 1 or checks.is_traced(storage):
+        return mdp
+    afterstate, reward = given["afterstate"], given["reward"]
+    if not callable(afterstate):
+        afterstate = Table.of_afterstates(storage.afterstate, afterstate)
+    reward = reward if callable(reward) else Table(storage.reward, reward.dtype)
+    return mdp._changed(_given=Built(afterstate, reward))
 
 
 def _traced(names: tuple[str, ...], code: tuple[Any, ...]) -> dict[str, Closure]:

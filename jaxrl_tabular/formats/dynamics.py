@@ -13,7 +13,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.concrete import computed_now
 from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import float_type
-from jaxrl_tabular.core.programs import Closure
+from jaxrl_tabular.core.programs import Closure, result_of
 from jaxrl_tabular.formats.origin import made_from
 from jaxrl_tabular.formats.survey import surveyed
 from jaxrl_tabular.model.mdp import MDP, checked_mdp, unlisted_mdp
@@ -82,20 +82,6 @@ def _start_number(start: Any, sizes: tuple[int, ...]) -> int:
         for i, (x, size) in enumerate(zip(np.asarray(start).tolist(), sizes, strict=True))
     )
     return int(np.ravel_multi_index(tuple(parts), sizes))
-
-
-def result_of(name: str, value: Any, dtype: Any, shape: tuple[int, ...] = ()) -> Any:
-    """What a user's function has returned, as this type."""
-    array = np.asarray(value) if isinstance(value, bool) else jnp.asarray(value)
-    if array.shape != shape:
-        raise TypeError(f"{name} must have shape {shape}, not {array.shape}")
-    if dtype == np.int32 and array.dtype.kind == "f":
-        raise TypeError(
-            f"{name} must be of integers, not {array.dtype}; round it, and use astype(int)"
-        )
-    # A number that is out of range must not wrap into it.
-    wraps = dtype == np.int32 and array.dtype.itemsize > 4
-    return (jnp.clip(array, -1, 2**31 - 1) if wraps else array).astype(dtype)
 
 
 def _vector(state: Array, sizes: tuple[int, ...]) -> Array:

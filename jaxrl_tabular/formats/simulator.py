@@ -13,9 +13,9 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.compiling import cached_jit, without_debugging
 from jaxrl_tabular.core.concrete import computed_now
 from jaxrl_tabular.core.numerics import float_type, strongly_typed
-from jaxrl_tabular.core.programs import Closure
+from jaxrl_tabular.core.programs import Closure, result_of
 from jaxrl_tabular.core.randomness import key_from_words, key_type, philox
-from jaxrl_tabular.formats.dynamics import checked_shape, result_of
+from jaxrl_tabular.formats.dynamics import checked_shape
 from jaxrl_tabular.formats.origin import made_from
 from jaxrl_tabular.model.mdp import MDP, unlisted_mdp
 from jaxrl_tabular.model.storage.simulated import Simulated

@@ -14,6 +14,7 @@ from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.core.structs import Struct, optional, static
 from jaxrl_tabular.model import validation
 from jaxrl_tabular.model.afterstates import factored_fields
+from jaxrl_tabular.model.as_given import Built, Replaced
 from jaxrl_tabular.model.storage import COLUMNS, Lists, Storage
 from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.model.storage.joint import Joint, refuse_game
@@ -60,6 +61,7 @@ class MDP(Struct):
     action_names: tuple[Any, ...] | None = static()
     reward_std: Array | None = optional(default=None)
     _origin: ClassVar[Origin | None] = None  # It is no field, so a transformed copy has none.
+    _given: ClassVar[Built | Replaced | None] = None  # Likewise
 
     def __init__(
         self,
@@ -119,7 +121,7 @@ class MDP(Struct):
         else:
             changed = unlisted_mdp(**fields)
         is_alike = changes.keys() <= {"discount", "time_limit", "start", "reward_std", *_NAMES}
-        return changed._changed(_origin=self._origin) if is_alike else changed
+        return changed._changed(_origin=self._origin, _given=self._given) if is_alike else changed
 
     def _with_factors(self, fields: dict[str, Any], *, has_new_pairs: bool) -> "MDP":
         self._follow_its_code()
@@ -127,10 +129,13 @@ class MDP(Struct):
         if not has_new_pairs:
             return unlisted_mdp(**fields | {"storage": storage, "legal": self.legal})
         pairs, own = storage.shape[:2], {"afterstate": storage.afterstate, "reward": storage.reward}
+        if isinstance(self._given, Replaced):  # An action that is legal again pays what it did.
+            own["reward"] = self._given.reward
         fields = {name: x for name, x in (own | fields).items() if name != "storage"}
         tables = {name: checks.shaped(name, fields[name], pairs) for name in own}
         legal = checks.flags("legal", fields["legal"], pairs, default=True)
-        return factored_mdp(**fields | tables | {"transition": storage.transition, "legal": legal})
+        mdp = factored_mdp(**fields | tables | {"transition": storage.transition, "legal": legal})
+        return mdp._changed(_given=_replaced(mdp.storage, tables["reward"]))
 
     def listed(self) -> "MDP":
         """The same model with all its outcomes in memory, and no tie to a function."""
@@ -167,7 +172,7 @@ class MDP(Struct):
 
     def unnamed(self) -> "MDP":
         """The model as it is now, without names: jit would compile anew for others."""
-        return self._changed(state_names=None, action_names=None, _origin=None)
+        return self._changed(state_names=None, action_names=None, _origin=None, _given=None)
 
     def _changed(self, **attributes: Any) -> "MDP":
         changed = copy.copy(self)
@@ -187,6 +192,14 @@ def unlisted_mdp(**fields: Any) -> MDP:
 
 def factored_mdp(afterstate: Any, reward: Any, transition: Product, **fields: Any) -> MDP:
     return object.__new__(MDP)._changed(**factored_fields(afterstate, reward, transition, **fields))
+
+
+def _replaced(storage: Any, reward: Any) -> Replaced | None:
+    if checks.is_traced(storage):
+        return None
+    with np.errstate(over="ignore"):
+        reward = np.array(reward, storage.reward.dtype)
+    return Replaced(storage.reward if np.array_equal(reward, storage.reward) else reward)
 
 
 def _stays_factored(changes: dict[str, Any], legal: Any) -> bool:

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -78,15 +78,29 @@ def stored_settings(folder: Any) -> dict[str, Any]:
         return {}
 
 
+class Renaming(Protocol):
+    """An earlier release may have described the same sweep in other words."""
+
+    def in_todays_words(self, stored: Recipe) -> Recipe: ...
+
+    def in_former_words(self) -> Recipe: ...
+
+
 class Checkpoint:
     """Use it in a `with` block, which keeps other sweeps out and saves at the end."""
 
     def __init__(
-        self, folder: Any, recipe: Recipe, seconds: float, process: int, code_unchanged: bool
+        self,
+        folder: Any,
+        recipe: Recipe,
+        renaming: Renaming,
+        seconds: float,
+        process: int,
+        code_unchanged: bool,
     ) -> None:
         self.folder, self.seconds, self._process = Path(folder), seconds, process
         self._recipe, self._name, self._code = recipe, recipe.name(), recipe.code_digest()
-        self._code_unchanged = code_unchanged
+        self._renaming, self._code_unchanged = renaming, code_unchanged
         self._pace, self._writing, self._closed = Pace(seconds), threading.RLock(), False
         self._finished: list[Part] = []
         self._obsolete: list[Path] = []
@@ -130,7 +144,9 @@ class Checkpoint:
             manifest = json.loads((self.folder / _MANIFEST).read_bytes())
             version = manifest[VERSION_NAME]
             stored = Recipe.from_description(manifest["recipe"])
-            found = stored.difference(self._recipe, self._code_unchanged)
+            name = manifest.get("name") or stored.name()
+            renamed = self._renaming.in_todays_words(stored)
+            found = renamed.difference(self._recipe, self._code_unchanged)
         except (FileNotFoundError, *_DAMAGE):
             stored = None
         require_format(version, f"the checkpoint {self.folder}")
@@ -139,20 +155,25 @@ class Checkpoint:
             return None
         if found:
             self.refuse(found)
-        self.earlier_versions = stored.versions
+        # Its parts keep the name under which it began.
+        self._name, self.earlier_versions = name, stored.versions
         return stored
 
     def _versions_in_parts(self) -> str:
         """The parts know their sweep too, so they stand in for a manifest that is lost."""
-        codes, versions = set[str](), []
+        codes, versions, own_codes = set[str](), [], {self._code}
         for path in self._files("*"):
             with contextlib.suppress(*_DAMAGE, FileNotFoundError), checked_npz(path) as archive:
+                if not versions and archive["sweep"] != self._name:
+                    former = self._renaming.in_former_words()
+                    self._name = former.name()
+                    own_codes.add(former.code_digest())
                 if archive["sweep"] != self._name:
                     self.refuse(f"its {_MANIFEST} is lost or damaged, so how is not known")
                 codes.add(str(archive.get("code", "")))
                 versions.append(str(archive.get("versions", "jaxrl_tabular 0.2.0 or earlier")))
         # Whoever wrote a part with this code had accepted all the others.
-        if codes and self._code not in codes and not self._code_unchanged:
+        if codes and not own_codes & codes and not self._code_unchanged:
             self.refuse(
                 f"its {_MANIFEST} is lost or damaged, and the code of a learner or a metric may "
                 f"have changed; {IF_UNCHANGED}"
@@ -162,7 +183,11 @@ class Checkpoint:
     def _write_manifest(self) -> None:
         """From now on, code is compared with this release's digests."""
         recipe = replace(self._recipe, versions=self.versions)
-        manifest = {VERSION_NAME: FORMAT_VERSION, "recipe": recipe.description()}
+        manifest = {
+            VERSION_NAME: FORMAT_VERSION,
+            "name": self._name,
+            "recipe": recipe.description(),
+        }
         with replacing(self.folder / _MANIFEST, sync_name=False) as file:
             file.write(json.dumps(manifest).encode())
         self._manifest_is_older = False

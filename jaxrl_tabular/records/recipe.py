@@ -51,6 +51,7 @@ class Recipe:
 
     A point with an MDP for each seed names its `draw`, and its model is that of seed 0. One that
     went on in a changed model lists its `earlier_models`, each after the step at which it ended.
+    One whose model 0.3.0 described otherwise has a `former` entry, which no comparison reads.
     """
 
     settings: dict[str, Any]
@@ -82,7 +83,7 @@ class Recipe:
 
     def name(self) -> str:
         """A digest that an upgrade does not change."""
-        return digest([self.settings, self.axes, [point | {"code": None} for point in self.points]])
+        return digest([self.settings, self.axes, [*map(_without_code, self.points)]])
 
     def code_digest(self) -> str:
         """Of the users' code at all points; empty if there is none."""
@@ -114,7 +115,7 @@ class Recipe:
     ) -> str | None:
         """How a point of another recipe differs from one of this."""
         old, new = (
-            {**point, "labels": None, "code": None, "model": recipe.models[point["model"]]}
+            _without_code(point) | {"labels": None, "model": recipe.models[point["model"]]}
             for recipe, point in ((self, mine), (other, theirs))
         )
         return _at(
@@ -138,6 +139,12 @@ class Recipe:
         pairs = zip(self.points, other.points, strict=False)
         found_each = (self.point_difference(x, other, y, code_unchanged) for x, y in pairs)
         return next(filter(None, found_each), None) or difference(labels[0], labels[1], "the grid")
+
+
+def _without_code(point: dict[str, Any]) -> dict[str, Any]:
+    bare = point | {"code": None}
+    bare.pop("former", None)
+    return bare
 
 
 def learner_difference(old: Any, new: Any, code_unchanged: bool, *versions: str) -> str | None:

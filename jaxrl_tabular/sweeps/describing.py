@@ -70,13 +70,20 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
             "code": _code_of(point, draw, recipe.versions),
         }
 
-    for point, plan, draw, labels in zip(
-        workload.points, workload.plans, workload.draws, grid.labels(), strict=True
+    for point, plan, draw, former, labels in zip(
+        workload.points,
+        workload.plans,
+        workload.draws,
+        workload.formers,
+        grid.labels(),
+        strict=True,
     ):
         key = id(point.problem), id(point.target), id(point.code), id(plan)
         if key not in alike:
             alike[key] = all_but_the_learner(point, plan, draw)
         recipe.points.append(alike[key] | {"labels": labels, "learner": encoded(point.given)})
+        if former:
+            recipe.points[-1]["former"] = former.entry(point.code.description(), encoded)
     return recipe
 
 

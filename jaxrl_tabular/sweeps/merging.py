@@ -13,6 +13,7 @@ from jaxrl_tabular.records.encoding import difference
 from jaxrl_tabular.records.recipe import Recipe, joined_versions, warn_if_mixed
 from jaxrl_tabular.runs.until import STOPPED_AT
 from jaxrl_tabular.sweeps import populations, provenance
+from jaxrl_tabular.sweeps.former_names import in_the_same_words
 from jaxrl_tabular.sweeps.grid import label_array, plain_labels
 from jaxrl_tabular.sweeps.optima import OF_THE_MODEL, without_false_optima, without_needless_seeds
 
@@ -35,7 +36,7 @@ def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) ->
 
     if isinstance(parts, xarray.Dataset) or not (parts := list(parts)):
         raise ValueError("give merge a list of results")
-    recipes = [Recipe.of(part) for part in parts]
+    recipes = in_the_same_words([Recipe.of(part) for part in parts])
     axes = recipes[0].axes
     for number, (part, recipe) in enumerate(zip(parts, recipes, strict=True)):
         old, new = (

@@ -18,6 +18,7 @@ from jaxrl_tabular.runs.batch import Batch
 from jaxrl_tabular.runs.migration import earlier_forms
 from jaxrl_tabular.runs.until import require_same_rule
 from jaxrl_tabular.sweeps import populations, provenance
+from jaxrl_tabular.sweeps.former_names import Former, Renaming, former_name
 from jaxrl_tabular.sweeps.grid import Grid, label_array, plain_labels
 from jaxrl_tabular.sweeps.merging import whole
 from jaxrl_tabular.sweeps.optima import OF_THE_MODEL
@@ -55,7 +56,7 @@ class Earlier:
         found = [_match(*pair, by_place=len(asked) == len(recipe.points)) for pair in asked]
         if len({row for row, _ in found}) < len(found):
             raise ValueError(_UNCLEAR)
-        self._alike = [{x["model"] for _, x in candidates} for _, candidates in asked]
+        self._alike = [[x for _, x in candidates] for _, candidates in asked]
         self._rows, self._points = np.array([row for row, _ in found]), [x for _, x in found]
 
         columns = {seed: i for i, seed in enumerate(plain_labels(results, "seed"))}
@@ -88,10 +89,14 @@ class Earlier:
     def may_stall(self, point: int) -> bool:
         return states.may_stall(self._states[self._rows[point], self._columns[0]])
 
-    def has_known_another(self, point: int, mdp: MDP) -> bool:
+    def has_known_another(self, point: int, mdp: MDP, former: Former | None) -> bool:
         """Whether the point's runs have been in any other MDP than this one."""
         before = self._points[point]
-        return "earlier_models" in before or before["model"] != digest(Encoder({})(mdp))
+        if "earlier_models" in before:
+            return True
+        if former and "former" not in before and before["model"] == former_name(mdp, former):
+            return False
+        return before["model"] != digest(Encoder({})(mdp))
 
     def restore(self, batch: Batch, runs: Runs) -> None:
         rows, forms = self._of_runs(self._states, runs), earlier_forms(batch.state())
@@ -109,10 +114,16 @@ class Earlier:
             versions = self._recipe.versions, recipe.versions
             return learner_difference(old, new, code_unchanged, *versions)
 
-        for before, now, alike in zip(self._points, recipe.points, self._alike, strict=True):
-            if now["model"] in alike - {before["model"]}:  # The list is in another order.
+        renaming = Renaming(recipe)
+        earlier = renaming.with_points(self._recipe, self._points)
+        for stored, now, alike in zip(self._points, recipe.points, self._alike, strict=True):
+            before = renaming.renamed(stored, [now])
+            others = {renaming.renamed(x, [now])["model"] for x in alike} - {before["model"]}
+            if now["model"] in others:  # The list is in another order.
                 raise ValueError(_UNCLEAR)
-            old, new = _origin(self._recipe, before), _origin(recipe, now)
+            old, new = _origin(earlier, before), _origin(recipe, now)
+            if "former" in now and old.task[0] is None:  # 0.3.0 kept no legal actions for it.
+                new = new._replace(task=(None, new.task[1]))
             try:
                 resuming.require_same_origin(old, new, difference)
             except ValueError as error:

@@ -29,6 +29,7 @@ from jaxrl_tabular.runs.settings import Settings
 from jaxrl_tabular.runs.until import STOPPED_AT, Until
 from jaxrl_tabular.sweeps import describing, hosts, provenance
 from jaxrl_tabular.sweeps.execution import Execution
+from jaxrl_tabular.sweeps.former_names import Renaming
 from jaxrl_tabular.sweeps.grid import Grid, checked_seeds
 from jaxrl_tabular.sweeps.optima import with_past_optima
 from jaxrl_tabular.sweeps.results import Results, Schema
@@ -167,7 +168,8 @@ def _swept(
     with contextlib.ExitStack() as stack:
         saved = None
         if checkpoint is not None:
-            saved = Checkpoint(checkpoint, recipe, seconds, jax.process_index(), code_unchanged)
+            renaming, process = Renaming(recipe), jax.process_index()
+            saved = Checkpoint(checkpoint, recipe, renaming, seconds, process, code_unchanged)
             stack.enter_context(saved)
         bar = tqdm(
             total=int(mine.sum()) * settings.log_steps[-1],

@@ -26,6 +26,7 @@ from jaxrl_tabular.runs.placement import Placement
 from jaxrl_tabular.runs.problem import Point, RunPlan
 from jaxrl_tabular.runs.settings import Settings, checked_learner, require_countable_episodes
 from jaxrl_tabular.runs.user_code import Code, CodeReader
+from jaxrl_tabular.sweeps.former_names import Former, former_of
 from jaxrl_tabular.sweeps.preparation import (
     Explaining,
     Model,
@@ -77,12 +78,14 @@ class _Added(NamedTuple):
     request: Request
     learner: Learner
     code: Code
+    former: Former | None
 
 
 class _Seen(NamedTuple):
     mdp: MDP
     storage: Any
     model: Model
+    former: Former | None
 
 
 class Workload:
@@ -110,15 +113,24 @@ class Workload:
         return [added.request.model.draw for added in self._added]
 
     @property
+    def formers(self) -> list[Former | None]:
+        """Of each point."""
+        return [added.former for added in self._added]
+
+    @property
     def distinct_plans(self) -> list[RunPlan]:
         return list(dict.fromkeys(group.plan for group in self.groups))
 
     def add(self, mdp: Any, learner: Any) -> None:
-        model = self._drawn_model(mdp) if callable(mdp) else self._model(mdp)
+        model, former = (self._drawn_model(mdp), None) if callable(mdp) else self._model(mdp)
         number, is_only_task = len(self._added), model.draw is None
         learner = checked_learner(model.task, learner, is_only_task=is_only_task, kept=self._kept)
         earlier = self._earlier
-        if earlier and keeps_evidence(learner) and earlier.has_known_another(number, model.mdp):
+        if (
+            earlier
+            and keeps_evidence(learner)
+            and earlier.has_known_another(number, model.mdp, former)
+        ):
             learner = for_several_mdps(learner)
         for row, task in model.tasks_with_dead_ends.items():
             try:
@@ -137,7 +149,7 @@ class Workload:
         if form != self._last_form:
             self._last_form, self._last_alike = form, self._alike.setdefault(form, [])
         self._last_alike.append(number)
-        self._added.append(_Added(request, learner, code))
+        self._added.append(_Added(request, learner, code, former))
 
     def _request(self, model: Model, given: Target, code: Code) -> Request:
         """`setup` may refill its arrays or change a global, so each is read now."""
@@ -153,7 +165,7 @@ class Workload:
             self._requests[key] = Request(model, target, len(self._added), tables)
         return self._requests[key]
 
-    def _model(self, mdp: Any) -> Model:
+    def _model(self, mdp: Any) -> tuple[Model, Former | None]:
         last = self._last
         if last is None or last.mdp is not mdp or mdp._origin:
             require_one_model(mdp)  # It also makes an MDP from a function anew if that has changed.
@@ -165,8 +177,8 @@ class Workload:
                 # A small one is read several times more, which is quicker from NumPy's arrays.
                 kept = plain if mdp.storage.is_listed and size <= SMALL_BYTES else mdp
                 self._models[content] = Model(kept.unnamed(), Task.of(kept), content)
-            self._last = last = _Seen(mdp, mdp.storage, self._models[content])
-        return last.model
+            self._last = last = _Seen(mdp, mdp.storage, self._models[content], former_of(mdp))
+        return last.model, last.former
 
     def _drawn_model(self, function: Callable[[Any], MDP]) -> Model:
         """`setup` may make its function anew at each point, so it is known by what it reads."""
@@ -202,7 +214,7 @@ class Workload:
                 )
         self.points = [
             Point(*ready[request], learner, code, request.target, each_seed.get(request))
-            for request, learner, code in self._added
+            for request, learner, code, _ in self._added
         ]
         plans = {}
         for (may_stall, *_), numbers in self._alike.items():
