@@ -1,10 +1,12 @@
 """The platform, cores and memory that this process may use."""
 
+import collections
 import contextlib
 import math
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -20,6 +22,9 @@ Job = TypeVar("Job")
 _THREADS_VARIABLE = "JAXRL_TABULAR_THREADS"
 _TOO_SMALL_TO_ASK = 2**24  # Bytes. Finding the free memory takes a dozen reads of files.
 CACHE_LINE, _WORTH_ALIGNING = 64, 2**15  # Bytes
+# Bytes. `malloc` returns so large a block to the system, which clears it again for the next call.
+_LEAST_KEPT, _MOST_KEPT = 2**23, 2**28
+_spare = collections.deque[np.ndarray](maxlen=1)
 _worker = threading.local()
 
 
@@ -58,8 +63,24 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """JAX takes a large array that begins on a cache line without copying it."""
     if (size := math.prod(shape) * dtype.itemsize) < _WORTH_ALIGNING:
         return np.empty(shape, dtype)
-    room = np.empty(size + CACHE_LINE, np.uint8)
+    size += CACHE_LINE
+    room = _lent(size) if _LEAST_KEPT <= size <= _MOST_KEPT else np.empty(size, np.uint8)
     return np.ndarray(shape, dtype, room, -room.ctypes.data % CACHE_LINE)
+
+
+def _lent(size: int) -> np.ndarray:
+    """Bytes that serve the next array of this size, once nothing refers to them."""
+    try:
+        block = _spare.pop()
+    except IndexError:
+        block = None
+    if block is None or len(block) != size:
+        del block  # It is freed first.
+        block = np.empty(size, np.uint8)
+    # Through a memoryview, every view of the result keeps `room` alive, and not only `block`.
+    room = np.asarray(block.data)
+    weakref.finalize(room, _spare.append, block)
+    return room
 
 
 def device_memory(device: Any) -> int:

@@ -178,3 +178,17 @@ def test_the_limits_of_control_groups_hold(files, tmp_path, monkeypatch):
     assert machine.thread_count() == 1 and cgroups.free_memory() == 1.5 * GB
     with pytest.raises(MemoryError, match=r"needs about 2\.0 GB"):
         machine.require_memory(2 * GB, "this")
+
+
+def test_a_large_array_is_used_again_only_once_no_view_of_it_is_left():
+    def large():
+        return machine.aligned_empty((2**23,), np.dtype(np.uint8))
+
+    first = large()
+    first[:], address, view = 7, first.ctypes.data, first[5:].reshape(-1)[:3]
+    del first
+    other = large()
+    other[:] = 0
+    assert view.tolist() == [7, 7, 7]
+    del view
+    assert large().ctypes.data == address
