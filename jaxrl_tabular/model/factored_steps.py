@@ -17,10 +17,10 @@ from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.model.storage.product import Product, padded_matrix
 
 
-def factored_stack(mdps: Sequence[MDP]) -> MDP:
+def factored_stack(mdps: Sequence[MDP], actions: int) -> MDP:
     """All its actions count as legal, since their rewards show which are available."""
     storages: list[Any] = [x.storage for x in mdps]
-    states, actions = mdps[0].num_states, max(x.num_actions for x in mdps)
+    states = mdps[0].num_states
     transition = _alike(Shared.of([x.transition for x in storages]))
     storage = Factored(
         afterstate=Shared.of([x.afterstate for x in storages]).each(_widening(actions, 0)),

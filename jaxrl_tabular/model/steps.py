@@ -12,7 +12,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.core.structs import form_of
 from jaxrl_tabular.model.factored_steps import factored_stack
-from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp, with_lists
+from jaxrl_tabular.model.mdp import MDP, concrete_if_known, with_lists
 from jaxrl_tabular.model.policies import checked_policy
 from jaxrl_tabular.model.sharing import for_any_step, of_step
 from jaxrl_tabular.model.storage import COLUMNS
@@ -42,48 +42,24 @@ def over_steps(function: Callable[..., Any], stack: MDP, *arrays: Any) -> Any:
     return lax.map(lambda row: function(of_step(stack, row[0]), *row[1:]), (steps, *arrays))
 
 
-def checked_model(mdp: MDP | Sequence[MDP], horizon: Any) -> tuple[MDP, MDP, int]:
-    """The model or its stack, the first step's MDP, and the horizon."""
-    if not isinstance(mdp, list | tuple):
-        require_one_mdp(mdp)
-        one: Any = mdp
-        if horizon is None and one.time_limit is None:
-            raise ValueError("give a horizon, since the MDP has no time limit")
-        if horizon is None and checks.is_traced(one.time_limit):
-            raise TypeError("give a horizon, since the time limit of a traced MDP is not known")
-        horizon = one.time_limit if horizon is None else horizon
-        return one, one, checks.whole_number("horizon", horizon, least=1, most=2**31 - 1)
-    if not mdp or horizon not in (None, len(mdp)):
-        raise ValueError(
-            f"a list needs one MDP for each step, but has {len(mdp)} for horizon {horizon}"
-        )
-    return stack_of(mdp), mdp[0], len(mdp)
-
-
-def stack_of(mdps: Sequence[MDP]) -> MDP:
-    """A step that has fewer actions than another gets illegal ones after its own."""
-    for step, each in enumerate(mdps):
-        require_one_mdp(each)
-        if each.num_states != mdps[0].num_states:
-            raise ValueError(
-                f"every step needs the same states, but step {step} has {each.num_states}, "
-                f"and step 0 has {mdps[0].num_states}"
-            )
+def stack_of(mdps: Sequence[MDP], actions: int, first: int) -> MDP:
+    """Of the steps from `first` on. One with fewer `actions` gets illegal ones after its own."""
     if all(isinstance(x.storage, Factored) for x in mdps):
-        return factored_stack(mdps)
+        return factored_stack(mdps, actions)
     listed = [
         concrete_if_known(with_lists(x).unnamed()._changed(time_limit=None, reward_std=None))
         for x in mdps
     ]
     for step in range(1, len(mdps)):
-        _require_actions(listed[step - 1], mdps[step], step)
-    if len({*map(form_of, listed)}) > 1 or not listed[0].storage.listed().strides.width:
-        actions, width = (max(x.storage.shape[axis] for x in listed) for axis in (1, 2))
+        require_actions(listed[step - 1], mdps[step], first + step)
+    is_alike = len({*map(form_of, listed)}) == 1 and listed[0].num_actions == actions
+    if not is_alike or not listed[0].storage.listed().strides.width:
+        width = max(x.storage.shape[2] for x in listed)
         listed = [_padded(x, actions, width) for x in listed]
     return jax.tree.map(lambda *x: namespace(x).stack(x), *listed)
 
 
-def _require_actions(before: MDP, mdp: MDP, step: int) -> None:
+def require_actions(before: MDP, mdp: MDP, step: int) -> None:
     if checks.is_traced(before, mdp.legal):
         return
     acts: Any = np.asarray(mdp.legal).any(axis=1)
@@ -118,16 +94,3 @@ def checked_steps_policy(policy: Any, mdp: MDP, horizon: int) -> tuple[Any, bool
     if varies(mdp):
         return checked_policy(policy, legal=np.ones((states, actions), bool)), False
     return checked_policy(policy, mdp), False
-
-
-def checked_at_each_step(policy: Any, per_step: bool, mdp: MDP, horizon: int) -> list[Any]:
-    """Raises the error of the first step whose policy does not suit its model, if there is one."""
-    policies = []
-    for step in range(horizon if per_step or varies(mdp) else 1):
-        try:
-            policies.append(
-                checked_policy(policy[step] if per_step else policy, at_step(mdp, step))
-            )
-        except ValueError as error:
-            raise ValueError(f"at step {step}, {error}") from None
-    return policies

@@ -1,6 +1,8 @@
 """Where a policy spends its time."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,22 +13,20 @@ from jax import Array
 
 from jaxrl_tabular.contract.estimate import Status
 from jaxrl_tabular.contract.goal import ACCEPTED
+from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.core import checks, wording
+from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.machine import on_device, require_memory
 from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.mdp import MDP, in_memory, require_discount_up_to_one, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
-from jaxrl_tabular.model.steps import (
-    checked_at_each_step,
-    checked_model,
-    checked_steps_policy,
-    over_steps,
-    varies,
-)
+from jaxrl_tabular.model.steps import at_step, checked_steps_policy, over_steps, varies
+from jaxrl_tabular.model.stretches import checked_at_each_step, checked_model
 from jaxrl_tabular.model.validity import is_valid_start
 from jaxrl_tabular.planning.asking import rule_of
 from jaxrl_tabular.planning.engines import Attempt, Engines, chosen
 from jaxrl_tabular.planning.equations import stage_solution, visits
+from jaxrl_tabular.planning.joining import end_to_end
 from jaxrl_tabular.planning.operators import Backup
 from jaxrl_tabular.planning.results import NEEDS_A_GRAPH, ConvergenceError
 
@@ -59,24 +59,40 @@ def occupancy(
 
 
 def _within_horizon(given: MDP | Sequence[MDP], policy: Any, horizon: Any, engine: str) -> Array:
-    mdp, first, horizon = checked_model(given, horizon)
-    require_memory(
-        16 * horizon * mdp.num_states * mdp.num_actions, f"a horizon of {horizon:,} steps"
-    )
-    policy, per_step = checked_steps_policy(policy, mdp, horizon)
-    rule = rule_of(policy=policy, per_step=per_step)
+    stretches, first, horizon = checked_model(given, horizon)
+    pairs = stretches[0].model.legal.shape[-2:]
+    require_memory(16 * horizon * math.prod(pairs), f"a horizon of {horizon:,} steps")
+    policy, per_step = checked_steps_policy(policy, stretches[0].model, horizon)
+    start, parts, factors = first.start, [], []
+    for stretch in stretches:
+        rule = rule_of(policy=policy[stretch.steps] if per_step else policy, per_step=per_step)
+        attempt = _stage_visits(stretch.model, rule, start, stretch.length, engine)
+        parts.append(attempt.answer)
+        factors.append(_poison(attempt, first))
+        if not checks.is_traced(attempt.status) and not attempt.converged:
+            checked_at_each_step(policy, per_step, stretches)
+            raise ValueError("the policy has an empty row in a state that can go on")
+        if stretch is not stretches[-1]:
+            start = _arrivals(at_step(stretch.model, stretch.length - 1), attempt.answer[-1])
+    counts = end_to_end(parts)
+    return counts * math.prod(factors) if checks.is_traced(factors, counts) else on_device(counts)
+
+
+def _stage_visits(mdp: MDP, rule: Rule, start: Any, horizon: int, engine: str) -> Attempt[Any]:
     mdp, engines = chosen(engine, in_memory(mdp), rule)
-    attempt = engines.attempt(lambda x: x.stage_visits(mdp, rule, first.start, horizon))
-    counts, factor = attempt.answer, _poison(attempt, first)
-    if checks.is_traced(mdp, first.start, policy):
-        weights = jnp.broadcast_to(action_probabilities(policy, mdp.num_actions), counts.shape)
-        counts = _by_step(engines, mdp.unnamed(), first.start, weights, counts)
-    if checks.is_traced(factor, counts):
-        return counts * factor
-    if not attempt.converged:
-        checked_at_each_step(policy, per_step, mdp, horizon)
-        raise ValueError("the policy has an empty row in a state that can go on")
-    return on_device(counts)
+    attempt = engines.attempt(lambda x: x.stage_visits(mdp, rule, start, horizon))
+    if not checks.is_traced(mdp, start, rule):
+        return attempt
+    counts = attempt.answer
+    weights = jnp.broadcast_to(action_probabilities(rule.policy(), mdp.num_actions), counts.shape)
+    return replace(attempt, answer=_by_step(engines, mdp.unnamed(), start, weights, counts))
+
+
+@cached_jit
+def _arrivals(mdp: MDP, counts: Array) -> Array:
+    """[S]: the discounted visits at the next step, from those to the pairs at this one."""
+    (reached,) = jax.linear_transpose(Backup.of(mdp).storage.ahead, counts[:, 0])(counts)
+    return mdp.discount * reached
 
 
 def stationary_distribution(mdp: MDP, policy: Any, *, engine: str = "auto") -> Array:

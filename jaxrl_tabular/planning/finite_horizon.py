@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from jaxrl_tabular.contract.estimate import Estimate
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.model.ambiguity import Ambiguity
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.model.steps import checked_at_each_step, checked_model, checked_steps_policy
+from jaxrl_tabular.model.steps import checked_steps_policy
+from jaxrl_tabular.model.stretches import Stretch, checked_at_each_step, checked_model
 from jaxrl_tabular.planning.asking import goal_of, rule_of
 from jaxrl_tabular.planning.criteria import over_horizon
+from jaxrl_tabular.planning.engines import Attempt
+from jaxrl_tabular.planning.joining import over_stretches
 from jaxrl_tabular.planning.results import Result, common_fields, require
 from jaxrl_tabular.xla.watching import Watch
 
@@ -52,10 +56,10 @@ def finite_horizon(
         tolerance: As for `solve`, and so are the errors.
         engine: As for `solve`.
     """
-    mdp, first, horizon = checked_model(mdp, horizon)
+    stretches, first, horizon = checked_model(mdp, horizon)
     goal, per_step = goal_of(tolerance), False
     if final_values is not None:
-        final_values = checks.vector("final_values", final_values, mdp.num_states)
+        final_values = checks.vector("final_values", final_values, first.num_states)
         if not checks.is_traced(final_values) and not (sound := final_values < np.inf).all():
             raise ValueError(
                 f"final_values must be finite or -inf, but state {np.argmin(sound)}'s is not"
@@ -65,17 +69,21 @@ def finite_horizon(
             "give a policy to evaluate, or a temperature to optimise with, but not both"
         )
     if policy is not None:
-        policy, per_step = checked_steps_policy(policy, mdp, horizon)
-    rule = rule_of(policy=policy, per_step=per_step, temperature=temperature)
-    watch = Watch(shares_devices=True)
-    attempt = over_horizon(
-        mdp, rule, goal, horizon, engine, final_values, watch=watch, ambiguity=ambiguity
-    )
+        policy, per_step = checked_steps_policy(policy, stretches[0].model, horizon)
+
+    def induct(stretch: Stretch, final: Any) -> Attempt[Estimate]:
+        own = policy[stretch.steps] if per_step else policy
+        rule = rule_of(policy=own, per_step=per_step, temperature=temperature)
+        question = rule, goal, stretch.length, engine, final
+        watch = Watch(shares_devices=True)
+        return over_horizon(stretch.model, *question, watch=watch, ambiguity=ambiguity)
+
+    attempt = over_stretches(induct, stretches, final_values, goal)
     if policy is not None and not checks.is_traced(attempt.status) and not attempt.converged:
-        checked_at_each_step(policy, per_step, mdp, horizon)
+        checked_at_each_step(policy, per_step, stretches)
     require(attempt, first, goal)
     found = attempt.answer
     chosen = {"policy": found.policy}
-    if rule.is_soft():
+    if temperature is not None:
         chosen = {"policy": found.probabilities, "log_policy": found.advantage}
     return on_device(HorizonSolution(**common_fields(attempt), values=found.values, **chosen))

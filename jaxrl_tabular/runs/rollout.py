@@ -19,7 +19,8 @@ from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import is_valid_choice
 from jaxrl_tabular.model.sampler import Sampler, Transition
 from jaxrl_tabular.model.sharing import of_step
-from jaxrl_tabular.model.steps import checked_at_each_step, checked_steps_policy, stack_of, varies
+from jaxrl_tabular.model.steps import checked_steps_policy, varies
+from jaxrl_tabular.model.stretches import Stretch, checked_at_each_step, stretches_of
 from jaxrl_tabular.runs.derivatives import guarded, sampled_in_model
 
 _BYTES_PER_STEP = 160  # With the copies that are made on the way
@@ -61,7 +62,8 @@ def rollout(
         seed: An integer or a JAX key.
     """
     mdps = list(mdp) if isinstance(mdp, list | tuple) else None
-    model = stack_of(mdps) if mdps else mdp
+    stretches = stretches_of(mdps) if mdps else []
+    model = stretches[0].model if mdps else mdp
     if not mdps:
         require_one_mdp(model)
     assert isinstance(model, MDP)
@@ -76,26 +78,32 @@ def rollout(
         episodes * steps * (_BYTES_PER_STEP + 3 * model.num_actions),
         f"a roll-out of {episodes:,} episodes of {steps:,} steps",
     )
-    policies = _checked_policies(policy, model, len(mdps) if mdps else steps)
-    sampler = Sampler.of_steps(model, mdps) if mdps else Sampler.of(model.unnamed())
+    stretches = stretches or [Stretch(model, 0, steps)]
+    policies = _checked_policies(policy, stretches)
     words = guarded(seed_words(seed), "rollout", policies, lambda _: {0: "the policy"})
-    words = guarded(words, "rollout", model, sampled_in_model)
-    return _rollout(sampler, policies, words, episodes, steps)
+    samplers = []
+    for x in stretches:
+        samplers.append(
+            Sampler.of_steps(x.model, mdps[x.steps]) if mdps else Sampler.of(model.unnamed())
+        )
+        words = guarded(words, "rollout", x.model, sampled_in_model)
+    return _rollout(samplers, policies, words, episodes, steps)
 
 
 def _may_be_one_hot(policy: Any) -> bool:
     return checks.is_traced(policy) or bool((policy.sum(axis=1) <= 1).all())
 
 
-def _checked_policies(policy: Any, model: MDP, horizon: int) -> Any:
+def _checked_policies(policy: Any, stretches: list[Stretch]) -> Any:
     """With an axis of steps in front, which has length 1 if one policy serves all."""
     policy = checks.numeric_array("policy", policy)
+    model, horizon = stretches[0].model, stretches[-1].steps.stop
     if not varies(model) and policy.shape == model.legal.shape and _may_be_one_hot(policy):
         policy = policy.astype(float_type())  # Even if there are as many steps as states
     policy, per_step = checked_steps_policy(policy, model, horizon)
-    if checks.is_traced(policy, model) or not (per_step or varies(model)):
+    if checks.is_traced(policy, stretches) or not (per_step or varies(model)):
         return policy if per_step else policy[None]
-    return np.stack(checked_at_each_step(policy, per_step, model, horizon))
+    return np.stack(checked_at_each_step(policy, per_step, stretches))
 
 
 def _behaviour(policies: Array, actions: int) -> tuple[Callable[..., Array], Array]:
@@ -110,13 +118,24 @@ def _behaviour(policies: Array, actions: int) -> tuple[Callable[..., Array], Arr
     return lambda _, time, state: lookup(chosen, time, state), chosen == policies
 
 
-@functools.partial(cached_jit, static=(3, 4))
-def _rollout(sampler: Sampler, policies: Array, seed: Array, episodes: int, steps: int) -> Rollout:
-    is_stack = sampler.legal.ndim == 3
-    act, is_sound = _behaviour(policies, sampler.legal.shape[-1])
+def _at(samplers: list[Sampler], time: Any, use: Callable[[Sampler], Any]) -> Any:
+    """`use` of that time's sampler. There is one for all steps, or a stack for each stretch."""
+    if samplers[0].legal.ndim == 2:
+        return use(samplers[0])
+    firsts = np.cumsum([0, *(len(x.legal) for x in samplers[:-1])], dtype=np.int32)
 
-    def sampler_at(time: Any) -> Sampler:
-        return of_step(sampler, time) if is_stack else sampler
+    def within(sampler: Sampler, first: int) -> Any:
+        return use(of_step(sampler, time - first))
+
+    ways = [functools.partial(within, *x) for x in zip(samplers, firsts.tolist(), strict=True)]
+    return lax.switch((firsts[1:] <= time).sum(), ways)
+
+
+@functools.partial(cached_jit, static=(3, 4))
+def _rollout(
+    samplers: list[Sampler], policies: Array, seed: Array, episodes: int, steps: int
+) -> Rollout:
+    act, is_sound = _behaviour(policies, samplers[0].legal.shape[-1])
 
     def keys(number: Array, time: Any) -> list[Array]:
         words = philox(seed, time, number, 0, 1)
@@ -124,18 +143,21 @@ def _rollout(sampler: Sampler, policies: Array, seed: Array, episodes: int, step
 
     def begin(number: Array) -> Any:
         start_key, action_key = keys(number, 0)
-        hidden, first = sampler_at(0).reset_hidden(start_key)
+        hidden, first = _at(samplers[:1], 0, lambda x: x.reset_hidden(start_key))
         return hidden, first, act(action_key, 0, first.state), jnp.bool_(True)
 
     def step(number: Array, carry: Any, time: Array) -> Any:
         hidden, observation, action, alive = carry
         outcome_key, action_key = keys(number, time + 1)
-        hidden, transition = sampler_at(time).step_hidden(hidden, observation, action, outcome_key)
+        hidden, transition = _at(
+            samplers, time, lambda x: x.step_hidden(hidden, observation, action, outcome_key)
+        )
+        reached = transition.next_state
         transition = transition.replace(
             reward=jnp.where(lookup(is_sound, time, observation.state), transition.reward, jnp.nan),
             truncated=transition.truncated | (time == steps - 1),
-            next_legal=lookup(sampler_at(time + 1).legal, transition.next_state),
-            next_action=act(action_key, time + 1, transition.next_state),
+            next_legal=_at(samplers, time + 1, lambda x: lookup(x.legal, reached)),
+            next_action=act(action_key, time + 1, reached),
         )
         shown = jax.tree.map(lambda x: jnp.where(alive, x, jnp.zeros_like(x)), transition)
         carry = hidden, transition.next_observation, transition.next_action

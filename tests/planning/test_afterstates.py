@@ -278,6 +278,62 @@ def test_a_list_stays_factored_on_xla_and_in_a_roll_out(name, large):
     assert abs(returns.mean() - found.values[0].mean()) < 4 * returns.std() / 20_000**0.5
 
 
+def mixed_life(discount=1.05):
+    """Its ordinary ages pay by outcome, end some episodes, and have other numbers of actions."""
+    rng = np.random.default_rng(0)
+
+    def ordinary(actions, ending):
+        shape = 90, actions, 3
+        return jt.MDP(
+            next_state=rng.integers(90, size=shape),
+            probability=rng.dirichlet(np.ones(3), shape[:2]),
+            reward=rng.normal(size=shape),
+            terminated=rng.random(shape) < ending,
+            discount=0.9,
+        )
+
+    ages = [Instance("identity first", seed).mdp(discount=discount) for seed in range(3)]
+    return [ordinary(12, 0.2), *ages[:2], ordinary(2, 0.1), ages[2], ordinary(1, 1)]
+
+
+def test_ordinary_steps_leave_the_others_of_a_list_factored(request):
+    ages, values, qs = mixed_life(), [np.zeros(90)], []
+    lists = [jax.tree.map(np.asarray, x.listed()) for x in ages]
+    for x in reversed(lists):
+        ahead = float(x.discount) * np.where(x.terminated, 0, values[0][x.next_state])
+        q = np.where(x.probability > 0, x.reward + ahead, 0)
+        q = (x.probability * q).sum(axis=2) / x.probability.sum(axis=2, dtype=float)
+        qs.insert(0, np.pad(q, [(0, 0), (0, 12 - x.num_actions)], constant_values=-np.inf))
+        values.insert(0, best(q))
+
+    request.getfixturevalue("large")
+    found = jt.finite_horizon(ages)
+    assert abs(found.values - np.array(values)).max() <= found.error_bound < 2e-5
+    np.testing.assert_allclose(found.q, qs, atol=2e-5)
+    np.testing.assert_array_equal(found.policy, np.argmax(qs, axis=2))
+    with pytest.raises(jt.ConvergenceError, match="above the tolerance"):
+        jt.finite_horizon(ages, tolerance=0.9 * float(found.error_bound))
+
+    visits = np.asarray(jt.occupancy(ages, found.policy))
+    np.testing.assert_allclose(visits, jt.occupancy(lists, found.policy), rtol=1e-5)
+    wrong = np.asarray(found.policy).copy()
+    wrong[3, 7] = 2
+    with pytest.raises(ValueError, match="at step 3"):
+        jt.occupancy(ages, wrong)
+
+
+@pytest.mark.thorough
+def test_a_list_with_ordinary_steps_is_rolled_out_and_differentiated(large):
+    def start_value(discount):
+        return jt.finite_horizon(mixed_life(discount)).values[0].mean()
+
+    found = jt.finite_horizon(ages := mixed_life())
+    returns = jt.rollout(ages, found.policy, episodes=20_000).returns[:, 0]
+    assert abs(returns.mean() - found.values[0].mean()) < 4 * returns.std() / 20_000**0.5
+    slope = (start_value(1.055) - start_value(1.045)) / 0.01
+    np.testing.assert_allclose(jax.jit(jax.grad(start_value))(1.05), slope, rtol=5e-3)
+
+
 @pytest.mark.parametrize("transition", [np.asarray, sparse.csr_array, jt.Kronecker])
 def test_equal_arrays_are_stored_once_and_a_changed_one_is_seen(transition):
     model, matrix = Instance("dense"), formed(Instance("dense").factors)
