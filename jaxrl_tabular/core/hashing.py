@@ -54,11 +54,11 @@ def fingerprint(tree: Any) -> Hashable:
 def _short(array: np.ndarray) -> bytes:
     if array.nbytes <= _NOT_WORTH_HASHING:
         return array.tobytes()
-    return hashlib.sha256(np.ascontiguousarray(array)).digest()
+    return hashlib.sha256(np.ascontiguousarray(array).data).digest()
 
 
 def _of_bytes(array: np.ndarray) -> str:
-    return hashlib.sha256(np.ascontiguousarray(array).view(np.uint8)).hexdigest()
+    return hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).data).hexdigest()
 
 
 @functools.lru_cache(256)

@@ -41,7 +41,7 @@ class Traces(Struct):
 
 
 @jax.custom_jvp
-def _is_varied(*numbers: Any) -> Array:
+def _is_varied(*numbers: Any) -> Any:
     """Whether a derivative is being taken by something that they depend on."""
     return jnp.bool_(False)
 

@@ -122,7 +122,7 @@ def _differentiate(deviating: bool, primals: Any, tangents: Any) -> Any:
     (leaves, structure), changes = jax.tree.flatten(primals[0]), jax.tree.leaves(tangents[0])
 
     def planned(leaves: list[Array]) -> Array:
-        return _values(_planned, deviating, structure.unflatten(leaves))
+        return _values(_planned, deviating, jax.tree.unflatten(structure, leaves))
 
     values, varied = _start_values(deviating, *primals), has_tangent(changes)
     if not any(varied):

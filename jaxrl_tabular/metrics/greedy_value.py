@@ -177,7 +177,7 @@ def _differentiate(average: bool, primals: Any, tangents: Any) -> Any:
     (leaves, structure), changes = jax.tree.flatten(mdp), jax.tree.leaves(tangents[0])
 
     def earned(leaves: list[Array]) -> Array:
-        mdp = structure.unflatten(leaves)
+        mdp = jax.tree.unflatten(structure, leaves)
         policy = greedy_choice(mdp, jax.lax.stop_gradient(q))
         return start_value(mdp, evaluated(mdp, goal_of(), policy).answer.values)
 

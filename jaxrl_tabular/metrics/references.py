@@ -147,7 +147,7 @@ def reference(mdp: MDP, optimal: Optimum, target: Target) -> Reference:
 
 
 def _of_own_table(mdp: MDP, optimal: Optimum, target: Tabulated, taken: Any) -> Reference:
-    table = np.zeros(1, float_type()) if target.table is None else target.table
+    table: Any = np.zeros(1, float_type()) if target.table is None else target.table
     if target.acting is not None:
         taken = action_probabilities(checked_policy(target.acting, mdp), mdp.num_actions) > 0
     counted = table != -np.inf

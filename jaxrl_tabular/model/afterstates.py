@@ -88,7 +88,7 @@ def _stored(table: Any, dtype: Any) -> Any:
     copy = aligned_empty(table.shape, np.dtype(dtype))
     with np.errstate(over="ignore"):
         copy[...] = table
-    key = copy.shape, copy.dtype, zlib.crc32(copy.flat[:: copy.size // _SAMPLED + 1])
+    key = copy.shape, copy.dtype, zlib.crc32(copy.flat[:: copy.size // _SAMPLED + 1].data)
     if (found := _in_use.get(key)) is None or not np.array_equal(found, copy):
         found = _in_use[key] = on_device(copy)
     return found

@@ -185,7 +185,7 @@ class Game(MDP):
 def assembled_game(storage: Joint, legal: Any, *, start: Any = None, **settings: Any) -> Game:
     """From outcomes that were checked on their own. By default it may start in any state."""
     require_own_jax()
-    if np.ndim(settings.get("reward_std")):
+    if np.ndim(settings.get("reward_std", 0)):
         raise ValueError("a game's reward_std must be one number")
     start = np.full(storage.states, 1 / storage.states) if start is None else start
     game = object.__new__(Game)

@@ -82,7 +82,7 @@ def over_horizon(
     final = np.zeros(mdp.num_states, float_type()) if final is None else final
     question = rule, goal, final, horizon, keeps_advantage, watch
     if nature := robust.nature_of(ambiguity, mdp):
-        engines, attempt = robust.finite_horizon(mdp, nature, engine, *question)
+        engines, attempt = robust.finite_horizon(mdp, nature, engine, question)
     else:
         mdp, engines = chosen(engine, mdp, rule, prefers_lists=rule.per_step)
         attempt = engines.attempt(lambda x: x.finite_horizon(mdp, *question))

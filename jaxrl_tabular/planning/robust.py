@@ -17,6 +17,8 @@ from jaxrl_tabular.planning.engines import Attempt, Engines, chosen_for_nature
 from jaxrl_tabular.xla.robust.nature import Nature
 from jaxrl_tabular.xla.watching import Watch
 
+Question = tuple[Rule, Goal, Any, int, bool, Watch]  # As for `Engine.finite_horizon`
+
 
 def nature_of(ambiguity: Any, mdp: MDP) -> Nature | None:
     if ambiguity is None:
@@ -51,11 +53,11 @@ def total_reward(
 
 
 def finite_horizon(
-    mdp: MDP, nature: Nature, engine: str, *question: Any
+    mdp: MDP, nature: Nature, engine: str, question: Question
 ) -> tuple[Engines, Attempt[Estimate]]:
-    """Likewise. The `question` is as for `Engine.finite_horizon`."""
+    """Likewise."""
     own, ordinary = chosen_for_nature(engine)
-    attempt = Engines(own).attempt(lambda _: own.finite_horizon(mdp, *question, nature=nature))
+    attempt = Engines(own).attempt(lambda _: own.finite_horizon(mdp, *question, nature))
     _require_sound(attempt, mdp, nature)
     return ordinary, attempt
 

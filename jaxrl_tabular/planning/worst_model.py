@@ -71,11 +71,12 @@ def _listed(mdp: MDP, nature: Nature, parts: list[Row]) -> Lists:
     if nature.is_whole:
         return Padded(**{name: x.reshape(*pairs, -1) for name, x in parts[0]._asdict().items()})
     assert isinstance(storage, Ragged)
-    added, count = int(nature.goes_anywhere), mdp.legal.size
+    added, count = 1 if nature.goes_anywhere else 0, mdp.legal.size
     offsets = storage.offsets + added * jnp.arange(count + 1, dtype=jnp.int32)
     size = len(storage.pair) + added * count
     flat = [jnp.zeros(size, x.dtype) for x in parts[0]]
     for group, part in zip(nature.groups, parts, strict=True):
+        assert group.pairs is not None
         first, end = (offsets[group.pairs + i][:, None] for i in (0, 1))
         columns = jnp.arange(group.width + added, dtype=jnp.int32)[None]
         places = jnp.where(first + columns < end - added, first + columns, size)

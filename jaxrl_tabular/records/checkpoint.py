@@ -161,7 +161,7 @@ class Checkpoint:
 
     def _versions_in_parts(self) -> str:
         """The parts know their sweep too, so they stand in for a manifest that is lost."""
-        codes, versions, own_codes = set[str](), [], {self._code}
+        codes, versions, own_codes = set[str](), list[str](), {self._code}
         for path in self._files("*"):
             with contextlib.suppress(*_DAMAGE, FileNotFoundError), checked_npz(path) as archive:
                 if not versions and archive["sweep"] != self._name:

@@ -254,7 +254,7 @@ def named(state: Any, rows: Callable[[Any], Any] = lambda x: x) -> dict[str, Any
 
 def _with_shared_fields(points: Sequence[Point], rows: np.ndarray) -> tuple[Any, tuple[bool, ...]]:
     """The learners stacked, but for the large arrays that all have; and which leaves those are."""
-    structure = jax.tree.structure(points[0].learner)
+    structure: Any = jax.tree.structure(points[0].learner)
     every, count = jax.tree.leaves([x.given for x in points]), structure.num_leaves
     fields = [every[number::count] for number in range(count)]
     shared = tuple(

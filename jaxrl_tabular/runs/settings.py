@@ -132,7 +132,7 @@ def checked_learner(
         return kept(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)))
 
     number_type = float_type()
-    return structure.unflatten(itertools.starmap(as_array, enumerate(leaves)))
+    return jax.tree.unflatten(structure, itertools.starmap(as_array, enumerate(leaves)))
 
 
 def _checked_players(task: Task, learners: Any, **options: Any) -> Players:

@@ -68,7 +68,8 @@ def _outcome(afterstates: int, code: Any, state: Array, action: Array, _: Array)
 
 
 def former_name(mdp: MDP, former: Former) -> str:
-    return _name(Encoder(arrays := {})(mdp), arrays, former)
+    arrays: Arrays = {}
+    return _name(Encoder(arrays)(mdp), arrays, former)
 
 
 def _name(model: dict[str, Any], arrays: Arrays, former: Former) -> str:
@@ -90,8 +91,8 @@ def _as_lists(storage: Factored, reward: np.ndarray) -> dict[str, Any]:
 
     def blocks() -> Iterator[list[np.ndarray]]:
         for first in range(0, states, size):
-            part = (x[first : first + size] for x in (storage.afterstate, reward))
-            lists = Factored.of(*part, storage.transition).listed()
+            part = slice(first, first + size)
+            lists = Factored.of(storage.afterstate[part], reward[part], storage.transition).listed()
             yield [np.asarray(lists.padded(x)) for x in COLUMNS]
 
     return {x: {"array": y} for x, y in zip(COLUMNS, digest_in_blocks(blocks()), strict=True)}

@@ -47,7 +47,8 @@ class Model:
         """By the row of `each_seed`."""
         if self.each_seed is None:
             return {}
-        rewards = self.each_seed.storage.reward
+        storage: Any = self.each_seed.storage
+        rewards = storage.reward
         rows = np.flatnonzero((rewards == -np.inf).reshape(len(rewards), -1).any(axis=1))
         tasks = {row: Task.of(row_of(self.each_seed, row)) for row in rows.tolist()}
         return {row: task for row, task in tasks.items() if task._has_dead_end}

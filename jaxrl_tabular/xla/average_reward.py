@@ -18,7 +18,7 @@ from jaxrl_tabular.core.compiling import cached_jit
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.xla.distributions import recurrent_state
 from jaxrl_tabular.xla.listed import Listed
-from jaxrl_tabular.xla.model import Model, as_pairs
+from jaxrl_tabular.xla.model import Model, as_pairs, either
 from jaxrl_tabular.xla.residuals import Measured
 from jaxrl_tabular.xla.rounds import (
     Iterate,
@@ -176,7 +176,7 @@ def _bias_bound(
     is_home = jnp.arange(model.states) == home
     homeward = model.replace(
         available=model.available & ~is_home[:, None],
-        terminal=model.terminal | is_home,
+        terminal=either(is_home, model.terminal),
         reward=model.reward - proved.gain,
         size=model.size + abs(proved.gain),
         reward_error=model.reward_error + proved.bound,

@@ -20,6 +20,7 @@ class _Lowest(np.ndarray):
 
 def blocks_of(arrays: Sequence[Any], which: Any) -> Blocks:
     """Block i is `arrays[which[i]]`. They have one dtype, and none is empty."""
+    numbers: Any
     if len(arrays) == 1:
         numbers, starts = arrays[0], np.zeros(1, np.int64)
     elif outside_any_trace() and not checked.is_on():

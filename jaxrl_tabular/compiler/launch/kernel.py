@@ -182,7 +182,7 @@ def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> 
     loop = kernel.loop(width, *options)
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in state]
     nothing = np.zeros((1,) * len(batch), np.uint8)  # XLA then need not compute the array.
-    given = [nothing if i in loop.unread else x for i, x in enumerate(operands[2 : 2 + fixed])]
+    given: Any = [nothing if i in loop.unread else x for i, x in enumerate(operands[2 : 2 + fixed])]
     arrays: Any = zip((*given, *state), kernel.sizes, strict=True)
     strides = [strides_of(array.shape[: len(batch)], size) for array, size in arrays]
     # In interleaved scratch, spare lanes have room of their own.

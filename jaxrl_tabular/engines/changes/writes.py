@@ -114,8 +114,8 @@ def _written(equation: JaxprEqn, operands: list[_Value], result: Array) -> _Valu
         box, *corner = _arrays(others)
         changes = first.changes | _in_boxes(dict(enumerate(corner)), box.shape, result.shape)
     elif name.split("-")[0] == "scatter":
-        numbers = equation.params["dimension_numbers"]
-        changes = first.changes | _scattered(numbers, *_arrays(others), shape=result.shape)
+        numbers, (indices, updates) = equation.params["dimension_numbers"], _arrays(others)
+        changes = first.changes | _scattered(numbers, indices, updates, result.shape)
     else:
         return _Value(result)
     return _Value(result, first.source, changes)

@@ -84,7 +84,7 @@ class Windows(Struct):
     def empty(cls, horizon: int, states: int) -> Self:
         return cls(first=jnp.full(horizon, states, jnp.uint32), end=jnp.zeros(horizon, jnp.uint32))
 
-    def including(self, time: Array, first: Array, end: Array) -> Self:
+    def including(self, time: Array | int, first: Array, end: Array) -> Self:
         return self.replace(
             first=stored(self.first, jnp.minimum(lookup(self.first, time), first), time),
             end=stored(self.end, jnp.maximum(lookup(self.end, time), end), time),

@@ -162,13 +162,13 @@ class Intervals(Bounded):
         return f"the intervals are empty, since {side} over the outcomes that can happen"
 
 
-def _within_reach(limit: Array, probability: Array) -> Array:
+def _within_reach(limit: Array, probability: Any) -> Array:
     """A row may have been cut short after its last outcome."""
     limit = limit[: len(probability)] if limit.ndim else limit
     return jnp.where((probability > 0) & ~(limit < 0), jnp.where(limit > 1, 1, limit), 0)
 
 
-def _of_pair(parameter: Any, state: Array, action: Array, like: Array) -> Array:
+def _of_pair(parameter: Any, state: Any, action: Any, like: Any) -> Array:
     parameter = jnp.asarray(parameter)
     return (lookup(parameter, state, action) if parameter.ndim else parameter).astype(like.dtype)
 

@@ -36,7 +36,8 @@ class Factored(Storage):
 
     @staticmethod
     def of(afterstate: Any, reward: Any, transition: Product) -> "Factored":
-        sizes = *reward.shape, transition.longest
+        states, actions = reward.shape
+        sizes = states, actions, transition.longest
         return Factored(afterstate=afterstate, reward=reward, transition=transition, sizes=sizes)
 
     @property

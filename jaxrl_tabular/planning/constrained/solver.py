@@ -1,6 +1,5 @@
 """`solve_constrained`: its checks and errors, its way through a transformation, its derivative."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -185,15 +184,11 @@ class _Search:
             return _unsolved(self._mdp, len(costs))
         if not self._is_limited.all():
             costs[~self._is_limited] = self._pricing_of(~self._is_limited).costs(found.policy).value
-        numbers = {"value": found.value, "costs": costs, "multipliers": multipliers}
-        return ConstrainedSolution(
-            **{name: np.asarray(x, float_type()) for name, x in numbers.items()},
-            error_bound=np.asarray(found.error_bound, float_type()),
-            policy=found.policy,
-            converged=np.bool_(found.status == Status.CONVERGED),
-            iterations=np.int32(self._pricing.solves),
-            _fell_back=None,
-            _engines=(", ".join(sorted(self._pricing.engines)),),
+        return _solution(
+            numbers=(found.value, found.policy, costs, multipliers, found.error_bound),
+            converged=found.status == Status.CONVERGED,
+            solves=self._pricing.solves,
+            engine=", ".join(sorted(self._pricing.engines)),
         )
 
 
@@ -202,18 +197,16 @@ def _listed(numbers: np.ndarray) -> str:
 
 
 def _unsolved(mdp: MDP, constraints: int) -> ConstrainedSolution:
-    unknown = functools.partial(np.full, fill_value=np.nan, dtype=float_type())
-    return ConstrainedSolution(
-        value=unknown(()),
-        policy=unknown(mdp.legal.shape),
-        costs=unknown(constraints),
-        multipliers=unknown(constraints),
-        error_bound=np.asarray(np.inf, float_type()),
-        converged=np.False_,
-        iterations=np.int32(0),
-        _fell_back=None,
-        _engines=("native",),
-    )
+    unknown = (np.full(x, np.nan) for x in ((), mdp.legal.shape, constraints, constraints))
+    return _solution((*unknown, np.inf), converged=False, solves=0, engine="native")
+
+
+def _solution(numbers: Any, converged: bool, solves: int, engine: str) -> ConstrainedSolution:
+    """On the host."""
+    names = "value", "policy", "costs", "multipliers", "error_bound"
+    fields: Any = {y: np.asarray(x, float_type()) for x, y in zip(numbers, names, strict=True)}
+    fields |= {"converged": np.bool_(converged), "iterations": np.int32(solves)}
+    return ConstrainedSolution(**fields, _fell_back=None, _engines=(engine,))
 
 
 @dataclass(frozen=True)

@@ -209,6 +209,7 @@ class _Risks(Struct):
         """Nature may reach a state that the model cannot, or be able to avoid one."""
         zeros = as_pairs(jnp.zeros(len(lost), self.model.discount.dtype))
         found = self.model.replace(lost=lost).backed_up(zeros, zeros, None, ("advantage",))
+        assert found.advantage is not None
         return found.advantage == -np.inf
 
 

@@ -82,7 +82,7 @@ def outcomes(job: Job, state: Array, action: Array) -> Row:
         return row
     varies = jnp.where(possible, reward, np.inf).min() < jnp.where(possible, reward, -np.inf).max()
     paid = jnp.where(varies, np.nan, (probability * reward).sum())
-    added = job.outlook.target, jnp.zeros_like(total), paid, np.False_
+    added: Any = job.outlook.target, jnp.zeros_like(total), paid, np.False_
     return Row(*(jnp.append(column, x) for column, x in zip(row, added, strict=True)))
 
 
