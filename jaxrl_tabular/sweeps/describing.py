@@ -89,7 +89,7 @@ def recipe_of(workload: Workload, grid: Grid, settings: Settings, tables: bool |
 
 def _code_of(point: Point, draw: Draw | None, release: str) -> dict[str, Any] | None:
     code = own = point.code.description()
-    if not (storage := point.problem.mdp.storage).is_listed:
+    if not (storage := point.problem.mdp.storage).is_stored:
         parts = vars(storage).values()
         code = [code, *(x.program.digest for x in parts if isinstance(x, Closure))]
     if draw and draw.program:

@@ -71,7 +71,7 @@ def test_a_checkpoint_goes_on_with_more_seeds(has_manifest, folder, stored):
 
 def test_results_resume_and_merge(stored):
     resumed = sweep(2, steps=100, resume=stored)
-    np.testing.assert_array_equal(resumed.q.sel(step=100), sweep(2, steps=100).q.sel(step=100))
+    np.testing.assert_array_equal(resumed.q, sweep(2, steps=100).q)
     assert not any("earlier_models" in x for x in json.loads(resumed.attrs["recipe"])["points"])
     np.testing.assert_array_equal(jt.merge([stored, sweep([2])]).q, sweep(3).q)
 
