@@ -41,7 +41,8 @@ def from_experience(
     states. Memory grows with the rows and the pairs, and it works under `jit`, `vmap` and `grad`.
 
     Args:
-        experience: A `Rollout` or columns, as for `replay`.
+        experience: A `Rollout` or columns, as for `replay`. The start distribution needs the rows
+            in order.
         shape: The numbers of states and actions.
         discount: That of the model.
         unseen: What a pair that was never taken pays, as it terminates: a number, or [S, A].

@@ -14,7 +14,7 @@ from jaxrl_tabular.core.numerics import float_type, lookup, namespace
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.offline.policies import Tables
 from jaxrl_tabular.runs.columns import Log
-from jaxrl_tabular.runs.logged_steps import episodes_of
+from jaxrl_tabular.runs.logged_steps import episodes_of, require_whole_episodes
 from jaxrl_tabular.runs.rollout import Rollout
 
 _COLUMNS = "state", "action", "reward", "next_state", "terminated"
@@ -65,6 +65,7 @@ class Episodes(Struct):
             raise TypeError("give discount with columns")
         discount = checks.numeric_array("discount", checks.fraction("discount", discount))
         log.check(*shape)
+        require_whole_episodes(log)
         (truncated, time), terminated = episodes_of(log), log.columns["terminated"]
         episodes = cls(
             **{name: log.columns[name] for name in _COLUMNS},

@@ -39,7 +39,8 @@ def off_policy_value(
     It works under `jit`, `vmap` and `grad`, where what would be an error gives NaN.
 
     Args:
-        rollout: A `Rollout`, or columns as for `replay`.
+        rollout: A `Rollout`, or columns as for `replay`. Those hold whole episodes in order, whose
+            ends `terminated`, `truncated` or `episode` marks.
         policy: [S] actions or [S, A] probabilities, or either with an axis of steps in front.
         behaviour: Likewise. In the states that were visited, it must cover the policy.
         method: By default "doubly_robust" if there is a `q`, and otherwise "per_decision".

@@ -48,6 +48,9 @@ class Log:
         elif isinstance(log.mask, np.ndarray) and log.mask.any():
             log.origins, log.mask = np.flatnonzero(log.mask), None
             log.columns = {name: column[log.origins] for name, column in columns.items()}
+        if (labels := log.columns.get("episode")) is not None:
+            is_labelled = ~jnp.isnan(labels) if checks.is_traced(labels) else labels >= 0
+            log.require(is_labelled, "the episode has no label")
         return log
 
     def __len__(self) -> int:
@@ -142,6 +145,8 @@ def _named_columns(experience: Any) -> dict[str, Any]:
         raise ValueError(f"the column {missing[0]!r} is missing; there are {', '.join(names)}")
     wanted = (name for name in (*_REQUIRED, *_OPTIONAL) if name in names)
     columns = {name: _numbers(name, experience[names[name]]) for name in wanted}
+    if "episode" in names:
+        columns["episode"] = _labels(experience[names["episode"]])
     if not (count := columns["state"].size):
         raise ValueError("there are no transitions")
     if columns["state"].ndim > 1:
@@ -152,6 +157,16 @@ def _named_columns(experience: Any) -> dict[str, Any]:
     for name, column in columns.items():
         checks.shaped(f"the column {name!r}", column, (count,))
     return columns
+
+
+def _labels(column: Any) -> Any:
+    """Unless they are traced, they are numbered from 0, with -1 for one that is missing."""
+    if checks.is_traced(column):
+        return jnp.asarray(column)
+    import pandas
+
+    array = np.asarray(column) if hasattr(column, "shape") else pandas.Series(column).to_numpy()
+    return pandas.factorize(array.ravel())[0].astype(np.int32).reshape(array.shape)
 
 
 def _numbers(name: str, column: Any) -> Any:

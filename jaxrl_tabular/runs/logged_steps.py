@@ -31,7 +31,7 @@ class Rows(Struct):
 class LoggedTask(Task):
     """Logged outcomes need not be those of any model, and a log does not tell its time limit."""
 
-    has_cuts: Any  # Whether any row is marked as truncated
+    has_ends: Any  # Whether any row is marked as the last of its episode
 
     @classmethod
     def seen_in(cls, log: Log, legal: Any, discount: Any) -> Self:
@@ -45,12 +45,22 @@ class LoggedTask(Task):
             reward_range=xp.where(least <= most, xp.stack([least, most]), 0).astype(float_type()),
             can_terminate=log.columns["terminated"].any(),
             max_outcomes=_most_outcomes(log, *legal.shape),
-            has_cuts=log.columns.get("truncated", np.False_).any(),
+            has_ends=_marked_ends(log).any(),
+        )
+
+    def knowing(self, model: Task) -> Self:
+        """With what `train` would tell a learner. A simulator has no range of rewards to tell."""
+        xp = namespace(self.reward_range, model.reward_range)
+        has_range = xp.isfinite(model.reward_range).all()
+        return self.replace(
+            reward_range=xp.where(has_range, model.reward_range, self.reward_range),
+            can_terminate=self.can_terminate | model.can_terminate,
+            has_noise=model.has_noise,
         )
 
     @property
     def is_endless(self) -> Any:
-        return ~(self.can_terminate | self.has_cuts)
+        return ~self.has_ends
 
 
 def _most_outcomes(log: Log, states: int, actions: int) -> int:
@@ -100,6 +110,27 @@ def _traced_times(done: Array, mask: Array | None) -> Array:
     return lax.scan(step, jnp.int32(0), (done, mask))[1]
 
 
+def _precedes_another_label(log: Log) -> Any:
+    if (labels := log.columns.get("episode")) is None:
+        return np.False_
+    following = _in_next_row(log, np.arange(len(log), dtype=np.int32))
+    differs = namespace(labels, following).asarray(labels)[following] != labels
+    return log.where_used(differs & (following >= 0), False)
+
+
+def _marked_ends(log: Log) -> Any:
+    """Whether `terminated`, `truncated` or `episode` says that each row is its episode's last."""
+    columns = log.columns
+    return columns["terminated"] | columns.get("truncated", False) | _precedes_another_label(log)
+
+
+def _times(log: Log, done: Any) -> Any:
+    if not isinstance(done, np.ndarray) or log.mask is not None:
+        return _traced_times(done, log.mask)
+    rows = np.arange(len(log), dtype=np.int32)
+    return rows - np.maximum.accumulate(np.where(np.append(True, done[:-1]), rows, 0))
+
+
 def episodes_of(log: Log) -> tuple[Any, Any]:
     """Whether each row is truncated, and its time in its episode.
 
@@ -107,17 +138,39 @@ def episodes_of(log: Log) -> tuple[Any, Any]:
     """
     columns = log.columns
     follows = columns["next_state"] == _in_next_row(log, columns["state"])
-    truncated = columns.get("truncated", False) | ~(follows | columns["terminated"])
-    done = columns["terminated"] | truncated
-    if not isinstance(done, np.ndarray):
-        return truncated, _traced_times(done, log.mask)
-    rows = np.arange(len(log), dtype=np.int32)
-    return truncated, rows - np.maximum.accumulate(np.where(np.roll(done, 1), rows, 0))
+    done = _marked_ends(log) | ~follows
+    truncated = columns.get("truncated", False) | (done & ~columns["terminated"])
+    return truncated, _times(log, done)
 
 
 def first_rows(log: Log) -> Any:
-    """Whether each row begins an episode."""
-    return log.where_used(episodes_of(log)[1] == 0, False)
+    """Whether each row begins an episode. Where labels tell that, a missing row begins none."""
+    time = _times(log, _marked_ends(log)) if "episode" in log.columns else episodes_of(log)[1]
+    return log.where_used(time == 0, False)
+
+
+def require_whole_episodes(log: Log) -> None:
+    """Each has its rows together and in order, and its end is marked."""
+    reached, following = log.columns["next_state"], _in_next_row(log, log.columns["state"])
+    log.require(
+        _marked_ends(log) | (reached == following) | (following < 0),
+        "the step leads to state {}, but the next row starts in state {}; give all the steps of "
+        "each episode in order, and mark where it ends with a column episode or truncated",
+        reached,
+        following,
+    )
+    if (labels := log.columns.get("episode")) is None:
+        return
+    is_first = first_rows(log)
+    xp = namespace(labels, is_first)
+    order = xp.lexsort((labels, ~is_first))  # The first rows lead, and are sorted by label.
+    labels, is_first = xp.asarray(labels)[order], is_first[order]
+    is_repeat = is_first & xp.append(False, labels[1:] == labels[:-1])
+    log.require(
+        ~is_repeat[xp.argsort(order)],
+        "the label of an earlier episode comes again; give each episode a label of its own, and "
+        "its rows together and in order",
+    )
 
 
 def _is_legal(legal: Any, state: Any, action: Any) -> Any:

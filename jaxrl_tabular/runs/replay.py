@@ -59,8 +59,9 @@ def replay(
     Args:
         learner: The learning rule.
         experience: A `Rollout`, or the columns `state`, `action`, `reward`, `next_state` and
-            `terminated`, and optionally `truncated`, `next_action` and `mask`.
-        mdp: The model, for its legal actions and discount. Without one, give the next two.
+            `terminated`, and optionally `truncated`, `episode`, `next_action` and `mask`.
+        mdp: The model, for its legal actions, discount and range of rewards. Without one, give the
+            next two.
         shape: The numbers of states and actions.
         discount: From 0 to 1.
         seed: For a learner that draws random numbers of its own.
@@ -142,7 +143,8 @@ def _task(log: Log, learner: Any, mdp: MDP | None, shape: Any, discount: Any) ->
     if checks.is_traced(discount):
         log.require_traced((discount >= 0) & (discount <= 1))
     log.check(*legal.shape)
-    return LoggedTask.seen_in(log, legal, discount), available
+    task = LoggedTask.seen_in(log, legal, discount)
+    return task if mdp is None else task.knowing(whole), available
 
 
 def _padded(rows: PackedRows) -> PackedRows:

@@ -124,3 +124,10 @@ def test_a_rollouts_model_comes_near_the_true_one_and_can_rule_out_what_it_has_n
 def test_bad_arguments_are_named(change, message):
     with pytest.raises(ValueError, match=message):
         jt.from_experience(random_log(4, 20), **{"shape": (4, 3), "discount": 0.9} | change)
+
+
+def test_labels_tell_the_first_states_even_where_a_row_is_missing():
+    log = {"state": [0, 1, 2, 3, 0], "next_state": [1, 2, 3, 0, 1], "episode": list("aabbb")}
+    log |= dict.fromkeys(["action", "reward", "terminated"], [0] * 5) | {"mask": [1, 1, 1, 0, 1]}
+    mdp, _ = jt.from_experience(log, shape=(4, 3), discount=0.9)
+    np.testing.assert_array_equal(mdp.start, [0.5, 0, 0.5, 0])

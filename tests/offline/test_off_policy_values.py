@@ -148,3 +148,48 @@ def test_an_action_that_the_behaviour_could_not_have_taken_is_named():
 def test_bad_arguments_are_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jt.off_policy_value(short_episodes(), **{"policy": POLICY, "behaviour": BEHAVIOUR} | change)
+
+
+def two_step_episodes(**change):
+    """Ten that go from state 0 to 1 and back, and pay 1 at each step."""
+    rows = {"state": [0, 1], "action": [0, 0], "reward": [1.0, 1.0], "next_state": [1, 0]}
+    rows["terminated"] = [False, False]
+    return {name: np.tile(x, 10) for name, x in rows.items()} | change
+
+
+def undiscounted(columns):
+    return jt.off_policy_value(columns, [[1.0], [1.0]], [[1.0], [1.0]], discount=1)
+
+
+NUMBERS = np.arange(20) // 2
+SPLIT = [
+    ({"state": np.zeros(20, int)}, "in row 0, the step leads to state 1, .* episode or truncated"),
+    ({"mask": np.arange(20) != 5}, "in row 4, the step leads to state 1"),
+    ({"episode": NUMBERS // 2, "mask": np.arange(20) != 5}, "in row 4, the step leads to"),
+    ({"episode": np.arange(20) % 2}, "in row 2, the label of an earlier episode comes again"),
+    ({"episode": NUMBERS, "terminated": np.arange(20) == 6}, "in row 7, the label of an earlier"),
+    ({"episode": np.where(NUMBERS == 3, np.nan, NUMBERS)}, "in row 6, the episode has no label"),
+]
+
+
+@pytest.mark.parametrize(
+    "labels", [-NUMBERS << 32, [f"day {n}" for n in NUMBERS], [(n % 2, n // 2) for n in NUMBERS]]
+)
+def test_labels_of_any_kind_part_the_episodes(labels):
+    assert undiscounted(two_step_episodes()) == 20
+    assert undiscounted(two_step_episodes(episode=labels)) == 2
+
+
+@pytest.mark.parametrize(("change", "message"), SPLIT)
+def test_rows_that_are_no_whole_episodes_are_named(change, message):
+    with pytest.raises(ValueError, match=message):
+        undiscounted(two_step_episodes(**change))
+
+
+@thorough
+def test_traced_labels_part_the_episodes_and_split_ones_give_nan():
+    value = jax.jit(undiscounted)
+    padded = {"episode": np.where(NUMBERS == 3, np.nan, -NUMBERS), "mask": NUMBERS != 3}
+    assert value(two_step_episodes(**padded)) == 2
+    for change, _ in SPLIT:
+        assert np.isnan(value(two_step_episodes(**change)))

@@ -148,3 +148,38 @@ def test_bad_rows_are_named(change, message):
     rows = {name: column for name, column in (ROWS | change).items() if column is not None}
     with pytest.raises(ValueError, match=message):
         jt.replay(jt.Sarsa(), rows, shape=(3, 2), discount=0.5)
+
+
+def test_a_new_label_cuts_the_episode():
+    learner = jt.MonteCarloPrediction(policy=[0, 1, 0], step_size=1, initial=[0, 8, 0])
+    for labels, first in ("aa", 1 + 2 / 2), ("ab", 1 + 8 / 2):
+        rows = ROWS | {"next_state": [1, 0], "episode": list(labels)}
+        assert jt.replay(learner, rows, shape=(3, 2), discount=0.5).values[0] == first
+
+
+class Listener(jt.Learner):
+    def init(self, task, key):
+        return task.reward_range, task.can_terminate
+
+    def act(self, memory, observation, key):
+        return 0
+
+    def update(self, memory, transition, key):
+        return memory
+
+    def target(self):
+        return None
+
+
+def test_a_learner_is_told_of_the_mdp_if_there_is_one_and_otherwise_of_the_log():
+    mdp = jt.from_outcomes([[[(0.5, 0, -1, False), (0.5, 0, 3, True)]]], discount=0.5)
+    rows = dict.fromkeys(ROWS, (0, 0)) | {"reward": [0.5, 50]}
+
+    def told(*model, **options):
+        rewards, can_terminate = jt.replay(
+            Listener(), rows, *model, engine="scan", **options
+        ).memory
+        return rewards.tolist(), can_terminate
+
+    assert told(mdp) == ([-1, 3], True)
+    assert told(shape=(1, 1), discount=0.5) == ([0.5, 50], False)
