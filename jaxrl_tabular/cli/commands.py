@@ -80,8 +80,9 @@ def _metric(results: Any, name: str | None) -> Any:
     from jaxrl_tabular.model.targets import PolicyQ, PolicyValues
     from jaxrl_tabular.stats.samples import time_axis
 
-    axes = {*results["diverged"].dims, time_axis(results)}
-    names = [str(key) for key, x in results.items() if set(x.dims) == axes]
+    common = {*results["diverged"].dims, time_axis(results)}
+    of_players = {*common, *_axes(results)}
+    names = [str(key) for key, x in results.items() if set(x.dims) in (common, of_players)]
     if not names:
         raise ValueError("no metric of one number was recorded for these learners")
     if name is not None:
@@ -110,35 +111,36 @@ def _asking_for_the_direction(metric: str) -> Iterator[None]:
 
 def _show_summary(results: Any, options: Namespace) -> None:
     from jaxrl_tabular.stats.recording import meaning_of
-    from jaxrl_tabular.stats.samples import final
+    from jaxrl_tabular.stats.samples import final, time_axis
 
     values = _metric(results, options.metric)
-    axis = values.dims[-1]
+    axis = time_axis(values)
     facts = {"metric": values.name, axis: int(values[axis][-1]), "confidence": 0.95}
-    if meaning_of(values).has_optimum:
+    if meaning_of(values).has_optimum and "optimal_value" in values.coords:
         optima = np.unique(final(values)["optimal_value"])
         if len(optima) == 1:
             facts["optimal_value"] = float(optima[0])
     with _asking_for_the_direction(values.name):
         table = jt.stats.summary(values, higher_is_better=_higher_is_better(options))
-    if len(set(discounts := _discounts(results))) == 1:
+    discounts = _discounts(results, final(values).isel(seed=0))
+    if len(set(discounts)) == 1:
         facts = {"discount": discounts[0], **facts}
     else:
         table["model_discount" if "discount" in table else "discount"] = discounts
     output.show(table.to_dict("records"), facts, options.format)
 
 
-def _discounts(results: Any) -> list[float]:
-    """That of each setting, in the order of a summary's rows."""
+def _discounts(results: Any, rows: Any) -> list[float]:
+    """That of each row of a summary. `rows` has their dimensions."""
     from jaxrl_tabular.records.recipe import Recipe
 
-    recipe, settings = Recipe.of(results), results["target"]
+    recipe = Recipe.of(results)
     known = {
         recipe.place(x): recipe.models[x["model"]]["fields"]["discount"] for x in recipe.points
     }
     if len(distinct := set(known.values())) == 1:  # Whatever has been done to the labels
         return [*distinct]
-    labels = (results[axis].broadcast_like(settings).values.ravel() for axis in recipe.axes)
+    labels = (results[axis].variable.set_dims(rows.sizes).values.ravel() for axis in recipe.axes)
     return [known.get(place, np.nan) for place in zip(*labels, strict=True)]
 
 
@@ -166,7 +168,10 @@ def _as_label(word: str, dtype: np.dtype) -> str:
 
 
 def _axes(results: Any) -> list[str]:
-    return [str(name) for name in results["diverged"].dims if name != "seed"]
+    from jaxrl_tabular.stats.samples import has_players
+
+    axes = [str(name) for name in results["diverged"].dims if name != "seed"]
+    return [*axes, "player"] if has_players(results) else axes
 
 
 def _plot(options: Namespace) -> None:

@@ -33,10 +33,20 @@ def _fields(learner: str) -> set[str]:
     return {field.name for field in dataclasses.fields(getattr(jt, LEARNERS[learner]))}
 
 
+def _learns_state_values(learner: str) -> bool:
+    return issubclass(getattr(jt, LEARNERS[learner]), jt.Prediction)
+
+
 def grid_of(options: argparse.Namespace) -> dict[str, Any]:
     learners = [chosen("learner", word, LEARNERS) for word in options.learner]
     if options.epsilon and options.temperature:
         raise ValueError("give --epsilon or --temperature, since each is a way to explore")
+    for learner in learners:
+        if options.until_stable is not None and _learns_state_values(learner):
+            raise ValueError(
+                f"--until-stable watches greedy actions, and {learner} learns state values only; "
+                "leave it out, and set the length with --steps or --episodes"
+            )
     grid: dict[str, Any] = {"learner": learners}
     for name, (field, _) in HYPERPARAMETERS.items():
         takers = [learner for learner in LEARNERS if field in _fields(learner)]

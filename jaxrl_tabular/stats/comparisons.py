@@ -16,6 +16,7 @@ from jaxrl_tabular.stats.samples import (
     checked,
     failures,
     final,
+    has_players,
     names_of,
     pooled,
     ranked,
@@ -123,7 +124,8 @@ def best_setting(
 
     Args:
         values: A metric, of which the last step counts.
-        over: The axes to choose along; by default all. The others each get their own choice.
+        over: The axes to choose along; by default all. The others each get their own choice, and
+            so does each player of a game.
         random: The random dimensions, which `over` names elsewhere. The first is the one halved.
         statistic: `mean`, `median` or `interquartile_mean`.
         confidence: Of the interval.
@@ -135,8 +137,13 @@ def best_setting(
     """
     names = names_of(random)
     values = final(resolved(checked(values, *names)))
-    fixed = tuple(name for name in values.dims if name not in names)
+    players = ["player"] if has_players(values) else []
+    fixed = tuple(name for name in values.dims if name not in (*names, *players))
     axes = list(fixed if over is None else [over] if isinstance(over, str) else over)
+    if set(axes) & set(players):
+        raise ValueError(
+            "a player is no setting, and each gets its own choice; leave it out of over"
+        )
     if not axes or not set(axes) <= set(fixed):
         raise ValueError(
             f"over must name some of the axes {fixed}, not {axes}; here random= names what is "

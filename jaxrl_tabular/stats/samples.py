@@ -70,6 +70,12 @@ def time_axis(values: Any) -> str:
     return "episode" if _counts_episodes(values) else "step"
 
 
+def has_players(values: Any) -> bool:
+    """An axis may be called `player` too, but a game's players all belong to one run."""
+    is_axis = "diverged" in values.coords and "player" in values["diverged"].dims
+    return "player" in values.dims and not is_axis
+
+
 def checked_confidence(confidence: float) -> float:
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must be between 0 and 1, as 0.95 is, not {confidence}")

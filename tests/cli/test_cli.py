@@ -153,6 +153,7 @@ def test_everything_that_is_listed_can_be_made(run):
         ("sweep model.csv --step-size 0.1,0.10", "repeats a value"),
         ("sweep model.csv --trace-decay 0.5", "is not for q-learning"),
         ("sweep model.csv --learner psrl", "psrl needs --horizon"),
+        ("sweep model.csv --learner sarsa,td --until-stable 9", "td learns state values only"),
         ("sweep model.csv --steps 1.5", "'1.5' is not a whole number"),
         ("sweep model.csv --engine fuse", "the nearest is 'fused'"),
         ("sweep model.csv --start fra", "no state 'fra'; the nearest is '-far'"),
@@ -185,3 +186,25 @@ def test_a_sweep_stops_its_runs_when_they_are_stable(run):
 
     # Each state has one action, so no greedy action ever changes.
     assert (row["median_stopped_at"], row["unstopped"]) == (100, 0)
+
+
+@pytest.mark.thorough
+def test_each_player_of_a_game_is_a_row_and_can_be_selected(run):
+    def setup(far):
+        game = jt.from_payoffs([[[1.0]], [[3.0]]], discount=0.75 if far else 0.5)
+        return game, [jt.QLearning(), jt.QLearning()]
+
+    def reported(line, *columns):
+        rows = json.loads(run(f"report {line} --format json").out)["rows"]
+        return [tuple(row[name] for name in columns) for row in rows]
+
+    results = jt.sweep(setup, {"far": [False, True]}, seeds=2, steps=9, log_points=3)
+    jt.save_results(results, "r.nc")
+    jt.save_results(results.sel(player=0), "first.nc")
+    expected = [(0, 0.5, 2), (1, 0.5, 6), (0, 0.75, 4), (1, 0.75, 12)]
+    np.testing.assert_allclose(reported("r.nc", "player", "discount", "mean"), expected, 1e-6)
+    np.testing.assert_allclose(reported("r.nc --select player=1", "mean"), [[6], [12]], 1e-6)
+    np.testing.assert_allclose(reported("first.nc", "mean"), [[2], [4]], 1e-6)
+    assert reported("r.nc --metric episodes", "discount") == [(0.5,), (0.75,)]
+    for line in "r.nc", "r.nc --select player=1", "r.nc --along far,player", "first.nc":
+        run(f"plot {line} --out a.svg --force")

@@ -194,3 +194,15 @@ def test_the_padding_of_a_rollout_is_no_return():
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(metric(np.ones((2, 4))))
+
+
+def test_each_player_gets_its_own_best_setting():
+    values = xr.DataArray([[1.0, 9.0], [2.0, 8.0]], {"alpha": [0.1, 0.2], "player": [0, 1]})
+    values = values.expand_dims(seed=range(4))
+    best = stats.best_setting(values, higher_is_better=True)
+    assert best["alpha"].values.tolist() == [0.2, 0.1]
+    assert best["estimate"].values.tolist() == [2, 9]
+    with pytest.raises(ValueError, match="a player is no setting"):
+        stats.best_setting(values, "player", higher_is_better=True)
+    of_an_axis = values.assign_coords(diverged=values < 0)
+    assert stats.best_setting(of_an_axis, higher_is_better=True)["estimate"] == 9
