@@ -118,11 +118,52 @@ class Recipe:
             _without_code(point) | {"labels": None, "model": recipe.models[point["model"]]}
             for recipe, point in ((self, mine), (other, theirs))
         )
-        return _at(
-            mine,
-            difference(old, new)
-            or _code_difference(mine, theirs, code_unchanged, self.versions, other.versions),
+        found = difference(old, new) or self._code_difference(mine, other, theirs, code_unchanged)
+        return _at(mine, found)
+
+    def learner_difference(
+        self, mine: Any, other: Self, theirs: Any, code_unchanged: bool
+    ) -> str | None:
+        """Like `point_difference`, for points whose models may differ."""
+        if found := difference(mine["learner"], theirs["learner"], "learner"):
+            return found
+        old, new = (
+            point | {"code": code and code | {"digest": code.get("without_model", code["digest"])}}
+            for point, code in ((mine, mine["code"]), (theirs, theirs["code"]))
         )
+        if old["model"] == new["model"]:
+            return self._code_difference(old, other, new, code_unchanged)
+        if not code_unchanged and self._code_difference(old, other, new, False):
+            return (
+                f"the code of {self._coded_parts(mine)} or a metric has changed, unless the new "
+                f"model only makes it trace otherwise; {IF_UNCHANGED}"
+            )
+        return None
+
+    def _code_difference(
+        self, mine: Any, other: Self, theirs: Any, code_unchanged: bool
+    ) -> str | None:
+        before, now = (
+            point["code"] or {"digest": None, "release": recipe.versions}
+            for recipe, point in ((self, mine), (other, theirs))
+        )
+        if before["digest"] == now["digest"]:
+            return None
+        change = f"the code of {self._coded_parts(mine)}, a metric or the model has changed"
+        if before["release"] == now["release"]:
+            return change
+        if code_unchanged:
+            return None
+        return (
+            f"{change}, unless {now['release']} only traces it otherwise "
+            f"than {before['release']} did; {IF_UNCHANGED}"
+        )
+
+    def _coded_parts(self, point: dict[str, Any]) -> str:
+        """What may hold a user's code, besides the metrics and the model."""
+        learner = "a learner" if is_game(point) else point["learner"]["class"].split(":")[1]
+        has_function = isinstance(self.settings.get("until"), str)
+        return f"{learner}, the function given as until" if has_function else learner
 
     def difference(self, other: Self, code_unchanged: bool) -> str | None:
         labels = [[point["labels"] for point in recipe.points] for recipe in (self, other)]
@@ -147,42 +188,9 @@ def _without_code(point: dict[str, Any]) -> dict[str, Any]:
     return bare
 
 
-def learner_difference(old: Any, new: Any, code_unchanged: bool, *versions: str) -> str | None:
-    """Between two points, from recipes of these two `versions`, whose models may differ."""
-    found = difference(old["learner"], new["learner"], "learner")
-    own = [
-        point | {"code": code and code | {"digest": code.get("without_model", code["digest"])}}
-        for point, code in ((old, old["code"]), (new, new["code"]))
-    ]
-    if not found and old["model"] == new["model"]:
-        found = _code_difference(own[0], own[1], code_unchanged, *versions)
-    elif not found and not code_unchanged and _code_difference(own[0], own[1], False, *versions):
-        found = (
-            "the code of the learner or a metric has changed, unless the new model only makes it "
-            f"trace otherwise; {IF_UNCHANGED}"
-        )
-    return found
+def is_game(point: dict[str, Any]) -> bool:
+    return point["learner"]["class"] == "jaxrl_tabular:Players"
 
 
 def _at(point: Any, found: str | None) -> str | None:
     return found and (f"at the point {point['labels']}, {found}" if point["labels"] else found)
-
-
-def _code_difference(old: Any, new: Any, code_unchanged: bool, *versions: str) -> str | None:
-    before, now = (
-        point["code"] or {"digest": None, "release": release}
-        for point, release in zip((old, new), versions, strict=True)
-    )
-    if before["digest"] == now["digest"]:
-        return None
-    subject = f"the code of {old['learner']['class'].split(':')[1]}, a metric or the model"
-    if before["release"] == now["release"]:
-        return f"{subject} has changed"
-    return (
-        None
-        if code_unchanged
-        else (
-            f"{subject} has changed, unless {now['release']} only traces it otherwise "
-            f"than {before['release']} did; {IF_UNCHANGED}"
-        )
-    )

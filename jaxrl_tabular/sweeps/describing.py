@@ -1,7 +1,7 @@
 """Between a sweep's arguments and its recipe, in both directions."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import numpy as np
@@ -100,10 +100,17 @@ def _code_of(point: Point, draw: Draw | None, release: str) -> dict[str, Any] | 
     return {"digest": digest(code), "release": release, **without_model}
 
 
+def _until_not_stored(snapshot: Any) -> NoReturn:
+    raise ValueError(
+        "these runs were stopped by a function, which results do not hold; give it again, as in "
+        'sweep(**sweep_arguments(results) | {"until": function})'
+    )
+
+
 def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
     """The keywords with which `sweep` makes these results again, but for your own functions.
 
-    Give those of `metrics` and `until` again.
+    Give those of `metrics` and `until` again. Until you replace it, the latter raises an error.
     The classes of your own learners must be defined. JAX's precision must be as it was.
     """
     import xarray
@@ -138,7 +145,11 @@ def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
         listed = (dict(points[number,]["labels"]) for number in grid["point"])
         grid = [{"_place": (labels.pop("point"),), **labels} for labels in listed]
     engines = {point["engine"].split()[0] for point in recipe.points}
-    until = settings.get("until")
+    stopping: dict[str, Any] = {}
+    if (until := settings.get("until")) is not None:
+        stopping["until"] = (
+            StablePolicy(steps=until) if isinstance(until, int) else _until_not_stored
+        )
     return {
         "setup": setup,
         "grid": grid,
@@ -149,6 +160,6 @@ def sweep_arguments(results: "xarray.Dataset") -> dict[str, Any]:
             for name, x in settings.items()
             if name not in ("own_metrics", "precision", "until")
         },
-        **({"until": StablePolicy(steps=until)} if isinstance(until, int) else {}),
+        **stopping,
         **({"resumable": True} if STATE in results else {}),
     }

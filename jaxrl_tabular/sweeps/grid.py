@@ -153,13 +153,18 @@ def _labelled(name: str, axis: Any) -> dict[Any, Any]:
             f"axis {name!r} must be a list of values or a {{label: object}} mapping, "
             f"not {axis!r:.60}"
         )
+    if hasattr(axis, "columns"):  # Iterating would give its headings.
+        raise TypeError(
+            f"axis {name!r} is a data frame; for a point with each of its rows, give .to_numpy()"
+        )
     values = list(axis.values() if isinstance(axis, Mapping) else axis)
     labels = [_label(value) for value in (axis if isinstance(axis, Mapping) else values)]
     if not values:
         raise ValueError(f"axis {name!r} is empty")
     if any(label is _UNLABELLED for label in labels):
         raise TypeError(
-            f"axis {name!r} needs numbers or text for labels; give it as {{label: object}}"
+            f"axis {name!r} needs numbers or text for labels; give it as {{label: object}}, "
+            "or as an array with a row for each point"
         )
     if any(label != label for label in labels):
         raise ValueError(f"axis {name!r} has NaN for a label; give it as {{label: object}}")

@@ -102,6 +102,12 @@ def successive_halving(
             progress=progress,
             **more,
         )
+        if names[0] in results and "player" in results[names[0]].dims:
+            raise ValueError(
+                f"{names[0]!r} gives a number for each player; as the metric, give a function of a "
+                "Snapshot that gives one, or use sweep and stats.best_setting, which chooses for "
+                "each player"
+            )
         if names[0] not in results or results[names[0]].ndim != 3:
             raise ValueError(f"{names[0]!r} must give one number for each run of these learners")
         return results, (statistic or stats.mean)(final(results[names[0]]), **ranking)

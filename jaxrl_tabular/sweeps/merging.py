@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl_tabular.metrics.table import TOTALS, Need, needing
 from jaxrl_tabular.records.encoding import difference
-from jaxrl_tabular.records.recipe import Recipe, joined_versions, warn_if_mixed
+from jaxrl_tabular.records.recipe import Recipe, is_game, joined_versions, warn_if_mixed
 from jaxrl_tabular.runs.until import STOPPED_AT
 from jaxrl_tabular.sweeps import populations, provenance
 from jaxrl_tabular.sweeps.former_names import in_the_same_words
@@ -45,7 +45,7 @@ def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) ->
         )
         if found := difference(old, new):
             raise ValueError(f"part {number} disagrees with part 0: {found}")
-        _require_uncut(number, part, parts, axes)
+        _require_uncut(number, part, parts, recipe)
     altered = {name for part in parts for name in provenance.altered(part, recipes[0].settings)}
     parts = [whole(part, recipe, axes) for part, recipe in zip(parts, recipes, strict=True)]
     if axes == ["point"]:
@@ -89,14 +89,12 @@ def merge(parts: Iterable["xarray.Dataset"], *, code_unchanged: bool = False) ->
     return results
 
 
-def _require_uncut(number: int, part: Any, parts: list[Any], axes: list[str]) -> None:
+def _require_uncut(number: int, part: Any, parts: list[Any], recipe: Recipe) -> None:
     """Only labels and seeds may have been selected. Anything else that is missing would be NaN."""
-    for name in {name for other in parts for name in other.indexes} - {
-        *axes,
-        "seed",
-        "step",
-        "episode",
-    }:
+    indexed = {name for other in parts for name in other.indexes}
+    if is_game(recipe.points[0]):
+        indexed.add("player")  # Selecting one leaves no index.
+    for name in indexed - {*recipe.axes, "seed", "step", "episode"}:
         if name in part.coords and not np.array_equal(part[name], np.arange(part[name].size)):
             raise ValueError(f"part {number} has a selection of {name!r}; select after merging")
     for other in parts:

@@ -12,7 +12,7 @@ from jaxrl_tabular.metrics.table import TOTALS, needing, policy_value
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.records import states
 from jaxrl_tabular.records.encoding import Encoder
-from jaxrl_tabular.records.recipe import Recipe, joined_versions, learner_difference
+from jaxrl_tabular.records.recipe import Recipe, joined_versions
 from jaxrl_tabular.runs import resuming
 from jaxrl_tabular.runs.batch import Batch
 from jaxrl_tabular.runs.migration import earlier_forms
@@ -24,6 +24,7 @@ from jaxrl_tabular.sweeps.merging import whole
 from jaxrl_tabular.sweeps.optima import OF_THE_MODEL
 from jaxrl_tabular.sweeps.results import Results, Runs
 
+_SELECTED = "to resume, select among points and seeds, but not along {}"
 _UNCLEAR = (
     "the labels do not tell which run each point goes on with; give the whole list in its order, "
     "or give each point a keyword of its own that is a number or text"
@@ -43,7 +44,7 @@ class Earlier:
         self.altered = provenance.altered(results, recipe.settings)
         self.log_steps = plain_labels(results, self.axis)
         if self.axis not in results.dims or self.log_steps[-1] != recipe.settings["log_points"][-1]:
-            raise ValueError(f"to resume, select among points and seeds, but not along {self.axis}")
+            raise ValueError(_SELECTED.format(self.axis))
 
         described = {recipe.place(point): point for point in recipe.points}
         places = itertools.product(*(plain_labels(results, axis) for axis in recipe.axes))
@@ -111,8 +112,7 @@ class Earlier:
         require_same_rule(self._recipe.settings.get("until"), recipe.settings.get("until"))
 
         def difference(old: Any, new: Any) -> str | None:
-            versions = self._recipe.versions, recipe.versions
-            return learner_difference(old, new, code_unchanged, *versions)
+            return self._recipe.learner_difference(old, recipe, new, code_unchanged)
 
         renaming = Renaming(recipe)
         earlier = renaming.with_points(self._recipe, self._points)
@@ -146,9 +146,16 @@ class Earlier:
                 continue
             if name not in self._results or self.axis not in self._results[name].dims:
                 raise ValueError(f"{resuming.SAME_METRICS}, and the curve of {name!r} is new")
+            for dimension in dimensions[1:]:
+                self._require_all(dimension, results.schema.sizes[dimension])
             rows = self._of_runs(self._array(name), runs)
             own = (slice(results.schema.sizes[x]) for x in dimensions[1:])  # Others were larger.
             results.record(runs, name, rows[:, :, *own], slice(len(self.log_steps)))
+
+    def _require_all(self, dimension: str, size: int) -> None:
+        is_kept = dimension in self._results.dims
+        if not (is_kept and np.array_equal(self._results[dimension][:size], np.arange(size))):
+            raise ValueError(_SELECTED.format(dimension))
 
 
 def _labelled_as_before(grid: Grid, results: Any) -> Grid:
@@ -162,7 +169,13 @@ def _labelled_as_before(grid: Grid, results: Any) -> Grid:
         )
         found = populations.identities(rows)
         if missing := [number for number, row in enumerate(found) if row not in labels]:
-            raise ValueError(f"the results to resume lack row {missing[0]} of axis {axis!r}")
+            problem = f"the results to resume lack row {missing[0]} of axis {axis!r}"
+            if rows.dtype != earlier.dtype:
+                problem += (
+                    f"; their rows are {earlier.dtype} and these are {rows.dtype}, which may round "
+                    f"otherwise, so take the rows from their {populations.name_of_rows(axis)!r}"
+                )
+            raise ValueError(problem)
         coordinates[axis] = axis, label_array([labels[row] for row in found])
     return replace(grid, coordinates=coordinates)
 

@@ -158,3 +158,36 @@ def test_lists_of_points_merge_and_run_again():
 def test_parts_that_do_not_fit_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         jt.merge([sweep(), sweep(**options)])
+
+
+@pytest.mark.thorough
+def test_a_game_with_a_function_for_a_rule_is_repeated_or_refused_with_the_remedy():
+    game = jt.from_payoffs([[[1.0]], [[3.0]]], discount=0.5)
+    options = {"seeds": 2, "steps": 9, "log_points": 3, "metrics": "reward", "engine": "scan"}
+
+    def setup():
+        return game, [jt.QLearning(), jt.QLearning()]
+
+    def until(run):
+        return run.step >= 6
+
+    def study(**more):
+        return jt.sweep(setup, {}, **options | {"until": until} | more)
+
+    results = study(resumable=True)
+    assert (results["stopped_at"] == 6).all()
+    assert_same_bits(jt.sweep(**jt.sweep_arguments(results) | {"until": until}), results)
+    with pytest.raises(ValueError, match=r"stopped by a function, .* give it again"):
+        jt.sweep(**jt.sweep_arguments(results))
+    other = study(seeds=[2], until=lambda run: run.step >= 3, resumable=True)
+    with pytest.raises(
+        ValueError, match="code of a learner, the function given as until, a metric"
+    ):
+        jt.merge([results, other])
+    with pytest.raises(ValueError, match="selection of 'player'"):
+        jt.merge([results.sel(seed=0, player=0), results.sel(seed=1, player=1)])
+    for players in 0, [0], [1, 0]:
+        with pytest.raises(ValueError, match="but not along player"):
+            study(steps=18, resume=results.sel(player=players))
+    with pytest.raises(ValueError, match=r"a number for each player; .*best_setting"):
+        jt.successive_halving(setup, {}, seeds=2, steps=9, metric="reward", engine="scan")

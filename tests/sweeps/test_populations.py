@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from matplotlib.figure import Figure
@@ -91,6 +92,9 @@ def test_chosen_rows_go_on_with_their_own_runs():
     np.testing.assert_array_equal(final(later), errors(ROWS[[2, 0]], 4))
     with pytest.raises(ValueError, match="lack row 1 of axis 'theta'"):
         swept(np.array([ROWS[0], [0.1, 0.1]]), steps=4, resume=first)
+    thirds = np.array([[1 / 3, 0]])
+    with pytest.raises(ValueError, match="their rows are float64 and these are float32"):
+        swept(jnp.array(thirds), steps=4, resume=swept(thirds, resumable=True))
 
 
 def test_statistics_plots_and_searches_take_it():
@@ -110,6 +114,8 @@ def test_statistics_plots_and_searches_take_it():
         ({"theta": np.zeros((0, 2))}, "axis 'theta' is empty"),
         ({"theta": [np.zeros(2), np.zeros(3)]}, "differ in shape"),
         ({"theta": np.array([["a", "b"]])}, "must hold real numbers"),
+        ({"theta": ROWS.tolist()}, "or as an array with a row for each point"),
+        ({"theta": pd.DataFrame(ROWS)}, r"is a data frame; .* give \.to_numpy"),
         ({"theta": ROWS, "theta_values": [1]}, "uses the name 'theta_values' itself"),
     ],
 )
