@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_tabular.core.jax_internals import outside_any_trace
@@ -24,6 +25,11 @@ def is_traced(*trees: Any) -> bool:
 @functools.lru_cache(256)  # A plain call of a planner asks this dozens of times.
 def _is_tracer(kind: type) -> bool:
     return issubclass(kind, jax.core.Tracer)
+
+
+def namespace_for(*trees: Any) -> Any:
+    """NumPy, which compiles nothing, unless something is traced."""
+    return jnp if is_traced(*trees) else np
 
 
 def is_transformed(*trees: Any) -> bool:

@@ -79,7 +79,7 @@ def _lent(size: int) -> np.ndarray:
         block = np.empty(size, np.uint8)
     # Through a memoryview, every view of the result keeps `room` alive, and not only `block`.
     room = np.asarray(block.data)
-    weakref.finalize(room, _spare.append, block)
+    weakref.finalize(room, _spare.append, block).atexit = False  # It may be in use even then.
     return room
 
 

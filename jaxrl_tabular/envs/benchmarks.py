@@ -30,8 +30,8 @@ def _riverswim(
 
     def outcomes(state: int, swim: int) -> Listed:
         if not swim:
-            return [(1, max(state - 1, 0), pay[0] * (state == 0))]
-        chances = swims[(state > 0) + (state == last)]
+            return [(1, max(state - 1, 0), pay[0] if state == 0 else 0)]
+        chances = swims[0] if state == 0 else swims[2] if state == last else swims[1]
         rewards = (*pay[1:], 0) if state == last else (0, 0, 0)
         return list(zip(chances, range(state - 1, state + 2), rewards, strict=True))
 
@@ -64,7 +64,7 @@ def forest(
     def outcomes(age: int, cut: int) -> Listed:
         if cut:
             return [(1, 0, cut_reward if age == oldest else min(age, 1))]
-        pay = wait_reward * (age == oldest)
+        pay = wait_reward if age == oldest else 0
         return [(fire, 0, pay), (1 - fire, min(age + 1, oldest), pay)]
 
     return numbered(outcomes, oldest + 1, ("wait", "cut"), start=0, discount=discount)
@@ -103,8 +103,9 @@ def deep_sea(n: int = 10, *, cost: float = 0.01, discount: Any = 1.0) -> MDP:
 
     def outcomes(state: int, right: int) -> Listed:
         row, column = divmod(state, n)
-        reached = (row + 1) * n + min(max(column + 2 * right - 1, 0), n - 1)
-        return [(1, min(reached, n * n), right * ((column == n - 1) - cost / n))]
+        reached = (row + 1) * n + (min(column + 1, n - 1) if right else max(column - 1, 0))
+        treasure = 1 if column == n - 1 else 0
+        return [(1, min(reached, n * n), right * (treasure - cost / n))]
 
     return numbered(
         outcomes, n * n + 1, ("left", "right"), terminal={n * n}, start=0, discount=discount

@@ -58,7 +58,9 @@ def from_afterstates(
     given = {"afterstate": afterstate, "reward": reward}
     functions = {name: x for name, x in given.items() if callable(x)}
     tables = {name: checks.numeric_array(name, given[name]) for name in given.keys() - functions}
-    widths = [x.shape[-1] for _, x in sorted(tables.items()) if x.ndim == 2]
+    matrices = [x for _, x in sorted(tables.items()) if x.ndim == 2]
+    # One that has a row for each state tells the actions, even if the other is transposed.
+    widths = [x.shape[1] for x in sorted(matrices, key=lambda x: len(x) != product.columns)]
     if actions is None and not widths:
         raise TypeError("give actions=, unless afterstate or reward is an array of shape [S, A]")
     shape = checked_shape(product.columns, widths[0] if actions is None else actions)

@@ -65,6 +65,10 @@ def _factor(name: str, given: Any) -> Any:
         return given.product
     if isinstance(given, Integral):
         return checks.whole_number(name, given, least=1, most=_MOST_ROWS)
+    if isinstance(given, list | tuple) and any(
+        sparse.issparse(x) or np.ndim(np.array(x, object)) == 2 for x in given[:32]
+    ):
+        raise TypeError(f"{name} is a list of factors; write them as Kronecker(a, b)")
     matrix = given if sparse.issparse(given) else checks.numeric_array(name, given)
     if matrix.ndim != 2 or 0 in matrix.shape:
         raise ValueError(

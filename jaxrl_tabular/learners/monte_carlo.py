@@ -46,9 +46,10 @@ class _MonteCarlo(Episodic, TableLearner):
         self._check_buffer_size()
 
     def first_extra(self, task: Task, table: Array) -> Episode:
-        before = _notes(Estimates.of(table.ravel()[0], self.step_size, task)) * self.first_visit
+        before = _notes(Estimates.of(table.ravel()[0], self.step_size, task))
+        notes = len(before) if self.first_visit else 0
         is_weighted = getattr(self, "behaviour", None) is not None
-        return self._first_episode(task, len(before) + is_weighted, table)
+        return self._first_episode(task, notes + 1 if is_weighted else notes, table)
 
     def learn(self, memory: Memory, transition: Transition, key: Array) -> Memory:
         entry = self.entry(transition)

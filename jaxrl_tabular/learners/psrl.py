@@ -22,7 +22,7 @@ from jaxrl_tabular.model.task import Task
 _PAIRS_AT_ONCE = 96  # Few enough that most need no second attempt, and enough to fill vectors
 
 
-class _Prior(enum.Enum):
+class _Strength(enum.Enum):
     UP_TO_ONE_VISIT = enum.auto()
     ANY = enum.auto()
 
@@ -50,13 +50,15 @@ class PSRL(Replanning):
     prior: Any = 1.0
     support: Any = optional(default=None)
     _shares: Any = dataclasses.field(default=None, repr=False)  # Of the prior, like `support`
-    _prior: _Prior = dataclasses.field(default=_Prior.ANY, repr=False, metadata={"static": True})
+    _strength: _Strength = dataclasses.field(
+        default=_Strength.ANY, repr=False, metadata={"static": True}
+    )
     exploration_fields = ("prior",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         vars(self)["prior"] = checks.positive("prior", self.prior)
-        vars(self).update(_prior=_Prior.ANY, _shares=None)
+        vars(self).update(_strength=_Strength.ANY, _shares=None)
         if self.support is not None:
             vars(self)["support"] = _checked_support(self.support)
             vars(self)["_shares"] = _even_shares(self.support)
@@ -65,7 +67,7 @@ class PSRL(Replanning):
         """What a prior has beyond one visit takes a draw for each state, so few runs should."""
         fitted = copy.copy(self)
         is_weak = not checks.is_traced(self.prior) and self.prior <= 1
-        vars(fitted)["_prior"] = _Prior.UP_TO_ONE_VISIT if is_weak else _Prior.ANY
+        vars(fitted)["_strength"] = _Strength.UP_TO_ONE_VISIT if is_weak else _Strength.ANY
         return fitted
 
     def check(self, task: Task) -> None:
@@ -90,8 +92,8 @@ class PSRL(Replanning):
         parts, totals = self._transitions(lax.stop_gradient(evidence), keys[1])
 
         def of_rows(rows: Rows) -> RowBackup:
-            own, paid, total = jax.tree.map(rows, (parts, rewards, totals))
-            return lambda ahead: paid + sum(ahead.weighted(*part) for part in own) / total
+            own, reward, total = jax.tree.map(rows, (parts, rewards, totals))
+            return lambda ahead: reward + sum(ahead.weighted(*part) for part in own) / total
 
         return of_rows
 
@@ -140,7 +142,7 @@ class PSRL(Replanning):
         shares, owners = broken_sticks(keys[1], worth, choices, pairs)
         whole = log_gamma_draws(keys[2], jnp.full_like(pairs, worth))
         parts = [seen, _Part(whole[..., None] + shares, owners)]
-        if self._prior is _Prior.ANY:
+        if self._strength is _Strength.ANY:
             shapes = (prior - worth) * self._prior_shares(task, rows)
             parts.append(_Part(log_gamma_draws(keys[3], shapes), None))
         return parts
@@ -158,9 +160,9 @@ class PSRL(Replanning):
 
 
 def _even_shares(support: Any) -> Any:
-    """Over the distinct states of each sorted row."""
-    is_first = namespace(support).diff(support, axis=2, prepend=-1) > 0
-    counts = is_first.astype(float)
+    """Over the distinct states of each sorted row. All are NaN if a traced one is out of range."""
+    xp, is_valid = namespace(support), ((support >= 0) & (support < len(support))).all()
+    counts = xp.where(xp.diff(support, axis=2, prepend=-1) > 0, xp.where(is_valid, 1.0, np.nan), 0)
     return counts / counts.sum(axis=2, keepdims=True)
 
 

@@ -94,7 +94,7 @@ def optimum(mdp: MDP, criterion: Criterion) -> Optimum:
 def _with_one_gain(attempt: Attempt[Estimate], mdp: MDP) -> Attempt[Estimate]:
     """Where the best gain differs among states, neither differential Q nor regret is defined."""
     found = attempt.answer
-    xp: Any = jnp if checks.is_traced(found.gains) else np
+    xp = checks.namespace_for(found.gains)
     gains = xp.asarray(found.gains)
     worst, best = xp.where(gains > -np.inf, gains, np.inf).argmin(), gains.argmax()
     differ = gains[best] > gains[worst] + 2 * xp.asarray(found.error_bound)

@@ -35,7 +35,7 @@ def factored_fields(
     """
     known, given = {"probability": transition.rounded, **(rounded or {})}, reward
     if legal is not None:
-        given = (jnp if checks.is_traced(reward, legal) else np).where(legal, reward, -np.inf)
+        given = checks.namespace_for(reward, legal).where(legal, reward, -np.inf)
     reward = _stored(given, float_type())
     seen = reward if checks.is_traced(reward) else np.asarray(reward)
     known["reward"] = is_rounded(given, seen, known.get("reward"))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,7 +10,7 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import require_memory
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.core.structs import form_of
-from jaxrl_tabular.model.mdp import MDP
+from jaxrl_tabular.model.mdp import MDP, concrete_if_known
 from jaxrl_tabular.model.sharing import Shared
 from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.model.storage.product import Product, padded_matrix
@@ -48,7 +47,7 @@ def _stacked(numbers: list[Any]) -> Any:
 def _padded(table: Any, shape: tuple[int, ...], **options: Any) -> Any:
     if table.shape == shape:
         return table
-    xp: Any = jnp if checks.is_traced(table) else np
+    xp = checks.namespace_for(table)
     return xp.pad(
         table, [(0, n - own) for n, own in zip(shape, table.shape, strict=True)], **options
     )
@@ -71,10 +70,6 @@ def _alike(transitions: Shared) -> Shared:
     return transitions.replace(items=tuple(items))
 
 
-def _concrete_if_known(tree: Any) -> Any:
-    return tree if checks.is_traced(tree) else jax.tree.map(np.asarray, tree)
-
-
 def _formed(product: Product, rows: int) -> Product:
     """As one matrix, whose last row is repeated up to so many."""
     require_memory(
@@ -83,7 +78,7 @@ def _formed(product: Product, rows: int) -> Product:
         "give every step factors of the same shapes",
     )
     own = np.minimum(np.arange(rows, dtype=np.int32), product.rows - 1)
-    matrix = padded_matrix(*_concrete_if_known(product).lists_of(own))
+    matrix = padded_matrix(*concrete_if_known(product).lists_of(own))
     return product.replace(factors=(matrix,), shapes=((rows, product.columns),))
 
 
@@ -92,7 +87,7 @@ def _alike_factors(factors: tuple[Any, ...], shape: tuple[int, int]) -> Sequence
         return factors
     states = np.arange(shape[0], dtype=np.int32)[:, None]
     identity = padded_matrix(states, np.ones(states.shape, float_type()))
-    matrices = [identity if x is None else _concrete_if_known(x) for x in factors]
+    matrices = [identity if x is None else concrete_if_known(x) for x in factors]
     room = shape[0], max(x.shape[2] for x in matrices)
     return [
         padded_matrix(

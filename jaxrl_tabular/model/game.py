@@ -199,7 +199,7 @@ def faced_by(player: int, game: Game, policies: Sequence[Any], legal: Any) -> MD
     Its own may be None, and then it chooses. Otherwise the MDP has one action. A policy of
     probabilities multiplies the length of the lists by its player's number of actions.
     """
-    game = concrete_if_known(game)  # type: ignore[assignment]
+    game = concrete_if_known(game)
     xp, states = namespace(game, policies), game.num_states
     # Both have the axes: state, the player's choice, and what all who have a policy may do.
     joint, chance = xp.zeros((states, 1, 1), np.int32), xp.ones((states, 1, 1), float_type())

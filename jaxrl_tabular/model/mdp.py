@@ -1,7 +1,7 @@
 """The model: a finite Markov decision process as lists of outcomes."""
 
 import copy
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.model.storage.joint import Joint, refuse_game
 from jaxrl_tabular.model.storage.product import Product
 
+Tree = TypeVar("Tree")
 _NAMES = "state_names", "action_names"
 _BY_PAIR = {"reward", "legal"}
 
@@ -257,8 +258,8 @@ def in_memory(mdp: MDP) -> MDP:
     return mdp if mdp.storage.is_stored else with_lists(mdp)
 
 
-def concrete_if_known(mdp: MDP) -> MDP:
+def concrete_if_known(tree: Tree) -> Tree:
     """In NumPy's arrays unless it is traced, so that looking at it compiles nothing."""
-    if checks.is_traced(mdp):
-        return mdp
-    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), mdp)
+    if checks.is_traced(tree):
+        return tree
+    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), tree)

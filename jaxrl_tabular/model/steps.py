@@ -9,20 +9,22 @@ import numpy as np
 from jax import lax
 
 from jaxrl_tabular.core import checks
-from jaxrl_tabular.core.numerics import float_type, namespace
+from jaxrl_tabular.core.numerics import namespace
 from jaxrl_tabular.core.structs import form_of
 from jaxrl_tabular.model.factored_steps import factored_stack
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known, with_lists
-from jaxrl_tabular.model.policies import checked_policy
 from jaxrl_tabular.model.sharing import for_any_step, of_step
 from jaxrl_tabular.model.storage import COLUMNS
 from jaxrl_tabular.model.storage.factored import Factored
 from jaxrl_tabular.model.storage.padded import Padded
-from jaxrl_tabular.model.validation import as_indices
 
 
 def varies(mdp: MDP) -> bool:
     return mdp.legal.ndim == 3
+
+
+def is_factored(mdp: MDP) -> bool:
+    return isinstance(mdp.storage, Factored)
 
 
 def legal_next(stack: MDP) -> Any:
@@ -36,7 +38,7 @@ def at_step(mdp: MDP, step: Any) -> MDP:
 
 def over_steps(function: Callable[..., Any], stack: MDP, *arrays: Any) -> Any:
     """`jax.vmap`. Factored steps go in turn, since that would repeat what they share."""
-    if not isinstance(stack.storage, Factored):
+    if not is_factored(stack):
         return jax.vmap(function)(stack, *arrays)
     stack, steps = for_any_step(stack), jnp.arange(len(stack.legal), dtype=jnp.int32)
     return lax.map(lambda row: function(of_step(stack, row[0]), *row[1:]), (steps, *arrays))
@@ -44,7 +46,7 @@ def over_steps(function: Callable[..., Any], stack: MDP, *arrays: Any) -> Any:
 
 def stack_of(mdps: Sequence[MDP], actions: int, first: int) -> MDP:
     """Of the steps from `first` on. One with fewer `actions` gets illegal ones after its own."""
-    if all(isinstance(x.storage, Factored) for x in mdps):
+    if all(map(is_factored, mdps)):
         return factored_stack(mdps, actions)
     listed = [
         concrete_if_known(with_lists(x).unnamed()._changed(time_limit=None, reward_std=None))
@@ -65,13 +67,27 @@ def require_actions(before: MDP, mdp: MDP, step: int) -> None:
     acts: Any = np.asarray(mdp.legal).any(axis=1)
     if acts.all():
         return
-    entries = before.storage.listed().entries(before.available)
-    if (wrong := ~entries.terminated & ~acts[entries.next_state]).any():
-        name = mdp.state_name(int(entries.next_state[wrong.argmax()]))
+    if (state := _entered(before, ~acts)) is not None:
+        name = mdp.state_name(state)
         raise ValueError(
             f"state {name!r} has no legal action at step {step}, but an episode can go on there "
             f"from step {step - 1}; give it an action, or end the episodes that enter it"
         )
+
+
+def _entered(mdp: MDP, states: np.ndarray) -> int | None:
+    """One of these states in which an episode can go on after a step, if there is any."""
+    storage = mdp.storage
+    if isinstance(storage, Factored):
+        if not (risks := np.asarray(storage.risks(states) & mdp.available)).any():
+            return None
+        pair: Any = checks.first_index(risks)
+        row = storage.row(pair[0], pair[1], storage.shape[2])
+        reached = np.asarray(row.next_state)[np.asarray(row.probability) > 0]
+    else:
+        entries = storage.listed().entries(mdp.available)
+        reached = entries.next_state[~entries.terminated]
+    return next(map(int, reached[states[reached]]), None)
 
 
 def _padded(mdp: MDP, actions: int, width: int) -> MDP:
@@ -81,16 +97,3 @@ def _padded(mdp: MDP, actions: int, width: int) -> MDP:
     # A pair stays ruled out only if its padding pays -inf too.
     columns["reward"] = xp.pad(lists.padded("reward"), room, constant_values=-np.inf)
     return mdp._changed(storage=Padded(**columns), legal=xp.pad(mdp.legal, room[:2]))
-
-
-def checked_steps_policy(policy: Any, mdp: MDP, horizon: int) -> tuple[Any, bool]:
-    """Gives the policy, and whether it has a row for each step. Those rows are checked later."""
-    policy, (states, actions) = checks.numeric_array("policy", policy), mdp.legal.shape[-2:]
-    if policy.ndim == 3 or (policy.shape == (horizon, states) and policy.dtype.kind in "iu"):
-        checks.shaped("a policy for each step", policy, (horizon, states, actions)[: policy.ndim])
-        if policy.ndim == 3:
-            return policy.astype(float_type(), copy=False), True
-        return as_indices(policy, actions), True
-    if varies(mdp):
-        return checked_policy(policy, legal=np.ones((states, actions), bool)), False
-    return checked_policy(policy, mdp), False

@@ -13,8 +13,7 @@ import numpy as np
 
 from jaxrl_tabular.core import checks
 from jaxrl_tabular.model.mdp import MDP, concrete_if_known, require_one_mdp
-from jaxrl_tabular.model.policies import checked_policy
-from jaxrl_tabular.model.steps import at_step, require_actions, stack_of, varies
+from jaxrl_tabular.model.steps import is_factored, require_actions, stack_of
 from jaxrl_tabular.model.storage import factored
 from jaxrl_tabular.model.validity import spoiled_unless
 
@@ -59,21 +58,17 @@ def stretches_of(mdps: Sequence[MDP]) -> list[Stretch]:
     actions, stretches = max(x.num_actions for x in mdps), []
     for first, end in itertools.pairwise([0, *_cuts(mdps), len(mdps)]):
         own = list(mdps[first:end])
-        if end < len(mdps) and not _is_factored(mdps[end]):
+        if end < len(mdps) and not is_factored(mdps[end]):
             own[-1] = _leading_on(own[-1], mdps[end], end)
         stretches.append(Stretch(stack_of(own, actions, first), first, end - first))
     return stretches
 
 
-def _is_factored(mdp: MDP) -> bool:
-    return isinstance(mdp.storage, factored.Factored)
-
-
 def _cuts(mdps: Sequence[MDP]) -> list[int]:
     """There are none if listing takes little."""
-    kinds = [*map(_is_factored, mdps)]
+    kinds = [*map(is_factored, mdps)]
     cuts = [step for step in range(1, len(mdps)) if kinds[step] != kinds[step - 1]]
-    outcomes = (math.prod(x.storage.shape) for x in filter(_is_factored, mdps))
+    outcomes = (math.prod(x.storage.shape) for x in filter(is_factored, mdps))
     return cuts if cuts and sum(outcomes) > factored.MOST_LISTED else []
 
 
@@ -86,16 +81,3 @@ def _leading_on(before: MDP, mdp: MDP, step: int) -> MDP:
         return before
     valid = before.storage.is_valid(before.available, ~mdp.legal.any(axis=1))
     return spoiled_unless(valid, before.unnamed())
-
-
-def checked_at_each_step(policy: Any, per_step: bool, stretches: list[Stretch]) -> list[Any]:
-    """Raises the error of the first step whose policy does not suit its model, if there is one."""
-    policies = []
-    for model, first, length in stretches:
-        for step in range(first, first + (length if per_step or varies(model) else 1)):
-            own = policy[step] if per_step else policy
-            try:
-                policies.append(checked_policy(own, at_step(model, step - first)))
-            except ValueError as error:
-                raise ValueError(f"at step {step}, {error}") from None
-    return policies

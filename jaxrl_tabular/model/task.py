@@ -38,7 +38,7 @@ class Task(Struct):
     def of(cls, mdp: MDP) -> Self:
         require_one_model(mdp)
         require_discount_up_to_one(mdp)
-        xp: Any = jnp if checks.is_traced(mdp) else np
+        xp = checks.namespace_for(mdp)
         legal, storage = xp.asarray(mdp.legal), concrete_if_known(mdp).storage
         available = storage.available(legal)
         reward_range, can_terminate = storage.extent(available)

@@ -122,7 +122,9 @@ def checked_numbers(rounded: Mapping[str, Any], discount: Any, time_limit: Any) 
         error *= is_rounded(given, np.asarray(discount) if xp is np else discount, None)
     elif not checks.is_traced(discount):
         lost = abs(float(given) - float(discount))
-        error = (0 if error is None else error) + (lost + np.finfo(float).epsneg) * (lost > 0)
+        error = (0 if error is None else error) + (
+            lost + np.finfo(float).epsneg if lost > 0 else 0.0
+        )
     flags = [rounded["probability"], rounded["reward"], error]
     if time_limit is not None and not checks.is_traced(time_limit):
         time_limit = checks.whole_number("time_limit", time_limit, least=1, most=2**31 - 1)
@@ -357,7 +359,7 @@ def _default_start(storage: Storage, legal: Any) -> Any:
 
 def _uniform_where_feasible(storage: Storage, legal: Any) -> Any:
     infeasible = infeasible_states(storage, legal, storage.available(legal))
-    xp: Any = jnp if checks.is_traced(infeasible) else np
+    xp = checks.namespace_for(infeasible)
     acts = legal.any(axis=1)
     feasible = acts & ~xp.asarray(infeasible)
     chosen = xp.where(feasible.any(), feasible, acts)

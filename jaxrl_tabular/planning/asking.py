@@ -26,7 +26,7 @@ def goal_of(
         return Goal(tolerance=number(0), aim=number(AIM), relative=number(relative), limit=limit)
     # Zero would mean no tolerance, so a tiny one must not round to it.
     tolerance = checks.positive("tolerance", tolerance)
-    xp: Any = jnp if checks.is_traced(tolerance) else np
+    xp = checks.namespace_for(tolerance)
     tolerance = xp.asarray(xp.clip(tolerance, float(info.tiny), float(info.max)), info.dtype)
     return Goal(tolerance=tolerance, aim=number(0), relative=number(relative), limit=limit)
 

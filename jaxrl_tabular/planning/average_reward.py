@@ -71,7 +71,7 @@ def average_reward(
 
 def _from_start(mdp: MDP, gains: Any) -> tuple[Any, Any]:
     """The mean gain, and what rounding adds to its error. Equal gains give just that number."""
-    xp: Any = jnp if checks.is_traced(gains, mdp.start) else np
+    xp = checks.namespace_for(gains, mdp.start)
     start, gains = (xp.asarray(x, float) for x in (mdp.start, gains))
     is_lost = gains == -np.inf
     gains = xp.where(is_lost, 0, gains)

@@ -20,14 +20,16 @@ from jaxrl_tabular.core.machine import on_device, require_memory
 from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.mdp import MDP, in_memory, require_discount_up_to_one, require_one_mdp
 from jaxrl_tabular.model.policies import action_probabilities, checked_policy
-from jaxrl_tabular.model.steps import at_step, checked_steps_policy, over_steps, varies
-from jaxrl_tabular.model.stretches import checked_at_each_step, checked_model
+from jaxrl_tabular.model.steps import at_step, over_steps, varies
+from jaxrl_tabular.model.steps_policies import checked_at_each_step, checked_steps_policy
+from jaxrl_tabular.model.stretches import checked_model
 from jaxrl_tabular.model.validity import is_valid_start
 from jaxrl_tabular.planning.asking import rule_of
 from jaxrl_tabular.planning.engines import Attempt, Engines, chosen
 from jaxrl_tabular.planning.equations import stage_solution, visits
 from jaxrl_tabular.planning.joining import end_to_end
 from jaxrl_tabular.planning.operators import Backup
+from jaxrl_tabular.planning.poison import with_slopes_times
 from jaxrl_tabular.planning.results import NEEDS_A_GRAPH, ConvergenceError
 
 
@@ -50,9 +52,10 @@ def occupancy(
     mdp, engines = chosen(engine, mdp, rule := rule_of(policy=policy))
     attempt = engines.attempt(lambda x: x.loops(mdp, rule))
     factor, (closed, entered) = _poison(attempt, mdp), attempt.answer
+    model, policy = with_slopes_times(factor, (mdp, policy))
     weights = action_probabilities(policy, mdp.num_actions)
     xp = namespace(weights, closed)
-    counts = visits(engines, mdp, xp.where(closed[:, None], 0, weights), mdp.start)[1]
+    counts = visits(engines, model, xp.where(closed[:, None], 0, weights), model.start)[1]
     is_endless = (closed & entered)[:, None] & (weights > 0)
     counts = namespace(counts, closed).where(is_endless, np.inf, counts)
     return _trusted("the occupancy", counts * factor, engines)
@@ -108,6 +111,7 @@ def stationary_distribution(mdp: MDP, policy: Any, *, engine: str = "auto") -> A
     attempt = engines.attempt(lambda x: x.stationary(mdp, rule))
     factor, (shares, pin) = _poison(attempt, mdp), attempt.answer
     if checks.is_traced(mdp, policy):
+        mdp, policy = with_slopes_times(factor, (mdp, policy))
         weights = action_probabilities(policy, mdp.num_actions)
         shares = _in_the_long_run(engines, mdp.unnamed().replace(discount=1), weights, shares, pin)
     return _trusted("the distribution", shares * factor, engines)

@@ -23,7 +23,7 @@ from jaxrl_tabular.xla.engine import Xla
 from jaxrl_tabular.xla.watching import Watch
 
 Answer = TypeVar("Answer")
-_MOST_LISTED = 2**26  # Outcomes
+_MOST_FOR_A_GRAPH = 2**26  # Outcomes
 
 
 class Engine(Protocol):
@@ -139,7 +139,9 @@ def chosen(
         return with_lists(mdp), _NATIVE
     if engine == "xla":
         return mdp, Engines(Xla(fuses=False, has_fallback=False))
-    if "native" in able and (mdp.storage.is_listed or math.prod(mdp.storage.shape) <= _MOST_LISTED):
+    if "native" in able and (
+        mdp.storage.is_listed or math.prod(mdp.storage.shape) <= _MOST_FOR_A_GRAPH
+    ):
         if mdp.storage.is_listed or prefers_lists:
             return with_lists(mdp), _NATIVE if machine.platform() == "cpu" else _BOTH
         # A transformed program would have to set aside room for lists that it may never need.

@@ -11,8 +11,8 @@ from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.machine import on_device
 from jaxrl_tabular.model.ambiguity import Ambiguity
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.model.steps import checked_steps_policy
-from jaxrl_tabular.model.stretches import Stretch, checked_at_each_step, checked_model
+from jaxrl_tabular.model.steps_policies import checked_at_each_step, checked_steps_policy
+from jaxrl_tabular.model.stretches import Stretch, checked_model
 from jaxrl_tabular.planning.asking import goal_of, rule_of
 from jaxrl_tabular.planning.criteria import over_horizon
 from jaxrl_tabular.planning.engines import Attempt

@@ -45,7 +45,7 @@ def _joined(
 ) -> Attempt[Estimate]:
     answers, statuses = [x.answer for x in attempts], [x.status for x in attempts]
     discounts = [x.model.discount for x in stretches]
-    xp: Any = jnp if checks.is_traced(statuses, discounts) else np
+    xp = checks.namespace_for(statuses, discounts)
     bound = _error_bound(xp, [x.error_bound for x in answers], discounts)
     is_short = (goal.tolerance > 0) & ~(bound <= goal.tolerance)
     status = xp.where(is_short, Status.FELL_SHORT, Status.CONVERGED)

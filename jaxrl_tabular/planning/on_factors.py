@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Container
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -93,7 +92,7 @@ class Ordinary:
 
 
 def _extended(by_state: Any, layered: MDP, row: Any = 0) -> Any:
-    xp: Any = jnp if checks.is_traced(by_state) else np
+    xp = checks.namespace_for(by_state)
     rest = xp.broadcast_to(row, (layered.num_states - len(by_state), *by_state.shape[1:]))
     return xp.concatenate([by_state, rest.astype(by_state.dtype)])
 

@@ -12,7 +12,6 @@ from jaxrl_tabular.contract.estimate import Estimate
 from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.contract.request import Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
-from jaxrl_tabular.core import checks
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.native.chains import batch, equations, stages
@@ -147,11 +146,10 @@ def transposed_again(mdp: MDP, weights: Any, factors: Any, given: Any) -> tuple[
 
 
 def _fits_in_lanes(table: Table, horizon: int = 1) -> bool:
-    """Whether `vmap` gives each model a lane. Their lists must begin at the same places."""
     size = (
         table.states * table.actions * table.longest + horizon * table.step_states * table.actions
     )
-    return size <= _MOST_IN_A_LANE and (table.width > 0 or not checks.is_traced(table.offsets))
+    return size <= _MOST_IN_A_LANE
 
 
 def _eliminates_in_lanes(table: Table) -> bool:

@@ -67,6 +67,8 @@ def _require_sound(attempt: Attempt[Estimate], mdp: MDP, nature: Nature) -> None
     if checks.is_traced(attempt.status) or attempt.status != Status.INVALID:
         return
     state, action = np.asarray(attempt.answer.culprits)
+    if state < 0:
+        return
     for step in reversed(range(len(mdp.legal) if varies(mdp) else 1)):
         own = at_step(mdp, step)
         if own.available[state, action] and (fault := _fault(own, nature, state, action)):
@@ -80,9 +82,10 @@ def _require_sound(attempt: Attempt[Estimate], mdp: MDP, nature: Nature) -> None
 def _fault(mdp: MDP, nature: Nature, state: Any, action: Any) -> str | None:
     row = mdp.storage.row(state, action, mdp.storage.shape[2])
     probability, reward = np.asarray(row.probability), np.asarray(row.reward)
-    if nature.goes_anywhere and len(paid := np.unique(reward[probability > 0])) > 1:
+    if nature.goes_anywhere and len(distinct := np.unique(reward[probability > 0])) > 1:
         return (
             "with anywhere=True, a reward must not depend on the outcome, but this pair pays "
-            f"{paid[0]:g} or {paid[-1]:g}; give the model rewards of shape [states, actions]"
+            f"{distinct[0]:g} or {distinct[-1]:g}; give the model rewards of shape "
+            "[states, actions]"
         )
     return nature.groups[0].ambiguity.fault(probability, state, action)

@@ -164,7 +164,7 @@ class Checkpoint:
         codes, versions, own_codes = set[str](), list[str](), {self._code}
         for path in self._files("*"):
             with contextlib.suppress(*_DAMAGE, FileNotFoundError), checked_npz(path) as archive:
-                if not versions and archive["sweep"] != self._name:
+                if not versions and archive["sweep"] != self._recipe.name():
                     former = self._renaming.in_former_words()
                     self._name = former.name()
                     own_codes.add(former.code_digest())

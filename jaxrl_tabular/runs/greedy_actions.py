@@ -1,6 +1,7 @@
 """Whether a step changes a greedy action. Only the rows that it may have changed are read."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -124,15 +125,17 @@ class Watch(Struct):
     def step(self, world: World, agent: Agent, run: RunState) -> tuple[RunState, Self, Array]:
         """`interaction.step`; the watch after it; and whether a greedy action has changed."""
         after, effects = _step_with_effects(world, agent, run)
-        olds, news = (
-            rankings(world, agent, jax.tree.map(lax.stop_gradient, x), self.has_illegal)
-            for x in (run, after)
-        )
+
+        def ranked(run: RunState) -> list[Ranking]:
+            return rankings(world, agent, jax.tree.map(lax.stop_gradient, run), self.has_illegal)
+
+        olds, news = ranked(run), ranked(after)
         greedy, leaders, flags = list(self.greedy), list(self.leaders), []
         for i, (old, new, effect) in enumerate(zip(olds, news, effects, strict=True)):
             rows = _of_rows(effect.changes, new.table.ndim)
             if effect.in_loop or not (self.is_fused and _are_few(rows)):
-                greedy[i], changed = _brought_up_to_date(greedy[i], new, rows)
+                whole = functools.partial(lambda i: ranked(after)[i], i)
+                greedy[i], changed = _brought_up_to_date(greedy[i], new, whole, rows)
             elif entry := _only_entry(effect.changes, new.table):
                 changed = _changed_by_entry(old, new, entry, leaders[i])
                 leaders[i] = Leaders.of(
@@ -211,13 +214,13 @@ def _only_entry(changes: Changes, table: Array) -> Places | None:
 def _changed_by_entry(old: Ranking, new: Ranking, entry: Places, leaders: Leaders) -> Array:
     """The row is read only if the leaders are another's, or if a tie leaves the answer open."""
     state, before, after = entry.at(0)[0], entry.read(old.table), entry.read(new.table)
-    rival = jnp.where(before == leaders.best, leaders.runner_up, leaders.best)
-    is_clear = (before == after) | ((before != rival) & (after != rival))
+    best_other = jnp.where(before == leaders.best, leaders.runner_up, leaders.best)
+    is_clear = (before == after) | ((before != best_other) & (after != best_other))
     if new.legal is not None:  # The leaders are among the legal actions.
         is_clear &= lookup(new.legal, *entry.at(0))
     return lax.cond(
         is_clear & (state.astype(jnp.int32) == leaders.state),
-        lambda: (before > rival) != (after > rival),
+        lambda: (before > best_other) != (after > best_other),
         lambda: old.greedy_at([state]) != new.greedy_at([state]),
     )
 
@@ -230,11 +233,16 @@ def _changed_in_rows(old: Ranking, new: Ranking, rows: Changes) -> Array:
     return changed
 
 
-def _brought_up_to_date(greedy: Array, ranking: Ranking, rows: Changes) -> tuple[Array, Array]:
-    """The greedy actions, from those before these changes; and whether any differs."""
+def _brought_up_to_date(
+    greedy: Array, ranking: Ranking, anew: Callable[[], Ranking], rows: Changes
+) -> tuple[Array, Array]:
+    """The greedy actions, from those before these changes; and whether any differs.
+
+    A table may take a whole plan to compute, so the branch that reads all of it makes it `anew`.
+    """
 
     def every_row(greedy: Array, changed: Array) -> tuple[Array, Array]:
-        new = ranking.greedy()
+        new = anew().greedy()
         return new, changed | (new != greedy).any()
 
     def one_row(places: Places, number: Any, known: tuple[Array, Array]) -> tuple[Array, Array]:

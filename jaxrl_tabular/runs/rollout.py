@@ -19,8 +19,9 @@ from jaxrl_tabular.model.mdp import MDP, require_one_mdp
 from jaxrl_tabular.model.policies import is_valid_choice
 from jaxrl_tabular.model.sampler import Sampler, Transition
 from jaxrl_tabular.model.sharing import of_step
-from jaxrl_tabular.model.steps import checked_steps_policy, varies
-from jaxrl_tabular.model.stretches import Stretch, checked_at_each_step, stretches_of
+from jaxrl_tabular.model.steps import varies
+from jaxrl_tabular.model.steps_policies import checked_at_each_step, checked_steps_policy
+from jaxrl_tabular.model.stretches import Stretch, stretches_of
 from jaxrl_tabular.runs.derivatives import guarded, sampled_in_model
 
 _BYTES_PER_STEP = 160  # With the copies that are made on the way
@@ -128,7 +129,7 @@ def _at(samplers: list[Sampler], time: Any, use: Callable[[Sampler], Any]) -> An
         return use(of_step(sampler, time - first))
 
     ways = [functools.partial(within, *x) for x in zip(samplers, firsts.tolist(), strict=True)]
-    return lax.switch((firsts[1:] <= time).sum(), ways)
+    return lax.switch(jnp.searchsorted(firsts[1:], time, "right", method="compare_all"), ways)
 
 
 @functools.partial(cached_jit, static=(3, 4))

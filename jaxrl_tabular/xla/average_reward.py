@@ -48,7 +48,7 @@ def average_reward(
     fields, rule = _feasible(model, rule)
     model = model.replace(**fields)
     proved = proved_gain(model, rule, goal, patience, watch)
-    status, estimate = _reported(model, rule, goal, proved)
+    status, estimate = _reported(model, goal, proved)
     if isinstance(model, Listed):
         model = model.replace(valid=status == Status.CONVERGED)
         estimate.bias_error_bound = _bias_bound(
@@ -132,7 +132,7 @@ def _with_scale(model: Model, rule: Rule, found: Iterate, bound: Array) -> Prove
 
 
 @cached_jit
-def _reported(model: Model, rule: Rule, goal: Goal, proved: Proved) -> tuple[Array, Estimate]:
+def _reported(model: Model, goal: Goal, proved: Proved) -> tuple[Array, Estimate]:
     found, gain, bound, last = proved.found, proved.gain, proved.bound, proved.found.last
     bias = (found.values - found.values[first_state(model)][None]).sum(axis=1)
     lost = jnp.zeros(model.states, bool) if model.lost is None else model.lost

@@ -15,6 +15,7 @@ from jaxrl_tabular.compiler.backends import cpu
 from jaxrl_tabular.compiler.ir import Unsupported
 from jaxrl_tabular.compiler.launch.kernel import CpuShare, Kernel
 from jaxrl_tabular.compiler.loop import loop_function
+from jaxrl_tabular.core.in_kernel import in_kernel_p
 from jaxrl_tabular.core.randomness import key_from_words
 from jaxrl_tabular.core.wide_product import high_word
 
@@ -509,7 +510,7 @@ def test_every_rule_is_compared_above():
     seen = set()
     for function, inputs in (case.values for case in CASES):
         seen.update(names(jax.make_jaxpr(function)(*(x[0] for x in arguments(inputs))).jaxpr))
-    assert set(lowering.RULES) - seen == set()
+    assert set(lowering.RULES) - seen == {in_kernel_p.name}  # It differs from JAX on purpose.
 
 
 @pytest.mark.parametrize(

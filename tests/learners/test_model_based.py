@@ -255,3 +255,13 @@ def test_ucrl2_is_optimistic_and_its_regret_is_against_the_best_gain():
     assert (results["gain"] > best).all() and whole < 1.3 * half
     np.testing.assert_allclose(whole, best * steps - results["reward"][:, -1].mean(), rtol=0.02)
     np.testing.assert_allclose(results["policy_value"][:, -1].median(), best, rtol=1e-4)
+
+
+@pytest.mark.thorough
+def test_a_traced_support_outside_the_states_gives_no_numbers():
+    def table(support):
+        learner = jt.PSRL(horizon=2, support=support)
+        return jt.train(jt.envs.riverswim_osband(3), learner, steps=10, metrics=()).q
+
+    tables = jax.jit(jax.vmap(table))(np.tile([[[[0, 1, 2]]], [[[0, 1, 7]]]], (1, 3, 2, 1)))
+    assert np.isfinite(tables[0]).all() and not np.isfinite(tables[1]).any()

@@ -503,3 +503,25 @@ def test_an_afterstate_out_of_range_counts_only_if_its_action_is_available():
     assert solved(np.array([[1, -np.inf]])).values == 2
     both = jax.vmap(solved)(np.array([[[1, -np.inf]], [[1, 0]]]))
     np.testing.assert_array_equal(both.converged, [True, False])
+
+
+def test_a_state_with_no_action_at_the_next_step_is_found_on_the_factors(large):
+    def ages(keeps):
+        before = jt.from_afterstates([[0], [keeps]], np.ones((2, 1)), jt.Kronecker(2), discount=1)
+        last = jt.from_outcomes([[[(1, 0, 2, True)]], []], discount=1, start=0)
+        return [before, last]
+
+    np.testing.assert_array_equal(jt.finite_horizon(ages(0)).values[0], [3, 3])
+    with pytest.raises(ValueError, match="state 1 has no legal action at step 1"):
+        jt.finite_horizon(ages(1))
+
+
+def test_common_slips_are_named():
+    shocks, table = jt.Kronecker(3, np.eye(2)), np.zeros((6, 4), int)
+    with pytest.raises(ValueError, match=r"afterstate.*\(6, 4\)"):
+        jt.from_afterstates(table.T, table, shocks, discount=0.9)
+    with pytest.raises(TypeError, match=r"write them as Kronecker\(a, b\)"):
+        jt.from_afterstates(table, table, (3, np.eye(2)), discount=0.9)
+    ages = [jt.from_afterstates(table, table, shocks, discount=0.9)] * 2
+    with pytest.raises(ValueError, match=r"a policy for each step.*\(2, 6\)"):
+        jt.occupancy(ages, np.zeros((3, 6), int))

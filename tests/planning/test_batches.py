@@ -163,6 +163,33 @@ def test_kept_factors_serve_a_second_derivative(none_is_run_alone):
         np.testing.assert_allclose(found, [*map(exact, models, policies)], rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_branch_may_give_every_constant_a_batch(name):
+    """`vmap` does that to a `cond` whose choice differs."""
+    (call, exact), model = OPERATIONS[name], Model.random(0)
+    mdp, policy = model.mdp(), random_policy(model, 0)
+    right = np.float32(exact(model, policy))
+
+    def branched(flag):
+        return jax.lax.cond(
+            flag, lambda: jnp.asarray(call(mdp, policy)), lambda: jnp.zeros_like(right)
+        )
+
+    np.testing.assert_allclose(jax.vmap(branched)(np.arange(8) > 0)[1], right, 3e-5, 3e-6)
+
+
+@pytest.mark.thorough
+def test_a_batch_of_gains_has_derivatives():
+    chances = np.array([[[1, 0], [0.7, 0.3]], [[0.5, 0.5], [0, 1]]])
+
+    def gain(added):
+        reward = np.array([[1, 3], [0, 2.5]]) + added
+        return jt.average_reward(jt.from_dense(chances, reward, layout="SAS", discount=1)).gain
+
+    np.testing.assert_allclose(jax.vmap(jax.grad(gain))(np.zeros(8)), 1, rtol=1e-5)
+
+
 def test_a_model_that_leaves_its_lane_changes_no_other():
     """One is invalid, one has no discount, and one has a dead end."""
     models = [Model.random(seed, ending=0.3) for seed in range(COUNT)]

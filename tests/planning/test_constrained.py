@@ -123,3 +123,12 @@ def test_only_the_value_has_a_derivative(x64):
     assert jax.jit(slope)(0.0) == pytest.approx((above - below) / 2e-6, rel=1e-5)
     assert jnp.isnan(jax.jacfwd(lambda step: solved(step).policy)(0.0)).all()
     assert jnp.isnan(jax.grad(slope)(0.0))
+
+
+@pytest.mark.thorough
+def test_limits_that_cannot_be_met_have_no_slope_by_the_discount():
+    def value(discount):
+        mdp = jt.from_dense(np.ones((1, 2, 1)), [[1, 2]], layout="SAS", discount=discount)
+        return jt.solve_constrained(mdp, np.ones((1, 1, 2)), [-1.0]).value
+
+    assert np.isnan(jax.jit(jax.value_and_grad(value))(0.9)).all()

@@ -30,7 +30,7 @@ STORED = Path(__file__).parents[1] / "stored"
 def unlisted(monkeypatch):
     """Every model is treated as a huge one is."""
     monkeypatch.setattr(dynamics, "MOST_LISTED", 0)
-    monkeypatch.setattr(engines, "_MOST_LISTED", 0)
+    monkeypatch.setattr(engines, "_MOST_FOR_A_GRAPH", 0)
     monkeypatch.setattr(factored, "MOST_LISTED", 0)
 
 

@@ -309,3 +309,25 @@ def test_anywhere_needs_rewards_that_do_not_depend_on_the_outcome():
 def test_bad_input_gets_its_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.thorough
+def test_nature_leaves_a_terminal_state_its_value():
+    """It can only make the chance of ending 0.05."""
+    chances, ball = np.array([[[0.9, 0.1]], [[0, 1]]]), jt.L1Ball(radius=0.1, anywhere=True)
+    for value in 0, 5:
+        options = {"terminal": [1], "terminal_values": value, "discount": 0.9}
+        mdp = jt.from_dense(chances, [[-1], [0]], layout="SAS", **options)
+        right = [(0.9 * 0.05 * value - 1) / (1 - 0.9 * 0.95), value]
+        np.testing.assert_allclose(jt.solve(mdp, ambiguity=ball).values, right, 1e-5, 1e-6)
+
+
+@pytest.mark.thorough
+def test_a_users_set_is_not_blamed_for_an_illegal_action():
+    class Nominal(jt.Ambiguity):
+        def worst(self, probability, returns, state, action):
+            return probability
+
+    mdp = jt.from_outcomes([[[(1, 1, 0, False)]] * 2, [[(1, 0, 1, False)]]], discount=0.9)
+    with pytest.raises(ValueError, match="at step 0, in state 1, policy takes action 1"):
+        jt.finite_horizon(mdp, 3, policy=np.ones((3, 2), int), ambiguity=Nominal())

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from oracles import loop
 
 import jaxrl_tabular as jt
@@ -55,3 +56,18 @@ def test_a_start_outside_the_states_has_no_occupancy():
         return jt.occupancy(LAKE.replace(start=start), [1] * 16).sum()
 
     assert np.isnan(jax.vmap(visits)(jnp.array([0, 16, -1]))).tolist() == [False, True, True]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("distribution", [jt.occupancy, jt.stationary_distribution])
+def test_a_distribution_under_an_invalid_policy_has_no_slopes(distribution):
+    mdp = jt.envs.garnet(0, 5, 2, 2)
+
+    def total(discount, probability, policy):
+        return distribution(mdp.replace(discount=discount, probability=probability), policy).sum()
+
+    slopes = jax.jit(jax.grad(total, (0, 1, 2)))
+    for entry in np.nan, 0, 1:
+        by_discount, *others = slopes(0.9, mdp.probability, np.full((5, 2), entry, np.float32))
+        assert all(np.isnan(x).all() for x in others)
+        assert np.isnan(by_discount) or distribution is jt.stationary_distribution

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_tabular.compiler.routines import checked
@@ -29,7 +28,7 @@ def blocks_of(arrays: Sequence[Any], which: Any) -> Blocks:
         numbers = own[addresses.argmin()].view(_Lowest)
         numbers.others, starts = own, (addresses - addresses.min()) // numbers.itemsize
     else:  # XLA may move its buffers, and a checked index must stay within one array.
-        xp: Any = jnp if checks.is_traced(arrays) else np
+        xp = checks.namespace_for(arrays)
         numbers = xp.concatenate([xp.ravel(x) for x in arrays])
         starts = np.cumsum([0, *(x.size for x in arrays[:-1])])
     pages, places = np.divmod(starts[np.asarray(which)], PAGE)

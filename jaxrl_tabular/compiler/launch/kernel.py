@@ -140,7 +140,7 @@ def _flat_step(step: Any, structure: Any, types: tuple[Any, ...], *raw: Array) -
 
 def strides_of(batch: Sequence[int], size: int) -> tuple[int, ...]:
     """The elements from run to run along each batch axis, which is 0 where they share the array."""
-    return tuple(math.prod(batch[i + 1 :]) * size * (length > 1) for i, length in enumerate(batch))
+    return tuple(math.prod(batch[i + 1 :]) * size if n > 1 else 0 for i, n in enumerate(batch))
 
 
 def strides_in(arrays: Sequence[Any], batch: Sequence[int]) -> list[tuple[int, ...]]:
@@ -178,7 +178,9 @@ def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> 
         if kernel.pause is not None and width == most > 1:
             in_turns = min(-(-runs // threads), _MOST_IN_TURNS)
     common = (i for i, x in enumerate(operands[2 : 2 + fixed]) if x.size == kernel.sizes[i])
-    options = (tuple(common) * share.tailored, in_turns) if share.tailored or in_turns else ()
+    options = (
+        (tuple(common) if share.tailored else (), in_turns) if share.tailored or in_turns else ()
+    )
     loop = kernel.loop(width, *options)
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in state]
     nothing = np.zeros((1,) * len(batch), np.uint8)  # XLA then need not compute the array.

@@ -61,6 +61,7 @@ class _Call(NamedTuple):
     is_checked: bool
     types: tuple[Any, ...]  # Of the results
     in_lanes: bool
+    alike: tuple[int, ...]  # The given arrays that lanes must share
     numbers: tuple[int, ...]
 
     def alone(self) -> Main:
@@ -72,6 +73,8 @@ class _Call(NamedTuple):
         if not self.in_lanes or math.prod(batch) < LANES or largest > LARGEST_ARRAY:
             return None
         differ = tuple(math.prod(x.shape[: len(batch)]) > 1 for x in operands[1:])
+        if any(differ[i] for i in self.alike):
+            return None
         return main_of(self.function, self.forms, self.is_checked, differ)
 
 
@@ -99,15 +102,20 @@ def run(
             Under a transformation it is logged, and JAX raises an error with the same message.
     """
     numbers, given, wanted, is_checked = list[int](), list[Any](), list[Any](), checked.is_on()
-    spare = list[_Spare]()
+    spare, alike = list[_Spare](), list[int]()
+
+    def field_form(record: Record, name: str) -> Form:
+        if name in record.alike_in_lanes:
+            alike.append(len(given))
+        return form(getattr(record, name))
 
     def form(x: Any) -> Form:
         if isinstance(x, Record):
             if isinstance(x, ForDerivative) and x.is_there:
                 spare.append(_Spare(flag=len(numbers), result=len(wanted), room=x.room))
                 x = replace(x, is_there=False, room=to_fill((1,), x.room.dtype))
-            fields = {name: field for name, field in vars(x).items() if field is not None}
-            return Form("record", type(x), tuple(fields), tuple(map(form, fields.values())))
+            names = tuple([name for name, field in vars(x).items() if field is not None])
+            return Form("record", type(x), names, tuple([field_form(x, name) for name in names]))
         if isinstance(x, int):
             numbers.append(x)
             return _leaf("number", bool if isinstance(x, bool) else int)
@@ -121,7 +129,7 @@ def run(
     types = (*wanted, _REPORT, _STATUS) if is_checked else (*wanted, _STATUS)
     loop = main_of(function, forms, is_checked)
     if is_transformed:
-        call = _Call(function, forms, is_checked, types, in_lanes, tuple(numbers))
+        call = _Call(function, forms, is_checked, types, in_lanes, tuple(alike), tuple(numbers))
         *results, status = _sparing(call, *spare, *given) if spare else _bound(call, given)
         return status, results[: len(wanted)]
     if is_checked:

@@ -32,7 +32,7 @@ The bodies below say what the compiled functions do. The translator is tested ag
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, dataclass_transform
 
 import numpy as np
 
@@ -62,6 +62,9 @@ Lanes: TypeAlias = Any  # A vector or an array of them, or else floats: one sour
 @dataclass_transform(kw_only_default=True)
 class Record:
     """Named fields, passed by reference."""
+
+    # Arrays of an argument of `run`. A batch in which one of them may differ gets no lanes.
+    alike_in_lanes: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         if hooks := _HOOKS & vars(cls).keys():

@@ -78,16 +78,16 @@ class Recorder:
         planned = filter(None, map(self._plan.residuals.get, cond.branches))
         residuals = [node for each in planned for node in each.small]
 
-        def take(branch: Block, held: list[Array]) -> Any:
-            inner = self._inner((), zip(parts, held, strict=True), self._index)
+        def take(branch: Block, tracks: list[Array]) -> Any:
+            inner = self._inner((), zip(parts, tracks, strict=True), self._index)
             inner.run(branch)
             kept = [inner.values[x] if x in inner.values else zeros(x) for x in residuals]
             return [*inner.tape.values()], [*inner.read(_at(branch.outputs, live)), *kept]
 
         branches = [functools.partial(take, branch) for branch in cond.branches]
-        (index,), held = self.read([cond.index]), [self.tape[x] for x in parts]
-        held, results = lax.switch(index, branches, held)
-        self.tape.update(zip(parts, held, strict=True))
+        (index,), tracks = self.read([cond.index]), [self.tape[x] for x in parts]
+        tracks, results = lax.switch(index, branches, tracks)
+        self.tape.update(zip(parts, tracks, strict=True))
         self.values.update(zip([*_at(cond.outputs, live), *residuals], results, strict=True))
 
     def _while(self, loop: While) -> None:
@@ -109,9 +109,9 @@ class Recorder:
             return [*inner.tape.values()], inner.read(_at(loop.body.outputs, live))
 
         first = [self.tape[x] for x in parts], self.read(_at(loop.initial, live))
-        held, results = lax.while_loop(goes_on, turn, first)
+        tracks, results = lax.while_loop(goes_on, turn, first)
         self.values[loop.before] = self.tape.get(loop)
-        self.tape.update(zip(parts, held, strict=True))
+        self.tape.update(zip(parts, tracks, strict=True))
         self.values[loop.after] = self.tape.get(loop)
         self.values.update(zip(_at(loop.outputs, live), results, strict=True))
 
@@ -122,18 +122,18 @@ class Recorder:
         inputs = [*_at(body.inputs, carried), *_at(body.inputs[count:], sliced)]
 
         def turn(carry: Any, rows: Any) -> Any:
-            (held, state), (number, given) = carry, rows
+            (tracks, state), (number, given) = carry, rows
             index = self._index * np.uint32(scan.length) + number
             values = zip(inputs, [*state, *given], strict=True)
-            inner = self._inner(values, zip(parts, held, strict=True), index)
+            inner = self._inner(values, zip(parts, tracks, strict=True), index)
             inner.run(body)
             carry = [*inner.tape.values()], inner.read(_at(body.outputs, carried))
             return carry, inner.read(_at(body.outputs[count:], stacked))
 
         first = [self.tape[x] for x in parts], self.read(_at(scan.initial, carried))
         rows = jnp.arange(scan.length, dtype=jnp.uint32), self.read(_at(scan.sliced, sliced))
-        (held, last), stacks = lax.scan(turn, first, rows, reverse=scan.reverse)
-        self.tape.update(zip(parts, held, strict=True))
+        (tracks, last), stacks = lax.scan(turn, first, rows, reverse=scan.reverse)
+        self.tape.update(zip(parts, tracks, strict=True))
         outputs = [*_at(scan.outputs, carried), *_at(scan.outputs[count:], stacked)]
         self.values.update(zip(outputs, [*last, *stacks], strict=True))
 

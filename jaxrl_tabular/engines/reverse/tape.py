@@ -49,7 +49,7 @@ class Track:
     def row(self) -> jax.ShapeDtypeStruct:
         if not self._is_packed:
             return self.nodes[0].type
-        words = sum(x.size for x in self._numbers) + bool(self._flags)
+        words = sum(x.size for x in self._numbers) + (1 if self._flags else 0)
         return jax.ShapeDtypeStruct((words,), _word_type(self.nodes[0]))
 
     def has_room_for(self, node: Node) -> bool:

@@ -14,7 +14,7 @@ from jaxrl_tabular.core.numerics import bitcast_to_int, float_type, lookup, name
 from jaxrl_tabular.core.structs import Struct, optional, static
 from jaxrl_tabular.model.storage.lists import BYTES_TO_LIST, Lists
 from jaxrl_tabular.model.storage.padded import Padded
-from jaxrl_tabular.model.storage.product import Product, ProductDraws, padded_matrix
+from jaxrl_tabular.model.storage.product import Product, ProductDraws, as_padded
 from jaxrl_tabular.model.storage.protocol import Row, Storage, packed
 
 MOST_LISTED = 2**21  # Outcomes. Up to here, what has no factored form lists them as it goes.
@@ -23,7 +23,7 @@ MOST_LISTED = 2**21  # Outcomes. Up to here, what has no factored form lists the
 class Factored(Storage):
     """Nothing ends, and every state has a legal action. An illegal one pays -inf.
 
-    In a stack, each of the first three fields is a `model.steps.Shared`.
+    In a stack, each of the first three fields is a `model.sharing.Shared`.
     """
 
     afterstate: Any  # [S, A] int32, and -1 for one that is out of range and never used
@@ -116,13 +116,7 @@ class Factored(Storage):
 
     def chance_drawn(self, transition: Product) -> ProductDraws:
         """A model that is listed cheaply draws just what its lists would."""
-
-        def padded(matrix: Lists) -> Lists:
-            return padded_matrix(
-                matrix.padded("next_state")[:, 0], matrix.padded("probability")[:, 0]
-            )
-
-        return (transition.with_matrices(padded) if self.is_listed else transition).drawn()
+        return (transition.with_matrices(as_padded) if self.is_listed else transition).drawn()
 
 
 @numpy_if_small

@@ -24,7 +24,7 @@ class AliasDraws(Struct):
 
     def carrying(self, table: Array) -> Self:
         """With its pair's entry of an [S, A] table as the third and fourth word of each row."""
-        xp: Any = jnp if checks.is_traced((self.rows, table)) else np  # NumPy compiles nothing.
+        xp = checks.namespace_for((self.rows, table))
         words = xp.broadcast_to(xp.asarray(table)[:, :, None, None], self.rows.shape)
         return self.replace(rows=xp.concatenate([self.rows, words], axis=-1))
 

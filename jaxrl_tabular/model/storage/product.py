@@ -168,6 +168,10 @@ def padded_matrix(next_state: Any, probability: Any) -> Padded:
     )
 
 
+def as_padded(matrix: Lists) -> Padded:
+    return padded_matrix(matrix.padded("next_state")[:, 0], matrix.padded("probability")[:, 0])
+
+
 class ProductDraws(Struct):
     factors: tuple[Any, ...]  # The `Draws` of each, or None
     shapes: tuple[tuple[int, int], ...] = static()

@@ -54,6 +54,7 @@ class Table(Record):
     roundoff: Any  # Of the floats that it is stored in
     tiny: Any  # Their smallest above 0
     largest: Any
+    alike_in_lanes = ("offsets",)
 
 
 class Rounding(Record):

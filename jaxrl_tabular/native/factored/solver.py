@@ -196,13 +196,13 @@ def _by_products(
         inverse=inverse,
         plain=floats(size),
     )
-    paid = copied(floats(size), size, swept)
+    reward = copied(floats(size), size, swept)
     while True:
         with scratch():
             is_met = bicgstab(products, x, swept, excess, False, equations.deadline)
         if is_met or spent() > equations.deadline:
             break
-        products.sweep(paid, copied(swept, size, x), False)
+        products.sweep(reward, copied(swept, size, x), False)
     for i in unordered(0, size):
         x[i] *= allowed[i]
     return is_met

@@ -26,6 +26,7 @@ from jaxrl_tabular.planning.constrained.generation import Found, constrained_opt
 from jaxrl_tabular.planning.constrained.pricing import Pricing
 from jaxrl_tabular.planning.distributions import occupancy
 from jaxrl_tabular.planning.engines import chosen
+from jaxrl_tabular.planning.poison import with_slopes_times
 from jaxrl_tabular.planning.results import ConvergenceError, Result
 
 _MOST_SOLVES = 10_000
@@ -268,11 +269,14 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
         allowance = (prices * jnp.where(limits < np.inf, limits, 0)).sum()
         return (counts * (mdp.storage.mean_reward(available) - charged)).sum() + allowance
 
-    change = jax.jvp(lagrangian, primals[:3], tangents[:3])[1]
+    poison = jnp.where(found.converged, 1, np.nan)
+    change = jax.jvp(
+        lambda inputs: lagrangian(*with_slopes_times(poison, inputs)), [primals[:3]], [tangents[:3]]
+    )[1]
 
     def unknown(x: Array) -> Any:
         is_float = x.dtype.kind == "f"
         return jnp.full_like(x, np.nan) * change if is_float else np.zeros(x.shape, jax.float0)
 
     changes = jax.tree.map(unknown, found)
-    return found, changes.replace(value=change * jnp.where(found.converged, 1, np.nan))
+    return found, changes.replace(value=change * poison)

@@ -19,7 +19,8 @@ def unless_unsound(status: Array, found: Estimate) -> tuple[Array, Estimate]:
     is_unsound, (states, actions) = jnp.isnan(found.q), found.q.shape[-2:]
     is_invalid = is_unsound.any()
     first = is_unsound.reshape(-1, states * actions)[::-1].argmax().astype(jnp.int32)
-    culprits = jnp.stack([first // actions % states, first % actions])
+    pair = jnp.stack([first // actions % states, first % actions])
+    culprits = jnp.where(status == Status.INVALID, -1, pair)  # The model or the rule is at fault.
     numbers = ("values", "q", "advantage", "probabilities")
     shown = {
         name: jnp.where(is_invalid, np.nan if name in numbers else np.inf, x)

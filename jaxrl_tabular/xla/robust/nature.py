@@ -16,7 +16,7 @@ from jaxrl_tabular.model.ambiguity.own import Own
 from jaxrl_tabular.model.ambiguity.protocol import Bounded
 from jaxrl_tabular.model.storage import Storage
 from jaxrl_tabular.model.storage.factored import Factored
-from jaxrl_tabular.model.storage.product import padded_matrix
+from jaxrl_tabular.model.storage.product import as_padded
 from jaxrl_tabular.model.storage.ragged import Ragged
 from jaxrl_tabular.xla.robust.pairs import Job, Outlook
 
@@ -151,8 +151,6 @@ def _with_rows(storage: Storage) -> Storage:
         return storage
 
     def padded(matrix: Any) -> Any:
-        if not isinstance(matrix, Ragged):
-            return matrix
-        return padded_matrix(*(matrix.padded(x)[:, 0] for x in ("next_state", "probability")))
+        return as_padded(matrix) if isinstance(matrix, Ragged) else matrix
 
     return storage.replace(transition=storage.transition.with_matrices(padded))

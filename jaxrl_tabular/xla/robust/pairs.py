@@ -81,8 +81,10 @@ def outcomes(job: Job, state: Array, action: Array) -> Row:
     if job.outlook.target is None:
         return row
     varies = jnp.where(possible, reward, np.inf).min() < jnp.where(possible, reward, -np.inf).max()
-    paid = jnp.where(varies, np.nan, (probability * reward).sum())
-    added: Any = job.outlook.target, jnp.zeros_like(total), paid, np.False_
+    of_pair = jnp.where(varies, np.nan, (probability * reward).sum())
+    # The pairs of a terminal state only stand for its value, which nature cannot change.
+    is_terminal = (~possible | (row.terminated & (row.next_state == state))).all()
+    added: Any = job.outlook.target, jnp.zeros_like(total), of_pair, is_terminal
     return Row(*(jnp.append(column, x) for column, x in zip(row, added, strict=True)))
 
 

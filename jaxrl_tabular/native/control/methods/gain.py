@@ -48,7 +48,7 @@ def followed_by(rows: Rows, policy: Ints) -> Followed:
     return follow(rows, weights)
 
 
-def sweep_gain(rows: Rows, planner: Greedy, enough: float, alike: float) -> Gains:
+def sweep_gain(rows: Rows, planner: Greedy, enough: float, _alike: float) -> Gains:
     """Sweeps stop at a range of `enough`. If they crawl, the planner turns to policy iteration."""
     states, progress = rows.states, planner.progress
     found = Gains(gain=floats(states), busy=floats(states), least=0.0, most=0.0)
