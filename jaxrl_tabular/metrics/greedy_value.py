@@ -22,7 +22,7 @@ from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.engines.operations import chosen, has_tangent, of_chosen, zero_tangents
 from jaxrl_tabular.metrics.planned import evaluated
 from jaxrl_tabular.model.mdp import MDP
-from jaxrl_tabular.native.chains.rows import Table
+from jaxrl_tabular.native.chains.reading import Table
 from jaxrl_tabular.native.scoring import matrices
 from jaxrl_tabular.native.scoring.criteria import AverageReward, Criterion, TotalReward
 from jaxrl_tabular.native.scoring.layout import lay_out, room_for_layout

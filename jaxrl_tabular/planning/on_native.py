@@ -15,7 +15,7 @@ from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.core.numerics import float_type
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.native.chains import batch, equations, stages
-from jaxrl_tabular.native.chains.rows import Table
+from jaxrl_tabular.native.chains.reading import Table
 from jaxrl_tabular.native.control import average_reward, distributions, induction, total_reward
 from jaxrl_tabular.planning.tables import table_and_steps, table_of
 from jaxrl_tabular.xla.watching import Watch

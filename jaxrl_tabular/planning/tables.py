@@ -7,7 +7,7 @@ from jaxrl_tabular.core.numerics import float_type, namespace
 from jaxrl_tabular.model.mdp import MDP
 from jaxrl_tabular.model.steps import varies
 from jaxrl_tabular.native.chains import stages
-from jaxrl_tabular.native.chains.rows import Table
+from jaxrl_tabular.native.chains.reading import Table
 
 
 def table_of(mdp: MDP) -> Table:

@@ -27,7 +27,7 @@ from jaxrl_tabular.runs.log_points import Scored, over_log_points
 from jaxrl_tabular.runs.placement import EACH_RUN, SHARED, Placement
 from jaxrl_tabular.runs.problem import Problem, begin
 from jaxrl_tabular.runs.procedure import Procedure
-from jaxrl_tabular.runs.stopping import Limits, Rule
+from jaxrl_tabular.runs.stopping import Limits, StoppingRule
 from jaxrl_tabular.runs.tables import has_diverged, table_of
 
 
@@ -43,7 +43,7 @@ class Inputs(Struct):
     shared_fields: tuple[bool, ...] = static()  # Each of the learner's leaves
     metrics: tuple[str, ...] = static()
     by_episodes: bool = static()
-    until: Rule | None = static()
+    until: StoppingRule | None = static()
     placement: Placement = static()
 
     def _marked(self, each_run: Any, shared: Any) -> Any:

@@ -101,7 +101,7 @@ def _two_best(values: list[Array]) -> tuple[Array, Array | None]:
     return larger(x, y), functools.reduce(larger, others)
 
 
-class Watch(Struct):
+class GreedyActions(Struct):
     """What is known of each ranking between steps. A step needs only one of the two."""
 
     greedy: list[Array]

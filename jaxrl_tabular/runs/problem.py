@@ -34,7 +34,7 @@ from jaxrl_tabular.runs import interaction, stopping
 from jaxrl_tabular.runs.interaction import Agent, RunState, World
 from jaxrl_tabular.runs.selection import Selection
 from jaxrl_tabular.runs.settings import Settings
-from jaxrl_tabular.runs.stopping import Limits, Rule
+from jaxrl_tabular.runs.stopping import Limits, StoppingRule
 from jaxrl_tabular.runs.user_code import Code
 
 _MOST_PAIRS_LAID_OUT = 2**22  # Runs on a larger model mostly go one at a time, and read their own.
@@ -47,7 +47,7 @@ def begin(
     agent: Agent,
     metrics: tuple[str, ...],
     by_episodes: bool,
-    until: Rule | None,
+    until: StoppingRule | None,
 ) -> RunState:
     first = functools.partial(interaction.begin, metrics=metrics, by_episodes=by_episodes)
     run = rounded_as_written(first, world, task, agent)(world, task, agent)
@@ -200,7 +200,7 @@ class RunPlan:
     state_bytes: int  # Of all that a run needs to go on
     may_stall: bool
     by_episodes: bool
-    until: Rule | None
+    until: StoppingRule | None
     players: int  # 0 on an MDP
 
     @classmethod
@@ -270,13 +270,17 @@ class RunPlan:
         return problem.replace(task=problem.task.replace(may_stall=self.may_stall))
 
 
-def _rule_of(points: Sequence[Point]) -> Rule:
+def _rule_of(points: Sequence[Point]) -> StoppingRule:
     if function := points[0].code.until:
-        return Rule(function=function)
+        return StoppingRule(function=function)
     if all(isinstance(x, Control) for (x,) in each_player(points[0].learner)):
-        return Rule()  # These hold -inf for an illegal action. A user's learner has been traced.
+        return (
+            StoppingRule()
+        )  # These hold -inf for an illegal action. A user's learner has been traced.
     legal = {id(x.problem): x.prepared.problem.task.legal for x in points}.values()
-    return Rule(has_illegal=any(checks.is_traced(x) or not np.asarray(x).all() for x in legal))
+    return StoppingRule(
+        has_illegal=any(checks.is_traced(x) or not np.asarray(x).all() for x in legal)
+    )
 
 
 def _tables_of(point: Point) -> tuple[Output, ...]:
@@ -303,7 +307,7 @@ def _inspected(
     metrics: tuple[str, ...],
     engine: str,
     by_episodes: bool,
-    until: Rule | None,
+    until: StoppingRule | None,
 ) -> tuple[int, str | None]:
     """The bytes of one run, and what keeps it from being fused."""
     run = begin.eval_shape(world, task, agent, metrics, by_episodes, until)

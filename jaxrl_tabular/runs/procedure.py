@@ -25,7 +25,7 @@ from jaxrl_tabular.runs.interaction import RunState
 from jaxrl_tabular.runs.log_points import Scored
 from jaxrl_tabular.runs.own_metrics import own_scores
 from jaxrl_tabular.runs.problem import Problem, fixed_mdp
-from jaxrl_tabular.runs.stopping import Limits, Rule
+from jaxrl_tabular.runs.stopping import Limits, StoppingRule
 from jaxrl_tabular.runs.tables import named_tables, own_table, table_of
 
 
@@ -38,7 +38,7 @@ class Procedure:
     longest: int  # A bound on the steps of one call of `learn`
     metrics: tuple[str, ...]
     own_metrics: Program | None
-    until: Rule | None
+    until: StoppingRule | None
     with_tables: bool = False  # Whether those are recorded too
 
     def learn(

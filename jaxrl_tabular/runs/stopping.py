@@ -11,12 +11,12 @@ from jax import Array
 from jaxrl_tabular.core.programs import Program
 from jaxrl_tabular.core.structs import Struct
 from jaxrl_tabular.runs import interaction
-from jaxrl_tabular.runs.greedy_actions import Watch, rankings
+from jaxrl_tabular.runs.greedy_actions import GreedyActions, rankings
 from jaxrl_tabular.runs.interaction import Agent, RunState, Tally, World
 
 
 @dataclass(frozen=True)
-class Rule:
+class StoppingRule:
     """What of `until` is compiled."""
 
     function: Program | None = None  # Without one, the rule is `StablePolicy`.
@@ -38,10 +38,10 @@ class Stopping(Struct):
     last_episode: tuple[Any, Array] | None  # Its reward and length, as a run may stop in the next
     goal: Array | None = None  # The low word of the step at which it pauses
     patience: Array | None = None
-    watch: Watch | None = None
+    watch: GreedyActions | None = None
 
 
-def begun(world: World, agent: Agent, run: RunState, rule: Rule | None) -> RunState:
+def begun(world: World, agent: Agent, run: RunState, rule: StoppingRule | None) -> RunState:
     if rule is None:
         return run
     is_watched, tally = rule.function is None, run.tally
@@ -64,7 +64,7 @@ def aimed(
     run: RunState,
     count: Array,
     limits: Limits,
-    rule: Rule | None,
+    rule: StoppingRule | None,
     is_fused: bool,
 ) -> tuple[RunState, Array]:
     """The run made ready for `count` more steps or episodes, and the most steps that may take."""
@@ -77,7 +77,7 @@ def aimed(
     if rule.function is None:
         stopping = stopping.replace(
             patience=jnp.asarray(limits.patience, jnp.uint32),
-            watch=Watch.of(world, agent, run, rule.has_illegal, is_fused),
+            watch=GreedyActions.of(world, agent, run, rule.has_illegal, is_fused),
         )
     return _with(run, stopping), steps
 

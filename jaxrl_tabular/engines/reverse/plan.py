@@ -31,7 +31,7 @@ class Residuals:
     recomputed: list[Apply]
 
 
-class Plan:
+class TapePlan:
     """
     Attributes:
         active: The tangents that lead from a varied input to an output with a cotangent.

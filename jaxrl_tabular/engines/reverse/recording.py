@@ -19,7 +19,7 @@ from jaxrl_tabular.engines.graph import (
     value_of,
     zeros,
 )
-from jaxrl_tabular.engines.reverse.plan import Plan
+from jaxrl_tabular.engines.reverse.plan import TapePlan
 from jaxrl_tabular.engines.reverse.tape import Layout, Track
 
 Tape = dict[Track | While, Array]  # With each loop's count of turns
@@ -29,7 +29,7 @@ class Recorder:
     """One pass through a block. It adds to `values` and writes row `index` of `tape`."""
 
     def __init__(
-        self, plan: Plan, layout: Layout, values: dict[Node, Any], tape: Tape, index: Array
+        self, plan: TapePlan, layout: Layout, values: dict[Node, Any], tape: Tape, index: Array
     ) -> None:
         self._plan, self._layout, self._index = plan, layout, index
         self.values, self.tape = values, tape

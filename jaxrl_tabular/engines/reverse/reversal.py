@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxrl_tabular.compiler import hints
 from jaxrl_tabular.engines.graph import Graph, Node
 from jaxrl_tabular.engines.operations import Arrays, Flags, chosen
-from jaxrl_tabular.engines.reverse.plan import Plan
+from jaxrl_tabular.engines.reverse.plan import TapePlan
 from jaxrl_tabular.engines.reverse.recording import Recorder, Tape
 from jaxrl_tabular.engines.reverse.tape import Layout
 from jaxrl_tabular.engines.reverse.unwinding import Unwinder
@@ -48,7 +48,7 @@ class Reversal:
         self.varied = chosen(tangents, varied)
         self.seeded = chosen([x for x in step.inputs if x in tangents], seeded)
         self.pauses, watched = pauses, step.inputs[-1:] if pauses else []
-        self.plan = Plan(graph, self.varied, self.seeded, watched)
+        self.plan = TapePlan(graph, self.varied, self.seeded, watched)
         self.layout = Layout(self.plan, is_in_step=not pauses, total=total)
         self.fixed = [x for x in graph.fixed if x not in tangents]
         self.state = [x for x in step.inputs if x in self.plan.live]
@@ -63,7 +63,7 @@ class Reversal:
         return [outputs.get(x, x) for x in nodes]
 
 
-class Request(NamedTuple):
+class Segment(NamedTuple):
     fixed: Arrays
     steps: Array  # The same for all runs. One that pauses takes fewer.
     goes_back: Array  # Or else the state only advances.
@@ -86,7 +86,7 @@ class ThereAndBack:
     reversal: Reversal
     length: int  # The most steps
 
-    def __call__(self, request: Request, progress: Progress) -> Progress:
+    def __call__(self, request: Segment, progress: Progress) -> Progress:
         reversal, layout = self.reversal, self.reversal.layout
         fixed = dict(zip(reversal.fixed, request.fixed, strict=True))
         taped = self._recorded(fixed, progress.state, request.steps)

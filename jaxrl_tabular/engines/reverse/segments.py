@@ -15,7 +15,7 @@ from jax.custom_batching import custom_vmap
 from jaxrl_tabular.core import machine
 from jaxrl_tabular.engines.graph import FIXED, zeros
 from jaxrl_tabular.engines.operations import Arrays, chosen, with_chosen
-from jaxrl_tabular.engines.reverse.reversal import Progress, Request, Reversal, ThereAndBack
+from jaxrl_tabular.engines.reverse.reversal import Progress, Reversal, Segment, ThereAndBack
 
 Repeat = Callable[[Any, Any, Any, Array], Any]  # Of a step, what is fixed, the state and a count
 _SHORT_TAPE = 2**15  # Bytes. One run's tape may be this long, however small its state is.
@@ -109,7 +109,7 @@ class _Segments:
         return Progress(state, cotangents, [jnp.uint32(0) for _ in self._loops])
 
     def _taken(self, start: Progress, steps: Array, *, goes_back: bool) -> Progress:
-        request = Request(self._fixed, steps.astype(jnp.uint32), jnp.bool_(goes_back))
+        request = Segment(self._fixed, steps.astype(jnp.uint32), jnp.bool_(goes_back))
         step = ThereAndBack(self._reversal, self._length)
         return self._repeat(step, request, start, jnp.minimum(steps, 1))
 

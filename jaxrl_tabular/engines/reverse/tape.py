@@ -13,7 +13,7 @@ from jaxrl_tabular.compiler import hints
 from jaxrl_tabular.compiler.arrays import FEW
 from jaxrl_tabular.core.numerics import lookup, stored
 from jaxrl_tabular.engines.graph import Block, Cond, Equation, Node, Scan, While, blocks_of
-from jaxrl_tabular.engines.reverse.plan import Plan
+from jaxrl_tabular.engines.reverse.plan import TapePlan
 
 _USUAL_TURNS = 8  # Of a `while` in a step. Where it takes more, fewer steps are taped at a time.
 _MOST_TURNS = 2**14  # In one step, unless the step has a larger array to loop over
@@ -114,7 +114,7 @@ class Layout:
         loops: The `while` loops. Each counts its turns, which number its body's rows.
     """
 
-    def __init__(self, plan: Plan, is_in_step: bool, total: int) -> None:
+    def __init__(self, plan: TapePlan, is_in_step: bool, total: int) -> None:
         self._plan, self._total = plan, total
         self.rows: dict[Block, list[Track]] = {}
         self.alone: dict[Node, Track] = {}

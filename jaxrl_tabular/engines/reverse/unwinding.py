@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxrl_tabular.engines.graph import Apply, Block, Cond, Node, Scan, While, value_of
 from jaxrl_tabular.engines.reverse.cotangents import Cotangents
-from jaxrl_tabular.engines.reverse.plan import Plan
+from jaxrl_tabular.engines.reverse.plan import TapePlan
 from jaxrl_tabular.engines.reverse.tape import Layout, Track
 
 
@@ -19,7 +19,7 @@ class Unwinder:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: TapePlan,
         layout: Layout,
         values: Mapping[Node, Any],
         tape: Mapping[Track, Array],

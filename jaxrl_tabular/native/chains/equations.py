@@ -15,7 +15,8 @@ from jaxrl_tabular.compiler.routines import (
 from jaxrl_tabular.contract.estimate import Status
 from jaxrl_tabular.native.chains.batch import from_kept, solve_in_lanes
 from jaxrl_tabular.native.chains.policies import follow, mean_under
-from jaxrl_tabular.native.chains.rows import Rows, Table, read_endless
+from jaxrl_tabular.native.chains.reading import Table, read_endless
+from jaxrl_tabular.native.chains.rows import Rows
 from jaxrl_tabular.native.chains.solver import no_experience, solve, solver_of
 
 _ROUNDINGS = 16  # Of the model's floats: the error that iteration may leave

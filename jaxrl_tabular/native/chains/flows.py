@@ -16,7 +16,8 @@ from jaxrl_tabular.compiler.routines import (
     spend,
     unordered,
 )
-from jaxrl_tabular.native.chains.rows import Rows, inverse_totals
+from jaxrl_tabular.native.chains.reading import inverse_totals
+from jaxrl_tabular.native.chains.rows import Rows
 from jaxrl_tabular.native.chains.slices import MOST_PADDING, Slices, empty_slices
 
 _PUSH_OVER_PULL = 4  # In time, for one outcome

@@ -6,7 +6,8 @@ from jaxrl_tabular.compiler.routines import Floats, Record, copied, filled, floa
 from jaxrl_tabular.contract.estimate import Status
 from jaxrl_tabular.contract.rule import Rule
 from jaxrl_tabular.native.chains.flows import flow_of
-from jaxrl_tabular.native.chains.rows import Rows, Table, read, read_model
+from jaxrl_tabular.native.chains.reading import Table, read, read_model
+from jaxrl_tabular.native.chains.rows import Rows
 from jaxrl_tabular.native.chains.shares import sharing_of
 
 

@@ -20,7 +20,8 @@ from jaxrl_tabular.contract.request import Method
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.native.chains.long_run import find_bias, inflow, long_run
 from jaxrl_tabular.native.chains.policies import follow, mean_under, read_policy
-from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows, Table, read_model
+from jaxrl_tabular.native.chains.reading import Table, read_model
+from jaxrl_tabular.native.chains.rows import ROUNDOFF, Rows
 from jaxrl_tabular.native.chains.solver import no_experience
 from jaxrl_tabular.native.control.bounds.gain import bound_bias, proved_gain, to_scale
 from jaxrl_tabular.native.control.bounds.multichain import Multichain, best_gains, ends_of

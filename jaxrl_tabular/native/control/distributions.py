@@ -23,7 +23,8 @@ from jaxrl_tabular.native.chains.chain import Chain
 from jaxrl_tabular.native.chains.graph import Components, components
 from jaxrl_tabular.native.chains.long_run import inflow, is_trusted, long_run
 from jaxrl_tabular.native.chains.policies import closed_states, follow, read_policy
-from jaxrl_tabular.native.chains.rows import Rows, Table, read_endless
+from jaxrl_tabular.native.chains.reading import Table, read_endless
+from jaxrl_tabular.native.chains.rows import Rows
 from jaxrl_tabular.native.chains.solver import NEGLIGIBLE, no_experience, solve, solver_of
 from jaxrl_tabular.native.control.methods.feasibility import rule_out_infeasible_under
 

@@ -16,7 +16,8 @@ from jaxrl_tabular.compiler.routines import (
 from jaxrl_tabular.contract.estimate import Estimate, Status
 from jaxrl_tabular.contract.goal import LEAST_ENTROPY, STRICT, Goal
 from jaxrl_tabular.contract.rule import Rule
-from jaxrl_tabular.native.chains.rows import Rows, Table, inverse_totals, read_model
+from jaxrl_tabular.native.chains.reading import Table, inverse_totals, read_model
+from jaxrl_tabular.native.chains.rows import Rows
 from jaxrl_tabular.native.chains.stages import Steps
 from jaxrl_tabular.native.control.bounds.accuracy import least_scale
 from jaxrl_tabular.native.control.bounds.stages import (

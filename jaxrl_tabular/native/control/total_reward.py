@@ -20,7 +20,8 @@ from jaxrl_tabular.contract.request import MOST_BACKUPS, Method, Request
 from jaxrl_tabular.contract.rule import Choice, Rule
 from jaxrl_tabular.native.chains.batch import keep
 from jaxrl_tabular.native.chains.policies import read_policy
-from jaxrl_tabular.native.chains.rows import Outline, Rows, Table, read_endless
+from jaxrl_tabular.native.chains.reading import Table, read_endless
+from jaxrl_tabular.native.chains.rows import Outline, Rows
 from jaxrl_tabular.native.control.bounds.accuracy import LAST_ATTEMPT, Proof, refine
 from jaxrl_tabular.native.control.bounds.plateaus import prove
 from jaxrl_tabular.native.control.bounds.residuals import measure

@@ -10,7 +10,7 @@ from jaxrl_tabular.compiler.routines import Floats, Record, copied, filled, floa
 from jaxrl_tabular.native.chains.iteration import ROUNDING_FLOOR, Tolerance
 from jaxrl_tabular.native.chains.long_run import gains, inflow, is_trusted, long_run
 from jaxrl_tabular.native.chains.policies import Followed, closed_states, divergent_states
-from jaxrl_tabular.native.chains.rows import Table
+from jaxrl_tabular.native.chains.reading import Table
 from jaxrl_tabular.native.chains.solver import (
     NEGLIGIBLE,
     analyse,

@@ -7,7 +7,7 @@ ask this of thousands of small MDPs, for which the planner's bounds would cost t
 import math
 
 from jaxrl_tabular.compiler.routines import Floats, Ints, filled, floats, ints, spend
-from jaxrl_tabular.native.chains.rows import Table
+from jaxrl_tabular.native.chains.reading import Table
 
 _MOST_IMPROVEMENTS = 64  # A model that needs more has long paths, which the planner is made for.
 _LEAST_GAIN = 1e-13  # As a share of the values compared. Less may be rounding.

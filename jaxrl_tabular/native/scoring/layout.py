@@ -20,7 +20,8 @@ from jaxrl_tabular.compiler.routines import (
 from jaxrl_tabular.native.chains.chain import Chain, geometry
 from jaxrl_tabular.native.chains.elimination import Factors, Triangle, room_for_factors
 from jaxrl_tabular.native.chains.ordering import ordered
-from jaxrl_tabular.native.chains.rows import Rows, Table, read, unread
+from jaxrl_tabular.native.chains.reading import Table, read, unread
+from jaxrl_tabular.native.chains.rows import Rows
 from jaxrl_tabular.native.scoring.criteria import Criterion
 from jaxrl_tabular.native.scoring.elimination import MOST_SWEEPS, LaneChains
 from jaxrl_tabular.native.scoring.runs import Reached, discounted_shares, reached_by

@@ -20,7 +20,7 @@ from jaxrl_tabular.compiler.routines import (
 )
 from jaxrl_tabular.native.chains.elimination import Factors, Triangle, eliminate_block, substitute
 from jaxrl_tabular.native.chains.policies import all_states
-from jaxrl_tabular.native.chains.rows import Table, read_states, unread
+from jaxrl_tabular.native.chains.reading import Table, read_states, unread
 from jaxrl_tabular.native.chains.solver import NEGLIGIBLE
 from jaxrl_tabular.native.scoring.criteria import Criterion
 from jaxrl_tabular.native.scoring.elimination import unless_negligible

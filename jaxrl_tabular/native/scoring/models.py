@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import replace
 
 from jaxrl_tabular.compiler.routines import Floats, Ints, Record
-from jaxrl_tabular.native.chains.rows import Table
+from jaxrl_tabular.native.chains.reading import Table
 from jaxrl_tabular.native.scoring.criteria import Criterion
 from jaxrl_tabular.native.scoring.runs import Runs
 

@@ -13,7 +13,7 @@ from jaxrl_tabular.compiler.routines import (
     lanes,
     scratch,
 )
-from jaxrl_tabular.native.chains.rows import Table
+from jaxrl_tabular.native.chains.reading import Table
 from jaxrl_tabular.native.scoring.criteria import Criterion, solve_alone
 from jaxrl_tabular.native.scoring.elimination import LaneChains, unless_negligible
 from jaxrl_tabular.native.scoring.iteration import iterate

@@ -1,7 +1,7 @@
 """Scores runs that each have a model of their own, or a lone run."""
 
 from jaxrl_tabular.compiler.routines import Floats, filled, ints, scratch
-from jaxrl_tabular.native.chains.rows import Table, read
+from jaxrl_tabular.native.chains.reading import Table, read
 from jaxrl_tabular.native.scoring.criteria import Criterion, solve_alone
 from jaxrl_tabular.native.scoring.iteration import can_iterate, iterate
 from jaxrl_tabular.native.scoring.models import Elimination, Models

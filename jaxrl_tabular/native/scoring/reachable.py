@@ -1,7 +1,7 @@
 """Which entries of a learner's table count."""
 
 from jaxrl_tabular.compiler.routines import Flags, Floats, ints
-from jaxrl_tabular.native.chains.rows import Table, read
+from jaxrl_tabular.native.chains.reading import Table, read
 
 
 def mark_reachable(table: Table, taken: Flags, start: Floats, limit: int, reached: Flags) -> int:

@@ -17,7 +17,8 @@ from jaxrl_tabular.compiler.routines import (
     unordered,
 )
 from jaxrl_tabular.native.chains.policies import Followed, follow_within
-from jaxrl_tabular.native.chains.rows import Rows, Table, read_states, unread
+from jaxrl_tabular.native.chains.reading import Table, read_states, unread
+from jaxrl_tabular.native.chains.rows import Rows
 
 _FAR_OFF = 1e6  # In tolerances. The rounding of such a guess would count.
 

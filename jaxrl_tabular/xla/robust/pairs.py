@@ -60,7 +60,7 @@ class Returns(Struct):
     is_lost: Array
 
 
-class Choice(Struct):
+class WorstCase(Struct):
     distribution: Array  # NaN if the set makes no sense
     mean: Array  # Of the returns, or -inf if it risks a lost state
     error: Array  # What another choice might have changed, had nothing been rounded
@@ -102,7 +102,9 @@ def returns_of(job: Job, state: Array, row: Row) -> Returns:
     return Returns(numbers=numbers, errors=lax.stop_gradient(errors), is_lost=is_lost)
 
 
-def choice(job: Job, state: Array, action: Array, probability: Array, returns: Returns) -> Choice:
+def choice(
+    job: Job, state: Array, action: Array, probability: Array, returns: Returns
+) -> WorstCase:
     """Nature sees each return at the end of its error that it likes, so no choice can be better."""
     far = float(np.finfo(probability.dtype).max) / 4
     costs = jnp.where(returns.is_lost, -far, returns.numbers)
@@ -113,7 +115,7 @@ def choice(job: Job, state: Array, action: Array, probability: Array, returns: R
     distribution = weights * (1 / weights.sum())
     mean = (distribution * returns.numbers).sum()
     is_risky = (returns.is_lost & (distribution > 0)).any()
-    return Choice(
+    return WorstCase(
         distribution=distribution, mean=mean - jnp.where(is_risky, np.inf, 0), error=error
     )
 

@@ -5,7 +5,8 @@ import math
 from jaxrl_tabular.compiler.routines import Floats, copied, filled, floats, in_parallel, unordered
 from jaxrl_tabular.contract.goal import Goal
 from jaxrl_tabular.contract.request import MOST_BACKUPS
-from jaxrl_tabular.native.chains.rows import Rows, inverse_totals
+from jaxrl_tabular.native.chains.reading import inverse_totals
+from jaxrl_tabular.native.chains.rows import Rows
 from jaxrl_tabular.native.control.methods.planner import Progress
 
 _QUICK = 0.25  # A backup that leaves no more of the range does better than elimination would.
