@@ -22,7 +22,9 @@ from jaxrl_tabular.core import machine
 from jaxrl_tabular.core.randomness import as_numbers, is_key, like
 
 Backend = cpu.Processor | Literal["cuda"]
-_LONG_STEP, _LANES_OF_A_LONG_STEP = 5000, 32  # The first is in lines of IR.
+# In lines of IR, of which there are more where memory is accessed lane by lane
+_LONG_STEP, _LONG_STEP_WITHOUT_SCATTER = 5000, 10_000
+_FEWEST_LANES_TO_HALVE = 32
 _MOST_IN_TURNS = 256  # Runs that share a vector's lanes, as they pause one by one
 
 
@@ -157,8 +159,11 @@ def batch_in_front(operands: Any, axes: Any) -> tuple[int, list[Array]]:
 
 def _most_lanes(kernel: Kernel, processor: cpu.Processor) -> int:
     """At full width, the code and the spills of a long step outgrow the CPU's first caches."""
-    is_long = kernel.loop(processor.width).text.count("\n") > _LONG_STEP
-    return min(processor.width, _LANES_OF_A_LONG_STEP) if is_long else processor.width
+    lines = kernel.loop(processor.width).text.count("\n")
+    is_long = lines > (_LONG_STEP if processor.has_scatter else _LONG_STEP_WITHOUT_SCATTER)
+    if is_long and processor.width >= _FEWEST_LANES_TO_HALVE:
+        return processor.width // 2
+    return processor.width
 
 
 def _launched(*operands: Array, kernel: Kernel, fixed: int, share: CpuShare) -> Sequence[Array]:
