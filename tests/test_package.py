@@ -70,7 +70,7 @@ before = dict(jax.config.values)
 import jaxrl_tabular as jt
 [getattr(jt, name) for name in set(jt.__all__) - {"plot", "stats"}]
 assert all(jax.config.values[name] == value for name, value in before.items())
-assert not {"gymnasium", "xarray", "tqdm"} & set(sys.modules)
+assert not {"gymnasium", "scipy.sparse", "xarray", "tqdm"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # This fails once a backend has started.
 """
     subprocess.run([sys.executable, "-c", script], check=True)

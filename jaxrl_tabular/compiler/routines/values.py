@@ -20,12 +20,12 @@ _NAMES = {INT: "an int", FLOAT: "a float", BOOL: "a bool"}
 
 
 def has_lanes(type: Any) -> bool:
-    return type in _IN_ONE_LANE
+    return isinstance(type, str) and type in _IN_ONE_LANE  # A record's type is slow to hash.
 
 
 def kind_of(type: Any) -> Any:
     """The type of one lane."""
-    return _IN_ONE_LANE.get(type, type)
+    return _IN_ONE_LANE[type] if has_lanes(type) else type
 
 
 def lanes_of(type: Any) -> str:

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
 
 from jaxrl_tabular.core.randomness import is_key
 from jaxrl_tabular.engines.graph import FIXED, Node, closure
@@ -28,6 +26,9 @@ def cheapest_cut(
 
     That is a minimum cut, in a network in which each node is an edge with its price as capacity.
     """
+    from scipy import sparse  # It is slow to import, and most programs take no gradient.
+    from scipy.sparse import csgraph
+
     nodes = [x for x in closure(needed, lambda x: recipes.get(x, ())) if x.depth != FIXED]
     entrance = {node: 2 * number for number, node in enumerate(nodes, 1)}
     edges = {(_SOURCE, _SINK): 0}
