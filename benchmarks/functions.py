@@ -98,7 +98,7 @@ def howard(cash, assets, chain, discount):
 def household():
     mdp, assets = jt.envs.savings(1000, 20), np.linspace(0, 40, 1000)
     cash = 1.03 * assets[:, None] + np.exp(0.4 * 19**0.5 * np.linspace(-1, 1, 20))
-    chain = np.asarray(mdp.storage.transition.probability[:20, 0], float)
+    chain = np.asarray(mdp.storage.transition.matrices[0].probability[:, 0], float)
 
     def theirs():
         with jax.enable_x64(True):  # In float32 its policy never settles.
