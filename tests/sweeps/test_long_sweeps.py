@@ -23,6 +23,7 @@ from jaxrl_tabular.records.checkpoint import Checkpoint
 from jaxrl_tabular.runs import placement
 
 TOTALS = ["reward", "episodes"]
+SYNCS_FOLDERS = pytest.mark.skipif(os.name == "nt", reason="Windows syncs no folder")
 
 
 def start(out, environment=(), **options):
@@ -110,7 +111,7 @@ def break_off(folder, monkeypatch, writes, **options):
         study(checkpoint=folder, checkpoint_seconds=0, **options)
 
 
-@pytest.mark.parametrize("writes", [3, 9])
+@pytest.mark.parametrize("writes", [3, pytest.param(9, marks=SYNCS_FOLDERS)])
 def test_a_full_disk_stops_the_sweep_and_loses_nothing(writes, tmp_path, monkeypatch, steps_taken):
     # First, and for as many threads, since a slice that compiles is followed by a short one
     with monkeypatch.context() as patch:

@@ -1,5 +1,6 @@
 """What every compiled routine needs, as LLVM IR: memory, and ways to be stopped."""
 
+import ctypes
 import functools
 import sys
 
@@ -21,6 +22,11 @@ _GAVE_UP = 2  # As `FAILED`, which is 1 if memory ran out and -1 after a signal
 CONTEXT = f"[{REPORT + 1} x i64]"
 TEAM_WORDS = 8  # The first is the most threads that may work.
 MARKS = (FREE, "ptr"), (BLOCKS, "ptr"), (USED, "i64")  # What `@release` goes back to
+
+if sys.platform == "win32":
+    # These are Python's own. LLVM would find msvcrt's, and Wine's `exp` there is wrong below -1024.
+    for _name in "exp", "log":
+        llvm.add_symbol(_name, ctypes.cast(ctypes.cdll.ucrtbase[_name], ctypes.c_void_p).value)
 
 
 def field(number: int) -> str:
