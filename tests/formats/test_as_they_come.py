@@ -128,7 +128,7 @@ VALUE = (10 / 3 - 2) / (1 - 0.9 / 3)
 @pytest.fixture
 def read(tmp_path):
     def read(text, **options):
-        (tmp_path / "m.csv").write_text(text)
+        (tmp_path / "m.csv").write_text(text, "utf-8")
         return jt.solve(jt.from_csv(tmp_path / "m.csv", discount=0.9, **options)).values[0]
 
     return read

@@ -19,6 +19,7 @@ from oracles import PlainQ, loop
 from studies import GRID, MODEL, assert_same_bits, study
 
 import jaxrl_tabular as jt
+from jaxrl_tabular.core import slicing
 from jaxrl_tabular.records.checkpoint import Checkpoint
 from jaxrl_tabular.runs import placement
 
@@ -113,7 +114,8 @@ def break_off(folder, monkeypatch, writes, **options):
 
 @pytest.mark.parametrize("writes", [3, pytest.param(9, marks=SYNCS_FOLDERS)])
 def test_a_full_disk_stops_the_sweep_and_loses_nothing(writes, tmp_path, monkeypatch, steps_taken):
-    # First, and for as many threads, since a slice that compiles is followed by a short one
+    monkeypatch.setattr(slicing, "_SECONDS", 1000)  # A slow machine would save after fewer steps.
+    # First, and for as many threads, so that the slices have grown
     with monkeypatch.context() as patch:
         patch.setenv("JAXRL_TABULAR_THREADS", "1")
         unbroken = study(tables="all")
