@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import studies
 from oracles import PlainQ, loop
+from processes import needs_posix
 from studies import GRID, MODEL, assert_same_bits, study
 
 import jaxrl_tabular as jt
@@ -24,7 +25,6 @@ from jaxrl_tabular.records.checkpoint import Checkpoint
 from jaxrl_tabular.runs import placement
 
 TOTALS = ["reward", "episodes"]
-SYNCS_FOLDERS = pytest.mark.skipif(os.name == "nt", reason="Windows syncs no folder")
 
 
 def start(out, environment=(), **options):
@@ -112,10 +112,11 @@ def break_off(folder, monkeypatch, writes, **options):
         study(checkpoint=folder, checkpoint_seconds=0, **options)
 
 
-@pytest.mark.parametrize("writes", [3, pytest.param(9, marks=SYNCS_FOLDERS)])
+# The count of 9 includes syncs of the folder, which Windows does not make.
+@pytest.mark.parametrize("writes", [3, pytest.param(9, marks=needs_posix)])
 def test_a_full_disk_stops_the_sweep_and_loses_nothing(writes, tmp_path, monkeypatch, steps_taken):
     monkeypatch.setattr(slicing, "_SECONDS", 1000)  # A slow machine would save after fewer steps.
-    # First, and for as many threads, so that the slices have grown
+    # The unbroken sweep goes first, on as many threads, so that the slices have grown by the break.
     with monkeypatch.context() as patch:
         patch.setenv("JAXRL_TABULAR_THREADS", "1")
         unbroken = study(tables="all")

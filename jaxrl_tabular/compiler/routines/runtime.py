@@ -24,7 +24,8 @@ TEAM_WORDS = 8  # The first is the most threads that may work.
 MARKS = (FREE, "ptr"), (BLOCKS, "ptr"), (USED, "i64")  # What `@release` goes back to
 
 if sys.platform == "win32":
-    # These are Python's own. LLVM would find msvcrt's, and Wine's `exp` there is wrong below -1024.
+    # Routines take these from Python's C library. LLVM would find msvcrt's instead, and under Wine
+    # that `exp` is wrong below -1024.
     for _name in "exp", "log":
         llvm.add_symbol(_name, ctypes.cast(ctypes.cdll.ucrtbase[_name], ctypes.c_void_p).value)
 
